@@ -1,0 +1,6922 @@
+"""Guard a cronjob: retry it until it succeeds, across reboots, downtime and hosts.
+
+A *run* is one scheduled start of a command. It has one state file, made durable before the first
+attempt and removed only after its end is durable in the log. Whoever holds that file's lock owns
+the run. The log and the state files are the only truth.
+
+Each section uses only those above it:
+
+     1. Errors and messages
+     2. Periods and configuration   settings, options
+     3. Records                     a run and a log entry, and their encodings; no I/O
+     4. Spool                       state files, logs, the mirror
+     5. Processes                   users, identity, helpers, starting and ending a job, its streams
+     6. Crontabs                    parsing, schedules, matching runs to lines
+     7. Locks and fleet             tickets on one host, leases on many
+     8. Guarding a run              the one attempt function and the one retry loop
+     9. Admin commands
+    10. Manual renderers
+    11. Command line
+    12. The manual's text
+
+Every guarded job pays for the imports at the top, so the costly ones (re, json, subprocess and the
+third-party packages) are made in the functions that need them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+# A crontab's PYTHONPATH is meant for the job. It must not shadow the modules that we import.
+if "PYTHONPATH" in os.environ:
+    JOB_PATH = {os.path.abspath(part) for part in os.environ["PYTHONPATH"].split(os.pathsep)}
+    sys.path.sort(key=lambda part: os.path.abspath(part) in JOB_PATH)
+
+import errno
+import fcntl
+import itertools
+import marshal
+import pwd
+import resource
+import select
+import signal
+import stat
+import time
+import zlib
+from contextlib import contextmanager, suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from typing import Any, TypeVar
+
+    import psutil
+
+    T = TypeVar("T")
+
+__version__ = "1.0.0"
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+MIB = 1 << 20
+FOREVER = float("inf")
+
+
+# ==================================================================================================
+# 1. Errors and messages
+# ==================================================================================================
+
+EXIT_FAILED, EXIT_USAGE, EXIT_RETRYING = 1, 2, 75
+
+
+class Failure(Exception):
+    """Something went wrong, and the text tells the user what."""
+
+
+class UsageError(Failure):
+    """The command line is wrong."""
+
+
+class Leave(Exception):
+    """This process has no more to do. A negative status means: die of that signal."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def explain(error: BaseException) -> str:
+    """Word an exception for the user."""
+    if isinstance(error, OSError) and error.strerror:
+        named = isinstance(error.filename, str)
+        return f"{error.filename}: {error.strerror}" if named else error.strerror
+    return str(error) or type(error).__name__
+
+
+def printable(text: str, spare: str = "") -> str:
+    r"""Write control characters and undecodable bytes as \xNN, so that text stays text."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char
+        if char.isprintable() or char in spare
+        else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
+        for char in text
+    )
+
+
+def quote(word: str) -> str:
+    """Quote a word for the shell, if it needs it, on one line."""
+    if word and word.isascii() and all(char.isalnum() or char in "@%+=:,./-_" for char in word):
+        return word
+    if word.isprintable():
+        return "'" + word.replace("'", "'\\''") + "'"
+    for char, escaped in (("\\", "\\\\"), ("'", "\\'"), ("\n", "\\n"), ("\t", "\\t")):
+        word = word.replace(char, escaped)
+    return f"$'{printable(word)}'"
+
+
+def quote_all(words: Iterable[str]) -> str:
+    """Show a command as it could be typed."""
+    return " ".join(map(quote, words))
+
+
+def write_all(fd: int, data: bytes) -> None:
+    """Write all of data, also to a descriptor that the caller left non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+class Console:
+    """Where messages go. Nothing is buffered, since we fork, and no failed write stops the work."""
+
+    def __init__(self, quiet: bool = False, verbose: bool = False, mute: bool = False) -> None:
+        self.quiet, self.verbose, self.mute = quiet, verbose, mute
+        self.failed = False
+        self.told: set[str] = set()
+
+    def write(self, data: bytes) -> None:
+        """Put data on stdout as it is. A reader that has seen enough is no error."""
+        try:
+            write_all(1, data)
+        except BrokenPipeError:
+            pass
+        except OSError as error:
+            self.error(f"cannot write the output: {explain(error)}")
+
+    def show(self, *lines: str) -> None:
+        """Put lines on stdout."""
+        self.write(os.fsencode("".join(printable(line, "\t") + "\n" for line in lines)))
+
+    def announce(self, line: str) -> None:
+        """Show a line under -v."""
+        if self.verbose:
+            self.show(line)
+
+    def tell(self, message: str) -> None:
+        """Put a message on stderr, once."""
+        if not self.mute and message not in self.told:
+            self.told.add(message)
+            with suppress(OSError):
+                write_all(2, os.fsencode(f"noexcuses: {printable(message)}\n"))
+
+    def warn(self, message: str) -> None:
+        """Tell, unless -q was given."""
+        if not self.quiet:
+            self.tell(message)
+
+    def error(self, message: str) -> None:
+        """Tell, and remember that an admin action has failed in part."""
+        self.failed = True
+        self.tell(message)
+
+    @contextmanager
+    def carrying_on(self, subject: str = "") -> Iterator[None]:
+        """Turn a failure of the block into an error message, so that the other items are served."""
+        try:
+            yield
+        except (Failure, OSError) as error:
+            self.error(f"{subject}: {explain(error)}" if subject else explain(error))
+
+
+# ==================================================================================================
+# 2. Periods and configuration
+# ==================================================================================================
+
+UNITS = (("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", 1))
+LONGEST_PERIOD = 36500 * DAY
+LONGEST_WINDOW = 400 * DAY
+LARGEST_TEXT = 4 * MIB
+BOM = b"\xef\xbb\xbf"
+SYSTEM_CONFIGS = ("/etc/noexcuses.conf", "/usr/local/etc/noexcuses.conf")
+DEFAULT_SPOOL, FALLBACK_SPOOL = "/var/noexcuses", "/var/tmp"
+FLEET_SCHEMES = ("redis", "rediss", "consul", "consuls")
+
+
+def is_number(text: str) -> bool:
+    """Tell whether text is a run of ASCII digits that int() converts at once."""
+    return text.isascii() and text.isdigit() and len(text) < 100
+
+
+def parse_period(text: str) -> int:
+    """Convert [#d][#h][#m][#s], or a bare number of seconds, to seconds."""
+    rest = text.strip().lower() or "?"
+    if is_number(rest):
+        rest += "s"
+    seconds = 0
+    for letter, size in UNITS:
+        count, found, after = rest.partition(letter)
+        if found and is_number(count.strip()):
+            seconds, rest = seconds + int(count) * size, after
+    if rest:
+        raise Failure(f"bad period {quote(text)}: write [#d][#h][#m][#s], such as 1h30m")
+    if seconds > LONGEST_PERIOD:
+        raise Failure(f"bad period {quote(text)}: the limit is {format_period(LONGEST_PERIOD)}")
+    return seconds
+
+
+def parse_span(text: str) -> int:
+    """Convert a period for which zero makes no sense."""
+    seconds = parse_period(text)
+    if not seconds:
+        raise Failure(f"bad period {quote(text)}: it must be at least 1s")
+    return seconds
+
+
+def format_period(seconds: float) -> str:
+    """Write seconds as a period."""
+    text, rest = "", max(0, int(seconds))
+    for letter, size in UNITS:
+        count, rest = divmod(rest, size)
+        text += f"{count}{letter}" if count else ""
+    return text or "0s"
+
+
+def local_time(instant: float) -> str:
+    """Write an instant as the log and -M show it."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(instant))
+
+
+def iso_time(instant: float) -> str:
+    """Write an instant in ISO 8601, with its offset."""
+    text = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(instant))
+    return f"{text[:-2]}:{text[-2:]}"
+
+
+def parse_statuses(text: str) -> str:
+    """Normalise a list of exit statuses to the form 3,24."""
+    words = text.replace(",", " ").split()
+    if not words or not all(is_number(word) and int(word) < 256 for word in words):
+        raise Failure(f"bad exit statuses {quote(text)}: list numbers up to 255, such as 3,24")
+    return ",".join(str(int(word)) for word in words)
+
+
+def parse_switch(text: str) -> bool:
+    """Convert yes or no, in their usual spellings."""
+    if text.lower() in ("yes", "y", "true", "on", "1"):
+        return True
+    if text.lower() in ("no", "n", "false", "off", "0"):
+        return False
+    raise Failure(f"bad value {quote(text)}: write yes or no")
+
+
+def parse_text(text: str) -> str:
+    """Accept any value but an empty one."""
+    if not text.strip():
+        raise Failure("the value is empty")
+    return text
+
+
+def parse_folder(text: str) -> str:
+    """Accept an absolute path. A relative one would name another folder for each job."""
+    if not text.startswith("/"):
+        raise Failure(f"bad folder {quote(text)}: write an absolute path")
+    return os.path.normpath(text)
+
+
+def parse_paths(text: str) -> tuple[str, ...]:
+    """Split a list of absolute paths at blanks, commas or colons."""
+    return tuple(map(parse_folder, text.replace(",", " ").replace(":", " ").split()))
+
+
+def parse_fleet(text: str) -> str:
+    """Accept a store's URL. It may hold a password, so the message never shows it."""
+    scheme, found, rest = text.partition("://")
+    if not (found and rest and scheme.lower() in FLEET_SCHEMES):
+        raise Failure("the URL must begin with redis://, rediss://, consul:// or consuls://")
+    return f"{scheme.lower()}://{rest}"
+
+
+def parse_host(text: str) -> str:
+    """Cut a host name to the part that file names carry."""
+    host = text.partition(".")[0]
+    if not 0 < len(host) <= 64 or not host.isprintable() or "/" in host or " " in host:
+        raise UsageError(f"bad host name {quote(text)}")
+    return host
+
+
+class Record:
+    """Named fields, whose defaults and types are the class's attributes."""
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+
+class Controls(Record):
+    """What decides how a run is carried out. These are saved with the run."""
+
+    delay = HOUR
+    mindelay = MINUTE
+    timeout = 0
+    backoff = 0
+    expire = 0
+    ok = ""
+    jitter = 0
+    silent = False
+    latest = False
+    lock = ""
+    skip_if_busy = False
+    notify = ""
+    once = False
+    once_name = ""
+    mirror = ""
+    config = SYSTEM_CONFIGS[0]
+
+
+class Config(Controls):
+    """The settings in force."""
+
+    stagger = 1
+    spool = DEFAULT_SPOOL
+    cronpath = ""
+    syscron: tuple[str, ...] = ("/etc/crontab", "/etc/cron.d")
+    path = "/usr/bin:/bin"
+    supath = "/usr/bin:/bin"
+    psfp = "ps -fp"
+    keep = 30 * DAY
+    fleet = ""
+    fleetprefix = "noexcuses/"
+    lease = MINUTE
+
+    def controls(self) -> dict[str, Any]:
+        """Pick the values that a run takes with it."""
+        return {name: value for name, value in vars(self).items() if hasattr(Controls, name)}
+
+
+SETTINGS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("delay", "mindelay", "stagger", "keep", "jitter"), parse_period),
+    **dict.fromkeys(("timeout", "backoff", "expire", "lease"), parse_span),
+    **dict.fromkeys(("spool", "mirror", "cronpath"), parse_folder),
+    **dict.fromkeys(("path", "supath", "psfp", "lock", "notify", "fleetprefix"), parse_text),
+    "pslp": str,
+    "syscron": parse_paths,
+    "ok": parse_statuses,
+    "silent": parse_switch,
+    "fleet": parse_fleet,
+}
+SYNONYMS = {"psfull": "psfp", "pslong": "pslp"}
+
+
+def read_text_file(path: str) -> tuple[bytes, os.stat_result]:
+    """Read a configuration file or a crontab. A FIFO or a huge file is refused, not waited for."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode) and path != os.devnull:
+            raise Failure(f"{path}: not a regular file")
+        data = os.read(fd, min(status.st_size, LARGEST_TEXT) + 1)
+    finally:
+        os.close(fd)
+    if len(data) > LARGEST_TEXT:
+        raise Failure(f"{path}: larger than the limit of 4 MiB")
+    if b"\0" in data:
+        raise Failure(f"{path}: holds NUL bytes, so it is a binary file or UTF-16, not plain text")
+    return data, status
+
+
+def strip_comment(line: str) -> str:
+    """Cut a line at the first # that is not between quotes."""
+    at = 0
+    while at < len(line) and line[at] != "#":
+        closing = line.find(line[at], at + 1) if line[at] in "'\"" else at
+        at = max(at, closing) + 1
+    return line[:at]
+
+
+def apply_setting(config: Config, line: str, home: str) -> None:
+    """Take one `name = value` line. An empty value means the default."""
+    name, found, value = (part.strip() for part in line.partition("="))
+    name = SYNONYMS.get(name.lower(), name.lower())
+    if not found or not name.replace("-", "_").isidentifier():
+        raise Failure("expected `name = value`")
+    if name not in SETTINGS:
+        raise Failure(f"unknown setting {quote(name)}")
+    if (
+        len(value) > 1
+        and value[0] == value[-1]
+        and value[0] in "'\""
+        and value[0] not in value[1:-1]
+    ):
+        value = value[1:-1]
+    if SETTINGS[name] is parse_folder and value.startswith("~/"):
+        value = home + value[1:]
+    if not value and name != "syscron":
+        vars(config).pop(name, None)
+        return
+    try:
+        setattr(config, name, SETTINGS[name](value))
+    except Failure as error:
+        raise Failure(f"{name}: {error}") from None
+
+
+def apply_file(config: Config, path: str, home: str, console: Console) -> None:
+    """Take the settings of one file. Whatever is wrong with it is a warning: the job must run."""
+    try:
+        data, status = read_text_file(path)
+        # With sudo, HOME may be another user's, and settings name commands.
+        if path != config.config and status.st_uid not in (0, os.geteuid()):
+            raise Failure(f"{path}: belongs to another user")
+    except (Failure, OSError) as error:
+        console.warn(f"cannot read the configuration {explain(error)}")
+        return
+    for number, raw in enumerate(data.removeprefix(BOM).splitlines(), 1):
+        line = strip_comment(os.fsdecode(raw)).strip()
+        try:
+            if line:
+                apply_setting(config, line, home)
+        except Failure as error:
+            console.warn(f"{path} line {number}: {error}")
+
+
+def system_config(path: str, home: str, console: Console) -> Config:
+    """Read the file that -C named, or else the system's."""
+    if path in ("", *SYSTEM_CONFIGS[:1]) and not os.path.lexists(path):
+        path = next(filter(os.path.lexists, SYSTEM_CONFIGS), path)
+    config = Config(config=path or SYSTEM_CONFIGS[0])
+    if path:
+        apply_file(config, path, home, console)
+    return config
+
+
+def personal_config(system: Config, home: str, console: Console) -> Config:
+    """Lay a user's ~/.noexcusesrc over the system's settings."""
+    config = Config(**vars(system))
+    path = os.path.join(home, ".noexcusesrc")
+    if os.path.lexists(path):
+        apply_file(config, path, home, console)
+    return config
+
+
+def load_config(path: str, home: str, console: Console) -> Config:
+    """Read both configuration files."""
+    return personal_config(system_config(path, home, console), home, console)
+
+
+# Flags, the name of the value, and the line in -h. A value in brackets is optional.
+EVERYDAY_OPTIONS = (
+    ("-h --help", "", "show this help"),
+    ("-V --version", "", "show the version"),
+    ("-m", "", "show the manual"),
+    ("-r", "", "print the manual as roff"),
+    ("-w", "", "print the manual as HTML"),
+    ("-q", "", "no warnings"),
+    ("-v", "", "announce each job that is acted on; detail for -l"),
+    ("-d", "period", "delay between attempts (default 1h)"),
+    ("-C", "file", "read this instead of /etc/noexcuses.conf"),
+)
+ADMIN_OPTIONS = (
+    ("-l", "", "list outstanding jobs"),
+    ("-p", "", "run ps on their daemons"),
+    ("-k -c", "pid|all", "cancel"),
+    ("-x", "pid|all", "try now, restarting the daemon if it is gone"),
+    ("-M", "period", "print the runs that cron missed in this period"),
+    ("-R", "period", "start the runs that cron missed in this period"),
+    ("-D", "", "with -M or -R: print the evidence first"),
+    ("-U", "user", "become this user first (root only)"),
+    ("-H", "host", "act under this host's name"),
+    ("-A", "host", "adopt this host's jobs from the mirror"),
+    ("-f -F", "", "forget the jobs that another host has adopted"),
+)
+CONTROL_OPTIONS = (
+    ("--timeout", "period", "end an attempt that runs longer"),
+    ("--backoff", "period", "double the delay after each failure, up to this"),
+    ("--expire", "period", "give up this long after the scheduled time"),
+    ("--ok", "codes", "exit statuses that count as success besides 0"),
+    ("--jitter", "period", "wait up to this long before each attempt"),
+    ("--silent", "", "show output only if the attempt fails"),
+    ("--latest", "", "let a new run of this command replace older ones"),
+    ("--lock", "name", "take turns with other jobs under this name"),
+    ("--skip-if-busy", "", "with --lock: skip this run rather than wait"),
+    ("--notify", "command", "run this after each attempt and each other ending"),
+    ("--once", "[=name]", "succeed on just one host of a fleet"),
+)
+REPORT_OPTIONS = (
+    ("--check", "[file]", "look for what will go wrong in the crontabs"),
+    ("--history", "period", "show the runs of this period"),
+    ("--output", "id|pid", "show a run's kept output"),
+    ("--json", "", "with -l, -M, --history or --check: print JSON"),
+)
+OPTION_GROUPS = (
+    ("Options", EVERYDAY_OPTIONS),
+    ("Administration", ADMIN_OPTIONS),
+    ("Controls for a job", CONTROL_OPTIONS),
+    ("Reports", REPORT_OPTIONS),
+)
+FLAGS = {
+    flag: (flags.split()[0], value)
+    for _, group in OPTION_GROUPS
+    for flags, value, _ in group
+    for flag in flags.split()
+}
+DOCUMENTS = ("-h", "-V", "-m", "-r", "-w")
+ACTIONS = ("-l", "-p", "-k", "-x", "-M", "-R", "-A", "-f", "--check", "--history", "--output")
+
+
+class Options:
+    """A command line, split but with its values still text: crontab lines are read with it too."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.given: dict[str, str] = {}
+        self.args = list(words)
+        while self.args and self.args[0].startswith("-") and self.args[0] != "-":
+            word = self.args.pop(0)
+            if word == "--":
+                break
+            if word.startswith("--"):
+                flag, equals, value = word.partition("=")
+                self.take(flag, value if equals else None)
+            elif FLAGS.get(word[:2], ("", ""))[1]:
+                self.take(word[:2], word[2:] or None)
+            else:
+                self.take(word[:2], None)
+                if word[2:3] == "-":
+                    raise UsageError(f"unknown option {quote(word)}")
+                self.args[:0] = [f"-{word[2:]}"] if word[2:] else []
+        self.action = next((flag for flag in DOCUMENTS + ACTIONS if flag in self.given), "")
+
+    def take(self, flag: str, value: str | None) -> None:
+        """Note one option, with the next word as its value if it needs one."""
+        if flag not in FLAGS:
+            raise UsageError(f"unknown option {quote(flag)}")
+        name, wanted = FLAGS[flag]
+        if value is not None and not wanted:
+            raise UsageError(f"{flag} takes no value")
+        if value == "":
+            raise UsageError(f"{flag}= needs a value")
+        if value is None and wanted and not wanted.startswith("["):
+            if not self.args:
+                raise UsageError(f"{flag} needs a value: {flag} {wanted}")
+            value = self.args.pop(0)
+        if name in ACTIONS and self.given.get(name, value or "") != (value or ""):
+            raise UsageError(f"{flag} can be given only once")
+        self.given[name] = value or ""
+
+    def check(self) -> None:
+        """Refuse options that make no sense together."""
+        given = self.given
+        actions = [flag for flag in ACTIONS if flag in given]
+        controls = [flag for flag, _, _ in CONTROL_OPTIONS if flag in given]
+        if len(actions) > 1:
+            raise UsageError(f"{actions[0]} and {actions[1]} exclude one another")
+        if "-D" in given and (self.action not in ("-M", "-R") or "--json" in given):
+            raise UsageError("-D needs -M or -R, without --json")
+        if "--json" in given and self.action not in ("-l", "-M", "--history", "--check"):
+            raise UsageError("--json needs -l, -M, --history or --check")
+        if actions and controls:
+            raise UsageError(f"{controls[0]} is for a job, not for {self.action}")
+        if actions and len(self.args) > (self.action == "--check" and not given["--check"]):
+            raise UsageError(f"{self.action} takes no command, but got {quote(self.args[-1])}")
+        if not actions and not self.args:
+            raise UsageError("no command given")
+
+    def apply(self, config: Config, console: Console) -> None:
+        """Lay the options over the settings."""
+        for flag, wanted, _ in CONTROL_OPTIONS:
+            name = flag[2:].replace("-", "_")
+            if flag in self.given:
+                parse = SETTINGS.get(name) if wanted else None
+                try:
+                    setattr(config, name, parse(self.given[flag]) if parse else True)
+                except Failure as error:
+                    raise UsageError(f"{flag}: {error}") from None
+        config.once_name = self.given.get("--once", "")
+        if config.skip_if_busy and not config.lock:
+            raise UsageError("--skip-if-busy needs --lock")
+        try:
+            config.delay = parse_period(self.given.get("-d", str(config.delay)))
+        except Failure as error:
+            console.warn(f"-d: {error}; using {format_period(config.delay)}")
+
+
+def show_controls(controls: Controls) -> list[str]:
+    """Write the controls in force as the options that ask for them."""
+    words = []
+    for flag, wanted, _ in CONTROL_OPTIONS:
+        value = getattr(controls, flag[2:].replace("-", "_"))
+        if value is True:
+            named = flag == "--once" and controls.once_name
+            words.append(f"{flag}={controls.once_name}" if named else flag)
+        elif value:
+            words += [flag, format_period(value) if wanted == "period" else value]
+    return words
+
+
+# ==================================================================================================
+# 3. Records
+# ==================================================================================================
+
+NOT_STARTED = -1  # the status of an attempt whose command could not be started
+ENDINGS = (
+    "succeeded",
+    "cancelled",
+    "expired",
+    "skipped",
+    "superseded",
+    "elsewhere",  # another host finished it
+    "adopted",  # written by the host that took it
+    "forgotten",  # written by the host that it was taken from
+    "closed",  # a claim of -R has made all its launches
+)
+EVENTS = (
+    *ENDINGS,
+    "failed",
+    "recovered",  # -R's shell reached the line's wrapper
+    "unreached",  # it did not
+    "takeover",  # -A was run for this host
+)
+
+
+def new_id() -> str:
+    """Make six random letters and digits, a letter first so that no id looks like a pid."""
+    letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+    return "".join(letters[byte % (62 if at else 52)] for at, byte in enumerate(os.urandom(6)))
+
+
+def digest(*parts: str) -> str:
+    """Make a short name for some text. It tells a user's own things apart; it keeps no secret."""
+    data = os.fsencode("\0".join(parts))
+    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"
+
+
+def escape(text: str) -> str:
+    """Put any text on one line, reversibly."""
+    return printable(text.replace("\\x", "\\x5cx"))
+
+
+def unescape(text: str) -> str:
+    """Undo escape()."""
+    if "\\x" not in text:
+        return text
+    first, *others = os.fsencode(text).split(b"\\x")
+    return os.fsdecode(first + b"".join(bytes([int(part[:2], 16)]) + part[2:] for part in others))
+
+
+def pack(record: Record, names: Iterable[str]) -> str:
+    """Write fields as `name=value` words. A tuple repeats its name; a default is left out."""
+    words = []
+    for name in names:
+        value = getattr(record, name)
+        if value != getattr(type(record), name):
+            for item in value if isinstance(value, tuple) else (value,):
+                text = f"{item:.3f}" if isinstance(item, float) else str(item)
+                words.append(name + "=" + escape(text).replace(" ", "\\x20"))
+    return " ".join(words)
+
+
+def unpack(record: Record, text: str, kinds: dict[str, type]) -> None:
+    """Undo pack(), for the fields in kinds. Raise ValueError for a value that we never write."""
+    values = vars(record)
+    lists: dict[str, list[str]] = {}
+    for word in text.split(" "):
+        name, _, value = word.partition("=")
+        kind = kinds.get(name)
+        if kind is str:
+            values[name] = unescape(value)
+        elif kind is tuple:
+            lists.setdefault(name, []).append(unescape(value))
+        elif kind is bool:
+            values[name] = value == "True"
+        elif kind:
+            values[name] = number = kind(value)
+            if not -100 < number < 2e11:  # every time in this range has a date
+                raise ValueError(word)
+    for name, items in lists.items():
+        values[name] = tuple(items)
+
+
+def field_kinds(*classes: type) -> dict[str, type]:
+    """Map the fields that these classes declare to their types."""
+    return {
+        name: type(default)
+        for cls in classes
+        for name, default in vars(cls).items()
+        if not name.startswith("_") and isinstance(default, (str, int, float, tuple))
+    }
+
+
+class Start(Record):
+    """Which run this is. The state file and every log entry carry it."""
+
+    started = 0.0  # when the wrapper started
+    fired = 0.0  # when cron started its line, if cron did
+    cwd = ""
+    pwd = ""  # the shell's name for that folder, if a symlink makes it differ
+    line = ""  # the digest of its crontab line, if known
+    claim = ""  # which launch by -R it comes from
+    inherited = False  # from the Perl tool, whose own log accounts for it
+
+
+class Recipe(Record):
+    """What it takes to make the same attempt again."""
+
+    args: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    umask = 0o022
+    nice = 0
+    limits: tuple[str, ...] = ()  # NAME:soft:hard
+    ignored: tuple[str, ...] = ()  # the numbers of ignored signals
+    stdin_path = ""
+    stdin_offset = ""
+    stdout: tuple[str, ...] = ("keep",)  # keep | null | append, PATH | replace, PATH, OFFSET, INODE
+    stderr: tuple[str, ...] = ("stdout",)  # the same, or: one stream with stdout
+    # A claim of -R is a run whose command is a crontab line, launched once for each minute.
+    minutes: tuple[str, ...] = ()
+    text = ""  # the line's input, after its %
+    after: tuple[str, ...] = ()  # the runs whose first attempts it follows
+
+
+class Progress(Record):
+    """The part of a run that changes."""
+
+    serial = 0
+    id = ""
+    host = ""
+    former: tuple[str, ...] = ()  # its host and id before it was adopted
+    scheduled = 0
+    moment = ""  # the same as the job sees it
+    machine = ""  # where its last owner ran; -H does not change this
+    boot = ""
+    pid = 0
+    born = 0.0
+    daemon = False
+    job = 0  # the attempt in progress
+    job_born = 0.0
+    began = 0.0
+    alive = 0.0  # when the first attempt was last seen running
+    attempts = 0
+    failures = 0
+    status = 0
+    note = ""  # what went wrong, if the status doesn't say
+    due = 0.0  # for display only: the wait itself ignores the wall clock
+    input = ""  # none | file | saved | partial
+    input_size = 0
+    stamps: tuple[str, ...] = ()  # of the `>` files, as the first attempt left them
+    holder = ""  # the host that has this fleet run
+    trouble = ""  # why the fleet's store can't be used
+    held = ""  # why it waits until -x names it
+    vouched = False  # -x has named it
+    cursor = 0  # how many of a claim's minutes are done
+    outcome = ""
+
+
+class Run(Controls, Start, Recipe, Progress):
+    """One scheduled start of a command."""
+
+    def environment(self) -> dict[str, str]:
+        """Give the job's variables. Of two with one name the first counts, as for getenv(3)."""
+        found: dict[str, str] = {}
+        for name, equals, value in (item.partition("=") for item in self.env):
+            if name and equals:
+                found.setdefault(name, value)
+        return found
+
+    def hold(self) -> str:
+        """Say why no attempt may start unless -x names this run; or nothing."""
+        partial = self.input == "partial" and "only part of its input was saved"
+        return "" if self.outcome else self.held or partial or ""
+
+    def tag(self) -> str:
+        """Name this run's output files. Each launch of a claim has its own."""
+        return f"{self.claim}-{self.cursor}" if self.minutes else self.id
+
+    def result(self) -> str:
+        """Describe the last attempt."""
+        return self.trouble or self.note or (describe_status(self.status) if self.failures else "")
+
+
+def describe_status(status: int) -> str:
+    """Put a wait status into words."""
+    if status == NOT_STARTED:
+        return "not started"
+    return f"signal {status & 127}" if status & 127 else f"exit {status >> 8}"
+
+
+# A state file is this header, a request, two slots and the fixed fields, a line each. Progress is
+# written to the slots in turn, in place: a torn write leaves the other slot, a full disk can't
+# refuse it, and the file never grows. The fixed fields come last, so a cut file fails its checksum.
+STATE_MAGIC, STATE_VERSION = b"noexcuses state ", 1
+STATE_HEADER = STATE_MAGIC + b"%d\n" % STATE_VERSION
+REQUEST_AT, REQUEST_SIZE = len(STATE_HEADER), 16
+SLOTS_AT, SLOT_SIZE = REQUEST_AT + REQUEST_SIZE, 2048
+FIXED_AT = SLOTS_AT + 2 * SLOT_SIZE
+LARGEST_STATE = 16 * MIB
+FIXED_FIELDS = field_kinds(Controls, Start, Recipe)
+PROGRESS_FIELDS = field_kinds(Progress)
+
+
+def seal(text: str, size: int = 0) -> bytes:
+    """Make a line with a checksum, padded to size."""
+    data = os.fsencode(text)
+    return (b"%08x %s" % (zlib.crc32(data), data)).ljust(size - 1) + b"\n"
+
+
+def unseal(line: bytes) -> str:
+    """Undo seal(), or give nothing if the line is not whole."""
+    data = line[9:-1].rstrip(b" ")
+    whole = line.endswith(b"\n") and line[:9] == b"%08x " % zlib.crc32(data)
+    return os.fsdecode(data) if whole else ""
+
+
+def encode_progress(run: Run) -> bytes:
+    """Fill one slot."""
+    return seal(pack(run, PROGRESS_FIELDS), SLOT_SIZE)
+
+
+def encode_request(outcome: str) -> bytes:
+    """Fill the line through which others ask a run's owner to end it."""
+    return outcome.encode().ljust(REQUEST_SIZE - 1) + b"\n"
+
+
+def encode_run(run: Run) -> bytes:
+    """Make a whole state file."""
+    fixed = seal(pack(run, FIXED_FIELDS))
+    return STATE_HEADER + encode_request("") + 2 * encode_progress(run) + fixed
+
+
+def decode_run(data: bytes) -> Run:
+    """Undo encode_run()."""
+    version = data[:40].partition(b"\n")[0].removeprefix(STATE_MAGIC)
+    if data.startswith(STATE_MAGIC) and version.isdigit() and int(version) > STATE_VERSION:
+        raise Failure(f"written by a newer noexcuses (format {int(version)})")
+    fixed = unseal(data[FIXED_AT:])
+    runs = []
+    for at in (SLOTS_AT, SLOTS_AT + SLOT_SIZE):
+        with suppress(ValueError):
+            if slot := unseal(data[at : at + SLOT_SIZE]):
+                run = Run()
+                unpack(run, slot, PROGRESS_FIELDS)
+                runs.append(run)
+    with suppress(ValueError):
+        if runs and data.startswith(STATE_HEADER):
+            run = max(runs, key=lambda run: run.serial)
+            unpack(run, fixed, FIXED_FIELDS)
+            if run.args and all(is_number(word) and len(word) < 12 for word in run.minutes):
+                return run
+    raise Failure("damaged state file")
+
+
+def decode_perl_run(data: bytes, written: float, home: str) -> Run:
+    """Read a state file of the Perl noexcuses, 0.2 or 1.0."""
+    *lines, unfinished = os.fsdecode(data).split("\n")
+    fields = {}
+    for name in ("host", "pid", "config", "delay"):
+        if lines and lines[0].startswith(f"{name} "):
+            fields[name] = lines.pop(0).partition(" ")[2]
+    env = [line[4:] for line in itertools.takewhile(lambda line: line.startswith("env "), lines)]
+    pid, delay, args = fields.get("pid", ""), fields.get("delay", ""), lines[len(env) :]
+    if unfinished or not args or not all(is_number(n) and len(n) < 10 for n in (pid, delay)):
+        raise Failure("damaged state file")
+    run = Run(args=tuple(args), env=tuple(env), cwd=home, delay=int(delay), inherited=True)
+    run.config, run.pid = fields.get("config", run.config), int(pid)
+    run.host = run.machine = fields["host"][:64]
+    run.started = min(max(written, 0), time.time())
+    run.scheduled = int(run.started) // MINUTE * MINUTE
+    run.moment, run.attempts, run.failures = iso_time(run.scheduled), 1, 1
+    run.note, run.daemon = "failed", True
+    return run
+
+
+class Note(Record):
+    """Our own fields of a log entry, besides those of Start."""
+
+    id = ""
+    attempt = 0
+    scheduled = 0
+    written = 0.0
+    machine = ""
+    boot = ""
+    pid = 0
+    mirrored = False
+    reason = ""
+    by = ""  # the host that adopted it
+    output: tuple[str, ...] = ()
+    event = ""
+
+
+class Entry(Start, Note):
+    """One line of a log."""
+
+    host = user = config = delay = ""
+    args: tuple[str, ...] = ()
+    rc = 0
+    wall = ""  # in a Perl entry, which has no instant: the local time of the start
+
+
+# The event comes last: a line that ends in a known one is whole.
+ENTRY_FIELDS = {"id": str, **field_kinds(Start), **field_kinds(Note)}
+ENTRY_FIELDS["event"] = ENTRY_FIELDS.pop("event")
+
+
+def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
+    """Describe an event in the life of a run."""
+    entry = Entry(**{name: getattr(run, name) for name in field_kinds(Start)})
+    entry.id, entry.host, entry.user, entry.event = run.id, run.host, user, event
+    entry.config, entry.delay, entry.args = run.config, format_period(run.delay), run.args
+    entry.rc, entry.attempt, entry.scheduled = run.status, run.attempts, run.scheduled
+    entry.pid, entry.written = run.pid, time.time()
+    if run.minutes:
+        entry.claim = run.tag()
+    vars(entry).update(values)
+    return entry
+
+
+def encode_entry(entry: Entry) -> bytes:
+    """Write a log line: the original's fields, then ours."""
+
+    def plain(text: str) -> str:
+        return escape(text).replace("<<", "<\\x3c").replace(">>", ">\\x3e")
+
+    return os.fsencode(
+        f"{local_time(entry.scheduled if entry.claim else entry.started)} host={entry.host}"
+        f" user={entry.user} config={plain(entry.config)} delay={entry.delay}"
+        f" cmd={' '.join(f'<<{plain(arg)}>>' for arg in entry.args or ('',))}"
+        f" rc={entry.rc} logtime={local_time(entry.written)} # {pack(entry, ENTRY_FIELDS)}\n"
+    )
+
+
+def wall_clock(text: str) -> tuple[int, int, int, int, int, int, int, int, int]:
+    """Convert a log's local time to what time.mktime() takes."""
+    year, month, day = map(int, text[:10].split("-"))
+    hour, minute, second = map(int, text[11:].split(":"))
+    if len(text) != 19 or not 1970 <= year < 8000:
+        raise ValueError(text)
+    return year, month, day, hour, minute, second, 0, 0, -1
+
+
+def decode_entry(line: bytes) -> Entry:
+    """Read a log line of ours or of the Perl tool. Raise ValueError if it is torn."""
+    body, _, tail = line.rstrip(b"\r").rpartition(b" logtime=")
+    body, _, rc = body.rpartition(b" rc=")
+    comment = os.fsdecode(tail[19:])
+    ours = comment not in ("", " # recovered", " # fake")
+    # Our arguments never hold <<, so the last cmd=<< skips a torn line that this one was glued to.
+    head, _, command = body.rpartition(b" cmd=<<") if ours else body.partition(b" cmd=")
+    entry = Entry(rc=int(rc))
+    before, _, fields = os.fsdecode(head).rpartition(" delay=")
+    entry.delay = fields
+    before, _, entry.config = before.partition(" config=")
+    before, _, entry.user = before.partition(" user=")
+    before, _, entry.host = before.partition(" host=")
+    if ours:
+        unpack(entry, comment, ENTRY_FIELDS)
+        if entry.event not in EVENTS or not command.endswith(b">>"):
+            raise ValueError(comment)
+        entry.args = tuple(map(unescape, os.fsdecode(command[:-2]).split(">> <<")))
+        entry.config = unescape(entry.config)
+        return entry
+    left, right = (b"<<", b">>") if command.startswith(b"<<") else (b"\xab", b"\xbb")
+    if not (command.startswith(left) and command.endswith(right)):
+        raise ValueError(command)
+    words = command[len(left) : -len(right)].split(right + b" " + left)
+    entry.args, entry.wall, entry.attempt = tuple(map(os.fsdecode, words)), before, 1
+    entry.started = time.mktime(wall_clock(before))
+    entry.written = time.mktime(wall_clock(os.fsdecode(tail[:19])))
+    entry.scheduled = int(entry.started) // MINUTE * MINUTE
+    entry.event = "recovered" if comment else "failed" if entry.rc else "succeeded"
+    return entry
+
+
+def logtime(line: bytes) -> bytes:
+    """Pick the local time at which a log line was written, without reading the rest."""
+    _, found, tail = line.rpartition(b" logtime=")
+    return tail[:19] if found else b""
+
+
+# ==================================================================================================
+# 4. Spool
+# ==================================================================================================
+
+CHUNK = 128 * 1024
+OUTPUT_ROLES = ("output", "errors")
+SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
+LONGEST_CATCH_UP = 50_000  # log lines
+
+
+def find_user(uid: int) -> pwd.struct_passwd:
+    """Look up a user. One without an account, as in many containers, goes by number."""
+    try:
+        return pwd.getpwuid(uid)
+    except KeyError:
+        return pwd.struct_passwd((str(uid), "", uid, 65534, "", "/", ""))
+
+
+def this_machine() -> str:
+    """Give the host name up to its first dot."""
+    return os.uname().nodename.partition(".")[0]
+
+
+def parse_name(name: str) -> tuple[str, str, str]:
+    """Split the name of a spool file other than a log into its host, role and id."""
+    parts = name.split(".")
+    if parts[0] == "noexcuses" and len(parts[-1]) == 6 and parts[-1].replace("_", "a").isalnum():
+        if len(parts) == 3:  # the Perl 0.2
+            return parts[1], "state", parts[2]
+        if len(parts) == (4 if parts[2:3] == ["state"] else 5):
+            return parts[1], parts[2], parts[3]
+    return "", "", ""
+
+
+def refuse_untrusted(path: str, status: os.stat_result) -> None:
+    """Raise unless this is a plain file that only we can have written."""
+    for wrong, what in (
+        (stat.S_ISLNK(status.st_mode), "is a symlink"),
+        (not stat.S_ISREG(status.st_mode), "is not a regular file"),
+        (status.st_nlink > 1, "has a second hard link"),
+        (status.st_uid != os.geteuid(), "belongs to another user"),
+        (status.st_mode & stat.S_IWOTH, "can be written by anyone"),
+    ):
+        if wrong:
+            raise Failure(f"{path}: refused, as it {what}")
+
+
+def open_own(path: str, flags: int) -> int:
+    """Open a file of ours in a folder where anyone may have planted something else."""
+    refuse_untrusted(path, os.lstat(path))
+    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        refuse_untrusted(path, os.fstat(fd))
+    except Failure:
+        os.close(fd)
+        raise
+    return fd
+
+
+def create(path: str, flags: int = 0) -> int:
+    """Make a new private file."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | flags, 0o600)
+    os.fchmod(fd, 0o600)  # whatever the job's umask
+    return fd
+
+
+@contextmanager
+def closing(fd: int) -> Iterator[int]:
+    """Close a descriptor after the block."""
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def remove(path: str) -> None:
+    """Remove a file if that can be done. What stays is tidied later, or does no harm."""
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def sync_folder(path: str) -> None:
+    """Make the name of a new file durable."""
+    with closing(os.open(os.path.dirname(path), os.O_RDONLY)) as fd:
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems have no such call
+                raise
+
+
+def is_linked(fd: int, path: str) -> bool:
+    """Tell whether path still names this open file."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    except OSError:
+        return False
+
+
+def sleep(seconds: float) -> None:
+    """Sleep for a length of time. time.sleep() aims at a moment, which fails under libfaketime."""
+    select.select([], [], [], max(seconds, 0))
+
+
+def try_lock(fd: int, kind: int, patience: float = 0) -> bool:
+    """Take a flock, waiting at most patience seconds."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(fd, kind | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            sleep(0.005)
+
+
+def is_locked(fd: int) -> bool:
+    """Tell whether another process holds a file's exclusive lock."""
+    free = try_lock(fd, fcntl.LOCK_SH)
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    return not free
+
+
+def chunks(fd: int, offset: int = 0) -> Iterator[bytes]:
+    """Read a file from offset, leaving its own position alone."""
+    while data := os.pread(fd, CHUNK, offset):
+        offset += len(data)
+        yield data
+
+
+def fill(fd: int, pieces: Iterable[bytes]) -> None:
+    """Write pieces, and make them durable."""
+    for piece in pieces:
+        write_all(fd, piece)
+    os.fsync(fd)
+
+
+class State:
+    """A run's state file. We own the run while fd is open."""
+
+    def __init__(self, run: Run, path: str = "") -> None:
+        self.run, self.path = run, path
+        self.fd = -1
+        self.uid = os.geteuid()
+        self.owned = False  # by anyone, when it was read
+        self.perl = False
+        self.pending: tuple[str, ...] = ()  # its former host and id, while an adoption is half done
+
+    def read(self, fd: int) -> None:
+        """Load the file. Its name says which host and run it is, whatever its text says."""
+        status = os.fstat(fd)
+        if status.st_size > LARGEST_STATE:
+            raise Failure(f"{self.path}: refused, as it is larger than 16 MiB")
+        data = os.pread(fd, status.st_size, 0)
+        self.perl = data.startswith(b"host ")
+        try:
+            if self.perl:
+                run = decode_perl_run(data, status.st_mtime, find_user(status.st_uid).pw_dir)
+            else:
+                run = decode_run(data)
+        except Failure as error:
+            raise Failure(f"{self.path}: {error}; left alone") from None
+        host, _, name = parse_name(os.path.basename(self.path))
+        written = (run.host, run.id or name)
+        self.pending = written if written != (host, name) else ()
+        self.run, run.host, run.id = run, host, name
+
+    def look(self) -> bool:
+        """Load the file without taking it. Say whether it is still there."""
+        try:
+            with closing(open_own(self.path, os.O_RDONLY)) as fd:
+                self.owned = is_locked(fd)
+                self.read(fd)
+                # An owner unlinks and then unlocks, which must not pass for an owner that died.
+                return is_linked(fd, self.path)
+        except FileNotFoundError:
+            return False
+
+    def take(self) -> bool:
+        """Become the owner, unless there is one or the run is gone."""
+        try:
+            fd = open_own(self.path, os.O_RDWR)
+        except FileNotFoundError:
+            return False
+        deadline = time.monotonic() + 2
+        # A lister holds the shared lock for an instant; only an exclusive one means an owner.
+        while not (mine := try_lock(fd, fcntl.LOCK_EX)):
+            if is_locked(fd) or time.monotonic() > deadline:
+                break
+            sleep(0.002)
+        if not (mine and is_linked(fd, self.path)):
+            os.close(fd)
+            return False
+        self.fd = fd
+        self.read(fd)
+        return True
+
+    def release(self) -> None:
+        """Stop being the owner."""
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
+
+    def is_saved(self) -> bool:
+        """Tell whether a reboot would find this run."""
+        return self.fd >= 0 and is_linked(self.fd, self.path)
+
+    def write(self, path: str) -> None:
+        """Put the whole run at path, locked. The name appears only once the content is durable."""
+        data = encode_run(self.run)
+        if len(data) > LARGEST_STATE:
+            raise OSError(errno.EFBIG, "arguments and environment are over 16 MiB", path)
+        draft = f"{os.path.dirname(path)}/noexcuses.{self.run.host}.draft.{new_id()}.{new_id()}"
+        fd = create(draft)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            fill(fd, [data])
+            os.rename(draft, path)
+            draft = path
+            sync_folder(path)
+        except OSError:
+            if draft != self.path:
+                remove(draft)
+            os.close(fd)
+            raise
+        # An earlier file stays open: should its folder come back, nobody may take that copy.
+        self.fd, self.path, self.perl, self.pending = fd, path, False, ()
+
+    def update(self, **changes: Any) -> bool:
+        """Change the run, and say whether the change is durable."""
+        vars(self.run).update(changes)
+        self.run.note = printable(self.run.note)[:150]
+        self.run.serial += 1
+        try:
+            self.write_slot(self.fd)
+        except OSError:
+            self.run.serial -= 1  # so that the next write spares the good slot
+            return False
+        return self.is_saved()
+
+    def write_slot(self, fd: int) -> None:
+        """Make the run's progress durable in the file, or in a copy of it."""
+        at = SLOTS_AT + self.run.serial % 2 * SLOT_SIZE
+        if os.pwrite(fd, encode_progress(self.run), at) < SLOT_SIZE:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.fsync(fd)
+
+    def ask(self, outcome: str) -> None:
+        """Ask the owner, present or future, to end the run."""
+        with suppress(FileNotFoundError), closing(open_own(self.path, os.O_RDWR)) as fd:
+            if os.pread(fd, REQUEST_AT, 0) == STATE_HEADER:
+                os.pwrite(fd, encode_request(outcome), REQUEST_AT)
+                os.fsync(fd)
+
+    def request(self) -> str:
+        """Give the ending that was asked for, if any."""
+        with suppress(OSError):
+            outcome = os.fsdecode(os.pread(self.fd, REQUEST_SIZE, REQUEST_AT)).strip()
+            return outcome if outcome in ENDINGS else ""
+        return ""
+
+    def is_outstanding(self) -> bool:
+        """Tell whether the run needs attention: it has failed or is stuck, or its owner died."""
+        run = self.run
+        return not self.owned or bool(run.trouble or (run.failures and not run.outcome))
+
+
+def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
+    """Read a log from its end, until a whole chunk was written before the local time oldest.
+
+    One old line is not enough to stop at: clocks are stepped, and mirrors are caught up late.
+    """
+    end, partial = os.fstat(fd).st_size, b""
+    while end:
+        start = max(0, end - CHUNK)
+        lines = (os.pread(fd, end - start, start) + partial[:LARGEST_STATE]).split(b"\n")
+        partial, end = lines.pop(0) if start else b"", start
+        yield from filter(None, reversed(lines))
+        if b"" < max(map(logtime, lines), default=b"") < oldest:
+            return
+
+
+def lines_compressed(fd: int, suffix: str, oldest: bytes) -> Iterator[bytes]:
+    """Read the lines of a compressed log that were written since the local time oldest."""
+    module = {"gz": "gzip", "bz2": "bz2", "xz": "lzma"}.get(suffix)
+    if not module:
+        raise Failure(f"cannot unpack .{suffix}; rotate logs with gzip, bzip2 or xz")
+    with open(fd, "rb", closefd=False) as raw, __import__(module).open(raw) as file:
+        yield from reversed([line.rstrip(b"\n") for line in file if logtime(line) >= oldest])
+
+
+def append_lines(fd: int, data: bytes) -> None:
+    """Append to a log durably, on a new line even if the last writer was cut short."""
+    size = os.fstat(fd).st_size
+    fill(fd, [data if not size or os.pread(fd, 1, size - 1) == b"\n" else b"\n" + data])
+
+
+class Spool:
+    """The current user's files in some folders, the first of which is preferred for writing."""
+
+    def __init__(self, folders: Iterable[str], host: str, console: Console) -> None:
+        self.folders = list(dict.fromkeys(folders))
+        self.host, self.console = host, console
+        self.user = find_user(os.geteuid()).pw_name
+
+    def paths(self) -> Iterator[tuple[str, str]]:
+        """List anyone's noexcuses files, as folder and name."""
+        seen = set()
+        for folder in self.folders:
+            try:
+                status = os.stat(folder)
+                if (status.st_dev, status.st_ino) not in seen:
+                    seen.add((status.st_dev, status.st_ino))
+                    names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
+                    yield from ((folder, name) for name in sorted(names))
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+            except PermissionError:
+                # A folder that we can't write, such as root's private spool, holds nothing of ours.
+                if os.access(folder, os.W_OK, effective_ids=True):
+                    raise
+
+    def files(self, role: str, tag: str = "", host: str = "") -> list[str]:
+        """List our own files of one role, or only those of one run.
+
+        Apart from the state, a run's files end in random letters and are found by listing: another
+        user could take a name that can be foreseen.
+        """
+        found = []
+        for folder, name in self.paths():
+            if tag in name:
+                its_host, its_role, its_tag = parse_name(name)
+                if its_role == role and tag in ("", its_tag) and host in ("", its_host):
+                    with suppress(FileNotFoundError):
+                        if os.lstat(f"{folder}/{name}").st_uid == os.geteuid():
+                            found.append(f"{folder}/{name}")
+        return found
+
+    def states(self) -> list[State]:
+        """Read our own runs, of any host. A bad file is reported and left alone."""
+        found = []
+        for path in self.files("state"):
+            with self.console.carrying_on():
+                state = State(Run(), path)
+                if state.look():
+                    found.append(state)
+        return found
+
+    def in_first_folder(self, work: Callable[[str], T]) -> T:
+        """Do work in the first folder that allows it."""
+        problems = []
+        for folder in self.folders:
+            try:
+                result = work(folder)
+            except OSError as error:
+                # The default spool is optional; any other was asked for.
+                if folder != DEFAULT_SPOOL or not isinstance(error, FileNotFoundError):
+                    problems.append(f"{folder}: {error.strerror}")
+            else:
+                if problems:
+                    self.console.warn(f"cannot write the spool {problems[0]}; using {folder}")
+                return result
+        raise Failure("; ".join(problems))
+
+    def save(self, state: State) -> None:
+        """Give a run a state file."""
+
+        def write(folder: str) -> None:
+            while os.path.lexists(path := f"{folder}/noexcuses.{run.host}.state.{run.id}"):
+                run.id = new_id()
+            state.write(path)
+
+        run = state.run
+        self.in_first_folder(write)
+
+    def new_file(self, role: str, tag: str, source: int = -1) -> tuple[int, str]:
+        """Make a durable file for a run, where there is room: empty, or a copy of source."""
+
+        def write(folder: str) -> tuple[int, str]:
+            space = os.statvfs(folder)
+            if space.f_blocks and not (space.f_bavail if os.geteuid() else space.f_bfree):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            path = f"{folder}/noexcuses.{self.host}.{role}.{tag}.{new_id()}"
+            fd = create(path)
+            try:
+                if source >= 0:
+                    fill(fd, chunks(source))
+                sync_folder(path)
+            except OSError:
+                remove(path)
+                os.close(fd)
+                raise
+            return fd, path
+
+        return self.in_first_folder(write)
+
+    def copy_input(self, run: Run, path: str) -> None:
+        """Save a run's input from another spool's file."""
+        with closing(open_own(path, os.O_RDONLY)) as source:
+            os.close(self.new_file("stdin", run.id, source)[0])
+
+    def saved_input(self, run: Run) -> str:
+        """Find the whole of a run's saved input."""
+        paths = self.files("stdin", run.id, run.host)
+        return next((path for path in paths if os.lstat(path).st_size == run.input_size), "")
+
+    def outputs(self, tag: str) -> list[str]:
+        """List a run's output files."""
+        return [path for role in OUTPUT_ROLES for path in self.files(role, tag, self.host)]
+
+    def discard(self, state: State) -> None:
+        """Remove an ended run's state file, and the input that it no longer needs."""
+        for path in self.files("stdin", state.run.id, state.run.host):
+            remove(path)
+        if state.fd < 0 or state.is_saved():
+            remove(state.path)
+
+    def tidy(self, keep: int) -> None:
+        """Remove the old output of ended runs, and whatever a crash left half made."""
+        names = [(f"{folder}/{name}", *parse_name(name)) for folder, name in self.paths()]
+        live = {tag for _, _, role, tag in names if role == "state"}
+        for path, _, role, tag in names:
+            if role in ("stdin", "draft", *OUTPUT_ROLES) and tag[:6] not in live:
+                with suppress(OSError):
+                    status = os.lstat(path)
+                    age = keep if role in OUTPUT_ROLES else DAY
+                    if status.st_uid == os.geteuid() and time.time() - status.st_mtime > age:
+                        os.unlink(path)
+
+    def log_name(self) -> str:
+        """Name the current log."""
+        return f"noexcuses.{self.host}.{self.user}.log"
+
+    def open_log(self, folder: str) -> int:
+        """Open our log for appending. If something else has its name, use a spare beside it."""
+        path, flags = f"{folder}/{self.log_name()}", os.O_RDWR | os.O_APPEND
+        with suppress(FileExistsError):
+            if not os.path.lexists(path):
+                os.close(create(path))
+        try:
+            fd = open_own(path, flags)
+        except Failure as error:
+            self.console.warn(f"{error}; logging to {self.log_name()}.spare-* instead")
+            spares = [p for p in self.logs() if p.startswith(f"{path}.spare-")]
+            for spare in spares:
+                with suppress(Failure):
+                    return open_own(spare, flags)
+            fd = create(f"{path}.spare-{new_id()}", flags)
+        if not os.fstat(fd).st_size:
+            sync_folder(path)
+        return fd
+
+    def log(self, *entries: Entry) -> bool:
+        """Append entries, and say whether they are durable."""
+
+        def write(folder: str) -> None:
+            with closing(self.open_log(folder)) as fd:
+                try_lock(fd, fcntl.LOCK_EX, 2)  # worth a short wait, not a job
+                append_lines(fd, b"".join(map(encode_entry, entries)))
+
+        try:
+            self.in_first_folder(write)
+        except Failure as error:
+            self.console.error(f"cannot write the log: {error}")
+            return False
+        return True
+
+    def logs(self) -> list[str]:
+        """List what is named like our logs, rotated ones included."""
+        current = self.log_name()
+        return [
+            f"{folder}/{name}"
+            for folder, name in self.paths()
+            if name == current or name.startswith((f"{current}.", f"{current}-"))
+        ]
+
+    def log_lines(self, path: str, since: float) -> Iterator[bytes]:
+        """Read a log's lines, newest first: all written since then, and some from before."""
+        oldest = local_time(max(since - 2 * HOUR, 0)).encode()  # local time can go back
+        suffix = path.rpartition(".")[2]
+        with closing(open_own(path, os.O_RDONLY)) as fd:
+            if suffix not in ("gz", "bz2", "xz", "zst", "lz4", "Z"):
+                yield from lines_backwards(fd, oldest)
+            elif os.fstat(fd).st_mtime >= since:
+                try:
+                    yield from lines_compressed(fd, suffix, oldest)
+                except Exception as error:  # each of the three modules has its own
+                    raise Failure(f"{path}: {explain(error)}") from None
+
+    def lines(self, since: float) -> Iterator[bytes]:
+        """Read all our logs that can be read."""
+        for path in self.logs():
+            with suppress(Failure, OSError):
+                yield from self.log_lines(path, since)
+
+    def entries(self, since: float, word: str = "") -> Iterator[Entry]:
+        """Read the entries that hold word, skipping whatever can't be read."""
+        wanted = os.fsencode(word)
+        for line in self.lines(since):
+            if wanted in line:
+                with suppress(ValueError):
+                    yield decode_entry(line)
+
+    def events(self, run_id: str, since: float) -> list[str]:
+        """List what the logs know of a run, newest first."""
+        return [
+            entry.event for entry in self.entries(since, f" id={run_id} ") if entry.id == run_id
+        ]
+
+    def ending(self, run: Run) -> str:
+        """Say how a run ended, if the logs know."""
+        return next((event for event in self.events(run.id, run.started) if event in ENDINGS), "")
+
+    def under(self, host: str) -> Spool:
+        """Give the same folders under another host's name."""
+        return Spool(self.folders, host, self.console)
+
+
+def open_spool(config: Config, host: str, console: Console, *others: str) -> Spool:
+    """Give the configured spool, with /var/tmp behind it."""
+    return Spool([config.spool, FALLBACK_SPOOL, *others], host, console)
+
+
+class Mirror:
+    """The second copy of a user's spool. Any call may hang, so callers use a helper process.
+
+    A run's state reaches the mirror before its log lines do, and leaves after them. So a run that
+    the mirror's log knows, with no ending and no state there, has been moved away.
+    """
+
+    def __init__(self, local: Spool, config: Config) -> None:
+        self.config, self.host, self.folder = config, local.host, config.mirror
+        self.local = Spool(local.folders, local.host, Console(mute=True))
+        self.far = Spool([config.mirror], local.host, self.local.console)
+
+    def is_mounted(self, host: str) -> bool:
+        """Tell whether a log of that host, anyone's, is there."""
+        prefix = f"noexcuses.{host}."
+        return any(name.startswith(prefix) and ".log" in name for _, name in self.far.paths())
+
+    def covers(self, run: Run) -> bool:
+        """Tell whether a run belongs here: only then does its daemon look for an adoption."""
+        configured = run.mirror == self.folder or run.config == self.config.config
+        return run.host == self.host and (configured or bool(run.former))
+
+    @contextmanager
+    def locked_log(self, host: str) -> Iterator[int]:
+        """Open a host's log, and keep others from changing that host's files meanwhile."""
+        with closing(self.far.under(host).open_log(self.folder)) as fd:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield fd
+
+    def last_heard(self, machine: str, before: float = FOREVER) -> float:
+        """Find when a machine last wrote to this host's log, or 0."""
+        entries = self.far.entries(0, f" machine={escape(machine)} ")
+        return next((entry.written for entry in entries if entry.written < before), 0)
+
+    def lacking_lines(self) -> list[bytes]:
+        """List the local log lines that are not there yet, oldest first."""
+        since = self.last_heard(this_machine())
+        oldest = local_time(max(since - HOUR, 0)).encode()
+        recent = (line for line in self.local.lines(since) if logtime(line) >= oldest)
+        lines = list(itertools.islice(recent, LONGEST_CATCH_UP))[::-1]
+        there = set(self.far.lines(since)) if lines else set()
+        return sorted((line for line in lines if line not in there), key=logtime)
+
+    def fate(self, run: Run, copies: list[State]) -> str:
+        """Say how a local run must end because of another host, or nothing."""
+        if not any((copy.run.host, copy.run.id) == (run.host, run.id) for copy in copies):
+            # An adopter renames the copy first, and logs that next.
+            renamed = any(copy.pending == (run.host, run.id) for copy in copies)
+            if renamed or "adopted" in self.far.events(run.id, run.started):
+                return "forgotten"
+        if len(run.former) == 2:  # its first host may have been alive, and in mid-attempt
+            host, run_id = run.former
+            if "succeeded" in self.far.under(host).events(run_id, run.started):
+                return "elsewhere"
+        return ""
+
+    def put(self, state: State, copy: State | None, largest: float) -> None:
+        """Bring one run's copy up to date."""
+        run = state.run
+        if run.input == "saved" and run.input_size <= largest and not self.far.saved_input(run):
+            with suppress(FileNotFoundError):  # the run has just ended
+                self.far.copy_input(run, self.local.saved_input(run))
+        if not copy or copy.perl:
+            path = copy.path if copy else f"{self.folder}/noexcuses.{run.host}.state.{run.id}"
+            twin = State(run)
+            twin.write(path)
+            twin.release()
+        elif copy.pending or copy.run.serial < run.serial:
+            with closing(open_own(copy.path, os.O_RDWR)) as fd:
+                state.write_slot(fd)
+
+    def catch_up(self, largest: float) -> tuple[dict[str, str], bool]:
+        """Add what is lacking and remove what has ended.
+
+        Return the fates of local runs, and whether the mirror has lost a log that it once had.
+        """
+        if not self.local.logs() and not self.local.files("state", host=self.host):
+            return {}, False
+        bare = not self.is_mounted(self.host)
+        with self.locked_log(self.host) as log:
+            lacking = self.lacking_lines()  # before the states, so that none of them is left out
+            copies = self.far.states()
+            mine = {copy.run.id: copy for copy in copies if copy.run.host == self.host}
+            fates = {}
+            for state in self.local.states():
+                run = state.run
+                if self.covers(run) and not run.outcome:
+                    if fate := self.fate(run, copies):
+                        fates[run.id] = fate
+                    elif not state.perl:
+                        self.put(state, mine.get(run.id), largest)
+                    mine.pop(run.id, None)
+            ended = [copy for copy in mine.values() if self.local.ending(copy.run)]
+            if lacking:
+                append_lines(log, b"\n".join(lacking) + b"\n")
+            for copy in ended:
+                self.far.discard(copy)
+        return fates, bare and any(b" mirrored=" in line for line in lacking)
+
+    def moved_away(self) -> list[str]:
+        """List the local runs that the mirror has known and no longer has."""
+        if not self.is_mounted(self.host):
+            raise Failure(f"the mirror {self.folder} holds no log of {self.host}; is it mounted?")
+        # In this order: a run that is being copied right now has its state there before its lines.
+        runs = [state.run for state in self.local.states() if self.covers(state.run)]
+        known = {run.id for run in runs if self.far.events(run.id, run.started)}
+        copies = self.far.states()
+        return [
+            run.id
+            for run in runs
+            if (run.id in known or self.fate(run, copies) == "forgotten")
+            and not self.far.files("state", run.id, run.host)
+        ]
+
+    def seize(self, old: str) -> None:
+        """Rename another host's runs to this host. Of several adopters, one gets each."""
+        theirs = self.far.under(old)
+        if not theirs.logs() and not theirs.files("state", host=old):
+            return
+        with self.locked_log(old) as log:
+            now = time.time()
+            notice = entry_for(Run(host=old, started=now), theirs.user, "takeover", by=self.host)
+            append_lines(log, encode_entry(notice))
+            for copy in self.far.states():
+                run = copy.run
+                if run.host != old or theirs.ending(run):
+                    continue
+                # A run that comes back gets a new id, or the old record of its adoption would end it.
+                name = f"noexcuses.{self.host}.state.{new_id() if run.former else run.id}"
+                while any(
+                    os.path.lexists(f"{f}/{name}") for f in (self.folder, *self.local.folders)
+                ):
+                    name = f"noexcuses.{self.host}.state.{new_id()}"
+                os.rename(copy.path, f"{self.folder}/{name}")
+                sync_folder(copy.path)
+
+    def bring_home(self) -> list[tuple[str, ...]]:
+        """Finish the adoption of each renamed run, and list their commands.
+
+        Every step may be repeated. The last one, which writes the new name into the mirror's copy,
+        marks the adoption as done.
+        """
+        commands = []
+        for found in self.far.states():
+            if found.run.host != self.host or not found.pending:
+                continue
+            with self.locked_log(self.host):
+                if found.look() and found.pending:
+                    self.adopt(found)
+                    commands.append(found.run.args)
+        return commands
+
+    def adopt(self, copy: State) -> None:
+        """Log one renamed run under its old host, and copy it to the spool."""
+        run, (host, run_id) = copy.run, copy.pending
+        old = Run(**{**vars(run), "host": parse_host(host), "id": run_id})
+        theirs = self.far.under(old.host)
+        if "adopted" not in theirs.events(run_id, run.started):
+            entry = entry_for(old, theirs.user, "adopted", by=self.host)
+            with closing(theirs.open_log(self.folder)) as log:
+                append_lines(log, encode_entry(entry))
+        run.former, run.machine, run.boot, run.job = copy.pending, this_machine(), "", 0
+        run.serial += 1
+        state = State(run)
+        if not self.local.files("state", run.id, run.host) and not self.local.ending(run):
+            if source := self.far.saved_input(old):
+                self.local.copy_input(run, source)
+            self.local.save(state)
+            state.release()
+        self.put(state, copy, FOREVER)
+        for path in self.far.files("stdin", old.id, old.host):
+            remove(path)
+
+
+# ==================================================================================================
+# 5. Processes
+# ==================================================================================================
+
+GRACE = 10  # seconds between TERM and KILL
+LARGEST_INPUT = 1 << 30
+LARGEST_MAIL = MIB
+HELPER_TIME = 30  # seconds for the notify command and for sendmail
+MIRROR_TIME = 4
+LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
+CATCHABLE = sorted(set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP})
+PASSED_ON = {signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+# Programs that hand their stdin to one command and never read it themselves.
+NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "strace", "faketime")
+CRON_NAMES = ("cron", "crond")
+SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
+
+# Users
+
+
+def user_named(name: str) -> pwd.struct_passwd:
+    """Look up a user by name."""
+    try:
+        return pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        raise Failure(f"no such user: {quote(name)}") from None
+
+
+def assume(user: pwd.struct_passwd) -> None:
+    """Take on a user's effective ids and groups."""
+    # The user may be unable to read root's installation, so load now what may be needed later.
+    for module in ("ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
+        __import__(module)
+    os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))
+    os.setegid(user.pw_gid)
+    os.seteuid(user.pw_uid)
+
+
+def commit_identity() -> None:
+    """Make the effective ids the only ones, with no way back to root."""
+    if os.getuid() != os.geteuid():
+        os.setregid(os.getegid(), os.getegid())
+        os.setreuid(os.geteuid(), os.geteuid())
+
+
+def become(user: pwd.struct_passwd) -> None:
+    """Become a user for good."""
+    if user.pw_uid != os.geteuid():
+        assume(user)
+        commit_identity()
+
+
+@contextmanager
+def acting_as(user: pwd.struct_passwd) -> Iterator[None]:
+    """Have only a user's rights to files for a while.
+
+    The real id stays root's, so that the user can't stop this process while it serves others. To
+    signal or to run anything, use isolated() inside the block: its child is wholly the user.
+    """
+    uid, gid, groups = os.geteuid(), os.getegid(), os.getgroups()
+    if user.pw_uid == uid:
+        yield
+        return
+    try:
+        assume(user)
+        yield
+    finally:
+        os.seteuid(uid)
+        os.setegid(gid)
+        os.setgroups(groups)
+
+
+# Identity
+
+
+def read_proc(path: str) -> bytes:
+    """Read a file of Linux's /proc, or give nothing."""
+    try:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def process_facts(pid: int) -> tuple[str, int, float]:
+    """Give a process's name, parent and start in seconds after boot, without psutil's import time."""
+    name, _, rest = read_proc(f"{pid}/stat").partition(b"(")[2].rpartition(b")")
+    fields = rest.split()
+    if not fields:
+        return "", 0, 0
+    return os.fsdecode(name), int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK")
+
+
+def born(process: psutil.Process) -> float:
+    """Give a process's start in seconds after boot. Unlike create_time(), no clock step moves it."""
+    import psutil
+
+    return process.create_time() - psutil.boot_time()
+
+
+def birth(pid: int) -> float:
+    """Give what born() will say of a process."""
+    name, _, start = process_facts(pid)
+    if name:
+        return start
+    import psutil
+
+    return born(psutil.Process(pid))
+
+
+def instant_of(start: float) -> float:
+    """Convert seconds after boot to an instant."""
+    if uptime := read_proc("uptime"):
+        return time.time() - float(uptime.split()[0]) + start
+    import psutil
+
+    return psutil.boot_time() + start
+
+
+def this_boot() -> str:
+    """Name the machine, boot and pid namespace: the scope in which a pid means something."""
+    with suppress(OSError):
+        boot_id = os.fsdecode(read_proc("sys/kernel/random/boot_id"))
+        return digest(this_machine(), boot_id, os.readlink("/proc/self/ns/pid"))[:8]
+    return digest(this_machine(), str(round(instant_of(0))))[:8]
+
+
+def this_uptime() -> str:
+    """Name the present stretch of being up. A container restarts without a new boot."""
+    return digest(this_boot(), str(process_facts(1)[2]))[:8]
+
+
+def confirm(pid: int, start: float, boot: str) -> psutil.Process | None:
+    """Give the process with this pid, if it is alive and the very one that was recorded."""
+    if pid <= 0 or boot != this_boot():
+        return None
+    import psutil
+
+    with suppress(psutil.Error, OverflowError):
+        process = psutil.Process(pid)
+        if abs(born(process) - start) < 0.005 and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
+
+
+def perl_daemon(state: State) -> psutil.Process | None:
+    """Find the Perl tool's daemon, which holds no lock, by its pid, owner and command line."""
+    import psutil
+
+    run = state.run
+    with suppress(psutil.Error, OverflowError, ValueError):
+        process = psutil.Process(run.pid)
+        title = " ".join(process.cmdline())
+        names = [os.path.basename(word) for word in title.split() if not word.startswith("-")]
+        named = any(name.startswith("noexcuses") for name in names[:2])
+        # One that the Perl tool's -x started has that command line, not the job's.
+        same = title.endswith(" ".join(run.args)) or (names and names[0].startswith("perl"))
+        older = process.create_time() < run.started + MINUTE
+        if named and same and older and run.host == this_machine():
+            return process if process.uids().real == state.uid else None
+    return None
+
+
+def owner_of(state: State) -> psutil.Process | None:
+    """Give the process that owns a run, if it is alive on this machine."""
+    return (
+        perl_daemon(state) if state.perl else confirm(state.run.pid, state.run.born, state.run.boot)
+    )
+
+
+def job_of(run: Run) -> psutil.Process | None:
+    """Give the process of the attempt in progress, which may have outlived its owner."""
+    return confirm(run.job, run.job_born, run.boot)
+
+
+def send(process: psutil.Process | None, number: int) -> None:
+    """Signal a process, unless it has gone."""
+    import psutil
+
+    with suppress(psutil.Error):
+        if process:
+            process.send_signal(number)
+
+
+def cron_origin() -> tuple[float, str]:
+    """If cron started us, say when it started the line, and the line's digest if that still shows."""
+    leader = os.getsid(0)
+    _, parent, start = process_facts(leader)
+    if process_facts(parent)[0] not in CRON_NAMES:
+        return 0, ""
+    words = os.fsdecode(read_proc(f"{leader}/cmdline")).split("\0")[1:-1]
+    line = digest(words[1]) if len(words) == 2 and words[0] == "-c" else ""
+    return min(instant_of(start) + 0.5, time.time()), line
+
+
+def inherited_environment() -> list[str]:
+    """Give the environment as we got it, before Python added LC_CTYPE to it."""
+    if os.access("/proc/self/environ", os.R_OK):
+        return os.fsdecode(read_proc("self/environ")).split("\0")[:-1]
+    return [f"{name}={value}" for name, value in os.environ.items()]
+
+
+def linux_call(name: str, *args: int | bytes) -> int:
+    """Make a system call that Python lacks. Give -1 if it fails, or if this isn't Linux."""
+    try:
+        import ctypes
+
+        wide = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
+        return int(getattr(ctypes.CDLL(None), name)(*wide))
+    except (AttributeError, ImportError):
+        return -1
+
+
+# Helpers
+
+
+def fork(work: Callable[[], object]) -> int:
+    """Do work in a child, which never returns to the caller's code.
+
+    It starts with all signals blocked, so that none reaches a handler meant for the parent.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
+    try:
+        pid = os.fork()
+        if not pid:
+            try:
+                work()
+                os._exit(0)
+            finally:
+                os._exit(EXIT_FAILED)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pid
+
+
+def reset_signals(ignored: Iterable[int] = (), blocked: Iterable[int] = ()) -> None:
+    """Undo what Python, we and our caller have done to signals."""
+    signal.set_wakeup_fd(-1)
+    for number in CATCHABLE:
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def silence(*fds: int) -> None:
+    """Point descriptors at /dev/null."""
+    with closing(os.open(os.devnull, os.O_RDWR)) as null:
+        for fd in fds:
+            os.dup2(null, fd)
+
+
+def cut_loose(*keep: int) -> None:
+    """Make this child hold nothing of its parent's: no lock, no pipe, no terminal, no folder."""
+    os.setsid()
+    os.chdir("/")
+    reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
+    silence(*{0, 1, 2} - set(keep))
+    edges = [2, *sorted(fd for fd in keep if fd > 2), max(os.sysconf("SC_OPEN_MAX"), 1024)]
+    for low, high in itertools.pairwise(edges):
+        os.closerange(low + 1, high)
+
+
+def readable(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) -> dict[int, int]:
+    """Wait until one of fds can be read, or one of writing written. Give their events."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    for fd in writing:
+        poller.register(fd, select.POLLOUT)
+    return dict(poller.poll(1000 * min(max(timeout, 0), DAY)))
+
+
+def isolated(work: Callable[[], T], patience: float, linger: float = 0) -> T:
+    """Do work that may hang in a child that is wholly the current user, and give its result.
+
+    After patience seconds this raises Failure, and the child has linger seconds more to live.
+    """
+
+    def serve() -> None:
+        cut_loose(sink)
+        commit_identity()
+        signal.setitimer(signal.ITIMER_REAL, patience + linger + 1)  # in case we are killed
+        try:
+            answer: tuple[Any, str] = work(), ""
+        except Exception as error:  # the stores' libraries raise all kinds
+            answer = None, explain(error)
+        write_all(sink, marshal.dumps(answer))
+
+    source, sink = os.pipe()
+    with closing(source):
+        with closing(sink):
+            pid = fork(serve)
+        deadline, pieces = time.monotonic() + patience, [b""]
+        while len(pieces) == 1 or pieces[-1]:
+            if not readable([source], deadline - time.monotonic()):
+                if not linger:
+                    os.kill(pid, signal.SIGKILL)  # no wait: a dead mount can outlast even this
+                raise Failure(f"no answer within {patience:.3g} s")
+            pieces.append(os.read(source, MIB))
+    os.waitpid(pid, 0)
+    try:
+        result, problem = marshal.loads(b"".join(pieces))
+    except (EOFError, ValueError):
+        problem = "the helper process was killed"
+    if problem:
+        raise Failure(problem)
+    return result  # type: ignore[no-any-return]
+
+
+def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> None:
+    """Run the notify command or sendmail. Call this through isolated()."""
+    import subprocess
+
+    cwd = cwd if os.access(cwd, os.X_OK) else "/"
+    child = subprocess.Popen(args, stdin=subprocess.PIPE, env=env, cwd=cwd, start_new_session=True)
+    try:
+        child.communicate(data, HELPER_TIME)
+    except subprocess.TimeoutExpired:
+        os.killpg(child.pid, signal.SIGKILL)
+    if child.wait():
+        raise Failure(f"{args[0]} ended with status {child.returncode}")
+
+
+def find_program(name: str, path: str, cwd: str = "/") -> str:
+    """Find a program as a shell in cwd would."""
+    folders = [""] if "/" in name else path.split(":")
+    paths = (os.path.join(cwd, folder, name) for folder in folders)
+    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), "")
+
+
+def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> None:
+    """Send mail as cron would have."""
+    env = run.environment()
+    to = env.get("MAILTO", user).strip()
+    sendmail = find_program("sendmail", env.get("PATH", "") + ":/usr/sbin:/usr/lib")
+    if not to or not sendmail:
+        return
+    headers = {
+        "From": env.get("MAILFROM") or user,
+        "To": to,
+        "Subject": f"Cron <{user}@{run.host}> {subject}"[:200],
+        "Auto-Submitted": "auto-generated",
+        "Content-Type": "text/plain; charset=UTF-8",
+    }
+    head = "".join(f"{name}: {printable(value)}\n" for name, value in headers.items())
+    with suppress(Failure, OSError):  # the log names the file, and the file stays
+        text = b"".join(itertools.islice(body, LARGEST_MAIL // CHUNK + 2))
+        if len(text) > LARGEST_MAIL:
+            notice = f"\n[cut at 1 MiB; see: noexcuses --output {run.id}]\n".encode()
+            text = text[: LARGEST_MAIL - len(notice)] + notice
+        message = os.fsencode(head) + b"\n" + text
+        isolated(lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1)
+
+
+def notify(run: Run, event: str) -> None:
+    """Run the notify command. Past a second it goes on by itself, so it holds nothing up."""
+    if not run.notify:
+        return
+    signalled = run.status > 0 and run.status & 127
+    status = 128 + signalled if signalled else run.status >> 8
+    env = run.environment() | {
+        "NOEXCUSES_EVENT": event,
+        "NOEXCUSES_ID": run.id,
+        "NOEXCUSES_ATTEMPT": str(run.attempts),
+        "NOEXCUSES_STATUS": str(status) if run.attempts else "",
+        "NOEXCUSES_SCHEDULED": run.moment,
+        "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
+    }
+    with suppress(Failure, OSError):
+        isolated(lambda: run_helper(["/bin/sh", "-c", run.notify], env, run.cwd), 1, HELPER_TIME)
+
+
+class Signals:
+    """Turns signals into events: each is noted in pending, and makes fd readable."""
+
+    def __init__(self) -> None:
+        self.pending: set[int] = set()
+        # Python has already ignored PIPE and XFSZ, so the caller's choice for them is not known.
+        ignored = {number for number in CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
+        self.ignored = ignored - {signal.SIGPIPE, signal.SIGXFSZ}
+        caught = {signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGCONT}
+        caught |= {signal.SIGINT, *PASSED_ON} - ignored
+        for number in caught:
+            signal.signal(number, lambda number, _: self.pending.add(number))
+        self.blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, caught)
+        self.listen()
+
+    def listen(self) -> None:
+        """Make the pipe. A daemon needs one that its parent doesn't share."""
+        self.fd, sink = os.pipe()
+        os.set_blocking(sink, False)
+        signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+
+    def take(self, number: int) -> bool:
+        """Tell whether a signal has come, and forget it."""
+        came = number in self.pending
+        self.pending.discard(number)
+        return came
+
+
+def daemonize(umask: int, keep: list[int]) -> None:
+    """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
+    import daemon
+
+    signal.set_wakeup_fd(-1)
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):  # None if the caller closed it
+        setattr(sys, name, getattr(sys, name) or open(fd, "rb", closefd=False))  # noqa: SIM115
+    with open(os.devnull, "r+b") as null:
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), null)
+        daemon.DaemonContext(
+            detach_process=True,
+            prevent_core=False,
+            umask=umask,
+            signal_map={},
+            files_preserve=[fd for fd in keep if fd >= 0],
+            **streams,
+        ).open()
+
+
+# Starting and ending a job
+
+
+def describe_process(run: Run) -> None:
+    """Record what a child of this process would inherit."""
+    run.umask = os.umask(0o077)
+    os.umask(run.umask)
+    run.nice = os.getpriority(os.PRIO_PROCESS, 0)
+    limits = ((name, resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))) for name in LIMITS)
+    run.limits = tuple(f"{name}:{soft}:{hard}" for name, (soft, hard) in limits)
+    with suppress(OSError):  # a folder that is already gone: retries fail rather than go elsewhere
+        run.cwd = os.getcwd()
+        pwd = run.environment().get("PWD", run.cwd)
+        run.pwd = pwd if pwd != run.cwd and os.path.samefile(pwd, ".") else ""
+
+
+def restore_process(run: Run) -> None:
+    """Undo describe_process(). Only root can raise a priority or a hard limit."""
+    os.umask(run.umask)
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, run.nice)
+    for name, soft, hard in (limit.split(":") for limit in run.limits):
+        which = getattr(resource, f"RLIMIT_{name}")
+        for ceiling in (resource.getrlimit(which)[1], int(hard)):
+            with suppress(ValueError, OSError):
+                resource.setrlimit(which, (int(soft), ceiling))
+    os.chdir(run.cwd)
+
+
+def execute(args: Sequence[str], env: dict[str, str]) -> None:
+    """Replace this process with a command, found and run as a shell would."""
+    program = find_program(args[0], env.get("PATH", os.defpath), "")
+    syntax = any(char in SHELL_SYNTAX for char in args[0])
+    if not program and len(args) == 1 and syntax:
+        os.execve("/bin/sh", ["sh", "-c", args[0]], env)
+    if not program and "/" not in args[0]:
+        raise Failure("command not found")
+    try:
+        os.execve(program or args[0], list(args), env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise Failure(error.strerror) from None
+    with open(program, "rb") as file:
+        if b"\0" in file.readline(80):
+            raise Failure(os.strerror(errno.ENOEXEC))
+    os.execve("/bin/sh", ["sh", program, *args[1:]], env)  # a script without #!
+
+
+class Job:
+    """The process of one attempt. It waits at a gate until its pid has been recorded."""
+
+    def __init__(
+        self, args: Sequence[str], env: dict[str, str], prepare: Callable[[], None]
+    ) -> None:
+        def start() -> None:
+            os.close(self.gate)
+            if os.read(gate, 1):  # at the end of file, the owner has died: start nothing
+                try:
+                    prepare()
+                    execute(args, env)
+                except (Failure, OSError, ValueError) as error:
+                    message = f"cannot run {quote(args[0])[:500]}: {explain(error)[:500]}"
+                    os.write(report, os.fsencode(message))
+
+        linux_call("prctl", 36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: its orphans stay findable
+        gate, self.gate = os.pipe()
+        self.report, report = os.pipe()
+        with closing(gate), closing(report):
+            self.pid = fork(start)
+        self.born = birth(self.pid)
+        self.status: int | None = None
+        self.problem = ""
+
+    def start(self) -> None:
+        """Open the gate."""
+        with closing(self.gate), suppress(BrokenPipeError):
+            os.write(self.gate, b"!")
+
+    def ended(self, status: int) -> None:
+        """Take the wait status."""
+        with closing(self.report):
+            self.problem = os.fsdecode(os.read(self.report, 4096))
+        self.status = NOT_STARTED if self.problem else status
+
+    def signal(self, number: int) -> None:
+        """Signal the job, with its process group if it has one. Until it is reaped, the pid is its."""
+        with suppress(OSError):
+            os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
+
+
+def is_guard(process: psutil.Process) -> bool:
+    """Tell whether a process owns a run."""
+    names = (os.path.basename(file.path) for file in process.open_files())
+    return any(parse_name(name)[1] == "state" for name in names)
+
+
+def family(pid: int, start: float, spare: int = 0) -> set[psutil.Process]:
+    """Find a job and its live descendants, also those that left its group or lost their parent."""
+    import psutil
+
+    found, children = [], dict[int, list[psutil.Process]]()
+    for other in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(other)
+            if born(process) < start - 0.005 or other == spare or process.status() == "zombie":
+                continue
+            if other == pid and born(process) > start + 0.005:
+                pid = -1  # reused: its group and session are a stranger's
+            children.setdefault(process.ppid(), []).append(process)
+            ties = (other, os.getpgid(other), os.getsid(other))
+            found.append((process, ties))
+    members = {process for process, ties in found if pid in ties}
+    for orphan in children.get(os.getpid(), ()):
+        with suppress(psutil.Error):
+            # The daemon of a run that the job started is that run's, not this one's.
+            if not is_guard(orphan):
+                members.add(orphan)
+    queue = list(members)
+    while queue:
+        fresh = set(children.get(queue.pop().pid, ())) - members
+        members |= fresh
+        queue += fresh
+    return members
+
+
+def end_family(
+    pid: int, start: float, grace: float, pause: Callable[[float], object], spare: int = 0
+) -> None:
+    """End a job with all its descendants: TERM, and after grace seconds KILL."""
+    members = family(pid, start, spare)
+    for process in members:
+        send(process, signal.SIGTERM)
+        send(process, signal.SIGCONT)
+    deadline = time.monotonic() + grace
+    while members and time.monotonic() < deadline + GRACE:  # some can't be killed: root's, or stuck
+        pause(0.05)
+        # Keep those that we know: once its parent is dead, nothing else may tie one to the job.
+        members = {p for p in members if confirm(p.pid, born(p), this_boot())}
+        members |= family(pid, start, spare)
+        for process in members if time.monotonic() >= deadline else ():
+            send(process, signal.SIGKILL)
+
+
+class Watchdog:
+    """Kills a fleet job if its owner dies, or stops renewing the lease."""
+
+    def __init__(self, job: Job, deadline: float) -> None:
+        def watch() -> None:
+            cut_loose(source)
+            __import__("psutil")
+            until, known = deadline, set()
+            while readable([source], min(until - time.monotonic(), DAY)):
+                news = os.read(source, 4096)
+                if not news:
+                    break
+                until, known = float(news.split()[-1]), family(job.pid, job.born)
+            for process in known | family(job.pid, job.born):
+                send(process, signal.SIGKILL)
+            end_family(job.pid, job.born, 0, sleep)
+
+        source, self.sink = os.pipe()
+        with closing(source):
+            self.pid = fork(watch)
+
+    def extend(self, deadline: float) -> None:
+        """Move the deadline, which is on the monotonic clock."""
+        with suppress(BrokenPipeError):
+            os.write(self.sink, b"%f\n" % deadline)
+
+    def dismiss(self) -> None:
+        """Call it off."""
+        with closing(self.sink), suppress(ChildProcessError):
+            if not os.waitpid(self.pid, os.WNOHANG)[0]:
+                os.kill(self.pid, signal.SIGKILL)
+                os.waitpid(self.pid, 0)
+
+
+# A job's input and output
+
+
+def path_of(fd: int, access: int) -> str:
+    """Give the path by which a retry can open this file again, or nothing."""
+    with suppress(OSError):
+        path = os.readlink(f"/proc/self/fd/{fd}")
+        # A spool file was given to us by another run, and goes with that run.
+        if is_linked(fd, path) and os.access(path, access):
+            return "" if parse_name(os.path.basename(path))[1] else path
+    return ""
+
+
+def is_null(fd: int) -> bool:
+    """Tell whether a descriptor is /dev/null, or the stand-in for a closed one."""
+    status = os.fstat(fd)
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == os.stat(os.devnull).st_rdev
+
+
+def is_stream(fd: int) -> bool:
+    """Tell whether a descriptor is a pipe or a socket."""
+    return stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
+
+
+def is_finished(fd: int, patience: float = 0) -> bool:
+    """Tell whether a pipe has no writer left, waiting at most patience seconds for that."""
+    poller = select.poll()
+    poller.register(fd, 0)
+    return bool(poller.poll(1000 * patience))
+
+
+def unread(fd: int) -> int:
+    """Count the bytes that wait in a pipe."""
+    import termios
+
+    with suppress(OSError):
+        return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+    return 0
+
+
+def peek(fd: int) -> bytes | None:
+    """Copy what waits in a pipe without consuming it, if the system can."""
+    size = unread(fd)
+    source, sink = os.pipe()
+    with closing(source), closing(sink), suppress(OSError, AttributeError):
+        fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ))
+        if linux_call("tee", fd, sink, size, os.SPLICE_F_NONBLOCK) == size:
+            return os.read(source, size)
+    return None
+
+
+def survey_stdin() -> tuple[bool, bool]:
+    """Tell whether a calling shell shares our pipe, and whether a caller is the one that writes it."""
+    if not is_stream(0) or (is_finished(0) and stat.S_ISFIFO(os.fstat(0).st_mode)):
+        return True, False
+    if not os.path.isdir("/proc/self/fd"):
+        return True, False
+    pipe = os.readlink("/proc/self/fd/0")
+    shared = written = False
+    pid = os.getppid()
+    while pid:
+        name, parent, _ = process_facts(pid)
+        written = written or name in CRON_NAMES
+        with suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    if os.readlink(f"/proc/{pid}/fd/{fd}") == pipe:
+                        shared = shared or (fd == "0" and name not in NON_READERS)
+                        written = written or bool(os.lstat(f"/proc/{pid}/fd/{fd}").st_mode & 0o200)
+        pid = parent
+    return shared, written
+
+
+def scratch_file(spool: Spool, role: str, tag: str) -> int:
+    """Make a file for a run: in the spool or, if none can be written, in memory."""
+    try:
+        return spool.new_file(role, tag)[0]
+    except Failure:
+        return os.memfd_create(role)
+
+
+class Input:
+    """Keeps what the first attempt's stdin carries, so that a retry gets the same bytes."""
+
+    def __init__(self, state: State, spool: Spool) -> None:
+        self.state, self.spool = state, spool
+        self.copy = -1  # the bytes so far
+        self.source = -1  # a pipe that we read for the job, until its end
+        self.sink = -1  # the pipe through which the job gets them
+        self.backlog = b""
+        self.watch = -1  # tells whether anyone has written to a pipe that we must not read
+        self.shared = self.expected = self.draining = False
+        self.lost = ""
+
+    def capture(self, shared: bool, written_by_caller: bool) -> None:
+        """Decide how stdin is kept, and keep what can be kept before the job starts."""
+        run = self.state.run
+        if is_null(0) or os.isatty(0):
+            return
+        if not is_stream(0):
+            self.capture_file()
+            return
+        if shared and (unread(0) or run.fired):  # a short input's writer is about to finish
+            is_finished(0, 2 if run.fired else 0.2)
+        if is_finished(0) and not unread(0):
+            return
+        if is_finished(0) and (data := peek(0)) is not None:
+            self.keep(data)
+            self.complete()
+        elif shared:
+            self.shared, run.input = True, "partial" if unread(0) else ""
+            self.watch = linux_call("inotify_init1", os.O_CLOEXEC)
+            linux_call("inotify_add_watch", self.watch, b"/proc/self/fd/0", 2)  # IN_MODIFY
+        else:
+            # If we die before a producer's first byte, the run must not go on with no input.
+            self.source, self.expected = os.dup(0), not written_by_caller
+            run.input = "partial" if self.expected or unread(0) else ""
+
+    def capture_file(self) -> None:
+        """Remember a file by its path or, if it has none (a here-document), copy it."""
+        run, offset = self.state.run, 0
+        with suppress(OSError):
+            offset = os.lseek(0, 0, os.SEEK_CUR)
+        if path := path_of(0, os.R_OK):
+            run.input, run.stdin_path, run.stdin_offset = "file", path, str(offset)
+            return
+        run.input = "partial"
+        with suppress(
+            OSError
+        ):  # one that can't be read gives a retry what it gave the job: nothing
+            for piece in chunks(0, offset):
+                if not self.keep(piece):
+                    break
+        self.complete()
+
+    def keep(self, data: bytes) -> bool:
+        """Add to the copy, and say whether it is still whole."""
+        run = self.state.run
+        if run.input != "partial":
+            self.state.update(input="partial")
+        try:
+            if self.copy < 0:
+                self.copy = scratch_file(self.spool, "stdin", run.id)
+            if not self.lost and os.fstat(self.copy).st_size + len(data) > LARGEST_INPUT:
+                self.lost = "its input is larger than the limit of 1 GiB"
+            if not self.lost:
+                write_all(self.copy, data)
+        except OSError as error:
+            self.lost = f"its input could not be saved: {explain(error)}"
+        return not self.lost
+
+    def complete(self) -> None:
+        """Note that the input has ended."""
+        if self.source >= 0:
+            os.close(self.source)
+        self.source = -1
+        if self.copy < 0 and not self.lost:
+            self.state.update(input="")
+        elif not self.lost:
+            with suppress(OSError):
+                os.fsync(self.copy)
+                self.state.update(input="saved", input_size=os.fstat(self.copy).st_size)
+
+    def for_first_attempt(self) -> int:
+        """Give the pipe through which we feed the job, or -1 if it reads the caller's stdin."""
+        if self.source < 0:
+            return -1
+        reader, self.sink = os.pipe()
+        os.set_blocking(self.sink, False)
+        return reader
+
+    def for_retry(self) -> int:
+        """Open the input again."""
+        run = self.state.run
+        if run.minutes:  # a line's % input comes through a pipe, as from cron
+            fd, sink = os.pipe()
+            with closing(sink):
+                write_all(sink, os.fsencode(run.text))
+            return fd
+        if run.input == "file":
+            fd = os.open(run.stdin_path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            os.set_blocking(fd, True)
+        else:
+            fd = os.open(f"/dev/fd/{self.copy}" if self.copy >= 0 else os.devnull, os.O_RDONLY)
+        with suppress(OSError, ValueError):
+            os.lseek(fd, int(run.stdin_offset or 0), os.SEEK_SET)
+        return fd
+
+    def wanted(self) -> tuple[list[int], list[int]]:
+        """List the descriptors to wait for, to read and to write."""
+        if self.watch >= 0:
+            return [self.watch], []
+        if self.backlog:
+            return [], [self.sink]
+        # Before the job starts, and once it has closed its stdin, the producer waits.
+        reading = self.source >= 0 and (self.sink >= 0 or self.draining)
+        return [self.source] if reading else [], []
+
+    def move(self, ready: dict[int, int]) -> None:
+        """Move bytes along, as far as that is possible without waiting."""
+        if self.watch in ready:
+            os.close(self.watch)
+            self.watch = -1
+            self.state.update(input="partial")
+        if self.source in ready:
+            data = b""
+            with suppress(OSError):
+                data = os.read(self.source, CHUNK)
+            self.backlog = data if self.sink >= 0 else b""
+            if not data or (not self.keep(data) and self.sink < 0):
+                self.complete()
+        try:
+            if self.backlog:
+                self.backlog = self.backlog[os.write(self.sink, self.backlog) :]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            self.stop_feeding()
+        if self.source < 0 and not self.backlog:
+            self.stop_feeding()
+
+    def stop_feeding(self) -> None:
+        """Close the job's pipe."""
+        if self.sink >= 0:
+            os.close(self.sink)
+        self.sink, self.backlog = -1, b""
+
+    def is_flowing(self) -> bool:
+        """Tell whether a pipe has carried data, and has not ended yet."""
+        return self.source >= 0 and (self.copy >= 0 or bool(readable([self.source], 0)))
+
+    def drain(self) -> None:
+        """From now on, read the pipe only to keep it."""
+        self.stop_feeding()
+        self.draining = True
+
+    def leave_caller(self) -> None:
+        """Let go of the caller's stdin. Only a producer that has yet to begin is listened to."""
+        self.move(readable([self.watch] if self.watch >= 0 else [], 0))
+        if self.shared and (self.state.run.input or unread(0)):
+            self.lost = (
+                "its input is a pipe that the calling shell shares and was still being written"
+            )
+            self.state.update(input="partial")
+        if self.source >= 0 and self.expected:
+            self.state.update(input="")  # so far, an idle pipe
+        elif self.source >= 0:
+            self.complete()
+        self.shared, self.watch = False, -1
+
+    def load(self) -> None:
+        """Open the input that an earlier owner saved, whole or not."""
+        run = self.state.run
+        if run.input in ("saved", "partial"):
+            whole = self.spool.saved_input(run) if run.input == "saved" else ""
+            for path in [whole] if whole else self.spool.files("stdin", run.id, run.host)[:1]:
+                self.copy = open_own(path, os.O_RDONLY)
+            run.input = "saved" if whole else "partial"
+
+    def secure(self) -> None:
+        """Put the copy into the spool, if it is only in memory or its file has gone."""
+        run = self.state.run
+        if run.input == "saved" and self.copy >= 0 and not self.spool.saved_input(run):
+            fd, _ = self.spool.new_file("stdin", run.id, self.copy)
+            os.close(self.copy)
+            self.copy = fd
+
+
+def describe_output(fd: int) -> tuple[str, ...]:
+    """Say where a retry must send what the first attempt writes to fd."""
+    if is_null(fd):
+        return ("null",)
+    path = path_of(fd, os.F_OK) if stat.S_ISREG(os.fstat(fd).st_mode) else ""
+    if not path:
+        return ("keep",)
+    if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND:
+        return "append", path
+    return "replace", path, str(os.lseek(fd, 0, os.SEEK_CUR)), str(os.fstat(fd).st_ino)
+
+
+def stamp(path: str) -> str:
+    """Sum up a file, so that any later change to it shows."""
+    with suppress(OSError):
+        status = os.stat(path)
+        return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+    return "gone"
+
+
+def stamp_outputs(run: Run, until: float = FOREVER) -> tuple[str, ...]:
+    """Stamp stdout's and stderr's `>` files, if they are ours and unchanged after until."""
+    stamps = []
+    for plan in (run.stdout, run.stderr):
+        found = stamp(plan[1]) if plan[0] == "replace" else "-"
+        ours = found.startswith(f"{plan[-1]}:") and int(found.split(":")[2]) / 1e9 <= until
+        stamps.append(found if ours else "-")
+    return tuple(stamps)
+
+
+class Output:
+    """Opens an attempt's stdout and stderr, and delivers what the successful one wrote."""
+
+    def __init__(self, run: Run, spool: Spool) -> None:
+        self.run, self.spool = run, spool
+        self.files: dict[str, int] = {}  # the attempt's files in the spool, by role
+
+    def plans(self) -> Iterator[tuple[int, str, tuple[str, ...]]]:
+        """Give stdout and stderr as descriptor, role and plan."""
+        return zip((1, 2), OUTPUT_ROLES, (self.run.stdout, self.run.stderr), strict=True)
+
+    def open(self, first: bool) -> dict[int, int]:
+        """Give new descriptors to put in the place of 1 and 2. A first attempt needs none."""
+        run, streams = self.run, dict[int, int]()
+        if first and not run.silent:
+            return streams
+        self.drop()
+        for fd, role, plan in self.plans():
+            together = plan[0] == "stdout" or (
+                fd == 2 and plan == run.stdout == ("keep",) and not first
+            )
+            if together and 1 in streams:
+                streams[2] = os.dup(streams[1])
+            elif first and plan[0] != "keep":
+                continue
+            elif plan[0] == "null":
+                streams[fd] = os.open(os.devnull, os.O_WRONLY)
+            elif plan[0] == "append":
+                with suppress(OSError):  # then it is kept, like other output with nowhere to go
+                    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+                    streams[fd] = os.open(plan[1], flags, 0o666)
+                    os.set_blocking(streams[fd], True)
+            if fd not in streams:
+                self.files[role] = scratch_file(self.spool, role, run.tag())
+                streams[fd] = os.dup(self.files[role])
+        return streams
+
+    def load(self) -> None:
+        """Open the files that an earlier owner's attempt wrote."""
+        for role in OUTPUT_ROLES:
+            for path in self.spool.files(role, self.run.tag(), self.run.host)[:1]:
+                with suppress(Failure, OSError):
+                    self.files[role] = open_own(path, os.O_RDONLY)
+
+    def drop(self, *roles: str) -> None:
+        """Throw away the last attempt's output, or some of it."""
+        for role in roles or OUTPUT_ROLES:
+            for path in self.spool.files(role, self.run.tag(), self.run.host):
+                remove(path)
+            if role in self.files:
+                os.close(self.files.pop(role))
+
+    def sync(self) -> None:
+        """Make the attempt's output durable."""
+        for fd in self.files.values():
+            os.fsync(fd)
+
+    def replay(self) -> None:
+        """Show what --silent held back."""
+        for fd, role, _ in self.plans():
+            with suppress(OSError):
+                for piece in chunks(self.files[role]) if role in self.files else ():
+                    write_all(fd, piece)
+
+    def deliver(self, resumed: bool) -> None:
+        """Copy a successful retry's output over what the first attempt wrote to a `>` file."""
+        for fd, role, plan in self.plans():
+            if role in self.files and plan[0] == "replace":
+                with suppress(OSError):  # then it is kept
+                    if self.replace(self.files[role], plan, self.run.stamps[fd - 1 : fd], resumed):
+                        self.drop(role)
+            elif role in self.files and plan[0] == "keep" and self.run.silent:
+                self.drop(role)
+
+    def replace(
+        self, source: int, plan: tuple[str, ...], left: tuple[str, ...], resumed: bool
+    ) -> bool:
+        """Fill one file, unless someone has touched it."""
+        path, offset = plan[1], int(plan[2])
+        flags = (os.O_RDWR if resumed else os.O_WRONLY) | os.O_NONBLOCK | os.O_NOCTTY
+        new = self.run.former and not os.path.lexists(path)  # it was on the run's first host
+        with closing(os.open(path, flags | (os.O_CREAT | os.O_EXCL if new else 0), 0o666)) as fd:
+            if not new and left != (stamp(path),):
+                # A copy that a crash cut short has left a beginning of this very output.
+                same_file = resumed and left and left[0].startswith(f"{os.fstat(fd).st_ino}:")
+                pairs = zip(
+                    chunks(fd, offset), itertools.chain(chunks(source), [b""]), strict=False
+                )
+                if not same_file or not all(ours.startswith(there) for there, ours in pairs):
+                    return False
+            os.ftruncate(fd, offset)
+            os.lseek(fd, offset, os.SEEK_SET)
+            fill(fd, chunks(source))
+        return True
+
+    def kept(self) -> tuple[str, ...]:
+        """Remove empty files, and name the others. They stay for `keep` from now."""
+        for role in [role for role, fd in self.files.items() if not os.fstat(fd).st_size]:
+            self.drop(role)
+        paths = self.spool.outputs(self.run.tag()) if self.files else []
+        for path in paths:
+            with suppress(OSError):
+                os.utime(path)
+        return tuple(paths)
+
+    def text(self) -> Iterator[bytes]:
+        """Read the kept output."""
+        for fd in self.files.values():
+            yield from chunks(fd)
+
+
+# ==================================================================================================
+# 6. Crontabs
+# ==================================================================================================
+
+# Schedules
+
+NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+SCHEDULE_FIELDS = (
+    ("minute", 0, 59, ""),
+    ("hour", 0, 23, ""),
+    ("day of month", 1, 31, ""),
+    ("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
+    ("day of week", 0, 7, "sun mon tue wed thu fri sat"),
+)
+LONGEST_COMMAND = 998  # bytes, in Debian's cron
+LONGEST_LINE = 60_000  # for any cron: the line's input must fit into a pipe
+
+
+def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[list[int], bool]:
+    """Expand one field of a schedule as Debian's cron does. Also tell whether a range is reversed."""
+    import re
+
+    def number(word: str) -> int:
+        if word.lower() in names.split():
+            return low + names.split().index(word.lower())
+        if is_number(word) and low <= int(word) <= high:
+            return int(word)
+        raise Failure(f"bad {what} {quote(text)}")
+
+    values, backwards = set[int](), False
+    for item in text.split(","):
+        match = re.match(r"(?a)(?:(\*)|([^\W_]*)(?:-([^\W_]*))?)(?:/([^\W_]*))?", item)
+        star, first, last, step = match.groups() if match else ("", "", "", "")
+        if step is not None and not ((star or last) and is_number(step) and int(step)):
+            raise Failure(f"bad {what} {quote(text)}: a step follows * or a range, and is not 0")
+        start, stop = (
+            (low, high) if star else (number(first), number(first if last is None else last))
+        )
+        values.update(range(start, stop + 1, int(step or 1)))
+        backwards = backwards or start > stop  # accepted, and empty
+        if match and match.end() < len(item):  # junk ends the field: 5#2 is 5
+            break
+    return sorted(values), backwards
+
+
+def utc_offset(instant: int) -> int:
+    """Give the seconds by which the local clock is ahead of UTC."""
+    return time.localtime(instant).tm_gmtoff
+
+
+def instants(wall: int) -> list[int]:
+    """List when the local clock shows a time: twice in autumn's repeat, never in spring's gap."""
+    offsets = {utc_offset(wall - DAY), utc_offset(wall + DAY)}
+    return sorted(wall - offset for offset in offsets if utc_offset(wall - offset) == offset)
+
+
+class Schedule:
+    """When cron starts a line. Wall times are counted like instants, as if the zone were UTC."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        parsed = [
+            parse_field(text, *kind) for text, kind in zip(fields, SCHEDULE_FIELDS, strict=True)
+        ]
+        minutes, hours, days, months, weekdays = (values for values, _ in parsed)
+        self.times = [hour * HOUR + minute * MINUTE for hour in hours for minute in minutes]
+        self.wildcard = fields[0].startswith("*") or fields[1].startswith("*")
+        self.portable = not any(back for _, back in parsed) and "~" not in "".join(fields)
+        day, month, weekday = (
+            ",".join(map(str, values))
+            for values in (days, months, sorted({d % 7 for d in weekdays}))
+        )
+        # Both day fields must match if either begins with *, even */2. Otherwise one is enough.
+        both = fields[2].startswith("*") or fields[4].startswith("*")
+        choices = [(day, weekday)] if both else [(day, "*"), ("*", weekday)]
+        self.dates = [
+            f"0 0 {d} {month} {w}" for d, w in choices if d and month and w and self.times
+        ]
+
+    def days(self, start: int, end: int) -> list[int]:
+        """List the matching midnights between two wall times. croniter only gets plain lists."""
+        from datetime import datetime, timedelta
+
+        from croniter import CroniterBadDateError, croniter
+
+        epoch, found = datetime(1970, 1, 1), set()
+        for expression in self.dates:
+            dates = croniter(expression, epoch + timedelta(seconds=start), day_or=False)
+            with suppress(CroniterBadDateError):  # 31 February
+                while (day := int((dates.get_next(datetime) - epoch).total_seconds())) < end:
+                    found.add(day)
+        return sorted(found)
+
+    def starts_at(self, wall: int) -> list[int]:
+        """List the starts for one matching wall time on a day when the clocks change."""
+        found = instants(wall)
+        if self.wildcard:
+            return found
+        while not found:  # a skipped time is made up for in the first minute after the gap
+            wall += MINUTE
+            found = instants(wall)
+        return found[:1]
+
+    def starts(self, start: int, end: int) -> list[int]:
+        """List the instants at which cron starts the line, from start to just before end."""
+        found = []
+        for day in self.days(start - 2 * DAY, end + DAY):
+            offset = utc_offset(day - DAY)
+            if offset == utc_offset(day + 2 * DAY):
+                found += [day + wall - offset for wall in self.times]
+            else:
+                found += [instant for wall in self.times for instant in self.starts_at(day + wall)]
+        return sorted(instant for instant in found if start <= instant < end)
+
+    def next_starts(self, start: int, count: int) -> list[int]:
+        """List the next few starts. A leap day falls on a given weekday within 40 years."""
+        for days in (2, 100, 1200, 365 * 125):
+            found = self.starts(start, start + days * DAY)
+            if len(found) >= count:
+                break
+        return found[:count]
+
+
+# Shell syntax. Nothing here runs anything: what the shell would expand becomes a wildcard.
+
+ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see Word
+SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "ash", "mksh")
+KEYWORDS = ("!", "{", "}", "if", "then", "elif", "else", "while", "until", "do")
+# Programs that run the rest of their arguments: their options that take a value, and how many
+# operands come before the command.
+PREFIXES = {
+    "nice": ("-n --adjustment", 0),
+    "ionice": ("-c -n --class --classdata", 0),
+    "env": ("-u -C --unset --chdir", 0),
+    "flock": ("-w -E --wait --timeout --conflict-exit-code", 1),
+    "timeout": ("-s -k --signal --kill-after", 1),
+    "time": ("-f -o --format --output", 0),
+    "stdbuf": ("-i -o -e", 0),
+    "systemd-cat": ("-t -p --identifier --priority", 0),
+    "xargs": ("-a -d -E -I -L -n -P -s", 0),
+    "sudo": ("-u -g --user --group", 0),
+    "runuser": ("-u -g -s --user --group --shell", 0),
+    "su": ("-g -s --group --shell", 1),
+    **dict.fromkeys(("taskset", "chrt"), ("", 1)),
+    **dict.fromkeys(("exec", "command", "nohup", "setsid", "nocache", "eatmydata"), ("", 0)),
+    **dict.fromkeys(("chronic", "cronic", "run-one", "python", "python3", "perl"), ("", 0)),
+    **dict.fromkeys(SHELLS, ("-o -O", 0)),
+}
+NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
+
+
+class Word:
+    """A shell word, twice. In both, ONE stands for any text and MANY for any words.
+
+    text has the values of the crontab's variables filled in, which the line may yet change. pattern
+    assumes nothing.
+    """
+
+    def __init__(self, text: str = "", pattern: str = "") -> None:
+        self.text, self.pattern = text, pattern
+        self.inner: list[str] = []  # the commands that it substitutes
+
+    def add(self, text: str, pattern: str = "") -> None:
+        """Append literal text, or an expansion's likely text and its wildcard."""
+        self.text += text
+        self.pattern += pattern or text
+
+    def split(self) -> list[Word]:
+        """Split at the blanks in the values of unquoted variables."""
+        if BREAK not in self.text:
+            return [self]
+        first, *others = [piece for piece in self.text.split(BREAK) if piece] or [MANY]
+        self.text = first
+        return [self, *(Word(piece, MANY) for piece in others)]
+
+
+def is_known(text: str) -> bool:
+    """Tell whether text holds no wildcard."""
+    return ONE not in text and MANY not in text
+
+
+class Lexer:
+    """Splits a command line into words and operators, dropping redirections and comments."""
+
+    def __init__(self, text: str, env: dict[str, str]) -> None:
+        self.text, self.env, self.at = text, env, 0
+        self.unclosed = False
+
+    def match(self, pattern: str) -> str:
+        """Consume and give what matches here."""
+        import re
+
+        found = re.compile(pattern, re.DOTALL | re.ASCII).match(self.text, self.at)
+        self.at = found.end() if found else self.at
+        return found.group() if found else ""
+
+    def closed_by(self, closer: str) -> str:
+        """Consume up to a closing bracket or quote, past nested ones, and give what is inside."""
+        start, stack = self.at, [closer]
+        while stack and self.at < len(self.text):
+            char = self.text[self.at]
+            self.at += 2 if char == "\\" and stack[-1] != "'" else 1
+            if char == stack[-1]:
+                stack.pop()
+            elif stack[-1] in ")}" and char in "({'\"`":
+                stack.append({"(": ")", "{": "}"}.get(char, char))
+            elif stack[-1] == '"' and char == "$" and self.match(r"\("):
+                stack.append(")")
+        self.unclosed = self.unclosed or bool(stack)
+        return self.text[start : self.at - (not stack)]
+
+    def expansion(self, word: Word, wildcard: str) -> bool:
+        """Consume a $ or ` expansion, if one begins here."""
+        if name := self.match(r"\$[A-Za-z_]\w*|\$\{\w+\}").strip("${}"):
+            value = self.env.get(name, wildcard)
+            if wildcard == MANY:
+                value = "".join(BREAK if c in " \t" else MANY if c in "*?" else c for c in value)
+            word.add(value, wildcard)
+            return True
+        opener = self.match(r"\$[({\d@*#?$!-]|`" + (r"|[<>]\(" if wildcard == MANY else ""))
+        if opener and opener[-1] in "({`":
+            inside = self.closed_by({"(": ")", "{": "}", "`": "`"}[opener[-1]])
+            word.inner += [inside] if opener[-1] != "{" and not inside.startswith("(") else []
+        word.add(wildcard if opener else "")
+        return bool(opener)
+
+    def double_quoted(self, word: Word) -> None:
+        """Consume the rest of a "..." string."""
+        while not self.match('"'):
+            if self.at >= len(self.text):
+                self.unclosed = True
+                return
+            if not self.expansion(word, ONE):
+                word.add(self.match(r'\\[$`"\\]')[1:] or self.match(r'[^"$`\\]+|.'))
+
+    def word(self) -> Word:
+        """Consume one word."""
+        word = Word()
+        if self.match(r"~(?=[/\s;&|<>()]|$)"):
+            word.add(self.env.get("HOME", ONE), ONE)
+        elif self.match(r"~[\w.+-]*"):
+            word.add(ONE)
+        while True:
+            if self.expansion(word, MANY):
+                continue
+            if self.match("'"):
+                word.add(self.closed_by("'"))
+            elif self.match(r'\$?"'):
+                self.double_quoted(word)
+            elif self.match(r"\$'(?:\\.|[^'\\])*'"):
+                word.add(ONE)
+            elif self.match(r"[*?]|\[[^\s;&|<>()'\"$`\]]+\]|\{[^\s;&|<>(){}]*(?:,|\.\.)[^\s{}]*\}"):
+                word.add(MANY)
+            elif self.match(r"(?<=[=:])~"):  # bash expands it, dash doesn't
+                word.add("~", ONE)
+            elif text := self.match(r"\\.")[1:] or self.match(r"[\w/.,+@%-]+|[^ \t\n;&|<>()]"):
+                word.add(text)
+            else:
+                return word
+
+    def commands(self) -> Iterator[tuple[list[Word], str]]:
+        """Give each simple command, with the operator that follows it."""
+        words: list[Word] = []
+        while self.match(r"[ \t]*(?:#[^\n]*)?") is not None and self.at < len(self.text):
+            if self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
+                self.word()
+            elif operator := self.match(r"&&|\|\||\|&|[;&|()\n]"):
+                yield words, operator
+                words = []
+            else:
+                words += self.word().split()
+        yield words, ""
+
+
+def fits(pattern: Sequence[str], words: Sequence[str]) -> bool:
+    """Tell whether words are a possible expansion of a pattern. It takes linear time per part."""
+    if not any(MANY in word for word in pattern) and len(pattern) != len(words):
+        return False
+    text = "\0" + "\0".join(words) + "\0"
+    # A word that is only MANY may vanish, so the separators on its two sides may be one.
+    whole = "".join(
+        f"{BREAK}\0" if word and not word.strip(MANY) else f"{word}\0" for word in pattern
+    )
+    first, *parts = f"\0{whole}".replace(MANY, ONE).replace(BREAK, ONE + BREAK).split(ONE)
+    if not parts or not text.startswith(first):
+        return text == first
+    at = len(first)
+    for count, part in enumerate(parts, 1):
+        at, part = at - part.startswith(BREAK), part.lstrip(BREAK)
+        found = text.find(part, at if count < len(parts) else max(at, len(text) - len(part)))
+        if found < 0:
+            return False
+        at = found + len(part)
+    return True
+
+
+class Call(Record):
+    """One use of noexcuses in a crontab line, and what surrounds it."""
+
+    program = ""
+    options: Options
+    args: tuple[str, ...] = ()
+    pattern: tuple[str, ...] = ()
+    env: dict[str, str]
+    folder = ""
+    moved = False  # the line has changed folder
+    user = ""  # the line has changed user
+    follows = ""  # the operator after it
+    delayed = False  # a sleep comes first
+    tainted = False  # a variable holds a command's output
+    conditional = False  # a test of a command's output comes first
+    problem = ""
+
+
+def change_folder(scope: Call, target: str) -> Call:
+    """Follow a cd."""
+    target = ONE if target == "-" else target
+    folder = os.path.normpath(
+        os.path.join("" if target[:1] in (ONE, MANY) else scope.folder, target)
+    )
+    return Call(**{**vars(scope), "folder": folder, "moved": True})
+
+
+def take_assignments(words: list[Word], scope: Call) -> Call:
+    """Remove the keywords and NAME=value words from the front of a command, and apply the latter."""
+    scope = Call(**{**vars(scope), "env": dict(scope.env)})
+    while words:
+        name, equals, value = words[0].text.partition("=")
+        if equals and name.isidentifier():
+            scope.env[name] = value
+            scope.tainted = scope.tainted or bool(words[0].inner)
+        elif words[0].text not in (*KEYWORDS, "export"):
+            break
+        words.pop(0)
+    return scope
+
+
+def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
+    """Read the arguments of noexcuses itself. An admin call, or a bare mention, guards nothing."""
+    call = Call(**vars(scope), program=words[0].text)
+    try:
+        call.options = Options([word.text for word in words[1:]])
+        if call.options.action or not call.options.args:
+            return []
+        call.options.check()
+    except UsageError as error:
+        call.options, call.problem = Options(["--", ONE]), f"noexcuses will refuse it: {error}"
+    call.args = tuple(call.options.args)
+    call.pattern = tuple(word.pattern for word in words[-len(call.args) :])
+    call.user = call.options.given.get("-U", call.user)
+    return [call]
+
+
+def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
+    """Find noexcuses in one simple command, behind the programs that only run another."""
+    while words:
+        name = os.path.basename(words[0].text)
+        if name in ("noexcuses", "noexcuses.py"):
+            return wrapper_call(words, scope)
+        if name not in PREFIXES:
+            break
+        valued, operands = PREFIXES[name]
+        words = words[1:]
+        scope.user = "root" if name in ("sudo", "su") else scope.user
+        while words and (words[0].text.startswith("-") or operands):
+            text, value, words = words[0].text, "".join(w.text for w in words[1:2]), words[1:]
+            if not text.startswith("-"):
+                operands, scope.user = 0, text if name == "su" else scope.user
+            elif text in valued.split():
+                words = words[1:]
+                scope.user = value if name != "env" and text in ("-u", "--user") else scope.user
+                scope = change_folder(scope, value) if text in ("-C", "--chdir") else scope
+            elif name in SHELLS and text.endswith("o"):  # -euo pipefail
+                words = words[1:]
+            elif name in (*SHELLS, "flock", "su") and (
+                text == "--command" or ("c" in text and not text.startswith("--"))
+            ):
+                return find_calls(value, scope, depth + 1)
+        scope = take_assignments(words, scope)
+    return []
+
+
+def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
+    """Find each use of noexcuses on a job in a shell command."""
+    calls: list[Call] = []
+    outer = []
+    for words, operator in Lexer(command, scope.env).commands() if depth < 8 else ():
+        inner = [text for word in words for text in word.inner]
+        asks = bool(inner) or (scope.tainted and not all(is_known(word.pattern) for word in words))
+        keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
+        here = take_assignments(words, scope)
+        here.follows = operator or scope.follows
+        found = command_calls(words, Call(**vars(here)), depth)
+        for text in inner:
+            found += find_calls(text, Call(**{**vars(scope), "follows": "|"}), depth + 1)
+        calls += found
+        name = os.path.basename(words[0].text) if words else ""
+        scope = Call(**{**vars(scope if words else here), "follows": scope.follows})
+        if name == "cd":
+            targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
+            scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
+        tests = keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
+        piped_in = operator == "|" and not any(op in command for op in ("&&", "||"))
+        scope.conditional = scope.conditional or (asks and tests and not found and not piped_in)
+        scope.delayed = scope.delayed or name == "sleep"
+        if operator == "(":
+            outer.append(scope)
+        elif operator == ")" and outer:
+            before = outer.pop()
+            scope.folder, scope.moved = before.folder, before.moved
+    return calls
+
+
+# Crontab files
+
+
+class Line(Record):
+    """A crontab line that guards a job."""
+
+    where = ""  # file and line number
+    changed = 0.0  # when that file was
+    user = ""
+    schedule: Schedule | None = None  # none for @reboot
+    written = ""  # the command as the crontab has it
+    command = ""  # as the shell gets it
+    text = ""  # its input
+    env: dict[str, str]
+    calls: list[Call]
+    key = ""  # the digest of its command, a dot, and the digest of all else that a run depends on
+    problem = ""  # why its runs can't be judged
+
+
+def split_input(written: str) -> tuple[str, str]:
+    """Split a line's command from its input at the first unescaped %, even between quotes."""
+    import re
+
+    found = re.fullmatch(r"(?s)((?:\\.?|[^%\\])*)%?(.*)", written)
+    command, rest = found.groups() if found else (written, "")
+    text = "%".join(part.replace("%", "\n") for part in rest.split("\\%"))
+    return re.sub(r"\\([%\\])", r"\1", command), text.removesuffix("\n") + "\n" if text else ""
+
+
+def parse_variable(text: str) -> tuple[str, str] | None:
+    """Read a NAME=value line of a crontab. Nothing in it is expanded."""
+    import re
+
+    found = re.fullmatch(r"""(?s)("[^"=]+"|'[^'=]+'|[^ \t="']+)[ \t]*=(.*)""", text)
+    if not found:
+        return None
+    name, value = found[1].strip("'\""), found[2].strip(" \t\r\v\f")
+    if value[:1] not in ("'", '"'):
+        return name, value
+    return (
+        (name, value[1:-1])
+        if value[0] in value[1:] and value.index(value[0], 1) == len(value) - 1
+        else None
+    )
+
+
+class Crontab:
+    """One crontab file. Without a user, each line names its own."""
+
+    def __init__(self, path: str, user: str, changed: float, debian: bool) -> None:
+        self.path, self.user, self.changed, self.debian = path, user, changed, debian
+        self.env: dict[str, str] = {}
+        self.lines: list[Line] = []
+        self.problems: list[str] = []
+
+    def parse(self, data: bytes, defaults: Callable[[str], dict[str, str]]) -> None:
+        """Find the guarded lines, and what cron will object to. defaults gives a user's variables."""
+        rows = os.fsdecode(data).split("\n")
+        for number, row in enumerate(rows, 1):
+            text, where = row.lstrip(" \t"), f"{self.path} line {number}"
+            if not text or text.startswith("#"):
+                continue
+            try:
+                if number == 1 and data.startswith(BOM):
+                    raise Failure("it begins with a byte order mark; save the file without one")
+                if number == len(rows):
+                    raise Failure("the final newline is missing; add one")
+                if len(text) > LONGEST_LINE:
+                    raise Failure("it is too long; move the command into a script")
+                if text.endswith("\r"):
+                    self.problems.append(
+                        f"{where}: it ends in a CR; save the file with Unix line ends"
+                    )
+                if variable := parse_variable(text):
+                    self.set_variable(*variable, bare=text.rstrip().endswith("="))
+                else:
+                    self.parse_entry(text, where, defaults)
+            except Failure as error:
+                effect = "Debian's cron ignores the whole file" if self.debian else "cron skips it"
+                self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
+
+    def set_variable(self, name: str, value: str, bare: bool) -> None:
+        """Take a variable. Debian's cron strips trailing blanks even between quotes."""
+        self.env[name] = value.rstrip(" \t") if self.debian else value
+        if self.debian and bare and not value:
+            raise Failure(f'an empty value needs quotes: {name}=""')
+
+    def parse_entry(self, text: str, where: str, defaults: Callable[[str], dict[str, str]]) -> None:
+        """Read a schedule and its command."""
+        import re
+
+        text = text if self.debian else text.removeprefix("-")
+        count = 1 if text.startswith("@") else 5
+        *fields, written = re.split(r"[ \t]+", text, maxsplit=count + (not self.user))
+        if len(fields) < count + (not self.user) or not written or written.startswith("*"):
+            raise Failure(
+                f"expected five time fields, {'' if self.user else 'a user '}and a command"
+            )
+        if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
+            raise Failure(
+                f"the command is longer than {LONGEST_COMMAND} bytes; move it into a script"
+            )
+        line = Line(
+            where=where, changed=self.changed, user=self.user or fields.pop(), written=written
+        )
+        if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
+            raise Failure(f"bad schedule {quote(fields[0])}")
+        portable = self.debian or ("CRON_TZ" not in self.env and "~" not in "".join(fields))
+        if portable and fields != ["@reboot"]:
+            line.schedule = Schedule(NICKNAMES[fields[0]].split() if count == 1 else fields)
+            portable = self.debian or line.schedule.portable
+        if not portable:
+            line.problem = "cronie's CRON_TZ, ~ and reversed ranges are not supported"
+        line.command, line.text = split_input(
+            written if self.debian else written.removeprefix("-n ")
+        )
+        line.env = defaults(line.user) | self.env | {"LOGNAME": line.user}
+        line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
+        line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
+        line.problem = line.problem or next(filter(None, map(call_problem, line.calls)), "")
+        if line.calls:
+            self.lines.append(line)
+
+
+def call_problem(call: Call) -> str:
+    """Say why it can't be told whether a call's runs were missed, or nothing."""
+    given = call.options.given
+    if call.conditional:
+        return "its condition uses a command's output, which can't be asked about the past"
+    if not is_known(call.user + config_path(call) + given.get("-H", "") + call.env["HOME"]):
+        return "its -C, -H, -U or HOME is not known without running it; write the value out"
+    if "--once" in given and not is_known(given["--once"] or "".join((call.folder, *call.pattern))):
+        return "with --once, expansions hide which job this is; give it a literal name: --once=NAME"
+    return call.problem
+
+
+def config_path(call: Call) -> str:
+    """Give the file that a call's -C names, or nothing."""
+    path = call.options.given.get("-C", "")
+    return path and os.path.normpath(os.path.join(call.folder, path))
+
+
+# Matching runs to lines
+
+
+@contextmanager
+def time_zone(name: str | None) -> Iterator[None]:
+    """Read local times in a crontab's TZ for a while."""
+    if name is not None:
+        os.environ["TZ"] = name
+        time.tzset()
+    try:
+        yield
+    finally:
+        if os.environ.pop("TZ", None) is not None:
+            time.tzset()
+
+
+def start_of(entry: Entry, line: Line) -> list[float]:
+    """Give the instant from which an entry accounts for a run. A Perl entry may have two."""
+    if entry.wall:
+        import calendar
+
+        with time_zone(line.env.get("TZ")):
+            return list(instants(calendar.timegm(wall_clock(entry.wall))))
+    return [entry.scheduled if entry.claim else entry.fired or entry.started]
+
+
+class Ledger:
+    """One user's lines, the runs that cron owed them, and the entries that account for those.
+
+    A line with several wrappers has a seat for each, and has run if any of them is taken.
+    """
+
+    def __init__(self, lines: list[Line], start: int, end: int) -> None:
+        self.lines, self.start = lines, start
+        self.owed = {
+            line: line.schedule.starts(start, end) if line.schedule else [] for line in lines
+        }
+        self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}
+        self.doubts: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
+        self.places = {
+            call: os.path.realpath(call.folder)
+            for line in lines
+            for call in line.calls
+            if is_known(call.folder)
+        }
+        self.matches: dict[tuple[object, ...], list[tuple[Line, int, tuple[int, ...]]]] = {}
+        self.index: dict[object, list[Line]] = {}
+        for line in lines:
+            keys: set[object] = {line.key.partition(".")[0], tuple(line.written.split())}
+            for call in line.calls:
+                keys.add(call.pattern if is_known("".join(call.pattern)) else None)
+            for key in keys:
+                self.index.setdefault(key, []).append(line)
+
+    def likeness(self, entry: Entry, line: Line) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """Give the seats of a line that an entry fits, and how well: by line, folder, arguments, -C."""
+        known = (line.key == entry.line) + (
+            line.key.partition(".")[0] == entry.line.partition(".")[0]
+        )
+        known += entry.event == "recovered" and list(entry.args) == line.written.split()
+        seats = [
+            (seat, call)
+            for seat, call in enumerate(line.calls)
+            if entry.user == (call.user or line.user) and fits(call.pattern, entry.args)
+        ]
+        for seat, call in seats:
+            names = {entry.cwd, entry.pwd}
+            here = call.folder in names or self.places.get(call) == entry.cwd
+            maybe = not entry.cwd or (
+                call not in self.places and any(fits([call.folder], [n]) for n in names)
+            )
+            place = 2 if here else 1 if maybe else -call.moved
+            same_config = entry.config in (
+                (config_path(call),) if config_path(call) else SYSTEM_CONFIGS
+            )
+            yield seat, (known, place, call.args == entry.args, same_config)
+        if known and not seats:
+            yield 0, (known, 2, False, False)
+
+    def fitting(self, entry: Entry) -> list[tuple[Line, int, tuple[int, ...]]]:
+        """List the seats that an entry fits. Those of the wrong line or folder count only as a last resort."""
+        key = (
+            entry.args,
+            entry.cwd,
+            entry.pwd,
+            entry.line,
+            entry.user,
+            entry.config,
+            entry.event == "recovered",
+        )
+        if key not in self.matches:
+            keys = (entry.args, entry.line.partition(".")[0], None)
+            lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
+            found = [(line, *fit) for line in lines for fit in self.likeness(entry, line)]
+            for field in (0, 1):
+                found = [fit for fit in found if fit[2][field] > 0] or found
+            self.matches[key] = found
+        return self.matches[key]
+
+    def choices(self, entry: Entry) -> list[tuple[tuple[int, ...], Line, int, int]]:
+        """List the runs that an entry may account for, best first, as rank, line, instant and seat."""
+        from bisect import bisect_right
+
+        found = []
+        for line, seat, (known, *likeness) in self.fitting(entry):
+            for start in start_of(entry, line):
+                owed = self.owed[line]
+                at = bisect_right(owed, start)
+                if at and (owed[at - 1] == start or not entry.claim):
+                    punctual = start - owed[at - 1] < MINUTE
+                    if punctual or likeness[0] >= 0:  # by hand in another folder, it is another job
+                        rank = (
+                            known,
+                            punctual,
+                            *likeness,
+                            0 if entry.wall and punctual else owed[at - 1],
+                        )
+                        found.append((rank, line, owed[at - 1], seat))
+        return sorted(found, key=lambda choice: choice[0], reverse=True)
+
+    def wanted(self, line: Line, instant: int) -> int:
+        """Count a line's starts at an instant: spring's catch-up can make several."""
+        from bisect import bisect_left, bisect_right
+
+        return bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
+
+    def is_free(self, line: Line, instant: int, seat: int) -> bool:
+        """Tell whether a run still lacks an entry for one of its wrappers."""
+        taken = self.taken.get((line, instant))
+        return not taken or sum(other == seat for other, _ in taken) < self.wanted(line, instant)
+
+    def account(self, entries: Iterable[Entry]) -> None:
+        """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
+        ranked = [(choices, entry) for entry in entries if (choices := self.choices(entry))]
+        ranked.sort(key=lambda item: (item[0][0][0], -len(item[0])), reverse=True)
+        for choices, entry in ranked:
+            free = [choice for choice in choices if self.is_free(*choice[1:])]
+            # With real cron's word on when it started a line, there is no late start to allow for.
+            if not free or (entry.fired and free[0][2] != choices[0][2]):
+                continue
+            rank, line, instant, seat = free[0]
+            self.taken.setdefault((line, instant), []).append((seat, entry))
+            for other_rank, other, other_instant, _ in free[1:]:
+                if other_rank == rank and other.key != line.key:
+                    self.doubts[other, other_instant] = line
+
+    def unaccounted(self, line: Line) -> list[int]:
+        """List the instants of a line's runs that nothing accounts for."""
+        missing = []
+        for instant, repeats in itertools.groupby(self.owed[line]):
+            seats = [seat for seat, _ in self.taken.get((line, instant), ())]
+            missing += list(repeats)[max(map(seats.count, seats), default=0) :]
+        return missing
+
+
+def times_up(entries: Iterable[Entry], present: str, now: float) -> list[tuple[float, float]]:
+    """List the stretches in which the log shows that the host was up."""
+    spans: dict[str, tuple[float, float]] = {}
+    for entry in entries:
+        if entry.boot and entry.machine == entry.host:
+            first, last = spans.get(entry.boot, (entry.written, entry.written))
+            spans[entry.boot] = min(first, entry.written), max(last, entry.written)
+    return [(first, now if boot == present else last) for boot, (first, last) in spans.items()]
+
+
+# ==================================================================================================
+# 7. Locks and fleet
+# ==================================================================================================
+
+STORE_TIME = 5  # seconds for one exchange with the store
+RECORD_LIFE = 7 * DAY
+RECORD_MAGIC = "noexcuses 1 "
+FINISHED = ("done", "cancelled")
+
+
+class Ticket:
+    """A place in the queue for a named lock, among this user's runs.
+
+    flock alone doesn't keep the order of arrival, so this is Lamport's bakery. Each waiter has a
+    file that it keeps locked. The file is empty while the waiter picks a number above all others,
+    and then holds that number; the lowest live number has the turn.
+    """
+
+    def __init__(self, spool: Spool, *name: str) -> None:
+        self.spool, self.name = spool, digest(*name)
+        self.ahead = ""
+        while True:
+            self.fd, self.path = spool.new_file("lock", self.name)
+            fcntl.flock(self.fd, fcntl.LOCK_EX)
+            if is_linked(self.fd, self.path):  # else another waiter took it for a dead one's
+                break
+            os.close(self.fd)
+        try:
+            self.number = 1 + max((number for number, _ in self.others()), default=0)
+            self.write("")
+        except OSError:
+            self.release()
+            raise
+
+    def write(self, job: str) -> None:
+        """Put our number into the file, and the process that uses the turn."""
+        os.pwrite(self.fd, f"{self.number} {job}".ljust(100).encode(), 0)
+
+    def read(self, path: str) -> tuple[int, list[str]] | None:
+        """Give another ticket's number and job, or clear the ticket away if it is dead.
+
+        An attempt that has outlived its owner still has the turn.
+        """
+        with suppress(Failure, OSError, ValueError), closing(open_own(path, os.O_RDONLY)) as fd:
+            ownerless = try_lock(fd, fcntl.LOCK_SH)
+            number, *job = os.pread(fd, 100, 0).decode().split() or ["0"]
+            if not ownerless or self.process(job):
+                return int(number), job
+            remove(path)
+        return None
+
+    @staticmethod
+    def process(job: list[str]) -> psutil.Process | None:
+        """Give the live process that a ticket names."""
+        return confirm(int(job[0]), float(job[1]), job[2]) if len(job) == 3 else None
+
+    def others(self) -> list[tuple[int, str]]:
+        """List the other live tickets, as number and path."""
+        paths = (path for path in self.spool.files("lock", self.name) if path != self.path)
+        return [(found[0], path) for path in paths if (found := self.read(path))]
+
+    def is_before(self, number: int, path: str) -> bool:
+        """Tell whether a ticket goes before ours. Two waiters can pick one number."""
+        return (number, os.path.basename(path)) < (self.number, os.path.basename(self.path))
+
+    def has_turn(self) -> bool:
+        """Tell whether nobody is ahead. While the one just ahead lives, only that one is read."""
+        found = self.ahead and self.read(self.ahead)
+        if found and self.is_before(found[0], self.ahead):
+            return False
+        deadline = time.monotonic() + 1
+        while (queue := sorted(self.others())) and not queue[0][0] and time.monotonic() < deadline:
+            sleep(0.005)  # a newcomer is picking its number, which takes an instant
+        ahead = [path for number, path in queue if self.is_before(number, path)]
+        self.ahead = ahead[-1] if ahead else ""
+        return not ahead or self.is_inside(ahead[0])
+
+    def is_inside(self, path: str) -> bool:
+        """Tell whether the turn is that of a job that called us, which would wait for us forever."""
+        import psutil
+
+        found = self.read(path)
+        us = psutil.Process()
+        return bool(found and self.process(found[1]) in (us, *us.parents()))
+
+    def release(self) -> None:
+        """Leave the queue."""
+        remove(self.path)
+        os.close(self.fd)
+
+
+class Mark(Record):
+    """What the store holds for one fleet run, or for one fleet lock. Never a command."""
+
+    state = ""  # running | waiting | done | cancelled
+    holder = ""  # host:id
+    serial = 0
+    patience = 0.0  # how long others must see it unchanged before they may claim it
+    attempts = 0
+    failures = 0
+    tried: tuple[str, ...] = ()  # the holders that have failed in this round
+    ended = 0
+
+
+MARK_FIELDS = field_kinds(Mark)
+
+
+def decode_mark(key: str, text: str) -> Mark:
+    """Read a record. A missing one has no state."""
+    mark = Mark()
+    with suppress(ValueError):
+        unpack(mark, text, MARK_FIELDS)
+        if not text or (
+            text.startswith(RECORD_MAGIC) and mark.state in ("running", "waiting", *FINISHED)
+        ):
+            return mark
+    raise Failure(f"the record {quote(key)} is garbled; correct or delete it")
+
+
+class Store:
+    """Where a fleet's records are kept."""
+
+    def read(self, key: str) -> tuple[str, Any]:
+        """Give a record, or nothing, and the version that swap() needs."""
+        raise NotImplementedError
+
+    def swap(self, key: str, version: Any, text: str, finished: bool) -> bool:
+        """Replace a record if it is still that version."""
+        raise NotImplementedError
+
+    def weakness(self) -> str:
+        """Say how this store could forget a record, or nothing."""
+        return ""
+
+
+class RedisStore(Store):
+    """Records in Redis."""
+
+    SWAP = """
+        if (redis.call('get', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+        redis.call('set', KEYS[1], ARGV[2])
+        if ARGV[3] ~= '0' then redis.call('expire', KEYS[1], ARGV[3]) end
+        return 1
+    """
+
+    def __init__(self, url: str) -> None:
+        import redis
+
+        self.client: Any = redis.Redis.from_url(url)
+
+    def read(self, key: str) -> tuple[str, Any]:
+        value = self.client.get(os.fsencode(key))
+        return "?" if value == b"" else os.fsdecode(value or b""), value or b""
+
+    def swap(self, key: str, version: Any, text: str, finished: bool) -> bool:
+        life = RECORD_LIFE if finished else 0
+        return bool(
+            self.client.eval(self.SWAP, 1, os.fsencode(key), version, os.fsencode(text), life)
+        )
+
+    def weakness(self) -> str:
+        wanted = {"appendonly": "yes", "appendfsync": "always"}
+        found = {**self.client.config_get("append*"), **self.client.config_get("maxmemory*")}
+        if found.get("maxmemory") != "0":
+            wanted["maxmemory-policy"] = "noeviction"
+        wrong = [f"`{name} {value}`" for name, value in wanted.items() if found.get(name) != value]
+        return (
+            f"this Redis can forget that a run is done; set {' and '.join(wrong)}" if wrong else ""
+        )
+
+
+class ConsulStore(Store):
+    """Records in Consul's key-value store."""
+
+    def __init__(self, url: str) -> None:
+        from urllib.parse import unquote, urlsplit
+
+        import consul
+
+        parts = urlsplit(url)
+        self.kv: Any = consul.Consul(
+            host=f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname,
+            port=parts.port or 8500,
+            token=unquote(parts.password or parts.username or "") or None,
+            scheme="https" if parts.scheme == "consuls" else "http",
+            consistency="consistent",
+            verify=os.environ.get("CONSUL_CACERT") or True,
+        ).kv
+
+    def read(self, key: str) -> tuple[str, Any]:
+        _, item = self.kv.get(key)
+        return (os.fsdecode(item["Value"] or b"?"), item["ModifyIndex"]) if item else ("", 0)
+
+    def swap(self, key: str, version: Any, text: str, finished: bool) -> bool:
+        swapped = bool(self.kv.put(key, os.fsencode(text), cas=version))
+        if swapped and finished:
+            with suppress(Exception):  # housekeeping must not make a success look unreported
+                self.prune(key.rpartition("/")[0])
+        return swapped
+
+    def prune(self, job: str) -> None:
+        """Delete a few of a job's old finished records, since Consul's keys don't expire."""
+        oldest = time.time() - RECORD_LIFE
+        keys = self.kv.get(f"{job}/", keys=True)[1] or []
+        for key in [key for key in keys if key < f"{job}/{utc_minute(oldest)}"][-5:]:
+            text, version = self.read(key)
+            if 0 < decode_mark(key, text).ended < oldest:
+                self.kv.delete(key, cas=version)
+
+
+def utc_minute(instant: float) -> str:
+    """Write a minute as keys carry it."""
+    return time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(instant))
+
+
+def fleet_key(config: Config, user: str, *parts: str) -> str:
+    """Name a record."""
+    return config.fleetprefix.lstrip("/") + "/".join(map(escape, (user, *parts)))
+
+
+def run_key(config: Config, user: str, run: Run) -> str:
+    """Name the record of one scheduled run."""
+    import hashlib
+
+    job = hashlib.sha256(os.fsencode("\0".join((run.cwd, *run.args)))).hexdigest()[:32]
+    return fleet_key(config, user, run.once_name or job, utc_minute(run.scheduled))
+
+
+def ask_store(
+    config: Config, env: dict[str, str], work: Callable[[Store], T], patience: float
+) -> T:
+    """Do work with the store, on a connection of its own and under a deadline that nothing evades."""
+    from urllib.parse import unquote
+
+    def connect() -> T:
+        os.environ.clear()
+        os.environ.update(credentials)
+        return work(RedisStore(config.fleet) if extra == "redis" else ConsulStore(config.fleet))
+
+    if not config.fleet:
+        raise Failure("--once needs the `fleet` setting")
+    scheme, _, rest = config.fleet.partition("://")
+    extra = "redis" if scheme.startswith("redis") else "consul"
+    try:
+        __import__(extra)  # once, here, rather than in each helper
+    except ImportError:
+        raise Failure(f"--once needs noexcuses to be installed with its [{extra}] extra") from None
+    names = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE")
+    credentials = {name: env[name] for name in names if name in env}
+    try:
+        return isolated(connect, patience)
+    except (Failure, OSError) as error:
+        login, _, address = rest.rpartition("@")
+        address, _, query = address.partition("?")
+        secrets = [login.partition(":")[2] or login, env.get("CONSUL_HTTP_TOKEN", "").strip()]
+        secrets += [item.partition("=")[2] for item in query.split("&") if "password" in item]
+        message = explain(error)
+        if any(char in login for char in "/?#[]"):  # the message would quote a piece of it
+            message = "write / ? # [ and ] in the password as %2F %3F %23 %5B and %5D"
+        for secret in filter(None, [*secrets, *map(unquote, secrets)]):
+            message = message.replace(secret, "***")
+        raise Failure(f"the store {scheme}://{address}: {message}") from None
+
+
+class Lease:
+    """One host's view of one record, and its hold on it. All times are on the monotonic clock."""
+
+    def __init__(self, config: Config, run: Run, key: str) -> None:
+        self.config, self.run, self.key = config, run, key
+        self.me = f"{this_machine()}:{run.id}"
+        self.mark, self.text, self.seen_at = Mark(), "", 0.0
+        self.renewed = self.renew_at = 0.0
+        self.held = False
+
+    def interval(self) -> float:
+        """Give the time between two looks at the record."""
+        return max(0.1, min(self.config.lease / 6, max(self.run.delay, self.run.mindelay, 1) / 2))
+
+    def deadline(self) -> float:
+        """Give the moment at which a holder that couldn't renew must begin to end its job."""
+        return self.renewed + self.config.lease * 2 / 3
+
+    def change(
+        self, decide: Callable[[Mark, str], dict[str, Any]], patience: float = STORE_TIME
+    ) -> None:
+        """Read the record, and swap in the changes that decide() gives for it, if any."""
+
+        def exchange(store: Store) -> str:
+            while True:
+                text, version = store.read(self.key)
+                mark = decode_mark(self.key, text)
+                if mark.state in FINISHED or not (changes := decide(mark, text)):
+                    return text
+                vars(mark).update(changes, serial=mark.serial + 1)
+                text = RECORD_MAGIC + pack(mark, MARK_FIELDS)
+                if store.swap(self.key, version, text, mark.state in FINISHED):
+                    return text
+
+        try:
+            text = ask_store(self.config, self.run.environment(), exchange, patience)
+        except Failure:
+            self.text = ""  # the holder may have been unable to renew, too: count afresh
+            raise
+        if text != self.text:
+            self.seen_at = time.monotonic()
+        self.mark, self.text = decode_mark(self.key, text), text
+
+    def is_mine(self, mark: Mark) -> bool:
+        """Tell whether a record says that we hold it."""
+        return mark.state == "running" and mark.holder == self.me
+
+    def ripe_at(self) -> float:
+        """Give the moment from which the record, if unchanged, may be claimed."""
+        # Hosts that have failed give way to the others, or the job might never leave a broken host.
+        yielding = self.mark.state == "waiting" and self.me in self.mark.tried
+        return self.seen_at + self.mark.patience + yielding * 3 * self.interval()
+
+    def claim(self, due: bool, eager: bool, create: bool) -> bool:
+        """Look at the record and, if we are due and it is free, take it. Eager skips a retry delay."""
+
+        def decide(mark: Mark, text: str) -> dict[str, Any]:
+            free = text == ripe or self.is_mine(mark) or (eager and mark.state == "waiting")
+            if not due or not (free if text else create):
+                return {}
+            tried = () if self.me in mark.tried else mark.tried
+            return {
+                "state": "running",
+                "holder": self.me,
+                "patience": float(self.config.lease),
+                "tried": tried,
+            }
+
+        asked = time.monotonic()
+        ripe = self.text if asked >= self.ripe_at() else ""
+        self.change(decide)
+        self.renewed, self.renew_at = asked, asked + self.config.lease / 6
+        # After a slow answer little of the lease is left. The record is ours, so just claim again.
+        self.held = (
+            due and self.is_mine(self.mark) and time.monotonic() < asked + self.config.lease / 3
+        )
+        return self.held
+
+    def renew(self) -> None:
+        """Keep the hold, if that is due. It is lost to another host, or when the time runs out."""
+        asked = time.monotonic()
+        if self.held and self.renew_at <= asked < self.deadline():
+            self.renew_at = min(asked + self.config.lease / 6, self.deadline())
+            patience = min(STORE_TIME, self.config.lease / 3, self.deadline() - asked)
+            with suppress(Failure):
+                self.change(
+                    lambda mark, _: {"holder": self.me} if self.is_mine(mark) else {}, patience
+                )
+                self.held, self.renewed = self.is_mine(self.mark), asked
+        self.held = self.held and time.monotonic() < self.deadline()
+
+    def release(self, pause: float, failed: bool) -> None:
+        """Let any host go next, after pause. If the store can't be told, the lease runs out."""
+
+        def decide(mark: Mark, _: str) -> dict[str, Any]:
+            counts = {"attempts": self.run.attempts, "failures": self.run.failures}
+            counts |= {"tried": (*mark.tried[-99:], self.me)}  # type: ignore[dict-item]
+            changes = {"state": "waiting", "patience": float(pause), **(counts if failed else {})}
+            return changes if self.is_mine(mark) else {}
+
+        self.held = False
+        if self.is_mine(self.mark):
+            with suppress(Failure):
+                self.change(decide)
+
+    def finish(self, state: str, displace: bool = True) -> None:
+        """End the run on all hosts; without displace, only if no other host is running it."""
+
+        def decide(mark: Mark, _: str) -> dict[str, Any]:
+            spared = not displace and mark.state == "running" and mark.holder != self.me
+            return {} if spared else {"state": state, "holder": self.me, "ended": int(time.time())}
+
+        self.held = False
+        self.change(decide)
+
+
+# ==================================================================================================
+# 8. Guarding a run
+# ==================================================================================================
+
+CLAIM_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
+HEARTBEAT = 5  # seconds
+CANCEL_GRACE = 5
+NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
+EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
+
+
+class Ended(Exception):
+    """The run is over, without a successful attempt here."""
+
+    def __init__(self, outcome: str) -> None:
+        self.outcome = outcome
+
+
+class Displaced(Exception):
+    """A fleet lease was lost before the attempt could start."""
+
+
+def home_of(run: Run) -> str:
+    """Give the folder whose .noexcusesrc a run has read."""
+    return run.environment().get("HOME") or find_user(os.geteuid()).pw_dir
+
+
+def reopen(state: State, console: Console) -> tuple[Config, Spool]:
+    """Give the settings and the spool of a run that another process saved."""
+    run = state.run
+    config = load_config(run.config, home_of(run), Console(mute=True))
+    config.mirror = config.mirror or run.mirror
+    return config, Spool(
+        [os.path.dirname(state.path), config.spool, FALLBACK_SPOOL], run.host, console
+    )
+
+
+def catch_up(spool: Spool, config: Config, largest: int = SMALL_INPUT) -> dict[str, str] | None:
+    """Catch the mirror up, and give the fates of local runs; or None if it is out of order."""
+    try:
+        patience = MIRROR_TIME + (largest - SMALL_INPUT) / MIB
+        fates, bare = isolated(lambda: Mirror(spool, config).catch_up(largest), patience)
+    except (Failure, OSError) as error:
+        spool.console.warn(f"cannot write the mirror {config.mirror}: {explain(error)}")
+        return None
+    if bare:
+        spool.console.warn(f"the mirror {config.mirror} has lost this host's log; is it mounted?")
+    return fates
+
+
+class Keeper:
+    """Owns a run and keeps its books: the state file, the log and the mirror."""
+
+    def __init__(self, state: State, config: Config, spool: Spool) -> None:
+        self.state, self.run, self.config, self.spool = state, state.run, config, spool
+        self.console = spool.console
+        self.output = Output(self.run, spool)
+        self.mirror_down = False
+
+    def entry(self, event: str, **values: Any) -> Entry:
+        """Describe something that happens to the run now."""
+        values |= {"machine": this_machine(), "boot": this_uptime()}
+        values["mirrored"] = bool(self.config.mirror)
+        return entry_for(self.run, self.spool.user, event, **values)
+
+    def sync(self, insist: bool = False, largest: int = SMALL_INPUT) -> str:
+        """Catch the mirror up, unless it has just failed. Say if another host has ended this run."""
+        if not self.config.mirror or (self.mirror_down and not insist):
+            return ""
+        fates = catch_up(self.spool, self.config, largest)
+        self.mirror_down = fates is None
+        return (fates or {}).get(self.run.id, "")
+
+    def log_ending(self, resumed: bool) -> bool:
+        """Deliver the output and log the run's end. Say whether the log has it for good."""
+        run = self.run
+        if resumed and self.spool.ending(run):
+            return True
+        if run.outcome == "succeeded":
+            self.output.deliver(resumed)
+        entries = [self.entry(run.outcome, output=self.output.kept())]
+        for cursor, minute in list(enumerate(run.minutes))[run.cursor + 1 :]:
+            entries.append(
+                self.entry(run.outcome, claim=f"{run.claim}-{cursor}", scheduled=int(minute))
+            )
+        return self.spool.log(*entries)
+
+    def tell_ending(self) -> None:
+        """Tell those who want to know that the run is over."""
+        run, command = self.run, quote_all(self.run.args)
+        if run.outcome == "succeeded" and self.output.files:
+            mail(run, self.spool.user, command, self.output.text())
+        if run.outcome == "expired":
+            text = f"noexcuses gave up the run of {run.moment} after {run.attempts} attempts"
+            text += f", because of --expire {format_period(run.expire)}:\n\n    {command}\n\n"
+            body = itertools.chain([os.fsencode(text)], self.output.text())
+            mail(run, self.spool.user, f"expired: {command}", body)
+        if run.outcome in NOTIFIED:
+            notify(run, run.outcome)
+
+    def remove(self) -> None:
+        """Remove the state of a run whose end is in the log."""
+        self.sync()
+        self.spool.discard(self.state)
+        with suppress(OSError):
+            self.spool.tidy(self.config.keep)
+
+
+def take_to_end(state: State, outcome: str, wait: bool) -> bool:
+    """Have a run's owner end it. Say whether the run has no owner and is now ours instead."""
+    state.ask(outcome)
+    deadline = time.monotonic() + 2 * CANCEL_GRACE + 2
+    while not state.take():
+        if not state.look():
+            return False
+        if state.owned and state.run.machine != this_machine():
+            raise Failure(
+                f"its daemon is on {state.run.machine}, and ends it before the next attempt"
+            )
+        late = time.monotonic() - deadline
+        if late > CANCEL_GRACE:
+            raise Failure("its owner does not let go of it")
+        send(owner_of(state), signal.SIGKILL if late > 0 else signal.SIGCONT)
+        if not wait or (outcome != "cancelled" and job_of(state.run)):
+            return False
+        sleep(0.02)
+    return True
+
+
+def end_run(state: State, outcome: str, wait: bool = True) -> None:
+    """End one of our own runs that another process owns, or that none does.
+
+    Only a cancel ends an attempt in progress. Other endings come about after it.
+    """
+    if daemon := state.perl and perl_daemon(state):
+        end_family(daemon.pid, born(daemon), CANCEL_GRACE, sleep)
+    try:
+        if not take_to_end(state, outcome, wait):
+            return
+        run = state.run
+        if job_of(run) and outcome != "cancelled":
+            return
+        if job_of(run):
+            end_family(run.job, run.job_born, CANCEL_GRACE, sleep)
+        if state.perl:
+            state.write(state.path)
+        keeper = Keeper(state, *reopen(state, Console(mute=True)))
+        keeper.output.load()
+        state.update(outcome=run.outcome or outcome)
+        if not keeper.log_ending(resumed=True):
+            raise Failure("cannot write the log")
+        keeper.tell_ending()
+        keeper.remove()
+    finally:
+        state.release()
+
+
+class Guard(Keeper):
+    """Carries a run through to its end, whichever way it was started."""
+
+    def __init__(self, state: State, config: Config, spool: Spool, first: bool) -> None:
+        super().__init__(state, config, spool)
+        self.first = first  # the next attempt gets the caller's descriptors and terminal
+        self.resumed = not first
+        self.signals = Signals()
+        self.input = Input(state, spool)
+        self.job: Job | None = None
+        self.tickets: list[Ticket] = []
+        self.lease: Lease | None = None  # on the run
+        self.holding: list[Lease] = []  # that one and the fleet's lock, for one attempt
+        self.due = time.monotonic()
+        self.eager = not first  # -x has asked for an attempt
+        self.waited = not first or bool(self.run.claim)
+        self.stopping = False
+
+    # Beginning
+
+    def own(self, **changes: Any) -> None:
+        """Record that this process is the owner."""
+        job = self.run.job if self.run.boot == this_boot() else 0
+        changes |= {"pid": os.getpid(), "born": birth(os.getpid()), "job": job}
+        self.state.update(machine=this_machine(), boot=this_boot(), **changes)
+
+    def secure(self) -> None:
+        """Save the run, unless it is saved. It goes on either way."""
+        try:
+            self.input.secure()
+            if not self.state.is_saved():
+                self.spool.save(self.state)
+        except Failure as error:
+            self.console.error(f"cannot save the run ({error}); it would not survive a reboot")
+
+    def begin(self, survey: tuple[bool, bool]) -> int:
+        """Guard a new run."""
+        run = self.run
+        run.ignored = tuple(map(str, sorted(self.signals.ignored)))
+        run.stdout = describe_output(1)
+        run.stderr = ("stdout",) if os.path.sameopenfile(1, 2) else describe_output(2)
+        self.input.capture(*survey)
+        self.own()
+        self.secure()
+        self.sync()
+        self.due += self.jitter()
+        return self.serve()
+
+    def resume(self, pause: float, named: bool) -> int:
+        """Guard a run whose owner is gone, or a claim that -R has saved."""
+        run = self.run
+        if self.state.perl:
+            self.state.write(self.state.path)
+        self.input.load()
+        self.output.load()
+        if named and run.hold():
+            self.state.update(held="", vouched=True)
+            self.input.complete()
+        if run.hold():
+            self.state.update(held=run.hold())
+            raise Failure(held_message(run))
+        run.daemon, run.due, self.due = False, time.time() + pause, self.due + pause
+        self.detach(0)
+        if not run.outcome and (ending := self.spool.ending(run)):
+            self.state.update(outcome=ending)  # the state could not be written when it ended
+        return self.serve()
+
+    def detach(self, status: int) -> None:
+        """Go on as a daemon. The caller gets status once -l shows that daemon."""
+        if self.run.daemon:
+            return
+        if self.first and not self.run.outcome:
+            self.leave_caller()
+        try:
+            source, sink = os.pipe()
+            child = os.fork()
+        except OSError as error:
+            self.console.warn(f"cannot detach, so retrying in the foreground: {explain(error)}")
+            return
+        if not child:
+            self.become_daemon(sink)
+            return
+        os.close(sink)
+        with closing(source):
+            pid = os.read(source, 32).decode()
+        os.waitpid(child, 0)
+        if not pid:
+            self.console.warn("the daemon did not start, so retrying in the foreground")
+            return
+        if (
+            self.run.failures
+            and status
+            and (self.console.verbose or os.isatty(2))
+            and not self.run.holder
+        ):
+            command, when = quote_all(self.run.args), local_time(self.run.due)
+            self.console.warn(
+                f"{command} failed ({self.run.result()}); pid {pid} tries again at {when}"
+            )
+        raise Leave(status)
+
+    def become_daemon(self, sink: int) -> None:
+        """Be the child of detach()."""
+        self.signals.pending.clear()
+        keep = [
+            sink,
+            self.state.fd,
+            self.input.copy,
+            self.input.source,
+            *self.output.files.values(),
+        ]
+        try:
+            daemonize(self.run.umask, keep)
+            self.signals.listen()
+        except Exception as error:  # python-daemon's own, or its import's
+            self.console.error(f"cannot detach: {explain(error)}")
+            os._exit(EXIT_FAILED)
+        self.waited = True
+        self.own(daemon=True)
+        with closing(sink), suppress(BrokenPipeError):
+            os.write(sink, b"%d" % os.getpid())
+
+    def leave_caller(self) -> None:
+        """Take from the caller's descriptors all that a retry needs."""
+        self.state.update(stamps=self.run.stamps or stamp_outputs(self.run))
+        self.input.drain()
+        while self.input.is_flowing():
+            self.wait(FOREVER)
+        self.input.leave_caller()
+        self.first = False
+        if self.input.lost:
+            self.hold(self.input.lost)
+
+    def hold(self, why: str) -> None:
+        """Leave the run listed, with no daemon, until -x names it."""
+        self.state.update(held=why)
+        self.sync()
+        self.console.error(held_message(self.run))
+        raise Leave(EXIT_RETRYING)
+
+    # Waiting
+
+    def pause(self, seconds: float) -> None:
+        """Sleep until something happens, and see to the input, the children and the leases."""
+        for lease in self.holding:
+            seconds = min(seconds, lease.renew_at - time.monotonic()) if lease.held else seconds
+        reading, writing = self.input.wanted()
+        ready = readable([self.signals.fd, *reading], seconds, writing)
+        if self.signals.fd in ready:
+            os.read(self.signals.fd, 4096)
+        self.input.move(ready)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self.job and ended[0] == self.job.pid:
+                    self.job.ended(ended[1])
+                    return  # nothing may come between its end and the record of it
+        for lease in self.holding:
+            lease.renew()
+
+    def time_left(self) -> float:
+        """Give the seconds until --expire. An attempt that can start at once is always made."""
+        elsewhere = self.lease and self.lease.text and self.lease.mark.state == "running"
+        if not self.run.expire or not self.waited or (elsewhere and not self.holding):
+            return FOREVER
+        return self.run.scheduled + self.run.expire - time.time()
+
+    def check(self) -> None:
+        """Raise if something has put an end to waiting."""
+        pending = self.signals.pending
+        if outcome := self.state.request():
+            raise Ended(outcome)
+        if signal.SIGINT in pending and not self.run.daemon:
+            raise Ended("cancelled")
+        if self.stopping or pending & {signal.SIGTERM, signal.SIGINT}:
+            raise Leave(-signal.SIGTERM)
+        if self.lease and self.lease.mark.state in FINISHED:
+            raise Ended("elsewhere" if self.lease.mark.state == "done" else "cancelled")
+        if self.time_left() <= 0:
+            raise Ended("expired")
+        if not all(lease.held for lease in self.holding):
+            raise Displaced
+
+    def wait(self, seconds: float) -> None:
+        """Wait between attempts, for seconds or until something happens."""
+        self.waited = True
+        self.check()
+        self.pause(min(seconds, self.time_left()))
+        self.check()
+
+    def until_due(self) -> float:
+        """Give the seconds until the next attempt. SIGHUP to a daemon makes that now."""
+        if self.signals.take(signal.SIGHUP) and self.run.daemon:
+            self.due, self.eager = time.monotonic(), True
+        return self.due - time.monotonic()
+
+    def jitter(self) -> float:
+        """Pick a random wait."""
+        return self.run.jitter * int.from_bytes(os.urandom(4), "big") / 2**32
+
+    def outlive_orphan(self) -> None:
+        """Wait for an attempt that its owner's death has left running, and see what it left."""
+        run = self.run
+        while process := job_of(run):
+            late = run.timeout and time.time() > run.began + run.timeout
+            if late or self.state.request() == "cancelled":
+                end_family(process.pid, run.job_born, GRACE if late else CANCEL_GRACE, self.pause)
+            if self.signals.pending & {signal.SIGTERM, signal.SIGINT}:
+                raise Leave(-signal.SIGTERM)
+            self.pause(0.1)
+            run.alive = time.time()
+        if not run.stamps and "replace" in (run.stdout[0], run.stderr[0]):
+            # The first attempt was cut short. What changed the file after that was not the job.
+            until = 0 if self.has_newer() else max(run.alive, run.started) + 2 * HEARTBEAT
+            self.state.update(stamps=stamp_outputs(run, until))
+
+    def reread_config(self) -> None:
+        """Pick up a mirror or a store that has been set, or corrected, since the run began."""
+        fresh = load_config(self.run.config, home_of(self.run), Console(mute=True))
+        vars(self.config).update(vars(fresh))
+
+    def await_lease(self) -> None:
+        """Stand by until this host has the fleet's run."""
+        run = self.run
+        while self.first and self.until_due() > 0:  # --jitter
+            self.wait(self.until_due())
+        while True:
+            lease = self.lease = self.lease or Lease(
+                self.config, run, run_key(self.config, self.spool.user, run)
+            )
+            known = run.vouched or time.time() - run.scheduled < RECORD_LIFE
+            due, trouble = self.until_due() <= 0, ""
+            try:
+                if lease.claim(due, self.eager, known):
+                    self.holding.append(lease)
+            except Failure as error:
+                trouble, self.lease = str(error), None
+                self.console.warn(f"{trouble}; the run is saved, and starts when that is put right")
+                self.reread_config()
+            self.eager = self.eager and (not due or bool(trouble))
+            self.note_fleet(lease.mark, trouble)
+            self.check()
+            if lease.held:
+                return
+            if not trouble and not lease.text and not known:
+                self.hold("it is over 7 days old, and whether another host ran it is unknown")
+            self.detach(EXIT_RETRYING)
+            soonest = max(self.until_due(), lease.ripe_at() - time.monotonic())
+            self.wait(min(lease.interval(), soonest) if soonest > 0 else lease.interval())
+
+    def note_fleet(self, mark: Mark, trouble: str) -> None:
+        """Keep what -l shows of a fleet run up to date."""
+        run = self.run
+        holder = (
+            mark.holder.rpartition(":")[0][:64]
+            if self.lease and mark.holder != self.lease.me
+            else ""
+        )
+        news = {
+            "attempts": max(run.attempts, mark.attempts),
+            "failures": max(run.failures, mark.failures),
+            "holder": holder,
+            "trouble": printable(trouble)[:150],
+        }
+        if any(getattr(run, name) != value for name, value in news.items()):
+            self.state.update(**news)
+
+    def queue(self, has_turn: Callable[[], bool], interval: float, may_skip: bool) -> None:
+        """Wait for a turn."""
+        while not has_turn():
+            if may_skip and self.run.skip_if_busy and not self.run.attempts:
+                raise Ended("skipped")
+            self.wait(interval)
+
+    def take_turns(self) -> None:
+        """Get the locks that an attempt needs, always in this order."""
+        run = self.run
+        if run.lock:
+            self.tickets.append(Ticket(self.spool, "lock", run.lock))
+            self.queue(self.tickets[-1].has_turn, 0.05, may_skip=True)
+        if run.latest:
+            self.tickets.append(Ticket(self.spool, "latest", run.cwd, *run.args))
+            self.queue(self.tickets[-1].has_turn, 0.05, may_skip=False)
+        if run.lock and run.once:
+            lock = Lease(
+                self.config, run, fleet_key(self.config, self.spool.user, ".lock", run.lock)
+            )
+            try:
+                self.queue(
+                    lambda: lock.claim(True, True, True), min(lock.interval(), 1), may_skip=True
+                )
+            except Failure:
+                raise Displaced from None
+            self.holding.append(lock)
+
+    def give_up_turns(self, pause: float = 0, failed: bool = False) -> None:
+        """Let go of every lock and lease."""
+        while self.holding:
+            lease = self.holding.pop()
+            lease.release(*((pause, failed) if lease is self.lease else (0, False)))
+        while self.tickets:
+            self.tickets.pop().release()
+
+    def twins(self) -> list[State]:
+        """List the other outstanding runs of this command in this folder."""
+        run, quiet = self.run, Spool(self.spool.folders, self.run.host, Console(mute=True))
+        same = (
+            s
+            for s in quiet.states()
+            if (s.run.host, s.run.cwd, s.run.args) == (run.host, run.cwd, run.args)
+        )
+        return [state for state in same if state.run.id != run.id and not state.perl]
+
+    def has_newer(self) -> bool:
+        """Tell whether a later run of this command in this folder has been, or will be, attempted."""
+        run = self.run
+        others: list[Run | Entry] = [
+            twin.run for twin in self.twins() if twin.run.attempts or not twin.run.skip_if_busy
+        ]
+        for entry in self.spool.entries(run.scheduled, f" {pack(run, ['cwd'])} "):
+            if entry.args == run.args and entry.event in ("succeeded", "failed", "elsewhere"):
+                others += [entry] if entry.id != run.id else []
+        return any(
+            (other.scheduled, other.started) > (run.scheduled, run.started) for other in others
+        )
+
+    def supersede(self, patiently: bool) -> None:
+        """Under --latest, give way to a newer run, or else end the older ones."""
+        if self.has_newer():
+            raise Ended("superseded")
+        for twin in self.twins():
+            if (twin.run.scheduled, twin.run.started) < (self.run.scheduled, self.run.started):
+                while patiently and twin.look() and job_of(twin.run):
+                    self.wait(0.1)
+                with suppress(Failure, OSError):
+                    end_run(twin, "superseded", wait=False)
+
+    def admit(self) -> None:
+        """Wait until an attempt may start."""
+        run = self.run
+        if run.latest and not run.skip_if_busy:
+            self.supersede(patiently=False)
+        if run.once:
+            self.await_lease()
+        while self.until_due() > 0:
+            self.wait(self.until_due())
+        if not self.first:
+            while self.input.is_flowing():
+                self.wait(FOREVER)
+            if self.input.source >= 0:
+                self.input.complete()
+            if self.input.lost:
+                self.hold(self.input.lost)
+            self.reread_config()
+            self.secure()
+        self.take_turns()
+        if run.latest:
+            self.supersede(patiently=True)
+        if self.waited and not run.once and (fate := self.sync(insist=not self.first)):
+            raise Ended(fate)
+        self.check()
+
+    # Attempting
+
+    def environment(self) -> dict[str, str]:
+        """Give the job's variables."""
+        env = self.run.environment()
+        if self.resumed:
+            env.setdefault("PATH", self.config.path if os.geteuid() else self.config.supath)
+        return env | {
+            "NOEXCUSES_SCHEDULED": self.run.moment,
+            "NOEXCUSES_ATTEMPT": str(self.run.attempts),
+        }
+
+    def spawn(self) -> Job:
+        """Make the job's process. A first attempt inherits; a retry is given the same from the state."""
+
+        def prepare() -> None:
+            for fd, stream in streams.items():
+                os.dup2(stream, fd)
+            if not self.first:
+                os.setsid()
+                restore_process(run)
+            elif run.once and not any(map(os.isatty, (0, 1, 2))):
+                os.setpgid(0, 0)  # for the watchdog; but a terminal would stop such a job
+            reset_signals(set(map(int, run.ignored)), self.signals.blocked if self.first else ())
+
+        run, streams = self.run, self.output.open(self.first)
+        try:
+            stdin = self.input.for_first_attempt() if self.first else self.input.for_retry()
+            streams |= {0: stdin} if stdin >= 0 else {}
+            return Job(run.args, self.environment(), prepare)
+        finally:
+            for stream in streams.values():
+                os.close(stream)
+
+    def attempt(self) -> tuple[int, str]:
+        """Run the job once. Give its wait status and, if that doesn't tell, why it has failed."""
+        self.eager = False
+        self.run.attempts += 1
+        job = self.job = self.spawn()
+        self.state.update(job=job.pid, job_born=job.born, began=time.time(), holder="")
+        for ticket in self.tickets:
+            with suppress(OSError):
+                ticket.write(f"{job.pid} {job.born:.3f} {self.run.boot}")
+        watchdog = Watchdog(job, self.last_moment()) if self.holding else None
+        job.start()
+        why = self.supervise(job, watchdog)
+        if why:
+            spare = watchdog.pid if watchdog else 0
+            grace = CANCEL_GRACE if why == "cancelled" else GRACE
+            grace = min(grace, self.config.lease // 6) if why == "lease lost" else grace
+            end_family(
+                job.pid, job.born, grace, lambda seconds: self.tend(seconds, watchdog), spare
+            )
+        while job.status is None:
+            self.pause(FOREVER)
+        self.job = None
+        if watchdog:
+            watchdog.dismiss()
+        if job.problem:
+            self.console.error(job.problem)
+        return job.status, why or job.problem
+
+    def last_moment(self) -> float:
+        """Give the moment at which a fleet job must be dead, a little before another host may start."""
+        return min(lease.renewed for lease in self.holding) + self.config.lease * 0.9
+
+    def tend(self, seconds: float, watchdog: Watchdog | None) -> None:
+        """Pause while a job runs."""
+        before = self.last_moment() if watchdog else 0
+        self.pause(seconds)
+        if watchdog and self.last_moment() > before:
+            watchdog.extend(self.last_moment())
+
+    def supervise(self, job: Job, watchdog: Watchdog | None) -> str:
+        """Wait until the job ends, or give the reason why it must be ended."""
+        run, pending = self.run, self.signals.pending
+        deadline = time.monotonic() + (run.timeout or FOREVER)
+        beating = self.first and "replace" in (run.stdout[0], run.stderr[0])
+        interrupted = FOREVER
+        while job.status is None:
+            if signal.SIGINT in pending and run.daemon:
+                pending.discard(signal.SIGINT)
+                pending.add(signal.SIGTERM)
+            elif signal.SIGINT in pending:  # the terminal has told the job, too: let it finish
+                interrupted = min(interrupted, time.monotonic() + 2)
+            for number in PASSED_ON - ({signal.SIGHUP} if run.daemon else set()):
+                if self.signals.take(number) and (
+                    number not in self.signals.ignored or number == signal.SIGTERM
+                ):
+                    self.stopping = self.stopping or number == signal.SIGTERM
+                    job.signal(number)
+            if self.state.request() == "cancelled" or time.monotonic() >= interrupted:
+                return "cancelled"
+            if not all(lease.held for lease in self.holding):
+                return (
+                    "cancelled"
+                    if self.lease and self.lease.mark.state == "cancelled"
+                    else "lease lost"
+                )
+            if time.monotonic() >= deadline:
+                return f"timed out after {format_period(run.timeout)}"
+            if beating and time.time() > max(run.alive, run.began) + HEARTBEAT:
+                self.state.update(alive=time.time())
+            self.tend(
+                min(
+                    min(deadline, interrupted) - time.monotonic(), HEARTBEAT if beating else FOREVER
+                ),
+                watchdog,
+            )
+        return "cancelled" if job.status and signal.SIGINT in pending and not run.daemon else ""
+
+    def settle(self, status: int, why: str, took: float) -> None:
+        """Record how an attempt went. After a failure, see to the next one."""
+        run = self.run
+        if not why and (
+            status == 0 or (not status & 255 and str(status >> 8) in run.ok.split(","))
+        ):
+            try:
+                self.output.sync()
+                self.state.update(outcome="succeeded", status=status, note="", job=0)
+                return
+            except OSError as error:
+                why = f"its output could not be saved: {explain(error)}"
+        run.status, run.job = status, 0
+        if why == "cancelled":
+            raise Ended(why)
+        delay = run.delay
+        if run.backoff:
+            delay = min(max(delay, 1) << min(run.failures, 32), max(run.backoff, delay))
+        pause = max(delay - took, run.mindelay)
+        wait = pause + self.jitter()
+        self.due = time.monotonic() + wait
+        stamps = stamp_outputs(run) if self.first else run.stamps
+        self.state.update(
+            failures=run.failures + 1, note=why, due=time.time() + wait, stamps=stamps
+        )
+        self.spool.log(self.entry("failed", reason=run.note))
+        self.give_up_turns(0 if self.stopping else pause, failed=True)
+        if self.first:
+            self.output.replay()
+        notify(run, "failed")
+        fate = self.sync()
+        if fate or self.stopping:
+            raise Ended(fate) if fate else Leave(-signal.SIGTERM)
+        self.detach(EXIT_RETRYING)
+        if run.input_size > SMALL_INPUT:
+            self.sync(largest=run.input_size)
+
+    def serve(self) -> int:
+        """The retry loop. Give the exit status."""
+        try:
+            if self.resumed and not self.run.outcome:
+                self.outlive_orphan()
+            while not self.run.outcome:
+                try:
+                    self.try_once()
+                except Ended as ended:
+                    self.state.update(outcome=ended.outcome)
+                except Displaced:
+                    self.give_up_turns()
+                    self.pause(0.1)
+            return self.finish()
+        finally:
+            self.give_up_turns()
+
+    def try_once(self) -> None:
+        """Go round the loop once. Being short of memory, files or space is a failure like any other."""
+        began = 0.0
+        try:
+            self.admit()
+            began = time.monotonic()
+            status, why = self.attempt()
+        except (Failure, OSError) as error:
+            if self.job and self.job.status is None:
+                end_family(self.job.pid, self.job.born, GRACE, sleep)
+            self.job, status, why = None, NOT_STARTED, f"cannot start: {explain(error)}"
+            self.console.error(why)
+        self.settle(status, why, time.monotonic() - began if began else 0)
+
+    # Ending
+
+    def report(self) -> bool:
+        """Tell the fleet how the run has ended. Say whether there is no need to try that again."""
+        run = self.run
+        interrupted = signal.SIGINT in self.signals.pending
+        if run.once and (
+            interrupted or run.outcome in ("succeeded", "expired", "skipped", "superseded")
+        ):
+            lease = self.lease or Lease(
+                self.config, run, run_key(self.config, self.spool.user, run)
+            )
+            success = run.outcome == "succeeded"
+            try:
+                lease.finish("done" if success else "cancelled", displace=success)
+            except Failure as error:
+                self.console.warn(
+                    f"{error}; the run has {run.outcome}, which will be reported later"
+                    if success
+                    else str(error)
+                )
+                self.reread_config()
+                return not success
+            finally:
+                # Unreported, the record must stay `running`: `waiting` would invite another host.
+                self.holding = [held for held in self.holding if held is not lease]
+        return True
+
+    def finish(self) -> int:
+        """Close the books. Stay as long as leaving could make the run happen again."""
+        run = self.run
+        reported, logged = self.report(), self.log_ending(self.resumed)
+        self.give_up_turns()
+        self.tell_ending()
+        over_before = (
+            self.lease
+            and self.lease.mark.state in FINISHED
+            and not run.attempts
+            and not self.waited
+        )
+        status = (
+            0 if over_before and run.outcome == "cancelled" else EXIT_STATUSES.get(run.outcome, 0)
+        )
+        while not reported or not (logged or self.state.fd < 0 or self.state.update()):
+            self.detach(status)
+            self.pause(min(self.config.lease / 6, 10))
+            if self.signals.pending & {signal.SIGTERM, signal.SIGINT}:
+                return -signal.SIGTERM
+            reported = reported or bool(self.state.request()) or self.report()
+            logged = logged or self.log_ending(resumed=True)
+        if logged:
+            self.remove()
+        return -signal.SIGINT if signal.SIGINT in self.signals.pending else status
+
+
+def held_message(run: Run) -> str:
+    """Say why a run waits, and how to start it."""
+    return f"{quote_all(run.args)} is not retried, as {run.hold()}; to start it anyway: noexcuses -x {run.id}"
+
+
+def call_site(
+    call: Call, owner: pwd.struct_passwd, host: str
+) -> tuple[pwd.struct_passwd, Config, str]:
+    """Give the user, the settings and the host name with which a line's wrapper will run."""
+    user = user_named(call.user) if call.user else owner
+    if user.pw_uid != owner.pw_uid and owner.pw_uid:
+        raise Failure(
+            f"it runs noexcuses as {user.pw_name}, whose log {owner.pw_name} can't vouch for"
+        )
+    with acting_as(user):
+        config = load_config(
+            config_path(call), user.pw_dir if call.user else call.env["HOME"], Console(mute=True)
+        )
+    given = call.options.given
+    with suppress(UsageError):  # an expansion, perhaps
+        call.options.apply(config, Console(mute=True))
+    return user, config, parse_host(given["-H"]) if "-H" in given else host
+
+
+class Recovery(Guard):
+    """Carries out a claim of -R: launches a crontab line once for each missed minute, in order.
+
+    The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
+    wrapper leaves its minute missed.
+    """
+
+    def environment(self) -> dict[str, str]:
+        run = self.run
+        claim = f"{run.tag()} {run.scheduled} {run.line} {int(run.vouched)} {run.host}"
+        return run.environment() | {"NOEXCUSES_SCHEDULED": run.moment, CLAIM_VARIABLE: claim}
+
+    def admit(self) -> None:
+        run = self.run
+        if run.began and self.is_reached(run.job):  # an earlier owner's launch
+            self.advance(reached=True)
+        if run.cursor >= len(run.minutes):
+            raise Ended("closed")
+        while any(
+            state.run.id in run.after and state.owned and not state.run.failures
+            for state in (
+                Spool(self.spool.folders, run.host, Console(mute=True)).states()
+                if run.after
+                else ()
+            )
+        ):
+            self.wait(0.2)
+        super().admit()
+
+    def settle(self, status: int, why: str, took: float) -> None:
+        job, self.run.status = self.run.job, status
+        self.check()
+        self.advance(self.is_reached(job), why)
+
+    def has_trace(self) -> bool:
+        """Tell whether the present launch has made a run."""
+        run, me = self.run, find_user(os.geteuid())
+        for call in find_calls(run.args[-1], Call(env=run.environment(), folder=run.cwd)):
+            user, config, host = call_site(call, me, run.host)
+            with acting_as(user):
+                spool = open_spool(config, host, Console(mute=True), *self.spool.folders)
+                saved = [entry_for(s.run, "", "") for s in spool.states() if not s.run.minutes]
+                for found in itertools.chain(saved, spool.entries(run.began)):
+                    # `env -i` and sudo keep the claim from the wrapper.
+                    blind = not (found.claim or found.fired) and found.started >= run.began
+                    if found.id != run.id and (
+                        found.claim == run.tag() or (blind and fits(call.pattern, found.args))
+                    ):
+                        return True
+        return False
+
+    def is_reached(self, job: int) -> bool:
+        """Tell whether a launch reaches the wrapper, waiting for what it left in the background."""
+        deadline = time.monotonic() + HOUR
+        while True:
+            lingering = job and time.monotonic() < deadline and family(job, self.run.job_born)
+            if (traced := self.has_trace()) or not lingering:
+                return traced
+            self.wait(0.2)
+
+    def advance(self, reached: bool, why: str = "") -> None:
+        """Log a launch, and turn to the next minute."""
+        run, kept = self.run, self.output.kept()
+        self.spool.log(self.entry("recovered" if reached else "unreached", output=kept, reason=why))
+        if kept:
+            mail(run, self.spool.user, run.args[-1], self.output.text())
+        while self.output.files:
+            os.close(self.output.files.popitem()[1])
+        minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
+        self.state.update(
+            cursor=run.cursor + 1, scheduled=minute, moment=iso_time(minute), began=0.0, job=0
+        )
+
+
+# ==================================================================================================
+# 9. Admin commands
+# ==================================================================================================
+
+RESUME_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
+DEBIAN_CRONPATH = "/var/spool/cron/crontabs"
+CRONPATHS = (
+    DEBIAN_CRONPATH,
+    "/var/spool/cron/tabs",
+    "/var/cron/tabs",
+    "/usr/lib/cron/tabs",
+    "/var/spool/cron",
+)
+CRON_SLACK = 10  # seconds that cron has to start a run
+NO_RUN = ("unreached", "takeover", "closed")  # events that account for no run
+
+
+class Admin:
+    """Who runs an admin action, and how."""
+
+    def __init__(
+        self, options: Options, system: Config, config: Config, host: str, console: Console
+    ) -> None:
+        self.system, self.config, self.host, self.console = system, config, host, console
+        self.value = options.given.get(options.action, "") or "".join(options.args)
+        self.json, self.debug = "--json" in options.given, "-D" in options.given
+        self.me = find_user(os.geteuid())
+        self.spool = open_spool(config, host, console)
+
+    def cronpath(self) -> str:
+        """Give the folder of users' crontabs."""
+        return self.config.cronpath or next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
+
+    def accounts(self, also: Iterable[int] = ()) -> list[tuple[pwd.struct_passwd, Config]]:
+        """List the users whose jobs we serve, with their settings: for root, all who may have any."""
+        found = [(self.me, self.config)]
+        if self.me.pw_uid:
+            return found
+        owners = {*also, *owners_in(self.spool)}
+        users = {user.pw_uid: user for user in reversed(pwd.getpwall())}
+        with suppress(OSError):  # a directory service may not list its users
+            for name in os.listdir(self.cronpath()):
+                with suppress(Failure):
+                    users.setdefault(user_named(name).pw_uid, user_named(name))
+        for uid in sorted({*owners, *users} - {0}):
+            user = users.get(uid) or find_user(uid)
+            if uid in owners or may_exist(f"{user.pw_dir}/.noexcusesrc"):
+                with self.console.carrying_on(user.pw_name), acting_as(user):
+                    found.append(
+                        (user, personal_config(self.system, user.pw_dir, Console(mute=True)))
+                    )
+        return found
+
+    def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
+        """Gather something from each user's spool, as that user."""
+        found: list[T] = []
+        for user, config in self.accounts():
+            with self.console.carrying_on(user.pw_name), acting_as(user):
+                found += work(open_spool(config, self.host, self.console, self.config.spool))
+        return found
+
+    def jobs(self) -> list[State]:
+        """List all runs, by user and command."""
+        states = self.collect(Spool.states)
+        return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
+
+    def is_ours(self, state: State) -> bool:
+        """Tell whether a run is this host's, or one that was started here under -H."""
+        return self.host in (state.run.host, state.run.machine)
+
+    def pick(self) -> list[State]:
+        """Give the runs that -k or -x means."""
+        target, jobs = self.value, self.jobs()
+        if target.lower() == "all":
+            picked = [state for state in jobs if self.is_ours(state) and state.is_outstanding()]
+            if not picked:
+                self.console.warn("no outstanding jobs")
+            return picked
+        named = [state for state in jobs if is_named(target, state.run.id, state.run.pid)]
+        picked = list(filter(self.is_ours, named))
+        if len(picked) > 1:
+            ids = ", ".join(state.run.id for state in picked)
+            raise Failure(f"several jobs have pid {target}; give one of their ids instead: {ids}")
+        if not picked:
+            hint = f" on this host; add -H {named[0].run.host}" if named else ""
+            raise Failure(f"no job has the pid or id {quote(target)}{hint}")
+        return picked
+
+    def as_owner(self, uid: int, work: Callable[[], T], patience: float) -> T:
+        """Do work wholly as a user, in a helper that can't hold us up for long."""
+        with acting_as(find_user(uid)):
+            return isolated(work, patience)
+
+    def show_rows(
+        self, rows: list[dict[str, Any]], columns: dict[str, Callable[[Any], str]]
+    ) -> None:
+        """Print facts as JSON, or some of them as a table."""
+        if self.json:
+            import json
+
+            self.console.write(json.dumps(rows, indent=1).encode() + b"\n")
+            return
+        table = [[name.upper().replace("_", " ") for name in columns]]
+        table += [
+            [
+                printable("-" if row[name] in (None, "") else show(row[name]))
+                for name, show in columns.items()
+            ]
+            for row in rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        if rows:
+            self.console.show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+
+
+def may_exist(path: str) -> bool:
+    """Tell whether a file exists, or is hidden from us, as a home on NFS is from root."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def owners_in(spool: Spool) -> list[int]:
+    """List the users who have files in a spool."""
+    owners = set()
+    for folder, name in spool.paths():
+        with suppress(FileNotFoundError):
+            owners.add(os.lstat(f"{folder}/{name}").st_uid)
+    return list(owners)
+
+
+def name_of(state: State) -> str:
+    """Name the user who owns a run's file."""
+    return find_user(state.uid).pw_name
+
+
+def is_named(target: str, run_id: str, pid: int) -> bool:
+    """Tell whether an argument is this id or pid."""
+    return target == run_id or (pid > 0 and target.lstrip("0") == str(pid))
+
+
+def show_time(iso: str) -> str:
+    """Shorten a time of the JSON for a table."""
+    return iso[:19].replace("T", " ")
+
+
+# -l and -p
+
+
+def run_state(state: State) -> str:
+    """Say whether a run is running, waiting or stopped."""
+    if not (perl_daemon(state) if state.perl else state.owned):
+        return "stopped"
+    return "running" if state.run.job else "waiting"
+
+
+def job_facts(state: State) -> dict[str, Any]:
+    """Describe a run for -l -v and -l --json."""
+    run, now = state.run, run_state(state)
+    result = (
+        f"held: {run.hold()}" if run.hold() and now == "stopped" else run.outcome or run.result()
+    )
+    return {
+        "id": run.id,
+        "pid": run.pid,
+        "user": name_of(state),
+        "host": run.host,
+        "state": now,
+        "outstanding": state.is_outstanding(),
+        "scheduled": iso_time(run.scheduled),
+        "age": max(0, int(time.time() - run.started)),
+        "attempts": run.attempts,
+        "last_result": result or None,
+        "next_attempt": iso_time(run.due)
+        if now == "waiting" and run.due and not run.holder
+        else None,
+        "holder": run.holder or None,
+        "config": run.config,
+        "delay": run.delay,
+        "options": show_controls(run),
+        "command": list(run.args),
+    }
+
+
+def invocation(admin: Admin, run: Run) -> list[str]:
+    """Give the options and the command with which a run could be asked for."""
+    words = ["-C", run.config] if run.config != admin.config.config else []
+    words += ["-d", format_period(run.delay)] if run.delay != admin.config.delay else []
+    return [
+        *words,
+        *show_controls(run),
+        *(["--"] if run.args[0].startswith("-") else []),
+        *run.args,
+    ]
+
+
+def list_jobs(admin: Admin) -> None:
+    """-l"""
+    jobs = [state for state in admin.jobs() if admin.console.verbose or state.is_outstanding()]
+    if not (admin.json or admin.console.verbose):
+        for state in jobs:
+            run = state.run
+            foreign = state.uid != admin.me.pw_uid or run.host != admin.host
+            prefix = f"{name_of(state)}@{run.host} " if foreign else ""
+            admin.console.show(
+                f"{prefix}pid {run.pid}: noexcuses {quote_all(invocation(admin, run))}"
+            )
+        return
+    rows = list(map(job_facts, jobs))
+    for row in () if admin.json else rows:
+        row["user"] += f"@{row['host']}" if row["host"] != admin.host else ""
+        row["state"] += f" (on {row['holder']})" if row["holder"] else ""
+        row["command"] = row["options"] + row["command"]
+    columns: dict[str, Callable[[Any], str]] = dict.fromkeys(("id", "pid", "user", "state"), str)
+    columns |= {"age": format_period, "attempts": str, "last_result": str}
+    admin.show_rows(rows, columns | {"next_attempt": show_time, "command": quote_all})
+
+
+def show_processes(admin: Admin) -> None:
+    """-p"""
+    import subprocess
+
+    jobs = [state for state in admin.jobs() if state.is_outstanding()]
+    pids = [str(process.pid) for process in map(owner_of, jobs) if process]
+    if jobs:
+        # ps needs a pid to print its header, so without a daemon it gets ours.
+        command = f"{admin.config.psfp} {','.join(pids) or os.getpid()}"
+        env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
+        done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
+        lines = os.fsdecode(done.stdout).split("\n")[:-1]
+        admin.console.show(
+            *(
+                lines
+                if pids
+                else [line for line in lines[:1] if str(os.getpid()) not in line.split()]
+            )
+        )
+        if done.returncode and not lines:
+            raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
+
+
+# -k and -x
+
+
+def cancel_job(state: State, everywhere: bool) -> None:
+    """Cancel one of our own runs."""
+    run = state.run
+    if run.once and everywhere and not run.outcome:
+        config, spool = reopen(state, Console(mute=True))
+        try:
+            Lease(config, run, run_key(config, spool.user, run)).finish("cancelled")
+        except Failure as error:
+            raise Failure(
+                f"{error}; not cancelled (`-k all` cancels this host's copies only)"
+            ) from None
+    end_run(state, "cancelled")
+
+
+def cancel(admin: Admin) -> None:
+    """-k"""
+    from functools import partial
+
+    for state in admin.pick():
+        admin.console.announce(f"Cancelling: {state.run.pid}")
+        with admin.console.carrying_on(f"pid {state.run.pid}"):
+            admin.as_owner(
+                state.uid, partial(cancel_job, state, admin.value.lower() != "all"), MINUTE
+            )
+
+
+class Starter:
+    """Starts or wakes daemons for -x and -R, `stagger` apart, without waiting for that."""
+
+    def __init__(self, admin: Admin) -> None:
+        self.admin = admin
+        self.pause = 0
+        self.children: list[int] = []
+        self.sleepers: list[tuple[int, State]] = []
+
+    def next_pause(self) -> int:
+        """Give the next job's place in time."""
+        self.pause += self.admin.config.stagger
+        return self.pause - self.admin.config.stagger
+
+    def launch(self, state: State, named: bool) -> None:
+        """Hand a run that we have taken to a new process.
+
+        That is a fresh program, so that it knows nothing of us, and ps shows the job's command.
+        """
+
+        def start() -> None:
+            cut_loose(2, state.fd)
+            os.set_inheritable(state.fd, True)
+            with self.admin.console.carrying_on(state.path):
+                os.execve(sys.executable, [sys.executable, script, "--", *state.run.args], env)
+            raise Failure
+
+        script = os.path.abspath(sys.argv[0])
+        env = {
+            name: os.environ[name]
+            for name in ("PYTHONPATH", "PYTHONUSERBASE")
+            if name in os.environ
+        }
+        env |= (
+            {"HOME": os.environ["HOME"]} if "HOME" in os.environ else {}
+        )  # for `pip install --user`
+        env[RESUME_VARIABLE] = f"{state.fd} {self.next_pause()} {int(named)} {state.path}"
+        try:
+            self.children.append(fork(start))
+        finally:
+            state.release()
+
+    def start(self, state: State, named: bool = False, wake: bool = False) -> bool:
+        """Get a run going if it has no owner, or wake its daemon. Say whether anything was done."""
+        user, was_owned = find_user(state.uid), state.owned
+        deadline = time.monotonic() + 2
+        while True:
+            with acting_as(user):
+                alive = state.perl and perl_daemon(state)
+                taken = not alive and state.take()
+                if not taken and not state.look():
+                    return False
+            run = state.run
+            if taken and run.hold() and not named:
+                state.release()
+                self.admin.console.warn(held_message(run))
+                return False
+            if taken:
+                self.launch(state, named)
+                return True
+            if not (wake and (was_owned or alive)):
+                return False  # another -x or -R has just taken it
+            if run.machine != this_machine():
+                raise Failure(f"its daemon is alive on {run.machine}")
+            owner = owner_of(state)
+            if owner and run.daemon:
+                self.sleepers.append((self.next_pause(), state))
+                return True
+            # Otherwise a failed first attempt is handing over to its daemon, or the owner is dying.
+            if (owner and not state.is_outstanding()) or time.monotonic() > deadline:
+                self.admin.console.warn(f"pid {run.pid} is still busy with its first attempt")
+                return False
+            sleep(0.02)
+
+    def wake(self, state: State) -> None:
+        """Tell a daemon to try now."""
+        with suppress(Failure):
+            self.admin.as_owner(state.uid, lambda: send(owner_of(state), signal.SIGHUP), 5)
+
+    def finish(self) -> None:
+        """Wake the sleepers, and wait a little for the new daemons to be up."""
+
+        def wake_later() -> None:
+            cut_loose()
+            begun = time.monotonic()
+            for pause, state in later:
+                sleep(begun + pause - time.monotonic())
+                self.wake(state)
+
+        later = [(pause, state) for pause, state in self.sleepers if pause]
+        for pause, state in self.sleepers:
+            if not pause:
+                self.wake(state)
+        if later:
+            fork(wake_later)
+        deadline = time.monotonic() + 10
+        for child in self.children:
+            while not (ended := os.waitpid(child, os.WNOHANG))[0] and time.monotonic() < deadline:
+                sleep(0.005)
+            self.admin.console.failed |= bool(ended[1])
+
+
+def resume(instruction: str, console: Console) -> int:
+    """Be the process that Starter.launch() has started."""
+    fd, pause, named, path = instruction.split(" ", 3)
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
+    user = find_user(os.fstat(int(fd)).st_uid)
+    if not user.pw_shell and user.pw_name == str(user.pw_uid) and user.pw_uid != os.geteuid():
+        raise Failure(f"{path}: its owner has no account")
+    become(user)
+    state = State(Run(), path)
+    state.fd = int(fd)
+    state.read(state.fd)
+    os.set_inheritable(state.fd, False)
+    kind = Recovery if state.run.minutes else Guard
+    return kind(state, *reopen(state, console), first=False).resume(int(pause), named == "1")
+
+
+def execute_jobs(admin: Admin) -> None:
+    """-x"""
+    finish_adoptions(admin)
+    starter = Starter(admin)
+    for state in admin.pick():
+        with admin.console.carrying_on(f"pid {state.run.pid}"):
+            if starter.start(state, named=admin.value.lower() != "all", wake=True):
+                admin.console.announce(f"Executing: {quote_all(state.run.args)}")
+    starter.finish()
+
+
+# -A and -f
+
+
+def in_mirrors(
+    admin: Admin, work: Callable[[Mirror], T], patience: float, also: Iterable[int] = ()
+) -> Iterator[tuple[pwd.struct_passwd, T | Failure]]:
+    """Do work in each user's mirror, as that user. A mirror that hangs is tried only once."""
+
+    def ask(spool: Spool, config: Config) -> T:
+        if config.mirror not in answers:
+            answers[config.mirror] = False
+            answers[config.mirror] = isolated(lambda: os.path.isdir(config.mirror), MIRROR_TIME)
+        if not answers[config.mirror]:
+            raise Failure("not a folder that can be reached; is it mounted?")
+        return isolated(lambda: work(Mirror(spool, config)), patience)
+
+    answers: dict[str, bool] = {}
+    for user, config in admin.accounts(also):
+        if config.mirror:
+            result: T | Failure
+            try:
+                with acting_as(user):
+                    result = ask(open_spool(config, admin.host, admin.console), config)
+            except (Failure, OSError) as error:
+                result = Failure(f"the mirror {config.mirror}: {explain(error)}")
+            yield user, result
+
+
+def in_mounted_mirrors(
+    admin: Admin, host: str, work: Callable[[Mirror], list[T]]
+) -> Iterator[tuple[pwd.struct_passwd, T]]:
+    """Do work in the mirrors that hold a log of host, and fail if there is none."""
+    also: list[int] = []
+    if admin.config.mirror and not admin.me.pw_uid:
+        with suppress(Failure):
+            also = isolated(lambda: owners_in(Mirror(admin.spool, admin.config).far), MIRROR_TIME)
+    reason = "no mirror is set; see the `mirror` setting"
+    for user, result in in_mirrors(
+        admin, lambda m: work(m) if m.is_mounted(host) else m.folder, 10 * MINUTE, also
+    ):
+        if isinstance(result, str):
+            reason = reason and f"the mirror {result} holds no log of {host}; is it mounted?"
+            continue
+        reason = ""
+        if isinstance(result, Failure):
+            admin.console.error(str(result))
+        else:
+            yield from ((user, item) for item in result)
+    if reason:
+        raise Failure(reason)
+
+
+def adopt(admin: Admin) -> None:
+    """-A"""
+
+    def take_over(mirror: Mirror) -> list[tuple[str, ...]]:
+        mirror.seize(old)
+        return mirror.bring_home()
+
+    old = parse_host(admin.value)
+    if old == admin.host:
+        raise UsageError(f"-A needs another host's name, and this host is {old}")
+    for _, args in in_mounted_mirrors(admin, old, take_over):
+        admin.console.announce(f"Adopting: {quote_all(args)}")
+
+
+def finish_adoptions(admin: Admin) -> None:
+    """Finish what an -A that was killed has left half done."""
+    also: list[int] = []
+    if admin.config.mirror and not admin.me.pw_uid:
+        try:
+            also = isolated(lambda: owners_in(Mirror(admin.spool, admin.config).far), 1)
+        except Failure:
+            return  # the jobs must not wait for it; their daemons look again
+    for _ in in_mirrors(admin, Mirror.bring_home, MIRROR_TIME, also):
+        pass
+
+
+def forget(admin: Admin) -> None:
+    """-f"""
+    from functools import partial
+
+    moved = {
+        (user.pw_uid, run_id)
+        for user, run_id in in_mounted_mirrors(admin, admin.host, Mirror.moved_away)
+    }
+    for state in admin.jobs():
+        run = state.run
+        if (state.uid, run.id) not in moved or run.host != admin.host:
+            continue
+        if job_of(run):
+            admin.console.warn(f"pid {run.pid} is kept, as its attempt is running here")
+            continue
+        admin.console.announce(f"Forgetting: {quote_all(run.args)}")
+        with admin.console.carrying_on(f"pid {run.pid}"):
+            admin.as_owner(state.uid, partial(end_run, state, "forgotten"), MINUTE)
+
+
+# Reading crontabs
+
+
+class Crontabs:
+    """Reads the crontabs that cron would run, as far as they are ours to serve."""
+
+    def __init__(self, admin: Admin) -> None:
+        self.admin, self.config = admin, admin.config
+        system = next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
+        self.debian = (
+            admin.cronpath() if admin.cronpath() in CRONPATHS else system
+        ) == DEBIAN_CRONPATH
+        self.pam = self.pam_environment()
+        self.lines: list[Line] = []
+        self.problems: list[str] = []
+
+    @staticmethod
+    def pam_environment() -> dict[str, str]:
+        """Give the variables that cron gets from PAM, such as LANG."""
+        env: dict[str, str] = {}
+        with suppress(Failure, OSError):
+            for rule in os.fsdecode(read_text_file("/etc/pam.d/cron")[0]).splitlines():
+                if "pam_env.so" in rule.partition("#")[0]:
+                    path = "".join(rule.partition("envfile=")[2].split()[:1]) or "/etc/environment"
+                    rows = os.fsdecode(read_text_file(path)[0]) if os.path.exists(path) else ""
+                    settings = (
+                        strip_comment(row).strip().removeprefix("export ")
+                        for row in rows.splitlines()
+                    )
+                    env |= dict(filter(None, map(parse_variable, settings)))
+        return env
+
+    def defaults(self, name: str) -> dict[str, str]:
+        """Give the variables with which cron starts a user's jobs."""
+        user = self.admin.me if name == self.admin.me.pw_name else user_named(name)
+        path = self.config.path if user.pw_uid else self.config.supath
+        return self.pam | {"HOME": user.pw_dir, "LOGNAME": name, "SHELL": "/bin/sh", "PATH": path}
+
+    def parse(self, path: str, user: str, data: bytes, changed: float) -> None:
+        """Take one file's lines."""
+        crontab, me = Crontab(path, user, changed, self.debian), self.admin.me
+        crontab.parse(data, self.defaults)
+        self.problems += crontab.problems
+        self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
+
+    def read_file(self, path: str, user: pwd.struct_passwd | None) -> None:
+        """Read a user's crontab or one of the system's, unless cron would refuse it."""
+        try:
+            status = os.stat(path)
+            owners = (0, user.pw_uid if user else self.admin.me.pw_uid)
+            if status.st_uid not in owners or status.st_mode & 0o022:
+                self.problems.append(
+                    f"{path}: cron skips it, for its owner or its mode; use chown or chmod go-w"
+                )
+            elif not stat.S_ISDIR(status.st_mode):
+                if (
+                    user
+                    and not self.admin.me.pw_uid
+                    and (os.path.islink(path) or status.st_nlink > 1)
+                ):
+                    raise Failure(f"{path}: refused, as it is a link")
+                self.parse(
+                    path, user.pw_name if user else "", read_text_file(path)[0], status.st_mtime
+                )
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+
+    def read_own(self) -> None:
+        """Read our own crontab. Where its folder is closed to us, crontab(1) can."""
+        import subprocess
+
+        folder = self.admin.cronpath()
+        try:
+            self.read_file(f"{folder}/{self.admin.me.pw_name}", self.admin.me)
+            return
+        except PermissionError:
+            if folder not in CRONPATHS:  # crontab(1) would show some other file
+                raise
+        env = {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin", "CRONTAB_NOHEADER": "N"}
+        done = subprocess.run(
+            ["crontab", "-l"], env=env, capture_output=True, stdin=subprocess.DEVNULL, check=False
+        )
+        if done.returncode and b"no crontab" not in done.stderr:
+            raise Failure(
+                f"cannot read the crontab: crontab -l says: {os.fsdecode(done.stderr).strip()}"
+            )
+        data, changed = done.stdout, os.stat(folder).st_mtime
+        if data.startswith(b"# DO NOT EDIT THIS FILE") and data.count(b"\n") > 2:
+            _, installed, _, data = data.split(b"\n", 3)
+            with suppress(ValueError):
+                changed = time.mktime(time.strptime(os.fsdecode(installed[-25:-1])))
+        self.parse("crontab -l", self.admin.me.pw_name, data, changed)
+
+    def is_system_name(self, name: str) -> bool:
+        """Tell whether cron reads a file of this name in cron.d."""
+        if not self.debian:
+            return not name.startswith((".", "#")) and not name.endswith(
+                ("~", ".rpmsave", ".rpmorig", ".rpmnew")
+            )
+        return name.isascii() and name.replace("_", "a").replace("-", "a").isalnum()
+
+    def read_all(self) -> None:
+        """Read the users' crontabs and the system's."""
+        console, folder = self.admin.console, self.admin.cronpath()
+        files: list[tuple[str, pwd.struct_passwd | None]] = []
+        with console.carrying_on("cannot read a crontab"):
+            if self.config.cronpath and not os.path.isdir(folder):
+                raise Failure(f"the cronpath {folder} is not a folder")
+            if self.admin.me.pw_uid:
+                self.read_own()
+            for name in (
+                sorted(os.listdir(folder))
+                if not self.admin.me.pw_uid and os.path.isdir(folder)
+                else ()
+            ):
+                with suppress(Failure):
+                    files.append((f"{folder}/{name}", user_named(name)))
+        for path in self.config.syscron:
+            with console.carrying_on("cannot read a crontab"):
+                names = (
+                    filter(self.is_system_name, sorted(os.listdir(path)))
+                    if os.path.isdir(path)
+                    else None
+                )
+                files += (
+                    [(path, None)]
+                    if names is None
+                    else [(f"{path}/{name}", None) for name in names]
+                )
+        for path, user in files:
+            with console.carrying_on("cannot read a crontab"):
+                self.read_file(path, user)
+
+    def read_named(self, path: str) -> None:
+        """Read the file that --check names. Where it lies says whose it is."""
+        folder, name = os.path.split(os.path.abspath(path))
+        system = {f"{folder}/{name}", folder} & {*self.config.syscron, *Config.syscron}
+        user = name if folder == self.admin.cronpath() else self.admin.me.pw_name
+        self.parse(path, "" if system else user, read_text_file(path)[0], 0)
+
+
+# -M and -R
+
+
+def state_entries(state: State, user: str) -> list[Entry]:
+    """Describe a saved run as log entries would: a claim has one for each minute that is left."""
+    run = state.run
+    stopped = not (state.owned or run.failures or run.outcome or run.held)
+    entry = entry_for(run, user, "cut" if stopped else "failed")
+    launches = list(enumerate(run.minutes))[run.cursor :] if run.outcome != "closed" else []
+    return (
+        [entry]
+        if not run.minutes
+        else [
+            Entry(
+                **{
+                    **vars(entry),
+                    "claim": f"{run.claim}-{cursor}",
+                    "scheduled": int(minute),
+                    "attempt": -1,
+                }
+            )
+            for cursor, minute in launches
+        ]
+    )
+
+
+def mirrored_lines(far: Spool, since: float) -> dict[str, list[bytes]]:
+    """Read what a mirror knows of a host's runs, and of those that its stand-ins made for it."""
+    os.listdir(far.folders[0])
+    states = far.states()
+    found = {
+        path: list(far.log_lines(path, since))
+        for path in far.logs()
+        if os.lstat(path).st_uid == os.geteuid()
+    }
+    last_heard = Mirror(far, Config(mirror=far.folders[0])).last_heard(far.host, before=since)
+    saved = [
+        entry
+        for state in states
+        if far.host in (state.run.host, *state.run.former[:1], *state.pending[:1])
+        for entry in state_entries(state, far.user)
+    ]
+    for notice in far.entries(last_heard, " event=takeover"):
+        # The stand-in's own cron counts until this host's cron is seen to start a run again.
+        own = far.entries(notice.written, f" machine={escape(far.host)} ")
+        back = min(
+            (e.started for e in own if e.started > notice.written and not e.claim), default=FOREVER
+        )
+        theirs = far.under(parse_host(notice.by))
+        running = (
+            e
+            for state in states
+            if state.run.host == theirs.host
+            for e in state_entries(state, far.user)
+        )
+        saved += [
+            e
+            for e in itertools.chain(running, theirs.entries(since))
+            if notice.written <= e.started < back and not e.wall
+        ]
+    for entry in saved:
+        entry.event = "failed" if entry.event == "cut" else entry.event
+    return found | {"": [encode_entry(entry).rstrip(b"\n") for entry in saved]}
+
+
+def lines_under_way() -> list[tuple[int, list[str], float]]:
+    """List the processes that may be cron's, on their way to a wrapper: owner, command and start."""
+    import psutil
+
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            words, parent = process.cmdline(), process.parent()
+            if not parent or not any("noexcuses" in word or "$" in word for word in words):
+                continue
+            shell = len(words) == 3 and words[1] == "-c" and parent.cmdline() != words
+            # bash replaces itself with a line's last command.
+            if shell or (parent.name() in CRON_NAMES and os.getsid(process.pid) == process.pid):
+                with suppress(psutil.AccessDenied):
+                    if CLAIM_VARIABLE in process.environ():
+                        continue
+                found.append((process.uids().real, words, instant_of(born(process)) + 0.5))
+    return found
+
+
+class Audit:
+    """Finds which runs of one user's lines were missed."""
+
+    def __init__(self, admin: Admin, lines: list[Line], start: int, end: int) -> None:
+        self.admin, self.console, self.start, self.end = admin, admin.console, start, end
+        self.owner = admin.me if lines[0].user == admin.me.pw_name else user_named(lines[0].user)
+        self.sites: dict[Line, list[tuple[pwd.struct_passwd, Config, str]]] = {}
+        for line in lines:
+            try:
+                if line.problem:
+                    raise Failure(line.problem)
+                self.sites[line] = [call_site(call, self.owner, admin.host) for call in line.calls]
+            except Failure as error:
+                self.console.warn(f"{line.where}: left out, as {error}")
+        # A line that is left out still takes its own entries, which another line might fit.
+        self.ledger = Ledger(lines, start, end)
+        self.states: dict[str, State] = {}
+        self.logs: dict[str, list[Entry]] = {}
+        self.unsure: set[Line] = set()  # their evidence can't be read
+        self.unknown: dict[Line, list[int]] = {}  # fleet runs that the store no longer knows of
+
+    def home_spool(self, line: Line) -> Spool:
+        """Give the spool for a line's claims. Call this as the owner."""
+        user, config, _ = self.sites[line][0]
+        if user != self.owner:
+            config = load_config(config.config, line.env["HOME"], Console(mute=True))
+        return open_spool(config, self.admin.host, self.console)
+
+    def places(self) -> dict[tuple[pwd.struct_passwd, str, str, str], list[Line]]:
+        """Map each place that may hold evidence (user, host, folder, kind) to the lines that need it."""
+        found: dict[tuple[pwd.struct_passwd, str, str, str], list[Line]] = {}
+        ours = self.admin.config
+        for line, sites in self.sites.items():
+            with acting_as(self.owner if sites[0][0] != self.owner else self.admin.me):
+                claims = self.home_spool(line).folders[0]
+            for user, config, host in [*sites, (self.owner, Config(spool=claims), self.admin.host)]:
+                main = config.spool if os.path.isdir(config.spool) else FALLBACK_SPOOL
+                folders = {FALLBACK_SPOOL: "other", ours.spool: "other", main: "main"}
+                folders |= dict.fromkeys(filter(None, (config.mirror, ours.mirror)), "mirror")
+                for folder, kind in folders.items():
+                    found.setdefault((user, host, folder, kind), []).append(line)
+        return found
+
+    def decode(self, path: str, lines: Iterable[bytes]) -> list[Entry]:
+        """Read log lines, and say so if some are torn."""
+        entries, torn = [], 0
+        for line in lines:
+            try:
+                entries.append(decode_entry(line))
+            except (ValueError, OverflowError):
+                torn += bool(line.strip())
+        if torn:
+            self.console.warn(f"{path}: {torn} torn or garbled line(s) ignored")
+        return entries[::-1]
+
+    def read_logs(self, spool: Spool, main: bool, since: float) -> None:
+        """Read the logs in one folder. Raise if one that may hold our entries can't be trusted."""
+        for path in spool.logs():
+            with suppress(FileNotFoundError):  # it has just been rotated; see gather()
+                owner = os.lstat(path).st_uid
+                # Anyone can plant a file. Only where the log belongs may that stop the recovery.
+                if owner not in (0, os.geteuid()) and not (
+                    main and path.endswith(spool.log_name())
+                ):
+                    self.console.warn(f"{path}: ignored, as it belongs to another user")
+                elif path not in self.logs:
+                    self.logs[path] = self.decode(path, spool.log_lines(path, since))
+
+    def read_mirror(self, far: Spool, since: float) -> None:
+        """Read a mirror, if it answers. A recovery must not wait for it: its runs would be lost."""
+        try:
+            found = isolated(
+                lambda: mirrored_lines(far, since), MIRROR_TIME + (time.time() - since) / DAY / 4
+            )
+        except Failure as error:
+            self.console.warn(f"cannot read the mirror {far.folders[0]}: {error}")
+            return
+        here = {state.run.id for state in self.states.values()}
+        for path, lines in found.items():
+            entries = self.decode(path, lines)
+            self.logs[path or f"{far.folders[0]} ({far.user}'s runs on other hosts)"] = (
+                entries if path else [entry for entry in entries if entry.id not in here]
+            )
+
+    def gather(self) -> None:
+        """Read the states and then the logs: a run that ends meanwhile is in one of them."""
+        places = self.places()
+        since = self.start - (DAY if any("TZ" in line.env for line in self.sites) else 0)
+        for reading in ("states", "logs"):
+            for (user, host, folder, kind), lines in places.items():
+                try:
+                    with acting_as(user):
+                        spool = Spool(
+                            [folder], host, Console(mute=True) if kind == "mirror" else self.console
+                        )
+                        if reading == "states" and kind != "mirror":
+                            self.states |= {s.path: s for s in spool.states() if s.run.host == host}
+                        elif reading == "logs" and kind == "mirror":
+                            self.read_mirror(spool, since)
+                        elif reading == "logs":
+                            while (before := spool.logs()) is not None:
+                                self.read_logs(spool, kind == "main", since)
+                                if spool.logs() == before:
+                                    break
+                                self.logs = {p: e for p, e in self.logs.items() if p not in before}
+                except (Failure, OSError) as error:
+                    self.unsure.update(lines)
+                    self.console.error(
+                        f"{explain(error)}; can't tell what {user.pw_name}'s lines have missed"
+                    )
+
+    def evidence(self) -> Iterator[Entry]:
+        """Give one entry for each run. A run that was cut short and is in no log is marked so."""
+        runs: dict[object, Entry] = {}
+        for entries in self.logs.values():
+            repeats: dict[object, int] = {}
+            for entry in entries:
+                key: object = entry.claim or entry.id
+                if (
+                    entry.wall
+                ):  # the Perl tool's have no id: only copies in other files are the same
+                    key = (entry.wall, entry.written, entry.args, entry.event)
+                    repeats[key] = repeats.get(key, 0) + 1
+                    key = (key, repeats[key])
+                if entry.event not in NO_RUN:
+                    runs.setdefault(key, entry)
+        # A wrapper's state says more than the claim that launched it.
+        for state in sorted(self.states.values(), key=lambda state: bool(state.run.minutes)):
+            for entry in state_entries(state, name_of(state)):
+                runs.setdefault(entry.claim or entry.id, entry)
+        return (entry for entry in runs.values() if not entry.inherited)
+
+    def ran_before(self, line: Line) -> bool:
+        """Tell whether any log, however old, has a run of a line from before the window."""
+
+        def search(spool: Spool) -> bool:
+            return any(
+                entry.started < self.start
+                and any(rank[1] >= 0 for _, rank in self.ledger.likeness(entry, line))
+                for entry in spool.entries(time.time() - 2 * LONGEST_WINDOW, word)
+            )
+
+        import re
+        from functools import partial
+
+        word = max(
+            re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern)), key=len, default=""
+        )
+        for (user, host, folder, _), lines in self.places().items():
+            try:
+                with acting_as(user):
+                    if line in lines and isolated(
+                        partial(search, Spool([folder], host, Console(mute=True))), HELPER_TIME
+                    ):
+                        return True
+            except Failure:
+                return True
+        return False
+
+    def drop_unborn(
+        self, line: Line, missing: list[int], up: list[tuple[float, float]]
+    ) -> list[int]:
+        """Leave out the runs that were due before the line was in the crontab."""
+        early = [instant for instant in missing if instant < line.changed]
+        cutoff = max((t for t in early if any(first <= t <= last for first, last in up)), default=0)
+        first_run = next((t for t in self.ledger.owed[line] if (line, t) in self.ledger.taken), 0)
+        if early and cutoff < early[-1] and first_run >= line.changed and not self.ran_before(line):
+            cutoff = early[-1]
+        if cutoff:
+            count = sum(instant <= cutoff for instant in missing)
+            self.console.warn(
+                f"{line.where}: {count} run(s) up to {local_time(cutoff)} left out, as the crontab"
+                " has been changed since and the line seems to be newer"
+            )
+        return [instant for instant in missing if instant > cutoff]
+
+    def drop_under_way(
+        self, line: Line, missing: list[int], processes: list[tuple[int, list[str], float]]
+    ) -> None:
+        """Leave out the runs whose shell has yet to reach the wrapper."""
+        for uid, words, started in processes if missing else ():
+            if uid != self.owner.pw_uid:
+                continue
+            calls = [] if words[1:2] == ["-c"] else find_calls(quote_all(words), Call(env={}))
+            same = any(fits(ours.pattern, theirs.args) for ours in line.calls for theirs in calls)
+            instant = (
+                max((t for t in self.ledger.owed[line] if t <= started), default=0)
+                if same or words[1:] == ["-c", line.command]
+                else 0
+            )
+            if instant in missing:
+                missing.remove(instant)
+
+    def drop_unwanted(self, line: Line, missing: list[int]) -> list[int]:
+        """Leave out the runs that --expire or --latest would end at once."""
+        configs = [config for _, config, _ in self.sites[line]]
+        if all(config.expire for config in configs):
+            missing = [
+                t for t in missing if t + max(config.expire for config in configs) > time.time()
+            ]
+        if all(config.latest for config in configs):
+            missing = [t for t in missing[-1:] if t == self.ledger.owed[line][-1]]
+        return missing
+
+    def drop_fleet(self, line: Line, missing: list[int], recovering: bool) -> list[int]:
+        """Leave out the runs that another host has done."""
+        (user, config, _), call = self.sites[line][0], line.calls[0]
+        if not missing or not all(config.once for _, config, _ in self.sites[line]):
+            return missing
+        run = Run(cwd=self.ledger.places.get(call, ""), args=call.args, once_name=config.once_name)
+        keys = [
+            run_key(config, user.pw_name, Run(**vars(run), scheduled=instant))
+            for instant in missing
+        ]
+        env = (dict(os.environ) if user == self.admin.me else {}) | call.env
+        try:
+            with acting_as(user):
+                texts = ask_store(
+                    config,
+                    env,
+                    lambda store: [store.read(key)[0] for key in keys],
+                    STORE_TIME + len(keys) / 20,
+                )
+            marks = list(map(decode_mark, keys, texts))
+        except Failure as error:
+            self.console.error(f"{line.where}: {error}")
+            return (
+                missing if recovering else []
+            )  # each wrapper asks again, and waits for the answer
+        left = []
+        for instant, mark in zip(missing, marks, strict=True):
+            if not mark.state and time.time() - instant >= RECORD_LIFE:
+                self.unknown.setdefault(line, []).append(instant)
+                self.console.warn(
+                    f"{line.where}: the run of {local_time(instant)} is unknown: the store keeps 7 days"
+                )
+            elif mark.state and mark.state not in FINISHED and not recovering:
+                holder = mark.holder.rpartition(":")[0]
+                self.console.warn(
+                    f"{line.where}: the run of {local_time(instant)} is unfinished on {holder}"
+                )
+            elif mark.state not in FINISHED:
+                left.append(instant)
+        return left
+
+    def missed(
+        self, processes: list[tuple[int, list[str], float]], recovering: bool
+    ) -> list[tuple[int, Line, str]]:
+        """List the missed runs as instant, line and, for one that was cut short, its id."""
+        self.gather()
+        ledger, found = self.ledger, []
+        ledger.account(self.evidence())
+        up = times_up(itertools.chain(*self.logs.values()), this_uptime(), time.time())
+        for line in self.sites:
+            if line in self.unsure:
+                continue
+            missing = ledger.unaccounted(line)
+            self.drop_under_way(line, missing, processes)
+            missing = self.drop_unwanted(line, self.drop_unborn(line, missing, up))
+            for instant in [t for t in missing if (line, t) in ledger.doubts]:
+                missing.remove(instant)
+                other = ledger.doubts[line, instant].where
+                self.console.warn(
+                    f"can't tell whether {other} or {line.where} ran at {local_time(instant)}; neither is started"
+                )
+            found += [(instant, line, "") for instant in self.drop_fleet(line, missing, recovering)]
+        for (line, instant), seats in ledger.taken.items():
+            if line in self.sites and line not in self.unsure:
+                cut = [entry.id for _, entry in seats if entry.event == "cut"]
+                if cut and (recovering or self.drop_fleet(line, [instant], False)):
+                    found += [(instant, line, run_id) for run_id in cut]
+        return sorted(found, key=lambda item: item[0])
+
+
+def run_line(instant: int, host: str, line: Line) -> str:
+    """Show a scheduled run."""
+    return f"{local_time(instant)} host {host} user {line.user} cmd {line.written}"
+
+
+def show_evidence(admin: Admin, audits: list[Audit]) -> None:
+    """-D"""
+    owed = [(t, line) for audit in audits for line in audit.sites for t in audit.ledger.owed[line]]
+    owed.sort(key=lambda item: item[0])
+    admin.console.show(
+        "Cronned:", *(run_line(instant, admin.host, line) for instant, line in owed), ""
+    )
+    for path, entries in {p: e for audit in audits for p, e in audit.logs.items()}.items():
+        rows = [
+            f"{e.wall or local_time(e.scheduled if e.claim else e.started)} host {e.host} user {e.user}"
+            f" config {e.config} delay {e.delay} cmd {quote_all(e.args)} rc {e.rc} logtime {local_time(e.written)}"
+            for e in entries
+            if e.written >= audits[0].start and e.event not in NO_RUN
+        ]
+        if rows or os.path.lexists(path):
+            admin.console.show(f"Logged {path}:", *rows, "")
+
+
+def window_start(admin: Admin) -> int:
+    """Give the start of the minute that lies one period back."""
+    try:
+        period = parse_period(admin.value)
+    except Failure as error:
+        raise UsageError(error) from None
+    if period > LONGEST_WINDOW:
+        raise UsageError(f"the period {admin.value} is longer than the limit of 400 days")
+    return int(time.time() - period) // MINUTE * MINUTE
+
+
+def prepare_audits(
+    admin: Admin, patient: bool
+) -> tuple[list[Audit], list[tuple[int, list[str], float]]]:
+    """Read the crontabs, and give an audit for each user, and the lines that are under way."""
+    start, crontabs = window_start(admin), Crontabs(admin)
+    crontabs.read_all()
+    for problem in crontabs.problems:
+        admin.console.warn(problem)
+    by_user: dict[str, list[Line]] = {}
+    for line in crontabs.lines:
+        if line.schedule or line.problem.startswith("cronie"):
+            by_user.setdefault(line.user, []).append(line)
+    now = time.time()
+    minute = int(now) // MINUTE * MINUTE
+    schedules = (line.schedule for line in crontabs.lines if line.schedule)
+    if (
+        patient
+        and now < minute + CRON_SLACK
+        and any(s.starts(minute, minute + 1) for s in schedules)
+    ):
+        sleep(minute + CRON_SLACK - now)
+        now = minute + CRON_SLACK
+    processes = lines_under_way() if by_user and admin.host == this_machine() else []
+    return [
+        Audit(admin, lines, start, int(now) - CRON_SLACK + 1) for lines in by_user.values()
+    ], processes
+
+
+def show_missed(admin: Admin) -> None:
+    """-M"""
+    audits, processes = prepare_audits(admin, patient=False)
+    missed = [item for audit in audits for item in audit.missed(processes, recovering=False)]
+    missed.sort(key=lambda item: item[0])
+    if admin.debug:
+        show_evidence(admin, audits)
+        admin.console.show("Missing:")
+    if admin.json:
+        rows = [
+            {
+                "scheduled": iso_time(instant),
+                "host": admin.host,
+                "user": line.user,
+                "command": line.written,
+                "where": line.where,
+            }
+            for instant, line, _ in missed
+        ]
+        admin.show_rows(rows, {})
+    else:
+        admin.console.show(*(run_line(instant, admin.host, line) for instant, line, _ in missed))
+
+
+def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> State:
+    """Save -R's promise to launch a line for these minutes, as cron would have."""
+    config, env = audit.sites[line][0][1], line.env
+    run = Run(
+        id=new_id(), host=audit.admin.host, machine=this_machine(), started=time.time(), **values
+    )
+    run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
+    run.claim, run.line, run.text, run.minutes = (
+        run.id,
+        line.key,
+        line.text,
+        tuple(map(str, minutes)),
+    )
+    run.scheduled, run.moment, run.config = minutes[0], iso_time(minutes[0]), config.config
+    state = State(run)
+    with acting_as(audit.owner):
+        state.uid = os.geteuid()
+        run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
+        audit.home_spool(line).save(state)
+    state.release()
+    return state
+
+
+def recover_user(audit: Audit, missed: list[tuple[int, Line, str]], starter: Starter) -> None:
+    """Save claims for one user's missed runs, and start those and whatever was cut short."""
+    console, states = audit.console, list(audit.states.values())
+    cut = {run_id for _, _, run_id in missed}
+    stopped = [
+        s for s in states if not s.owned and (s.run.id in cut or (s.run.minutes and not s.run.held))
+    ]
+    by_line: dict[Line, list[tuple[int, str]]] = {}
+    for instant, line, run_id in missed:
+        by_line.setdefault(line, []).append((instant, run_id))
+    claims = []
+    for line, runs in by_line.items():
+        after = {run_id for _, run_id in runs if run_id} | {
+            s.run.id for s in states if s.run.minutes and s.run.line == line.key
+        }
+        if minutes := [instant for instant, run_id in runs if not run_id]:
+            claims.append(save_claim(audit, line, minutes, after=tuple(after)))
+    for line, minutes in audit.unknown.items():
+        claim = save_claim(audit, line, minutes, held="whether another host ran it is unknown")
+        console.warn(held_message(claim.run))
+    for _, line, _ in missed:
+        console.announce(f"Recovering: {line.written}")
+    for state in stopped + claims:
+        with console.carrying_on(state.path):
+            starter.start(state)
+
+
+def recover(admin: Admin) -> None:
+    """-R"""
+    audits, processes = prepare_audits(admin, patient=True)
+    starter, queue = Starter(admin), []
+    for audit in audits:
+        with admin.console.carrying_on(audit.owner.pw_name), acting_as(audit.owner):
+            if audit.sites:
+                queue.append(
+                    (
+                        audit,
+                        Ticket(audit.home_spool(next(iter(audit.sites))), "recover", admin.host),
+                    )
+                )
+    # One -R at a time looks at a user's runs. While it waits for one user, it serves the others.
+    deadline = time.monotonic() + MINUTE
+    while queue:
+        audit, ticket = queue.pop(0)
+        with acting_as(audit.owner):
+            turn = ticket.has_turn()
+        if not turn and time.monotonic() < deadline:
+            queue.append((audit, ticket))
+            sleep(0.02)
+            continue
+        with admin.console.carrying_on(audit.owner.pw_name):
+            if not turn:
+                raise Failure("another -R has been busy for a minute; nothing is started")
+            missed = audit.missed(processes, recovering=True)
+            if admin.debug:
+                show_evidence(admin, [audit])
+            recover_user(audit, missed, starter)
+        with acting_as(audit.owner):
+            ticket.release()
+    starter.finish()
+
+
+# --check
+
+
+def line_problems(line: Line) -> Iterator[str]:
+    """Say what will go wrong with a guarded line, and how to mend it."""
+    lexer = Lexer(line.command, {})
+    if list(lexer.commands()) and lexer.unclosed:
+        cut = line.command != line.written and "%" in line.written.replace("\\%", "")
+        yield (
+            "cron ends the command at the first %, even in quotes; write \\%"
+            if cut
+            else "a quote or bracket is not closed"
+        )
+    if line.schedule and not line.schedule.next_starts(int(time.time()), 1):
+        yield "this schedule never fires; correct its dates, and write ranges from low to high"
+    if line.problem and (line.schedule or not line.calls[0].conditional):
+        yield f"-M has to leave it out: {line.problem}"
+    for call in line.calls:
+        yield from call_problems(call)
+
+
+def call_problems(call: Call) -> Iterator[str]:
+    """Say what will go wrong with one use of noexcuses."""
+    path, job = call.env.get("PATH", ""), call.args[0]
+    for name in (call.program, job):
+        script = name == job and len(call.args) == 1 and any(char in SHELL_SYNTAX for char in name)
+        searchable = is_known(name + ("" if name.startswith("/") else path + call.folder))
+        if searchable and not script and not find_program(name, path, call.folder):
+            yield f"{quote(name)} is not a program on this crontab's PATH ({path}); give its full path, or set PATH"
+    if call.follows in ("|", "|&"):
+        yield "a retry's output can't reach the pipe; write noexcuses bash -o pipefail -c 'a | b'"
+    if call.follows == "&&":
+        yield "what follows && won't run after a successful retry; write noexcuses bash -c 'a && b'"
+    if "PYTHONHOME" in call.env:
+        yield "PYTHONHOME can keep noexcuses from starting; write noexcuses env PYTHONHOME=... job"
+    if "--once" in call.options.given and call.delayed:
+        yield "with --once, a sleep in front can move the run to another minute; use --jitter"
+    try:
+        if all(map(is_known, call.options.given.values())):
+            call.options.apply(Config(lock="any"), Console(mute=True))
+    except UsageError as error:
+        yield f"noexcuses will refuse it: {error}"
+
+
+def site_problems(config: Config, env: dict[str, str]) -> Iterator[str]:
+    """Say what is wrong with the places where the current user's runs are kept."""
+
+    def probe(folder: str) -> None:
+        fd, path = Spool([folder], this_machine(), Console(mute=True)).new_file("draft", new_id())
+        remove(path)
+        os.close(fd)
+
+    optional = config.spool == DEFAULT_SPOOL and not os.path.lexists(DEFAULT_SPOOL)
+    for name, folder in (
+        ("spool", FALLBACK_SPOOL if optional else config.spool),
+        ("mirror", config.mirror),
+    ):
+        try:
+            if folder:
+                isolated(lambda: probe(folder), MIRROR_TIME)  # noqa: B023
+        except Failure as error:
+            yield f"the {name} {folder} can't be written ({error}); make it, with mode 1777, or mount it"
+    try:
+        if config.once or config.fleet:
+            key = fleet_key(config, find_user(os.geteuid()).pw_name, ".check")
+            if weakness := ask_store(
+                config, env, lambda store: store.read(key) and store.weakness(), STORE_TIME
+            ):
+                yield weakness
+    except Failure as error:
+        yield str(error)
+
+
+def check_crontabs(admin: Admin) -> None:
+    """--check"""
+    crontabs = Crontabs(admin)
+    crontabs.read_named(admin.value) if admin.value else crontabs.read_all()
+    checked = {(admin.me, admin.config.spool, admin.config.mirror, admin.config.fleet, False)}
+    general = crontabs.problems + list(site_problems(admin.config, dict(os.environ)))
+    rows: list[dict[str, Any]] = []
+    for line in crontabs.lines:
+        problems = list(line_problems(line))
+        for call in () if line.problem else line.calls:
+            try:
+                user, config, _ = call_site(
+                    call,
+                    admin.me if line.user == admin.me.pw_name else user_named(line.user),
+                    admin.host,
+                )
+            except Failure as error:
+                problems.append(f"-M has to leave it out: {error}")
+                continue
+            config.fleet = config.fleet if config.once else ""
+            if (
+                site := (user, config.spool, config.mirror, config.fleet, config.once)
+            ) not in checked:
+                checked.add(site)
+                with acting_as(user):
+                    problems += [
+                        problem
+                        for problem in site_problems(config, call.env)
+                        if problem not in general
+                    ]
+        starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
+        rows.append(
+            {
+                "where": line.where,
+                "user": line.user,
+                "command": line.written,
+                "next": list(map(iso_time, starts)),
+                "problems": problems,
+            }
+        )
+        if not admin.json:
+            admin.console.show(
+                f"{line.where}: {line.written}", *(f"    next: {local_time(t)}" for t in starts)
+            )
+        for problem in problems:
+            admin.console.error(f"{line.where}: {problem}")
+    for problem in general:
+        admin.console.error(problem)
+    if admin.json:
+        rows += (
+            [{"where": None, "user": None, "command": None, "next": [], "problems": general}]
+            if general
+            else []
+        )
+        admin.show_rows(rows, {})
+
+
+# --history and --output
+
+
+def history_of(spool: Spool, since: int) -> list[dict[str, Any]]:
+    """Describe one user's runs that were scheduled since then."""
+    states = {state.run.id: state for state in spool.states() if state.run.host == spool.host}
+    entries = [
+        entry_for(state.run, spool.user, "") for state in states.values() if not state.run.minutes
+    ]
+    entries += sorted(spool.entries(since), key=lambda entry: entry.written)
+    runs: dict[object, Entry] = {}
+    for entry in entries:
+        key = (entry.wall, entry.args) if entry.wall else (entry.id, entry.claim)
+        if entry.scheduled >= since and entry.event not in (*NO_RUN, "recovered"):
+            runs[key] = runs[key] if key in runs and runs[key].event in ENDINGS else entry
+    return [
+        {
+            "id": entry.id or None,
+            "scheduled": iso_time(entry.scheduled),
+            "started": iso_time(entry.started),
+            "user": spool.user,
+            "outcome": run_state(states[entry.id])
+            if entry.id in states and entry.event not in ENDINGS
+            else entry.event,
+            "attempts": states[entry.id].run.attempts if entry.id in states else entry.attempt,
+            "time_to_success": round(entry.written - entry.started)
+            if entry.event == "succeeded"
+            else None,
+            "command": list(entry.args),
+            "order": (entry.scheduled, entry.started),
+        }
+        for entry in runs.values()
+    ]
+
+
+def show_history(admin: Admin) -> None:
+    """--history"""
+    since = window_start(admin)
+    rows = sorted(
+        admin.collect(lambda spool: history_of(spool, since)), key=lambda row: row.pop("order")
+    )
+    columns: dict[str, Callable[[Any], str]] = {"id": str, "scheduled": show_time}
+    columns |= dict.fromkeys(("user", "outcome", "attempts"), str)
+    admin.show_rows(rows, columns | {"time_to_success": format_period, "command": quote_all})
+    outcomes = [row["outcome"] for row in rows]
+    counts = ", ".join(
+        f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes)
+    )
+    if not admin.json:
+        admin.console.show(
+            f"{len(rows)} run{'' if len(rows) == 1 else 's'}{': ' if rows else ''}{counts}"
+        )
+
+
+def show_output(admin: Admin) -> None:
+    """--output"""
+
+    def find(spool: Spool) -> list[tuple[float, list[int]]]:
+        runs: Iterable[Run | Entry] = [state.run for state in spool.states()]
+        logged = spool.entries(time.time() - admin.config.keep - DAY, admin.value.lstrip("0"))
+        for run in itertools.chain(runs, logged):
+            if is_named(admin.value, run.id, run.pid):
+                tags = {run.tag() if isinstance(run, Run) else run.id, run.claim} - {""}
+                paths = [
+                    path for tag in sorted(tags) for path in spool.under(run.host).outputs(tag)
+                ]
+                return [(run.started, [open_own(path, os.O_RDONLY) for path in paths])]
+        return []
+
+    found = admin.collect(find)
+    if not found:
+        raise Failure(f"no run has the pid or id {quote(admin.value)}")
+    files = max(found)[1]
+    if not any(os.fstat(fd).st_size for fd in files):
+        admin.console.warn(f"no output is kept for {quote(admin.value)}")
+    for piece in itertools.chain(*map(chunks, files)):
+        admin.console.write(
+            os.fsencode(printable(os.fsdecode(piece), "\n\t")) if os.isatty(1) else piece
+        )
+
+
+# ==================================================================================================
+# 10. Manual renderers
+# ==================================================================================================
+
+USAGE = "usage: noexcuses [options] [--] cmd args..."
+MANUAL_DATE = "2026-12-31"
+HTML_STYLE = """
+body { max-width: 50rem; margin: 2rem auto; padding: 0 1rem; font: 1rem/1.5 system-ui, sans-serif }
+:root { color-scheme: light dark }
+h2 { margin-top: 2rem; font-size: 1.15rem; border-bottom: 1px solid #8886 }
+h3 { font-size: 1rem }
+nav a { margin-right: .8rem; font-size: .85rem; white-space: nowrap }
+pre { padding: .6rem .8rem; background: #8882; overflow-x: auto }
+code, pre { font-size: .9rem }
+dt { margin-top: .6rem; font-weight: bold }
+dd { margin-left: 2rem }
+"""
+
+
+def manual_blocks() -> Iterator[tuple[str, str, str]]:
+    """Split the manual into blocks of kind, term and text.
+
+    Blank lines part the blocks. `# ` begins a section and `## ` a subsection; a block that is
+    indented is an example; `- term` with indented lines below it is an item. Code is in backquotes.
+    """
+    for block in MANUAL.strip("\n").split("\n\n"):
+        if block.startswith("#"):
+            marks, _, title = block.partition(" ")
+            yield marks, "", title
+        elif block.startswith("    "):
+            yield "example", "", "\n".join(line[4:] for line in block.split("\n"))
+        elif block.startswith("- "):
+            for item in block[2:].split("\n- "):
+                term, _, text = item.partition("\n")
+                yield "item", term, " ".join(text.split())
+        else:
+            yield "paragraph", "", " ".join(block.split())
+
+
+def mark_code(text: str, before: str, after: str) -> str:
+    """Put markup in the place of backquotes."""
+    return "".join(
+        before + part + after if at % 2 else part for at, part in enumerate(text.split("`"))
+    )
+
+
+def manual_as_text() -> str:
+    """-m"""
+    from textwrap import fill, indent
+
+    def wrap(text: str, margin: int) -> str:
+        lead = " " * margin
+        return fill(
+            text.replace("`", ""),
+            79,
+            initial_indent=lead,
+            subsequent_indent=lead,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+
+    pieces = []
+    for kind, term, text in manual_blocks():
+        if kind.startswith("#"):
+            pieces.append(f"{text}\n" if kind == "#" else f"  {text}\n")
+        elif kind == "example":
+            pieces.append(indent(text, " " * 8) + "\n\n")
+        else:
+            pieces.append((f"{wrap(term, 4)}\n{wrap(text, 8)}" if term else wrap(text, 4)) + "\n\n")
+    return "".join(pieces).rstrip("\n") + "\n"
+
+
+def manual_as_roff() -> str:
+    """-r"""
+    from textwrap import wrap
+
+    def literal(text: str) -> str:
+        for char, name in (
+            ("\\", "\\e"),
+            ("-", "\\-"),
+            ("'", "\\(aq"),
+            ("~", "\\(ti"),
+            ("^", "\\(ha"),
+        ):
+            text = text.replace(char, name)
+        return text
+
+    def prose(text: str) -> str:
+        parts = (
+            f"\\fB{literal(part)}\\fR" if at % 2 else part
+            for at, part in enumerate(text.split("`"))
+        )
+        return "".join(parts).replace(" - ", " \\- ")
+
+    def guarded(lines: Iterable[str]) -> list[str]:
+        return ["\\&" + line if line.startswith((".", "'")) else line for line in lines]
+
+    lines, previous = (
+        [
+            f'.TH NOEXCUSES 1 {MANUAL_DATE} "noexcuses {__version__}" "User Commands"',
+            ".nh",
+            ".ad l",
+        ],
+        "",
+    )
+    for kind, term, text in manual_blocks():
+        opening = [] if previous.startswith("#") else [".PP"]
+        if kind.startswith("#"):
+            lines.append(f"{'.SH' if kind == '#' else '.SS'} {text}")
+        elif kind == "example":
+            lines += [*opening, ".RS 4", ".nf", *guarded(literal(text).split("\n")), ".fi", ".RE"]
+        else:
+            lines += [".TP", *guarded([prose(term)])] if term else opening
+            lines += guarded(wrap(prose(text), 76, break_long_words=False, break_on_hyphens=False))
+        previous = kind
+    return "\n".join(lines) + "\n"
+
+
+def manual_as_html() -> str:
+    """-w"""
+    from html import escape
+
+    body, links = [], []
+    for kind, term, text in manual_blocks():
+        html = mark_code(escape(text), "<code>", "</code>")
+        if kind == "#":
+            anchor = text.lower().replace(" ", "-")
+            links.append(f'<a href="#{anchor}">{html}</a>')
+            body.append(f'<h2 id="{anchor}">{html}</h2>')
+        elif kind == "item":
+            body.append(
+                f"<dl><dt>{mark_code(escape(term), '<code>', '</code>')}</dt><dd>{html}</dd></dl>"
+            )
+        else:
+            tag = {"##": "h3", "example": "pre", "paragraph": "p"}[kind]
+            body.append(f"<{tag}>{html}</{tag}>")
+    head = '<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">'
+    page = "\n".join(["<h1>noexcuses(1)</h1>", "<nav>", *links, "</nav>", *body]).replace(
+        "</dl>\n<dl>", "\n"
+    )
+    return (
+        f'<!DOCTYPE html>\n<html lang="en">\n<head>\n{head}\n<title>noexcuses(1)</title>\n'
+        f"<style>{HTML_STYLE}</style>\n</head>\n<body>\n{page}\n</body>\n</html>\n"
+    )
+
+
+def help_text() -> str:
+    """-h"""
+    lines = [USAGE, "", "Run a command. If it fails, retry it in the background until it succeeds."]
+    for title, group in OPTION_GROUPS:
+        lines += ["", f"{title}:"]
+        for flags, value, text in group:
+            usage = flags.replace(" ", ", ") + (value if value.startswith("[=") else f" {value}")
+            lines.append(f"  {usage:<19}{text}")
+    return "\n".join(
+        [*lines, "", "A period is [#d][#h][#m][#s], such as 1h30m. For more: noexcuses -m", ""]
+    )
+
+
+def show_document(flag: str, console: Console) -> None:
+    """Print what -h, -V, -m, -r or -w asks for."""
+    render = {"-h": help_text, "-m": manual_as_text, "-r": manual_as_roff, "-w": manual_as_html}
+    data = (render[flag]() if flag in render else f"noexcuses-{__version__}\n").encode()
+    path = os.environ.get("PATH", os.defpath)
+    pager = os.environ.get("PAGER") or find_program("less", path) or find_program("more", path)
+    if flag == "-m" and os.isatty(1) and pager:
+        import subprocess
+
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's
+        if subprocess.run(pager, shell=True, input=data, check=False).returncode not in (126, 127):
+            return
+    console.write(data)
+
+
+# ==================================================================================================
+# 11. Command line
+# ==================================================================================================
+
+COMMANDS: dict[str, Callable[[Admin], None]] = {
+    "-l": list_jobs,
+    "-p": show_processes,
+    "-k": cancel,
+    "-x": execute_jobs,
+    "-M": show_missed,
+    "-R": recover,
+    "-A": adopt,
+    "-f": forget,
+    "--check": check_crontabs,
+    "--history": show_history,
+    "--output": show_output,
+}
+
+
+def switch_user(name: str, env: list[str]) -> list[str]:
+    """Do what -U asks, and give the environment as it is for that user."""
+    user = user_named(name)
+    if user.pw_uid == os.geteuid():
+        return env
+    if os.geteuid():
+        raise Failure(f"only root can act as {name}")
+    become(user)
+    with suppress(OSError):
+        if not os.access(os.getcwd(), os.X_OK):  # a retry could never get back there
+            os.chdir(user.pw_dir if os.access(user.pw_dir, os.X_OK) else "/")
+    own = {"HOME": user.pw_dir, "LOGNAME": name, "USER": name}
+    os.environ.update(own)
+    return [item for item in env if item.partition("=")[0] not in own] + list(
+        map("=".join, own.items())
+    )
+
+
+def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
+    """Describe the run that this invocation starts."""
+    run = Run(
+        **config.controls(), id=new_id(), host=host, args=tuple(options.args), started=time.time()
+    )
+    run.env = tuple(item for item in env if not item.startswith(f"{CLAIM_VARIABLE}="))
+    run.scheduled = int(run.started) // MINUTE * MINUTE
+    run.fired, run.line = cron_origin()
+    claim = os.environ.get(CLAIM_VARIABLE, "").split()
+    if len(claim) == 5 and is_number(claim[1]) and int(claim[1]) < run.started:
+        run.claim, run.scheduled, run.line, run.vouched = (
+            claim[0],
+            int(claim[1]),
+            claim[2],
+            claim[3] == "1",
+        )
+        run.host = host if "-H" in options.given else parse_host(claim[4])
+    run.moment = iso_time(run.scheduled)
+    describe_process(run)
+    return run
+
+
+def run_command(words: Sequence[str], console: Console) -> int:
+    """Do what a command line asks, and give the exit status."""
+    if RESUME_VARIABLE in os.environ:
+        return resume(os.environ[RESUME_VARIABLE], console)
+    options = Options(words)
+    given = options.given
+    if options.action in DOCUMENTS:
+        show_document(options.action, console)
+        return EXIT_FAILED if console.failed else 0
+    options.check()
+    console.quiet, console.verbose = "-q" in given, "-v" in given
+    host = parse_host(given.get("-H") or this_machine())
+    path = os.path.abspath(given["-C"]) if "-C" in given else ""
+    # After -U, what our callers and we ourselves show in /proc is closed to us.
+    env, survey = inherited_environment(), (True, False) if options.action else survey_stdin()
+    # cron's schedule follows the system's zone, whatever a crontab or a login sets for its jobs.
+    os.environ.pop("TZ", None)
+    time.tzset()
+    if "-U" in given:
+        env = switch_user(given["-U"], env)
+    home = os.environ.get("HOME") or find_user(os.geteuid()).pw_dir
+    system = system_config(path, home, console)
+    config = personal_config(system, home, console)
+    options.apply(config, console)
+    if not options.action:
+        run = new_run(options, config, host, env)
+        return Guard(State(run), config, open_spool(config, run.host, console), first=True).begin(
+            survey
+        )
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
+    admin = Admin(options, system, config, host, console)
+    COMMANDS[options.action](admin)
+    if config.mirror and options.action not in ("-f", "--check"):
+        catch_up(admin.spool, config)
+    return EXIT_FAILED if console.failed else 0
+
+
+def main() -> None:
+    """The entry point."""
+    # A closed 0, 1 or 2 must not go to one of our files. Its stand-in closes again for the job.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+    console = Console()
+    try:
+        status = run_command(sys.argv[1:], console)
+    except Leave as leave:
+        status = leave.status
+    except UsageError as error:
+        console.error(str(error))
+        with suppress(OSError):
+            write_all(2, f"{USAGE}\n".encode())
+        status = EXIT_USAGE
+    except (Failure, OSError, ImportError) as error:
+        console.error(explain(error))
+        status = EXIT_FAILED
+    except KeyboardInterrupt:
+        status = -signal.SIGINT
+    if status < 0:
+        signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status if status >= 0 else 128 - status)  # nothing is buffered, and this is quicker
+
+
+# ==================================================================================================
+# 12. The manual's text
+# ==================================================================================================
+
+MANUAL = r"""
+# NAME
+
+noexcuses - run a cronjob until it succeeds
+
+# SYNOPSIS
+
+    noexcuses [options] [--] cmd args...
+    noexcuses -l | -p | -k pid|all | -x pid|all
+    noexcuses [-D] -M period | -R period
+    noexcuses -A host | -f
+    noexcuses --check [file] | --history period | --output id|pid
+
+# DESCRIPTION
+
+Put `noexcuses` before a command in a crontab:
+
+    0 2 * * * /usr/local/bin/noexcuses /opt/jobs/dump > /srv/db.sql
+
+If the command fails, noexcuses becomes a daemon and tries it again every hour until it succeeds.
+A run is one scheduled start of a command. It is saved on disk before its first attempt, so after
+a crash or a reboot `noexcuses -x all` picks it up. After downtime, `noexcuses -R 1d` starts the
+runs that cron never started. Another host can take the jobs over.
+
+The first attempt gets the arguments, environment, folder, umask, signal dispositions, descriptors
+and terminal that it would have got without noexcuses. Any exit status but 0, death by a signal, or
+a failure to start is a failure. A lone argument that names no program but holds spaces or shell
+syntax runs under `/bin/sh -c`.
+
+After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
+descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no
+output of its own; on a terminal one line says what failed and when it is tried again. No step of
+the wall clock changes that wait.
+
+# OPTIONS
+
+Options end at the first word that is not one, so `noexcuses ls -l` runs `ls -l`. Short options
+can be bundled; long ones can't be abbreviated. A period is `[#d][#h][#m][#s]`, such as `1h30m`, in
+any letter case. A bare number is seconds.
+
+- `-h`, `--help`
+  Show a summary of the options.
+- `-V`, `--version`
+  Show the version.
+- `-m`, `-r`, `-w`
+  Show this manual as text (paged on a terminal), as roff, or as an HTML page.
+- `-q`
+  Give no warnings. Errors still show.
+- `-v`
+  Announce each job that `-x`, `-R`, `-k`, `-A` or `-f` acts on. With `-l`, show a table.
+- `-d` period
+  The delay from the start of one attempt to the start of the next; 1h by default. A bad period
+  gives a warning, and the job runs with the default.
+- `-C` file
+  Read this file instead of `/etc/noexcuses.conf`.
+
+## Administration
+
+These actions exclude one another. A user acts on their own jobs, and root on everyone's.
+
+- `-l`
+  List the outstanding jobs: those with a failed attempt, and those whose wrapper or daemon has
+  died. Another user's or host's job begins with `user@host`. When all is well this prints nothing,
+  so in a crontab it mails you only when a job is stuck. With `-v` it shows every run, healthy first
+  attempts too, with its id and its state: running, waiting, or stopped (it has no daemon).
+- `-p`
+  Run ps(1) on the daemons of the outstanding jobs.
+- `-k` pid|all, `-c` pid|all
+  Cancel: end the daemon and any running attempt with all its descendants (TERM, then KILL after 5
+  seconds), and log that. The id from `-l -v` can stand for the pid; after a reboot two jobs may
+  share a pid. `-k all` spares healthy first attempts.
+- `-x` pid|all
+  Try now: wake the daemon, or start a new one. This doesn't wait for the job. If a daemon was
+  killed and its attempt lives on, the next attempt waits for that one to end.
+- `-M` period
+  Print the guarded runs that cron should have started in this period and didn't. See MISSED RUNS.
+- `-R` period
+  Start those runs.
+- `-D`
+  With `-M` or `-R`, first print the evidence: the runs that cron owed, and the log entries.
+- `-U` user
+  Become this user first, to run a job or for any action. Only root can name another user. A job
+  keeps root's environment, apart from `HOME`, `LOGNAME` and `USER`. If the user can't enter the
+  current folder, the job runs in their home.
+- `-H` host
+  Act under this host's name, for hosts that share a spool or have a copy of one. `-H cron1 -x all`
+  runs the jobs of cron1 here. A pid that was recorded on another machine is never signalled.
+- `-A` host
+  Adopt that host's outstanding jobs from the mirror. See MOVING JOBS TO ANOTHER HOST.
+- `-f`, `-F`
+  Forget the local jobs that have been moved away from the mirror.
+
+## Controls for a job
+
+Each is off by default, is saved with the run, and shows in `-l`. A run that is skipped, superseded
+or expired is logged as such, and is not a missed run.
+
+- `--timeout` period
+  End an attempt that runs longer, with all its descendants: TERM, and KILL 10 seconds later. That
+  attempt has failed, whatever its status.
+- `--backoff` period
+  Double the delay after each failure, from `-d` up to this.
+- `--expire` period
+  Start no attempt later than this after the scheduled minute: give the run up, and mail its owner.
+  `-M` and `-R` leave out such runs. A first attempt that can start at once is always made.
+- `--ok` codes
+  Exit statuses that count as success besides 0, such as `--ok 24` for rsync, or `--ok 1,2`.
+- `--jitter` period
+  Wait for a random time, up to this, before each attempt that `-x` didn't ask for.
+- `--silent`
+  Show or mail output only if the attempt fails. Output that is redirected to a file is data, and
+  still goes there.
+- `--latest`
+  Only the newest run of this command in this folder matters. A new run cancels older ones that are
+  waiting, and waits for an older attempt in progress, so that Monday's retry can't overwrite
+  Tuesday's result. `-R` recovers only the last missed run, and none if a later one has run.
+- `--lock` name
+  This user's attempts under this name go one at a time, in order of arrival. The turn is held for
+  one attempt, never through a retry delay. A waiter that dies frees its place at once, and so does
+  a holder once its job has ended too. A job that calls noexcuses with its own lock doesn't wait.
+- `--skip-if-busy`
+  With `--lock`: if the first attempt would have to wait, skip this run and exit 0.
+- `--notify` command
+  Run this through `/bin/sh -c` after each attempt and at each other ending; see ENVIRONMENT. It has
+  30 seconds, of which noexcuses waits for one. Its result changes nothing.
+- `--once`, `--once=`name
+  Succeed on just one of the hosts that have this line. See ONE CRONTAB ON MANY HOSTS.
+
+## Reports
+
+- `--check` [file]
+  Print each guarded line of the crontabs, or of this file, with its next three runs. Exit 1, with
+  line and remedy, for what will go wrong: a line that cron rejects, a missing final newline, a CR,
+  a `%` in quotes, a schedule that never fires, a program that is not on the crontab's `PATH`, a `|`
+  or `&&` after the job, a line that `-M` has to leave out, `PYTHONHOME`, and a spool, mirror or
+  store that can't be used.
+- `--history` period
+  Show each run of this period: id, scheduled time, user, outcome, attempts, time from its start
+  to its success, and command. A line of totals follows.
+- `--output` id|pid
+  Print the kept output of an outstanding or finished run.
+- `--json`
+  With `-l`, `-M`, `--history` or `--check`, print one JSON array. See JSON.
+
+# RETRIES
+
+A retry is the same run again, also after a reboot: the same arguments and environment byte for
+byte, and the same umask, niceness, resource limits and folder. If the folder is gone, the attempt
+fails. Nothing of the restarting admin's environment reaches the job.
+
+## Input
+
+- A file
+  is read again from the same offset. One that has no name, such as a here-document, is copied.
+- A pipe of its own, as in `producer | noexcuses job`
+  is saved, up to 1 GiB, and a retry gets all of it, even if the first attempt read none. If the
+  producer has written nothing when the attempt fails, the daemon listens until the next one.
+- A pipe that the calling shell shares
+  is copied without being consumed, if its writer has finished. That covers cron's `%`, and the
+  body of a `while read` loop.
+- A terminal, or an open pipe that has carried no data
+  becomes `/dev/null`.
+- Input that could not be saved whole
+  is never silently cut short. That means more than the limit, a shared pipe that was still being
+  written, or a producer that a crash cut off. The caller is told, and the run is listed but waits
+  until `-x` names it by pid or id. Then it gets the part that was saved.
+
+## Output
+
+- `>> file`
+  is appended to that path, also after the file has been rotated.
+- `> file`
+  is written to the spool, which needs room for it. On success it replaces what the first attempt
+  wrote. If anyone has touched the file since, such as the next night's run, the file is left alone
+  and the output is kept. After a first attempt that a crash cut short, the file counts as touched
+  if it changed more than 10 seconds after the last sign of life, or the command has run again.
+- `/dev/null`
+  stays `/dev/null`.
+- A pipe, a terminal, or cron's mail
+  is kept in the spool. So `noexcuses a | b` can't feed a retry to b; write
+  `noexcuses bash -o pipefail -c 'a | b'`.
+
+`2>&1` stays one stream. Of failed attempts only the last one's output is kept. When a retry
+succeeds and leaves kept output, the log entry names the file, and the first 1 MiB is mailed as cron
+would have: to `MAILTO` or else the owner, unless `MAILTO` is empty or there is no sendmail.
+
+## Signals
+
+Ctrl-C at the first attempt cancels the run. SIGTERM, as at shutdown, is passed on to the job, and
+leaves the run outstanding unless the job then exits 0. SIGHUP to a daemon means try now. QUIT, USR1
+and USR2 are passed on to the job.
+
+## Writing jobs
+
+A job must report failure by its exit status: use `set -e` and `set -o pipefail` in scripts, and
+`curl --fail`. It should be safe to repeat after a partial attempt: write to a temporary name and
+rename it, and use transactions. Take dates from `NOEXCUSES_SCHEDULED` rather than from the clock.
+
+A failing run never suppresses the next one, because noexcuses can't know whether Tuesday's run
+makes up for Monday's. A job that fails every hour therefore gains a daemon every hour. If only the
+newest run matters, say so with `--latest`.
+
+# AFTER A REBOOT
+
+Daemons die with the machine, and their runs stay in the spool. Run this at boot:
+
+    noexcuses -x all; noexcuses -R 1d
+
+Both are safe to repeat. Root serves every user, also those whose `~/.noexcusesrc` names a private
+spool. A spool that only a job's `-C` file names needs its own `noexcuses -C file -x all`. Without
+root, put the commands into your crontab:
+
+    @reboot $HOME/bin/noexcuses -q -x all; $HOME/bin/noexcuses -R 1d
+
+The script `noexcuses.init` takes `start`, `restart`, `stop` (which does nothing) and `status`. It
+reads `/etc/default/noexcuses.init`, or else `/etc/default/noexcuses`, and by default does nothing.
+Yes is `yes`, `y`, `true`, `on` or `1`, in any case. The steps go in the order below. One that fails
+sets the exit status and doesn't stop the others, and none waits for a job.
+
+- `noexcuses=`path
+  The program, if it is not in one of the usual bin folders.
+- `relocated=yes`
+  Run `-f`.
+- `cancel=yes`
+  Run `-k all`.
+- `restart=yes`
+  Run `-x all`.
+- `recover=yes`, `period=1h`
+  Run `-R` for this period, which should cover your longest likely outage.
+
+With systemd, install the script as `/usr/local/sbin/noexcuses.init`, and enable this unit as
+`/etc/systemd/system/noexcuses.service`. It leaves the daemons alive.
+
+    [Unit]
+    Description=Restart and recover guarded cronjobs
+    Wants=network-online.target
+    After=network-online.target remote-fs.target time-sync.target
+    After=cron.service
+    [Service]
+    Type=oneshot
+    RemainAfterExit=yes
+    KillMode=process
+    ExecStart=/usr/local/sbin/noexcuses.init start
+    [Install]
+    WantedBy=multi-user.target
+
+# MISSED RUNS
+
+While a host is down, cron starts nothing. `-M` compares the crontabs with the log and the saved
+runs, and prints what is missing, oldest first. It never executes any part of a line.
+
+    2027-01-04 02:00:00 host cron1 user dba cmd noexcuses /opt/jobs/dump
+
+The window begins at the start of the minute that lies one period back; the limit is 400 days. A
+run is not yet missed in the first 10 seconds of its minute (`-R` waits those out), nor while cron's
+shell is still on its way to the wrapper. Jobs of at(1) and anacron(8) are never recovered.
+
+## Which lines
+
+Root reads all of `cronpath` and `syscron`. Others get their own crontab, through `crontab -l` if
+need be, and their lines in the system's files. Files that cron skips are skipped: one named after
+no user, one with a wrong owner, and one that others can write. A crontab that can't be read is an
+error. A bad line gets a warning, and the rest of its file still counts.
+
+Schedules follow Debian's cron, in the system's time zone whatever `TZ` says. Day of month and day
+of week must both match if either field begins with `*`; otherwise one is enough. When the clocks
+change, a job whose minute or hour field begins with `*` follows the clock; any other runs once,
+right after a gap or in the first pass. Under cronie, a line that depends on `CRON_TZ`, `~` or a
+reversed range gets a warning and is left out.
+
+A line is guarded if it runs noexcuses on a command: by any path, in a list, a pipeline, a subshell
+or `sh -c`, and behind nice, ionice, env, flock, timeout, time, nohup, setsid, stdbuf, taskset,
+chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su or runuser. Behind
+any other program, or inside a script, it is not seen; `--check` shows which lines are.
+
+## Did it run
+
+Each line is judged as its owner, with the configuration that it would read. Logs in the spool, in
+`/var/tmp` and in the mirror count, and so do rotated ones, plain or packed with gzip, bzip2 or xz.
+If a line's log can't be read or trusted, that is an error, and `-R` starts nothing for it. A mirror
+that can't be read is only a warning.
+
+A logged or saved run accounts for the latest scheduled run, at or before its start, of a line that
+it matches. So a late start counts, and so does running the job by hand afterwards. An expansion in
+the line matches any text, and exact matches go first. Duplicate lines need an entry each. A line
+with several wrappers has run if any of them has. If it can't be told which of two lines ran, `-M`
+says so and `-R` starts neither. A first attempt that was cut short shows in both `-l` and `-M`, and
+whichever of `-x` and `-R` comes first takes it.
+
+A line whose condition skipped the wrapper, as in `test -f x && noexcuses job`, leaves no trace. It
+is reported, and each `-R` tests the condition again. A condition that uses a command's output, as
+in `[ $(date +\%u) = 1 ] &&`, can't be asked about the past, so that line is left out with a warning.
+
+A new line has no missed past. If the log shows that the host was up when a run was due, and the
+crontab has been changed since, then that run and the line's earlier ones are left out, with a
+warning. So are the runs due before the change, if the line's first logged run was due after it.
+Without such evidence, as on a standby host that has just got the crontab, runs count as missed.
+
+## Recovering
+
+`-R` starts the whole line as cron would: as its user, through the crontab's `SHELL`, in `HOME`,
+with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute.
+Output goes where a retry's would. Runs of one line go oldest first, each after the first attempt of
+the one before, and different lines start `stagger` apart. `-R` doesn't wait for them. A run is
+started once, however often and however concurrently `-R` is called. Behind `env -i` or sudo, the
+wrapper doesn't learn the missed minute, and its job sees the present one.
+
+# MOVING JOBS TO ANOTHER HOST
+
+With `mirror` set, each log line, state file and saved input is also written there. A mirror that
+is unmounted, full or hanging gives one warning and delays a job by at most 5 seconds. The user's
+next invocation catches it up, with at most the newest 50,000 log lines. It counts as mounted for a
+host when a log of that host is in it; otherwise `-A` and `-f` change nothing.
+
+When cron1 has gone down, run this on cron2, which has the same crontabs:
+
+    noexcuses -A cron1; noexcuses -x all; noexcuses -H cron1 -R 1h
+
+When cron1 is back, run this on cron1:
+
+    noexcuses -f; noexcuses -x all; noexcuses -R 1h
+
+Each run succeeds once. Of several hosts that adopt at once, one gets each job. A daemon on cron1
+looks for the record of an adoption before each attempt, so this holds even without `-f`. The `-R`
+on cron1 sees what cron2 recovered for it, and what cron2's own cron ran from the adoption until
+cron1 ran a job again. `-f` keeps a job that never reached the mirror, and one that is in mid-attempt.
+
+Take care in a cluster: the mirror is a copy, not a lock. A cron1 that is alive but can't reach the
+mirror keeps retrying, and an attempt that is in progress there goes on, so a run may then succeed
+on both hosts. Adopt only from a host that is down, or use `--once`.
+
+# ONE CRONTAB ON MANY HOSTS
+
+Install the extra `redis` or `consul`, set `fleet`, and give every host the same line:
+
+    fleet = redis://db.example.org:6379/0
+
+    0 2 * * * /usr/local/bin/noexcuses --once /opt/jobs/invoice
+
+Each scheduled run has one record in the store. The host that gets it runs the job; the others exit
+75 silently and stand by until it is done, or exit 0 if it is done already. If the holder dies,
+another host takes over after `lease`, and a watchdog sees to it that the first host's job is dead
+by then. A holder that can't reach the store for two thirds of the lease ends its job. After a
+failure, a host that has not tried yet goes first. If the store can't be used, the run is saved,
+exits 75 with a warning, and starts when the store is back or the configuration is corrected.
+
+The run succeeds at least once, as long as one host that saw it survives and the store comes back.
+It succeeds exactly once when nothing fails. No two attempts overlap, unless a holder's machine is
+frozen past its lease or the store loses writes. Twice is possible when the holder is cut off just
+as it succeeds.
+
+The record's key is `fleetprefix`, the user, a hash of the folder and the arguments, and the minute
+in which the wrapper started. So use `--jitter` rather than a sleep in front, and give a line with
+expansions in its arguments a name: `--once=invoice`. A command is never read from the store.
+
+`--lock` with `--once` holds across the fleet, in no particular order. `-l` hides a standby while
+the run is healthy, and `-l -v` names the holder. `-x` skips a retry delay but never displaces a
+holder. `-k` with a pid or id cancels on all hosts, and `-k all` only this host's copies. `-M` and
+`-R` leave out what another host has done; for a run that is unfinished elsewhere, `-M` warns and
+`-R` starts a standby. Finished records last 7 days. An older run with no record is reported as
+unknown; `-R` saves it, and it starts only if `-x` names it.
+
+## The store
+
+Redis must not forget, and by default it does when it crashes. `--check` fails unless it runs like
+this, and evicts no keys:
+
+    redis-server --appendonly yes --appendfsync always
+
+A password goes into the URL, with special characters written as `%XX`, so keep that configuration
+file private. Credentials appear in no message, log or process listing.
+
+    fleet = rediss://:password@db:6379/0?ssl_ca_certs=/etc/ssl/db-ca.pem
+    fleet = consuls://:token@consul.example.org:8501
+
+For Consul, `CONSUL_HTTP_TOKEN` and `CONSUL_CACERT` in the crontab work too.
+
+# CONFIGURATION
+
+noexcuses reads `/etc/noexcuses.conf` (failing that, `/usr/local/etc/noexcuses.conf`), then
+`~/.noexcusesrc`, then the command line; the later wins. Lines are `name = value`, and a `#` outside
+quotes starts a comment. Letter case of names, spacing, quotes round a value, CRLF and a BOM make no
+difference. An empty value means the default. A bad line gives a warning and never stops the job.
+Folders are absolute paths, or begin with `~/`.
+
+- `delay = 1h`
+  As `-d`.
+- `mindelay = 1m`
+  The least pause between attempts, whatever the delay.
+- `stagger = 1s`
+  The pause between the jobs that `-x` or `-R` starts.
+- `spool = /var/noexcuses`
+  Where runs and logs are kept: a folder that root has made with mode 1777, or a private one. If it
+  is missing or can't be written, `/var/tmp` is used, which some systems clean of old files. If that
+  can't be written either, the job still runs and is retried, and the caller is told that it would
+  not survive a reboot. Saving is tried again at each attempt.
+- `mirror`
+  A second copy of the spool, on other storage. None by default.
+- `keep = 30d`
+  How long the kept output of finished runs stays.
+- `cronpath`
+  The folder of users' crontabs. By default the first that exists of `/var/spool/cron/crontabs`,
+  `/var/spool/cron/tabs`, `/var/cron/tabs`, `/usr/lib/cron/tabs` and `/var/spool/cron`.
+- `syscron = /etc/crontab /etc/cron.d`
+  The crontabs that have a user column, and folders of them. Here an empty value means none.
+- `path = /usr/bin:/bin`, `supath = /usr/bin:/bin`
+  `PATH` for users and for root, when `-R` or `-x` starts a job that has none.
+- `psfp = ps -fp`
+  The command for `-p`; also called `psfull`. `pslp` and `pslong` are accepted and ignored.
+- `timeout`, `backoff`, `expire`, `ok`, `jitter`, `silent` (yes or no), `lock`, `notify`
+  As the options of these names.
+- `fleet`
+  The store for `--once`: a `redis://`, `rediss://`, `consul://` or `consuls://` URL.
+- `fleetprefix = noexcuses/`
+  The beginning of every key in the store.
+- `lease = 60s`
+  How long a silent holder keeps a fleet run.
+
+# GUARANTEES
+
+Once a run has been saved, it is carried through to success or an explicit ending. Two attempts of
+one run never overlap. A success is repeated only if the machine or the wrapper dies during that
+attempt, before the first write after the job's exit. No tool can close that gap: the job's work and
+the record of it are two steps, and a crash can fall between them.
+
+The tests show this much, on Linux. The program is killed at each system call that changes a file
+or a process, in a first attempt, a retry, `-x`, `-k`, `-R` and `-A`, and then `-x all` and `-R` are
+run: no run is lost, no attempts overlap, and a success is repeated only in that gap. A trace shows
+that each file and its folder are synced before anything depends on them; power is not really cut.
+The spool is made full, short of inodes and read-only, and is taken away. State files and log lines
+are cut at every byte. 200 jobs run at once beside random admin actions.
+
+In the shared spool, a file belongs to its owner on disk, whatever it says. Root takes on that
+user's ids and groups before it opens, signals or runs anything for them. Symlinks, hard links,
+FIFOs and other users' files under the name of a state file or log are refused with a message. A
+damaged state file, or one of a newer format, is reported and left alone.
+
+# ENVIRONMENT
+
+The job gets these besides its own variables. noexcuses never reads them.
+
+- `NOEXCUSES_SCHEDULED`
+  The minute that the run belongs to, in ISO 8601 with offset. It is the same on every attempt.
+- `NOEXCUSES_ATTEMPT`
+  The number of the attempt, from 1.
+
+The notify command gets those two and the following. Quote them: they are never pasted into its text.
+
+- `NOEXCUSES_EVENT`
+  One of `succeeded`, `failed`, `expired`, `cancelled`, `skipped` and `superseded`.
+- `NOEXCUSES_ID`, `NOEXCUSES_COMMAND`
+  The run's id, and its command, quoted as for a shell.
+- `NOEXCUSES_STATUS`
+  The last attempt's exit status: 128 plus the number for a signal, -1 if it couldn't start, and
+  empty if there was none.
+
+# FILES
+
+All have mode 0600. HOST is the host name up to its first dot.
+
+- `noexcuses.HOST.state.ID`
+  A run that has not ended.
+- `noexcuses.HOST.stdin.ID.*`, `noexcuses.HOST.output.ID.*`, `noexcuses.HOST.errors.ID.*`
+  Its saved input, and its kept output.
+- `noexcuses.HOST.lock.*`, `noexcuses.HOST.draft.*`
+  Places in the queue for a lock, and state files that are being written.
+- `noexcuses.HOST.USER.log`
+  One line for each attempt and each ending. It may be rotated; keep as much as `-R` looks back. If
+  something else has taken this name, the lines go to `noexcuses.HOST.USER.log.spare-*`.
+
+A log line looks like this, on one line:
+
+    2027-01-04 02:00:01 host=cron1 user=dba config=/etc/noexcuses.conf
+    delay=1h cmd=<</opt/jobs/dump>> <<two words>> rc=768
+    logtime=2027-01-04 02:00:09 # id=aB3xYz started=... event=failed
+
+Times are the system's local time. `rc` is the raw wait status, or -1 if the job couldn't start.
+After the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` counts from 1,
+`reason` explains a failure, and `output` names kept output. Bytes that would break a line are
+written as `\xNN`. Besides the notify command's events there are `elsewhere` (another host finished
+it), `adopted`, `forgotten` and `takeover`, and for the launches of `-R`, `recovered`, `unreached`
+and `closed`.
+
+# JSON
+
+Times are ISO 8601 with offset, lengths of time are seconds, and what doesn't apply is null. A job's
+environment is never shown.
+
+- `-l`
+  `id`, `pid`, `user`, `host`, `state`, `outstanding`, `scheduled`, `age`, `attempts`,
+  `last_result`, `next_attempt`, `holder`, `config`, `delay`, and the arrays `options` and `command`.
+- `-M`
+  `scheduled`, `host`, `user`, `command` as the crontab has it, and `where`, its file and line.
+- `--history`
+  `id`, `scheduled`, `started`, `user`, `outcome`, `attempts`, `time_to_success`, and the array
+  `command`.
+- `--check`
+  `where`, `user`, `command`, and the arrays `next` and `problems`. Problems that belong to no
+  guarded line come last, with a null `where`.
+
+# EXIT STATUS
+
+- 0
+  The job or the action succeeded; or the run was skipped, superseded, or ended by another host.
+- 75
+  The run has not succeeded yet, and is being retried or is waiting.
+- 1
+  An action failed, wholly or in part; or the run was cancelled or expired while its caller waited.
+- 2
+  The command line is wrong. The job was not run.
+
+# EXAMPLES
+
+Mail me each morning if any job is stuck:
+
+    0 8 * * * noexcuses -l
+
+Ping Healthchecks with each result, and send an alert at the third failure, in `~/.noexcusesrc`
+and in a crontab:
+
+    notify = curl -fsS "https://hc-ping.com/UUID/$NOEXCUSES_STATUS"
+
+    ALERT=test $NOEXCUSES_EVENT$NOEXCUSES_ATTEMPT = failed3 && /opt/jobs/page
+    0 2 * * * noexcuses --notify "$ALERT" /opt/jobs/dump
+
+## A small server whose jobs must never run together
+
+Daily jobs wait their turn, and frequent ones skip theirs.
+
+    0 3 * * *   noexcuses --lock cron /opt/jobs/backup
+    0 3 * * *   noexcuses --lock cron /opt/jobs/reindex
+    */5 * * * * noexcuses --lock cron --skip-if-busy /opt/jobs/poll
+
+## Different commands on different weekdays
+
+Start at 23:00 except on Sunday, and stop at 01:00. Make one load at noon on Wednesday, and another
+on the other days. `noexcuses --history 7d` is the log of all that ran.
+
+    0 23 * * 1-6     noexcuses --expire 2h /opt/jobs/start
+    0 1  * * *       noexcuses /opt/jobs/stop
+    0 12 * * 3       noexcuses /opt/jobs/load full
+    0 12 * * 0-2,4-6 noexcuses /opt/jobs/load partial
+
+## A nightly dump named after its night
+
+The name is right even when the run is recovered days later. The single quotes leave the expansion
+to each attempt, and cron needs the backslash before `%`.
+
+    DUMP=/opt/jobs/dump
+    0 2 * * * noexcuses '$DUMP > "db-${NOEXCUSES_SCHEDULED\%T*}.sql"'
+
+# LIMITS
+
+Saved input is limited to 1 GiB, a state file to 16 MiB, and a configuration file or crontab to
+4 MiB. Descriptors above 2 reach the first attempt only. A job always starts with SIGPIPE and
+SIGXFSZ at their defaults, because Python hides what the caller had chosen. Only root can give a
+restarted job a higher priority or hard limit than its own. `-R` doesn't apply PAM's limits.
+
+A `PYTHONHOME` in a crontab reaches noexcuses too, and a bad one stops Python before noexcuses can
+save the run. Set it for the job alone: `noexcuses env PYTHONHOME=... job`.
+
+Only Linux is tested. Redirected files and shared pipes are recognised through its `/proc`.
+
+# COMPARISON
+
+anacron(8), and systemd timers with `Persistent=`, make up for downtime with one run, however many
+were missed. anacron counts in days, and doesn't retry. A systemd service can be restarted when it
+fails, but not across a reboot. noexcuses leaves the schedule to cron, and keeps every single run.
+
+The design is raf's: this is a Python clone of his Perl noexcuses, with the same options, settings
+and file names. It can replace that program while jobs are outstanding. The logs of its versions
+0.2 and 1.0 count for `-M`, their saved jobs are listed, cancelled, restarted and adopted (they run
+in the owner's home), and a Perl daemon that is still alive is signalled rather than doubled. These
+differences are deliberate:
+
+- Exit status 75
+  The original exits 0 after a failed first attempt, so `noexcuses dump && cleanup` cleaned up.
+- Retries
+  The original saves a run only after it fails, and retries in `/` with no input or output.
+- Periods and `PATH`
+  A bare number is seconds, and the default `PATH` has no trailing colon.
+- Crontabs
+  The system's are read too, and a guarded line may use any shell syntax.
+- The init script
+  Its switches may be combined.
+
+# SEE ALSO
+
+cron(8), crontab(5), anacron(8), flock(1), systemd.timer(5)
+"""
+
+if __name__ == "__main__":
+    main()
