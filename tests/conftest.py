@@ -1,0 +1,85 @@
+"""Fixtures, and the rule that a test skips for what is missing, except in CI."""
+
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import pytest
+import sandbox
+
+try:
+    sandbox.enter_user_namespace()
+    PROBLEM = ""
+except OSError as error:
+    PROBLEM = str(error)
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*programs): skip without these; or without `root`")
+    installed = Path(sysconfig.get_path("purelib"), "noexcuses.py")
+    source = sandbox.REPO / "noexcuses.py"
+    if not installed.exists() or installed.read_bytes() != source.read_bytes():
+        raise pytest.UsageError("the tests run the installed program: use tests/run")
+
+
+def pytest_runtest_setup(item):
+    path = os.environ["PATH"] + ":/usr/sbin"
+    for name in (name for mark in item.iter_markers("needs") for name in mark.args):
+        if not (sandbox.is_real_root() if name == "root" else shutil.which(name, path=path)):
+            lacking(f"needs {name}")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Print what tests have counted, such as the points of the crash sweep."""
+    for report in terminalreporter.stats.get("passed", ()):
+        for name, value in report.user_properties:
+            terminalreporter.write_line(f"{name}: {value}")
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """The pids of servers that outlive one test."""
+    try:
+        sandbox.enter_mount_namespace()
+    except OSError as error:
+        lacking(f"needs root or user namespaces: {PROBLEM or error}")
+    os.umask(0o022)
+    return set()
+
+
+@pytest.fixture
+def box(servers):
+    try:
+        box = sandbox.Box(servers)
+    except OSError as error:
+        lacking(f"needs overlay mounts: {error}")
+    yield box
+    box.close()
+
+
+@pytest.fixture
+def host(box):
+    return box.host("cron1")
+
+
+@pytest.fixture
+def job(box):
+    return box.job()
+
+
+@pytest.fixture(params=["live", "restarted"])
+def retry(request, host):
+    """Let the outstanding runs finish: through their daemons, or after a reboot."""
+
+    def finish(**options):
+        if request.param == "restarted":
+            host.reboot()
+        host.nx("-x", "all", **options)
+        host.settle()
+
+    return finish

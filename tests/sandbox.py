@@ -1,0 +1,408 @@
+"""Private machines for the tests: their own /etc, /var, host names, users and processes.
+
+The test process moves into a mount namespace of its own, so nothing here can reach a real crontab,
+spool or configuration. It adopts every daemon, so it can see and end exactly what it has started.
+"""
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from os.path import samestat
+from pathlib import Path
+
+import psutil
+
+REPO = Path(__file__).resolve().parent.parent
+DATA = REPO / "tests" / "data"
+NX = str(Path(sys.executable).with_name("noexcuses"))
+USERS = {"dba": 61001, "eve": 61002}
+EXTRA_GROUP = 61010  # dba's
+DEADLINE = int(os.environ.get("TEST_DEADLINE", "60"))
+
+LIBC = ctypes.CDLL(None, use_errno=True)
+NEW_MOUNTS, NEW_HOSTNAME, NEW_USERS = 0x20000, 0x4000000, 0x10000000
+BIND, RECURSIVE, PRIVATE, REMOUNT, READ_ONLY = 0x1000, 0x4000, 0x40000, 32, 1
+
+
+def call(name, *args):
+    args = [os.fsencode(arg) if isinstance(arg, (str, Path)) else arg for arg in args]
+    if getattr(LIBC, name)(*args):
+        raise OSError(ctypes.get_errno(), f"{name}{args}: {os.strerror(ctypes.get_errno())}")
+
+
+def is_real_root():
+    """Tell whether other users can be had, which a user namespace with one id doesn't allow."""
+    return os.geteuid() == 0 and int(Path("/proc/self/uid_map").read_text().split()[2]) > 1
+
+
+def enter_user_namespace():
+    """Become root of a namespace, if we aren't root. This must come before any thread."""
+    uid, gid = os.geteuid(), os.getegid()
+    if uid:
+        call("unshare", NEW_USERS)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
+
+
+def enter_mount_namespace():
+    call("unshare", NEW_MOUNTS | NEW_HOSTNAME)
+    call("mount", "none", "/", None, RECURSIVE | PRIVATE, None)
+    call("prctl", 36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+
+
+def until(condition, what="", timeout=DEADLINE):
+    """Wait for a condition, and give its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what or 'a condition'}"
+        time.sleep(0.02)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(pid, number=signal.SIGKILL):
+    os.kill(pid, number)
+    until(lambda: not alive(pid), f"the end of {pid}")
+
+
+def lines(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def minute_ago(minutes):
+    return (int(time.time()) // 60 - minutes) * 60
+
+
+def schedule(instant):
+    """Give the fields of a line that fires at this minute, once a year."""
+    t = time.gmtime(instant)
+    return f"{t.tm_min} {t.tm_hour} {t.tm_mday} {t.tm_mon} *"
+
+
+def stamp(instant):
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(instant))
+
+
+def iso(instant):
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(instant))
+
+
+def fake_clock(setting):
+    """Give the variables under which a program sees another wall clock."""
+    library = next(Path("/usr/lib").glob("**/faketime/libfaketime.so.1"))
+    return {
+        "LD_PRELOAD": str(library),
+        "FAKETIME": setting,
+        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        "NO_FAKE_STAT": "1",
+    }
+
+
+class Job:
+    """A script that fails until it is allowed to succeed, and records all that happens to it."""
+
+    def __init__(self, box, name, body="", allowed=False):
+        self.dir = box.folder(name + ".d")
+        self.path = box.script(
+            name,
+            f"""cd {self.dir}; umask 0
+exec 9>>lock; flock -n 9 || echo overlap >>overlaps
+echo "${{NOEXCUSES_ATTEMPT:-0}} ${{NOEXCUSES_SCHEDULED:-none}} $(uname -n) $$ $*" >>starts
+{body}
+test -e allowed || exit 3
+echo "$NOEXCUSES_SCHEDULED $(uname -n) $*" >>successes
+""",
+        )
+        if allowed:
+            self.allow()
+
+    def __str__(self):
+        return self.path
+
+    def allow(self):
+        (self.dir / "allowed").touch()
+
+    def release(self):
+        """End the wait of a job whose body is HOLD."""
+        (self.dir / "released").touch()
+
+    starts = property(lambda self: lines(self.dir / "starts"))
+    successes = property(lambda self: lines(self.dir / "successes"))
+    overlaps = property(lambda self: lines(self.dir / "overlaps"))
+
+    def started(self, count=1):
+        """Wait for an attempt, and give its pid."""
+        until(lambda: len(self.starts) >= count, f"attempt {count}")
+        return int(self.starts[count - 1].split()[3])
+
+
+HOLD = "until test -e released; do sleep 0.02 9>&-; done"
+
+
+class Host:
+    """A host name with a /var and a configuration of its own."""
+
+    def __init__(self, box, name):
+        self.box, self.name = box, name
+        self.var = box.folder(f"{name}.var", 0o755)
+        self.spool, self.tmp = self.var / "noexcuses", self.var / "tmp"
+        self.crontabs = self.var / "spool/cron/crontabs"
+        for folder, mode in ((self.spool, 0o1777), (self.tmp, 0o1777), (self.crontabs, 0o1730)):
+            folder.mkdir(parents=True)
+            folder.chmod(mode)
+        (self.var / "run").mkdir()
+        self.conf, self.boot_id = box.dir / f"{name}.conf", box.dir / f"{name}.boot"
+        self.conf.write_text("mindelay = 0\nstagger = 0\n")
+        self.boot_id.write_text(os.urandom(16).hex())
+
+    def configure(self, **settings):
+        with self.conf.open("a") as file:
+            file.writelines(f"{name} = {value}\n" for name, value in settings.items())
+
+    def enter(self, user="root"):
+        call("unshare", NEW_MOUNTS | NEW_HOSTNAME)
+        call("mount", self.var, "/var", None, BIND | RECURSIVE, None)
+        call("mount", self.boot_id, "/proc/sys/kernel/random/boot_id", None, BIND, None)
+        call("mount", self.conf, "/etc/noexcuses.conf", None, BIND, None)
+        socket.sethostname(self.name)
+        if user != "root":
+            os.initgroups(user, USERS[user])
+            os.setgid(USERS[user])
+            os.setuid(USERS[user])
+
+    def start(self, *command, user="root", env=(), before=None, **options):
+        """Start a command on this host."""
+
+        def prepare():
+            self.enter(user)
+            if before:
+                before()
+
+        options = {"stdin": subprocess.DEVNULL, "cwd": self.box.home(user), **options}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        options = {"encoding": "utf-8", "errors": "surrogateescape", **options}
+        return subprocess.Popen(
+            [word if isinstance(word, bytes) else str(word) for word in command],
+            env=self.box.env(user) | dict(env),
+            preexec_fn=prepare,
+            **options,
+        )
+
+    def run(self, *command, status=0, input=None, **options):
+        """Run a command to its end, and check its exit status."""
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        process = self.start(*command, **options)
+        process.out, process.err = process.communicate(input, timeout=DEADLINE)
+        assert status in (None, process.returncode), (process.returncode, process.err, process.out)
+        assert "Traceback" not in (process.err or "")
+        return process
+
+    def nx(self, *args, **options):
+        return self.run(NX, *args, **options)
+
+    def sh(self, script, shell="sh", **options):
+        return self.run(shell, "-c", script, **options)
+
+    def fail(self, *args, **options):
+        """Guard a job whose first attempt fails, and give the pid of its daemon."""
+        before = {job["id"] for job in self.jobs()}
+        self.nx(*args, status=75, **options)
+        (pid,) = (job["pid"] for job in self.jobs() if job["id"] not in before)
+        return pid
+
+    def jobs(self, **options):
+        return json.loads(self.nx("-l", "-v", "--json", status=None, **options).out)
+
+    def missed(self, period="1h", *args, **options):
+        return self.nx(*args, "-M", period, **options).out.splitlines()
+
+    def states(self):
+        return sorted(self.var.glob("[nt]*/noexcuses.*.state.*"))
+
+    def log_path(self, user="root"):
+        return self.spool / f"noexcuses.{self.name}.{user}.log"
+
+    def events(self, user="root"):
+        return [re.search(r" event=(\w+)$", line)[1] for line in lines(self.log_path(user))]
+
+    def processes(self):
+        """List the live processes that have this host's /var, all of which we have started."""
+        found, seen, var = [], set(), self.var.stat()
+        # A daemon can fork and exit between two looks, so look until there is nothing new.
+        while pids := {name for name in os.listdir("/proc") if name.isdigit()} - seen:
+            seen |= pids
+            for pid in pids:
+                with suppress(OSError, psutil.Error):
+                    if samestat(os.stat(f"/proc/{pid}/root/var"), var):
+                        found.append(psutil.Process(int(pid)))
+        return found
+
+    def settle(self):
+        """Wait until every run has ended and nothing is left running."""
+        until(lambda: not self.processes() and not self.states(), "all runs to end")
+
+    def quiet(self):
+        until(lambda: not self.processes(), "all processes to end")
+
+    def crash(self):
+        """Kill all processes as one: none may see another die."""
+        while processes := self.processes():
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for process in processes:
+                    with suppress(psutil.Error):
+                        process.send_signal(number)
+
+    def reboot(self):
+        self.crash()
+        self.boot_id.write_text(os.urandom(16).hex())
+
+    def crontab(self, *rows, user="root", age=500 * 86400):
+        """Install a crontab that has not been changed for age seconds."""
+        path = self.crontabs / user
+        path.write_text("".join(f"{row}\n" for row in (f"PATH={self.box.path}", *rows)))
+        path.chmod(0o600)
+        os.chown(path, USERS.get(user, 0), -1)
+        os.utime(path, (time.time() - age,) * 2)
+        return path
+
+    def cron(self, instant):
+        """Start the real cron with its clock just before instant. Its jobs see the real clock."""
+        env = fake_clock("@" + stamp(instant - 2))
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        script = 'mount -t tmpfs none /run; exec env "$@" /usr/sbin/cron -f'
+        return self.start("sh", "-c", script, "sh", *map("=".join, env.items()), **quiet)
+
+
+class Box:
+    """One test's world."""
+
+    def __init__(self, spared=()):
+        self.spared = spared
+        self.dir = Path(tempfile.mkdtemp(prefix="nx", dir="/tmp"))
+        self.dir.chmod(0o755)
+        self.mounts, self.hosts = [], {}
+        self.bin = self.folder("bin", 0o755)
+        self.path = f"{self.bin}:/usr/bin:/bin"
+        (self.bin / "noexcuses").symlink_to(NX)
+        self.mailbox = self.folder("mail")
+        sendmail = self.script("sendmail", f"cd {self.mailbox}; cat >.$$; mv .$$ $$")
+        try:
+            self.make_etc()
+            self.open_installation()
+            for path, stand_in in (("/usr/sbin/sendmail", sendmail), ("/usr/local/etc", None)):
+                if os.path.exists(path):
+                    self.mount(stand_in or self.folder("local-etc"), path, flags=BIND)
+        except OSError:
+            self.close()
+            raise
+
+    def folder(self, name, mode=0o777):
+        path = self.dir / name
+        path.mkdir(exist_ok=True)
+        path.chmod(mode)
+        return path
+
+    def script(self, name, body):
+        path = self.bin / name
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return str(path)
+
+    def mount(self, source, target, kind=None, flags=0, options=None):
+        call("mount", source, target, kind, flags, options)
+        self.mounts.append(target)
+
+    def unmount(self, target):
+        self.mounts.remove(target)
+        call("umount2", target, 2)  # MNT_DETACH
+
+    def overlay(self, target):
+        upper, work = (self.folder(f"{name}{len(self.mounts)}", 0o755) for name in "uw")
+        options = f"lowerdir={target},upperdir={upper},workdir={work}"
+        self.mount("overlay", target, "overlay", options=options)
+        return upper
+
+    def make_etc(self):
+        real = {name: Path("/etc", name).read_text() for name in ("passwd", "group")}
+        fresh = {
+            "passwd": re.sub(r"(?m)^(root|dba|eve):.*\n", "", real["passwd"]),
+            "group": real["group"] + f"backups:x:{EXTRA_GROUP}:dba\n",
+            **dict.fromkeys(("shadow", "crontab", "noexcuses.conf", "environment"), ""),
+        }
+        for user, uid in {"root": 0, **USERS}.items():
+            fresh["passwd"] += f"{user}:x:{uid}:{uid}::{self.home(user)}:/bin/sh\n"
+            fresh["shadow"] += f"{user}:*:19000:0:99999:7:::\n"
+            fresh["group"] += f"{user}:x:{uid}:\n" if uid else ""
+            with suppress(OSError):
+                os.chown(self.folder(user, 0o700), uid, uid)
+        self.overlay("/etc")
+        for name, text in fresh.items():
+            Path("/etc", name).unlink(missing_ok=True)
+            Path("/etc", name).write_text(text)
+        for name in ("cron.d", "default"):
+            Path("/etc", name).mkdir(exist_ok=True)
+            self.mount(self.folder(name, 0o755), f"/etc/{name}", flags=BIND)
+        self.set_zone("UTC")
+
+    def open_installation(self):
+        """Let the other users reach a Python that lies in a private folder, such as root's home."""
+        paths = (Path(sys.prefix), Path(sys.base_prefix), REPO)
+        for folder in sorted({part for path in paths for part in (path, *path.parents)}):
+            if is_real_root() and not folder.stat().st_mode & 1:
+                self.overlay(folder)
+
+    def set_zone(self, zone):
+        Path("/etc/localtime").unlink(missing_ok=True)
+        Path("/etc/localtime").symlink_to(f"/usr/share/zoneinfo/{zone}")
+
+    def home(self, user="root"):
+        return self.dir / user
+
+    def env(self, user="root"):
+        return {"PATH": self.path, "HOME": str(self.home(user)), "LOGNAME": user}
+
+    def host(self, name):
+        self.hosts[name] = Host(self, name)
+        return self.hosts[name]
+
+    def job(self, name="job", body="", allowed=False):
+        return Job(self, name, body, allowed)
+
+    def mails(self):
+        return [path.read_text() for path in self.mailbox.glob("[0-9]*")]
+
+    def close(self):
+        """End and reap all that the test has started."""
+        while children := [
+            child for child in psutil.Process().children() if child.pid not in self.spared
+        ]:
+            for child in children:
+                with suppress(psutil.Error, ChildProcessError):
+                    child.kill()
+                    os.waitpid(child.pid, os.WNOHANG)
+        for target in self.mounts[::-1]:
+            self.unmount(target)
+        shutil.rmtree(self.dir, ignore_errors=True)
