@@ -1,0 +1,372 @@
+"""--once: one set of scenarios, against a real Redis and a real Consul."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+
+import pytest
+import stores
+from sandbox import HOLD, NX, alive, fake_clock, kill, lines, minute_ago, schedule, stamp, until
+
+LEASE = 3
+HOLD_FIRST = (
+    f'test "$NOEXCUSES_ATTEMPT$(uname -n)" != 1h0 || {{ sleep 600 & echo $! >child; {HOLD}; }}'
+)
+
+pytestmark = [pytest.mark.xdist_group("busy"), pytest.mark.needs("openssl", "faketime")]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(stores.Redis, marks=pytest.mark.needs("redis-server")),
+        pytest.param(stores.Consul, marks=pytest.mark.needs("consul")),
+    ],
+)
+def server(request, servers, tmp_path_factory):
+    server = request.param(tmp_path_factory.mktemp("store"), servers)
+    yield server
+    server.stop()
+
+
+class Fleet:
+    """Hosts that share a store, each through a relay of its own."""
+
+    def __init__(self, box, server):
+        self.box, self.server, self.hosts = box, server, []
+        self.prefix, self.minute = f"{box.dir.name}/", minute_ago(2)
+
+    def add(self, count):
+        for _ in range(count):
+            host = self.box.host(f"h{len(self.hosts)}")
+            host.relay = stores.Relay(self.server.port)
+            host.configure(fleet=self.server.url(host.relay.port), fleetprefix=self.prefix)
+            host.configure(lease=LEASE, delay="1s")
+            self.hosts.append(host)
+        return self.hosts[-count:]
+
+    def start(self, host, *args, at=0, env=(), **options):
+        """Start a wrapper as cron would have, so many seconds into the fleet's minute."""
+        clock = fake_clock(f"{self.minute + at + 1 - time.time():+.0f}")
+        return host.start(NX, "--once", *args, env=clock | dict(env), **options)
+
+    def run(self, host, *args, status, **options):
+        process = self.start(host, *args, **options)
+        out, err = process.communicate(timeout=60)
+        assert process.returncode == status, err
+        return out + err
+
+    def records(self):
+        return self.server.records(self.prefix)
+
+    def settle(self):
+        for host in self.hosts:
+            host.settle()
+
+    def holder_and_standby(self, job):
+        first, second = self.add(2)
+        wrapper = self.start(first, job)
+        until((job.dir / "child").exists)
+        assert self.run(second, job, status=75) == ""
+        return wrapper, first, second
+
+
+@pytest.fixture
+def fleet(box, server):
+    fleet = Fleet(box, server)
+    yield fleet
+    for host in fleet.hosts:
+        host.relay.mode = "stopped"
+        host.relay.join()
+
+
+def where(job):
+    return [line.split()[1] for line in job.successes]
+
+
+@pytest.mark.parametrize("seconds", [0.01, 3 * LEASE])
+def test_eight_hosts_race(box, fleet, seconds):
+    job = box.job(body=f"sleep {seconds}", allowed=True)
+    *racers, late = fleet.add(8)
+    wrappers = [fleet.start(host, job, at=40 * (host.name == "h3")) for host in racers]
+    assert [wrapper.communicate() for wrapper in wrappers] == [("", "")] * 7
+    assert {wrapper.returncode for wrapper in wrappers} <= {0, 75}
+    fleet.settle()
+    assert fleet.run(late, job, at=50, status=0) == ""
+    assert len(job.successes) == 1 and not job.overlaps
+    events = [host.events()[-1] for host in fleet.hosts]
+    assert sorted(events) == ["elsewhere"] * 7 + ["succeeded"]
+    ((key, record),) = fleet.records().items()
+    assert key.startswith(f"{fleet.prefix}root/") and job.path not in key + record
+    assert key.endswith(time.strftime("/%Y-%m-%dT%H:%MZ", time.gmtime(fleet.minute)))
+
+
+@pytest.mark.parametrize("how", ["killed", "frozen", "closed", "black hole"])
+def test_a_lost_holders_job_is_dead_before_another_starts(box, fleet, how):
+    job = box.job(body=HOLD_FIRST, allowed=True)
+    wrapper, first, _ = fleet.holder_and_standby(job)
+    if how in ("killed", "frozen"):
+        wrapper.send_signal(signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+    else:
+        first.relay.mode = how
+    until(lambda: job.successes)
+    assert not job.overlaps and not alive(int((job.dir / "child").read_text()))
+    wrapper.send_signal(signal.SIGCONT)
+    first.relay.mode = "open"
+    wrapper.wait(30)
+    first.nx("-x", "all")
+    fleet.settle()
+    assert where(job) == ["h1"] and first.events()[-1] == "elsewhere"
+
+
+def test_a_holder_that_dies_while_waiting_to_retry(box, fleet):
+    job = box.job(body='test "$(uname -n)" = h1 || exit 1', allowed=True)
+    first, second = fleet.add(2)
+    fleet.run(first, "-d", "3s", job, status=75)
+    first.crash()
+    fleet.run(second, job, status=75)
+    assert second.jobs()[0]["outstanding"]
+    second.settle()
+    assert [line.split()[::2][:2] for line in job.starts] == [["1", "h0"], ["2", "h1"]]
+
+
+def test_a_job_that_fails_on_two_hosts_reaches_the_third(box, fleet):
+    job = box.job(body='test "$(uname -n)" = h2 || exit 1', allowed=True)
+    for host in fleet.add(3):
+        fleet.start(host, job).wait(30)
+    fleet.settle()
+    assert where(job) == ["h2"] and not job.overlaps
+
+
+def test_the_next_minute_is_never_suppressed_and_a_name_joins_different_commands(box, fleet):
+    job = box.job(allowed=True)
+    first, second = fleet.add(2)
+    for host, at in ((first, 0), (second, 0), (second, 60), (first, 60)):
+        fleet.run(host, "--once=report", job, host.name, at=at, status=0)
+    assert where(job) == ["h0", "h1"]
+
+
+def test_the_store_is_down_at_the_start(box, fleet):
+    job = box.job(allowed=True)
+    for host, mode in zip(fleet.add(2), ("closed", "black hole"), strict=True):
+        host.relay.mode = mode
+        warning = fleet.run(host, job, status=75)
+        assert warning.count("\n") == 1 and "the store" in warning
+        assert "--once" in host.nx("-l").out
+    assert not job.starts
+    for host in fleet.hosts:
+        host.relay.mode = "open"
+    fleet.settle()
+    assert len(job.successes) == 1
+
+
+def test_the_store_is_restarted_midway(box, fleet):
+    job = box.job(body=HOLD_FIRST, allowed=True)
+    fleet.holder_and_standby(job)
+    kill(int((job.dir / "child").read_text()))
+    fleet.server.stop()
+    fleet.server.start()
+    job.release()
+    fleet.settle()
+    assert len(job.successes) == 1 and not job.overlaps
+
+
+@pytest.mark.parametrize("reboot", [False, True])
+def test_the_store_is_down_at_the_finish(box, fleet, reboot):
+    job = box.job(body=HOLD_FIRST, allowed=True)
+    wrapper, first, second = fleet.holder_and_standby(job)
+    kill(int((job.dir / "child").read_text()))
+    first.relay.mode = second.relay.mode = "closed"
+    job.release()
+    assert wrapper.wait(30) == 0 and "reported later" in wrapper.stderr.read()
+    if reboot:
+        first.reboot()
+        first.nx("-x", "all")
+    first.relay.mode = second.relay.mode = "open"
+    fleet.settle()
+    assert len(job.starts) == 1 and first.events() == ["succeeded"]
+
+
+def test_a_standby_is_hidden_and_x_displaces_no_holder(box, fleet):
+    job = box.job(body=HOLD_FIRST, allowed=True)
+    wrapper, _, second = fleet.holder_and_standby(job)
+    assert second.nx("-l").out == "" and "waiting (on h0)" in second.nx("-l", "-v").out
+    second.nx("-x", second.jobs()[0]["id"])
+    before = fleet.records()
+    until(lambda: fleet.records() != before)
+    assert len(job.starts) == 1
+    second.nx("-k", second.jobs()[0]["id"])
+    assert wrapper.wait(30) == 1
+    fleet.settle()
+    assert [host.events() for host in fleet.hosts] == [["cancelled"]] * 2 and not job.successes
+
+
+def test_x_skips_the_delay_and_k_all_is_local(fleet, job):
+    first, second = fleet.add(2)
+    for host in fleet.hosts:
+        fleet.run(host, "-d", "1h", job, status=75)
+    first.nx("-k", "all")
+    job.allow()
+    second.nx("-x", "all")
+    fleet.settle()
+    assert where(job) == ["h1"]
+
+
+def test_a_lock_holds_across_the_fleet(box, fleet):
+    job = box.job(body=HOLD, allowed=True)
+    first, second, third = fleet.add(3)
+    fleet.start(first, "--lock", "db", job, "a")
+    job.started()
+    fleet.start(second, "--lock", "db", job, "b")
+    fleet.run(third, "--lock", "db", "--skip-if-busy", job, "c", status=0)
+    until(lambda: len(fleet.records()) == 4)
+    job.release()
+    fleet.settle()
+    assert [line[-1] for line in job.successes] == ["a", "b"] and not job.overlaps
+
+
+def test_two_hosts_recover_a_run_that_all_missed(box, fleet):
+    job = box.job(allowed=True)
+    first, second, third = fleet.add(3)
+    for host in fleet.hosts:
+        rows = (
+            f"{schedule(fleet.minute)} noexcuses --once {job} {name}" for name in ("done", "missed")
+        )
+        host.crontab(*rows, f"{schedule(fleet.minute)} noexcuses --once {job} $(date)")
+    fleet.run(third, job, "done", status=0)
+    result = first.nx("-M", "1h")
+    assert result.out.endswith(" missed\n") and result.out.count("\n") == 1
+    assert "--once=NAME" in result.err
+    assert [p.wait(30) for p in [host.start(NX, "-R", "1h") for host in (first, second)]] == [0, 0]
+    fleet.settle()
+    assert [line.split()[-1] for line in job.successes] == ["done", "missed"]
+    assert [host.missed() for host in fleet.hosts] == [[]] * 3
+
+
+def test_an_old_run_without_a_record_starts_only_when_named(box, fleet):
+    job, old = box.job(allowed=True), minute_ago(8 * 1440)
+    (host,) = fleet.add(1)
+    host.relay.mode = "closed"
+    fleet.run(host, job, "saved", at=old - fleet.minute, status=75)
+    host.reboot()
+    host.relay.mode = "open"
+    host.crontab(f"{schedule(old)} noexcuses --once {job} missed")
+    result = host.nx("-M", "9d")
+    assert result.out == "" and f"{stamp(old)} is unknown" in result.err
+    for args in (("-R", "9d"), ("-x", "all")) * 2:
+        host.nx(*args)
+        host.quiet()
+    held = host.jobs()
+    assert len(held) == 2 and all("unknown" in j["last_result"] for j in held) and not job.starts
+    for listed in held:
+        host.nx("-x", listed["id"])
+    host.settle()
+    assert sorted(line.split()[-1] for line in job.successes) == ["missed", "saved"]
+
+
+def test_finished_records_last_seven_days(box, fleet):
+    (host,) = fleet.add(1)
+    for days in (8, 6, 0):
+        fleet.run(host, "true", at=-days * 86400, status=0)
+    if isinstance(fleet.server, stores.Redis):
+        assert [round(fleet.server.client.ttl(key) / 86400) for key in fleet.records()] == [7] * 3
+    else:
+        assert len(fleet.records()) == 2
+
+
+@pytest.mark.parametrize("fault", ["password", "certificate", "setting", "garbled record"])
+def test_a_fault_is_named_without_the_secret_and_the_run_waits_for_the_remedy(box, fleet, fault):
+    job, server, env = box.job(allowed=True), fleet.server, {}
+    (host,) = fleet.add(1)
+    fleet.minute = minute_ago(-1)  # the certificate was made a moment ago
+    key = f"{fleet.prefix}root/x/" + time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(fleet.minute))
+    if fault == "password":
+        host.configure(fleet=server.url(secret="wrong/s3cret"))
+    elif fault == "certificate":
+        url, env = server.tls(trusted=False)
+        host.configure(fleet=url)
+    elif fault == "setting":
+        host.configure(fleet="")
+    else:
+        server.put(key, f"touch {box.dir}/owned")
+    warning = fleet.run(host, "--once=x", job, env=env, status=75)
+    cause = {"password": ("password", "ACL"), "setting": ("`fleet` setting",)}.get(
+        fault, [fault[:7]]
+    )
+    assert any(word in warning for word in cause), warning
+    shown = warning + host.nx("-l", "-v").out + host.nx("-p").out + "".join(lines(host.log_path()))
+    assert "s3cret" not in shown and not job.starts and len(host.states()) == 1
+    host.configure(fleet=server.url())
+    server.put(key, "noexcuses 1 state=waiting")
+    host.settle()
+    assert len(job.successes) == 1
+
+
+def test_tls(box, fleet):
+    (host,) = fleet.add(1)
+    url, env = fleet.server.tls(trusted=True)
+    host.configure(fleet=url, lease=60)
+    assert host.nx("--once", "echo", "ran", env=env).out == "ran\n"
+
+
+def test_a_missing_extra_is_named(box, fleet):
+    (host,) = fleet.add(1)
+    package = __import__(fleet.server.scheme).__path__[0]
+    hide = f"mount -t tmpfs none {package} && echo 'raise ImportError' >{package}/__init__.py"
+    warning = host.sh(f"{hide} && noexcuses true && noexcuses --once true", status=75).err
+    assert f"[{fleet.server.scheme}] extra" in warning and len(host.states()) == 1
+
+
+def test_check_reaches_the_store_and_fails_for_a_redis_that_can_forget(fleet):
+    (host,) = fleet.add(1)
+    host.crontab("@daily noexcuses --once true")
+    assert host.nx("--check").err == ""
+    if isinstance(fleet.server, stores.Redis):
+        fleet.server.client.config_set("appendfsync", "everysec")
+        problem = host.nx("--check", status=1).err
+        fleet.server.client.config_set("appendfsync", "always")
+        assert "appendfsync always" in problem
+    host.relay.mode = "closed"
+    assert "the store" in host.nx("--check", status=1).err
+
+
+def test_twenty_hosts_and_fifty_runs_with_kills_and_cuts(box, fleet):
+    rng, copies = random.Random(1), int(os.environ.get("TEST_FLEET_COPIES", "3"))
+    record, hosts = box.folder("record"), fleet.add(20)
+    job = box.script(
+        "job",
+        f"cd {record}; exec 9>$1.lock; flock -n 9 || echo $1 >>overlaps; sleep 1; echo $1 >>done",
+    )
+    for number in range(50):
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        chosen = rng.sample(hosts, copies)
+        wrappers = [fleet.start(host, job, number, **quiet) for host in chosen]
+        for host, wrapper in zip(chosen, wrappers, strict=True):
+            until(
+                lambda: (
+                    wrapper.poll() is not None
+                    or any(f"args={number} ".encode() in data for data in saved(host))
+                )
+            )
+        victim, fault = rng.choice(chosen), rng.choice(["kill", "closed", "black hole", "none"])
+        if fault == "kill":
+            victim.reboot()
+            victim.nx("-x", "all")
+        for host in hosts if rng.random() < 0.3 else ():
+            host.relay.mode = "open"
+        victim.relay.mode = fault if fault in ("closed", "black hole") else victim.relay.mode
+    for host in hosts:
+        host.relay.mode = "open"
+    until(lambda: not any(host.states() for host in hosts), "all runs to end", timeout=300)
+    assert set(map(int, lines(record / "done"))) == set(range(50))
+    assert not lines(record / "overlaps")
+
+
+def saved(host):
+    for path in host.states():
+        try:
+            yield path.read_bytes()
+        except FileNotFoundError:
+            continue
