@@ -25,8 +25,11 @@ third-party packages) are made in the functions that need them.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
+
+gc.disable()  # it would only slow the start; a daemon turns it on again
 
 # A crontab's PYTHONPATH is meant for the job. It must not shadow the modules that we import.
 if "PYTHONPATH" in os.environ:
@@ -40,20 +43,21 @@ import marshal
 import pwd
 import resource
 import select
-import signal
 import stat
 import time
 import zlib
-from contextlib import contextmanager, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable, Iterable, Iterator, Sequence
     from typing import Any, TypeVar
 
     import psutil
 
     T = TypeVar("T")
+else:
+    import _signal as signal  # the same calls, without the time that it takes to make the enums
 
 __version__ = "1.0.0"
 
@@ -82,6 +86,21 @@ class Leave(Exception):
 
     def __init__(self, status: int) -> None:
         self.status = status
+
+
+class suppress:
+    """Ignore these errors in a block, or hand them to then(). contextlib costs a job 3 ms."""
+
+    def __init__(self, *kinds: type[Exception], then: Callable[[Exception], object] = id) -> None:
+        self.kinds, self.then = kinds, then
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        if isinstance(error, self.kinds):
+            self.then(error)
+        return isinstance(error, self.kinds)
 
 
 def explain(error: BaseException) -> str:
@@ -173,13 +192,10 @@ class Console:
         self.failed = True
         self.tell(message)
 
-    @contextmanager
-    def carrying_on(self, subject: str = "") -> Iterator[None]:
-        """Turn a failure of the block into an error message, so that the other items are served."""
-        try:
-            yield
-        except (Failure, OSError) as error:
-            self.error(f"{subject}: {explain(error)}" if subject else explain(error))
+    def carrying_on(self, subject: str = "") -> suppress:
+        """Turn a failure of a block into an error message, so that the other items are served."""
+        prefix = f"{subject}: " if subject else ""
+        return suppress(Failure, OSError, then=lambda error: self.error(prefix + explain(error)))
 
 
 # ==================================================================================================
@@ -450,8 +466,9 @@ def personal_config(system: Config, home: str, console: Console) -> Config:
     return config
 
 
-def load_config(path: str, home: str, console: Console) -> Config:
-    """Read both configuration files."""
+def load_config(path: str, home: str) -> Config:
+    """Read both configuration files as some other invocation does, which gives the warnings."""
+    console = Console(mute=True)
     return personal_config(system_config(path, home, console), home, console)
 
 
@@ -656,10 +673,9 @@ def unescape(text: str) -> str:
 
 def pack(record: Record, names: Iterable[str]) -> str:
     """Write fields as `name=value` words. A tuple repeats its name; a default is left out."""
-    words = []
+    words, values = [], vars(record)
     for name in names:
-        value = getattr(record, name)
-        if value != getattr(type(record), name):
+        if name in values and (value := values[name]) != getattr(type(record), name):
             for item in value if isinstance(value, tuple) else (value,):
                 text = f"{item:.3f}" if isinstance(item, float) else str(item)
                 words.append(name + "=" + escape(text).replace(" ", "\\x20"))
@@ -789,8 +805,8 @@ class Run(Controls, Start, Recipe, Progress):
 
 def describe_status(status: int) -> str:
     """Put a wait status into words."""
-    if status == NOT_STARTED:
-        return "not started"
+    if status <= 0:  # a failure on another host, or under the Perl tool, has none
+        return "not started" if status else "failed"
     return f"signal {status & 127}" if status & 127 else f"exit {status >> 8}"
 
 
@@ -875,7 +891,7 @@ def decode_perl_run(data: bytes, written: float, home: str) -> Run:
     run.started = min(max(written, 0), time.time())
     run.scheduled = int(run.started) // MINUTE * MINUTE
     run.moment, run.attempts, run.failures = iso_time(run.scheduled), 1, 1
-    run.note, run.daemon = "failed", True
+    run.daemon = True
     return run
 
 
@@ -904,6 +920,10 @@ class Entry(Start, Note):
     rc = 0
     wall = ""  # in a Perl entry, which has no instant: the local time of the start
 
+    def heading(self) -> str:
+        """Give the time that its line begins with. A recovered run goes by its missed minute."""
+        return self.wall or local_time(self.scheduled if self.claim else self.started)
+
 
 # The event comes last: a line that ends in a known one is whole.
 ENTRY_FIELDS = {"id": str, **field_kinds(Start), **field_kinds(Note)}
@@ -912,7 +932,7 @@ ENTRY_FIELDS["event"] = ENTRY_FIELDS.pop("event")
 
 def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
     """Describe an event in the life of a run."""
-    entry = Entry(**{name: getattr(run, name) for name in field_kinds(Start)})
+    entry = Entry(**{name: value for name, value in vars(run).items() if name in vars(Start)})
     entry.id, entry.host, entry.user, entry.event = run.id, run.host, user, event
     entry.config, entry.delay, entry.args = run.config, format_period(run.delay), run.args
     entry.rc, entry.attempt, entry.scheduled = run.status, run.attempts, run.scheduled
@@ -923,6 +943,16 @@ def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
     return entry
 
 
+def entries_for(entry: Entry, run: Run) -> list[Entry]:
+    """Repeat an entry about a claim for each of its minutes that is left."""
+    if not run.minutes:
+        return [entry]
+    return [
+        Entry(**vars(entry) | {"claim": f"{run.claim}-{cursor}", "scheduled": int(minute)})
+        for cursor, minute in itertools.islice(enumerate(run.minutes), max(run.cursor, 0), None)
+    ]
+
+
 def encode_entry(entry: Entry) -> bytes:
     """Write a log line: the original's fields, then ours."""
 
@@ -930,7 +960,7 @@ def encode_entry(entry: Entry) -> bytes:
         return escape(text).replace("<<", "<\\x3c").replace(">>", ">\\x3e")
 
     return os.fsencode(
-        f"{local_time(entry.scheduled if entry.claim else entry.started)} host={entry.host}"
+        f"{entry.heading()} host={entry.host}"
         f" user={entry.user} config={plain(entry.config)} delay={entry.delay}"
         f" cmd={' '.join(f'<<{plain(arg)}>>' for arg in entry.args or ('',))}"
         f" rc={entry.rc} logtime={local_time(entry.written)} # {pack(entry, ENTRY_FIELDS)}\n"
@@ -1051,13 +1081,24 @@ def create(path: str, flags: int = 0) -> int:
     return fd
 
 
-@contextmanager
-def closing(fd: int) -> Iterator[int]:
-    """Close a descriptor after the block."""
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class closing:
+    """Close a descriptor after a block."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __enter__(self) -> int:
+        return self.fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+
+def is_own(path: str) -> bool:
+    """Tell whether something belongs to the current user."""
+    with suppress(OSError):
+        return os.lstat(path).st_uid == os.geteuid()
+    return False
 
 
 def remove(path: str) -> None:
@@ -1218,6 +1259,8 @@ class State:
         """Change the run, and say whether the change is durable."""
         vars(self.run).update(changes)
         self.run.note = printable(self.run.note)[:150]
+        if self.fd < 0:
+            return False
         self.run.serial += 1
         try:
             self.write_slot(self.fd)
@@ -1231,7 +1274,7 @@ class State:
         at = SLOTS_AT + self.run.serial % 2 * SLOT_SIZE
         if os.pwrite(fd, encode_progress(self.run), at) < SLOT_SIZE:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        os.fsync(fd)
+        getattr(os, "fdatasync", os.fsync)(fd)
 
     def ask(self, outcome: str) -> None:
         """Ask the owner, present or future, to end the run."""
@@ -1250,7 +1293,9 @@ class State:
     def is_outstanding(self) -> bool:
         """Tell whether the run needs attention: it has failed or is stuck, or its owner died."""
         run = self.run
-        return not self.owned or bool(run.trouble or (run.failures and not run.outcome))
+        return not self.owned or bool(
+            run.trouble or ((run.failures or run.note) and not run.outcome)
+        )
 
 
 def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
@@ -1261,7 +1306,9 @@ def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
     end, partial = os.fstat(fd).st_size, b""
     while end:
         start = max(0, end - CHUNK)
-        lines = (os.pread(fd, end - start, start) + partial[:LARGEST_STATE]).split(b"\n")
+        if len(partial) > LARGEST_STATE:
+            raise Failure("it has a line longer than 16 MiB")
+        lines = (os.pread(fd, end - start, start) + partial).split(b"\n")
         partial, end = lines.pop(0) if start else b"", start
         yield from filter(None, reversed(lines))
         if b"" < max(map(logtime, lines), default=b"") < oldest:
@@ -1274,7 +1321,8 @@ def lines_compressed(fd: int, suffix: str, oldest: bytes) -> Iterator[bytes]:
     if not module:
         raise Failure(f"cannot unpack .{suffix}; rotate logs with gzip, bzip2 or xz")
     with open(fd, "rb", closefd=False) as raw, __import__(module).open(raw) as file:
-        yield from reversed([line.rstrip(b"\n") for line in file if logtime(line) >= oldest])
+        lines = iter(lambda: file.readline(LARGEST_STATE), b"")
+        yield from reversed([line.rstrip(b"\n") for line in lines if logtime(line) >= oldest])
 
 
 def append_lines(fd: int, data: bytes) -> None:
@@ -1286,27 +1334,25 @@ def append_lines(fd: int, data: bytes) -> None:
 class Spool:
     """The current user's files in some folders, the first of which is preferred for writing."""
 
-    def __init__(self, folders: Iterable[str], host: str, console: Console) -> None:
+    def __init__(self, folders: Iterable[str], host: str, console: Console | None = None) -> None:
         self.folders = list(dict.fromkeys(folders))
-        self.host, self.console = host, console
+        self.host, self.console = host, console or Console(mute=True)
+        self.tolerated: type[OSError] = PermissionError  # in the path to a folder
         self.user = find_user(os.geteuid()).pw_name
 
     def paths(self) -> Iterator[tuple[str, str]]:
         """List anyone's noexcuses files, as folder and name."""
         seen = set()
         for folder in self.folders:
-            try:
+            with suppress(FileNotFoundError, NotADirectoryError, self.tolerated):
                 status = os.stat(folder)
-                if (status.st_dev, status.st_ino) not in seen:
-                    seen.add((status.st_dev, status.st_ino))
-                    names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
-                    yield from ((folder, name) for name in sorted(names))
-            except (FileNotFoundError, NotADirectoryError):
-                pass
-            except PermissionError:
-                # A folder that we can't write, such as root's private spool, holds nothing of ours.
-                if os.access(folder, os.W_OK, effective_ids=True):
-                    raise
+                # One that we can't read holds nothing of ours, unless it is ours and broken.
+                closed = not os.access(folder, os.R_OK, effective_ids=True)
+                if (status.st_dev, status.st_ino) in seen or (closed and not is_own(folder)):
+                    continue
+                seen.add((status.st_dev, status.st_ino))
+                names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
+                yield from ((folder, name) for name in sorted(names))
 
     def files(self, role: str, tag: str = "", host: str = "") -> list[str]:
         """List our own files of one role, or only those of one run.
@@ -1319,10 +1365,8 @@ class Spool:
             if tag in name:
                 its_host, its_role, its_tag = parse_name(name)
                 if its_role == role and tag in ("", its_tag) and host in ("", its_host):
-                    with suppress(FileNotFoundError):
-                        if os.lstat(f"{folder}/{name}").st_uid == os.geteuid():
-                            found.append(f"{folder}/{name}")
-        return found
+                    found.append(f"{folder}/{name}")
+        return list(filter(is_own, found))
 
     def states(self) -> list[State]:
         """Read our own runs, of any host. A bad file is reported and left alone."""
@@ -1467,13 +1511,13 @@ class Spool:
         oldest = local_time(max(since - 2 * HOUR, 0)).encode()  # local time can go back
         suffix = path.rpartition(".")[2]
         with closing(open_own(path, os.O_RDONLY)) as fd:
-            if suffix not in ("gz", "bz2", "xz", "zst", "lz4", "Z"):
-                yield from lines_backwards(fd, oldest)
-            elif os.fstat(fd).st_mtime >= since:
-                try:
+            try:
+                if suffix not in ("gz", "bz2", "xz", "zst", "lz4", "Z"):
+                    yield from lines_backwards(fd, oldest)
+                elif os.fstat(fd).st_mtime >= since:
                     yield from lines_compressed(fd, suffix, oldest)
-                except Exception as error:  # each of the three modules has its own
-                    raise Failure(f"{path}: {explain(error)}") from None
+            except Exception as error:  # each way of packing has its own
+                raise Failure(f"{path}: {explain(error)}") from None
 
     def lines(self, since: float) -> Iterator[bytes]:
         """Read all our logs that can be read."""
@@ -1500,13 +1544,15 @@ class Spool:
         return next((event for event in self.events(run.id, run.started) if event in ENDINGS), "")
 
     def under(self, host: str) -> Spool:
-        """Give the same folders under another host's name."""
-        return Spool(self.folders, host, self.console)
+        """Give the same folders under a host's name, without any messages."""
+        spool = Spool(self.folders, host)
+        spool.tolerated = self.tolerated
+        return spool
 
 
-def open_spool(config: Config, host: str, console: Console, *others: str) -> Spool:
+def open_spool(config: Config, host: str, console: Console | None = None) -> Spool:
     """Give the configured spool, with /var/tmp behind it."""
-    return Spool([config.spool, FALLBACK_SPOOL, *others], host, console)
+    return Spool([config.spool, FALLBACK_SPOOL], host, console)
 
 
 class Mirror:
@@ -1518,25 +1564,23 @@ class Mirror:
 
     def __init__(self, local: Spool, config: Config) -> None:
         self.config, self.host, self.folder = config, local.host, config.mirror
-        self.local = Spool(local.folders, local.host, Console(mute=True))
-        self.far = Spool([config.mirror], local.host, self.local.console)
+        self.local, self.far = local.under(local.host), Spool([config.mirror], local.host)
 
-    def is_mounted(self, host: str) -> bool:
-        """Tell whether a log of that host, anyone's, is there."""
-        prefix = f"noexcuses.{host}."
-        return any(name.startswith(prefix) and ".log" in name for _, name in self.far.paths())
+    def hosts(self) -> list[str]:
+        """List the hosts that this mirror counts as mounted for: those that have a log in it."""
+        names = (name for _, name in self.far.paths() if not parse_name(name)[1])
+        return [name.split(".")[1] for name in names if ".log" in name]
 
     def covers(self, run: Run) -> bool:
         """Tell whether a run belongs here: only then does its daemon look for an adoption."""
         configured = run.mirror == self.folder or run.config == self.config.config
         return run.host == self.host and (configured or bool(run.former))
 
-    @contextmanager
-    def locked_log(self, host: str) -> Iterator[int]:
+    def locked_log(self, host: str) -> closing:
         """Open a host's log, and keep others from changing that host's files meanwhile."""
-        with closing(self.far.under(host).open_log(self.folder)) as fd:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            yield fd
+        fd = self.far.under(host).open_log(self.folder)
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        return closing(fd)
 
     def last_heard(self, machine: str, before: float = FOREVER) -> float:
         """Find when a machine last wrote to this host's log, or 0."""
@@ -1587,7 +1631,7 @@ class Mirror:
         """
         if not self.local.logs() and not self.local.files("state", host=self.host):
             return {}, False
-        bare = not self.is_mounted(self.host)
+        bare = self.host not in self.hosts()
         with self.locked_log(self.host) as log:
             lacking = self.lacking_lines()  # before the states, so that none of them is left out
             copies = self.far.states()
@@ -1610,8 +1654,6 @@ class Mirror:
 
     def moved_away(self) -> list[str]:
         """List the local runs that the mirror has known and no longer has."""
-        if not self.is_mounted(self.host):
-            raise Failure(f"the mirror {self.folder} holds no log of {self.host}; is it mounted?")
         # In this order: a run that is being copied right now has its state there before its lines.
         runs = [state.run for state in self.local.states() if self.covers(state.run)]
         known = {run.id for run in runs if self.far.events(run.id, run.started)}
@@ -1708,17 +1750,21 @@ def user_named(name: str) -> pwd.struct_passwd:
     try:
         return pwd.getpwnam(name)
     except (KeyError, ValueError):
+        if name == str(os.geteuid()):
+            return find_user(os.geteuid())
         raise Failure(f"no such user: {quote(name)}") from None
 
 
 def assume(user: pwd.struct_passwd) -> None:
     """Take on a user's effective ids and groups."""
-    # The user may be unable to read root's installation, so load now what may be needed later.
-    for module in ("ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
-        __import__(module)
     os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))
     os.setegid(user.pw_gid)
     os.seteuid(user.pw_uid)
+    if not all(os.access(path, os.R_OK, effective_ids=True) for path in (__file__, os.__file__)):
+        os.seteuid(0)  # the user can't read root's installation, so load what may be needed later
+        for module in ("_ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
+            __import__(module)
+        os.seteuid(user.pw_uid)
 
 
 def commit_identity() -> None:
@@ -1735,24 +1781,30 @@ def become(user: pwd.struct_passwd) -> None:
         commit_identity()
 
 
-@contextmanager
-def acting_as(user: pwd.struct_passwd) -> Iterator[None]:
-    """Have only a user's rights to files for a while.
+class acting_as:
+    """Have only a user's rights to files during a block.
 
     The real id stays root's, so that the user can't stop this process while it serves others. To
     signal or to run anything, use isolated() inside the block: its child is wholly the user.
     """
-    uid, gid, groups = os.geteuid(), os.getegid(), os.getgroups()
-    if user.pw_uid == uid:
-        yield
-        return
-    try:
-        assume(user)
-        yield
-    finally:
-        os.seteuid(uid)
-        os.setegid(gid)
-        os.setgroups(groups)
+
+    def __init__(self, user: pwd.struct_passwd) -> None:
+        self.user, self.uid, self.gid, self.groups = (
+            user,
+            os.geteuid(),
+            os.getegid(),
+            os.getgroups(),
+        )
+
+    def __enter__(self) -> None:
+        if self.user.pw_uid != self.uid:
+            assume(self.user)
+
+    def __exit__(self, *_: object) -> None:
+        if self.user.pw_uid != self.uid:
+            os.seteuid(self.uid)
+            os.setegid(self.gid)
+            os.setgroups(self.groups)
 
 
 # Identity
@@ -1810,9 +1862,9 @@ def this_boot() -> str:
     return digest(this_machine(), str(round(instant_of(0))))[:8]
 
 
-def this_uptime() -> str:
+def uptime_of(boot: str) -> str:
     """Name the present stretch of being up. A container restarts without a new boot."""
-    return digest(this_boot(), str(process_facts(1)[2]))[:8]
+    return digest(boot, str(process_facts(1)[2]))[:8]
 
 
 def confirm(pid: int, start: float, boot: str) -> psutil.Process | None:
@@ -1888,11 +1940,10 @@ def inherited_environment() -> list[str]:
 def linux_call(name: str, *args: int | bytes) -> int:
     """Make a system call that Python lacks. Give -1 if it fails, or if this isn't Linux."""
     try:
-        import ctypes
+        from _ctypes import call_function, dlopen, dlsym  # ctypes itself adds 2 ms to every job
 
-        wide = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
-        return int(getattr(ctypes.CDLL(None), name)(*wide))
-    except (AttributeError, ImportError):
+        return int(call_function(dlsym(dlopen(""), name), args))
+    except (OSError, ImportError):
         return -1
 
 
@@ -1991,6 +2042,12 @@ def isolated(work: Callable[[], T], patience: float, linger: float = 0) -> T:
     return result  # type: ignore[no-any-return]
 
 
+def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) -> T:
+    """Do work wholly as a user, in a helper that can't hold us up for longer than patience."""
+    with acting_as(find_user(uid)):
+        return isolated(lambda: work(*args), patience)
+
+
 def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> None:
     """Run the notify command or sendmail. Call this through isolated()."""
     import subprocess
@@ -2086,6 +2143,7 @@ def daemonize(umask: int, keep: list[int]) -> None:
     """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
     import daemon
 
+    gc.enable()
     signal.set_wakeup_fd(-1)
     for fd, name in enumerate(("stdin", "stdout", "stderr")):  # None if the caller closed it
         setattr(sys, name, getattr(sys, name) or open(fd, "rb", closefd=False))  # noqa: SIM115
@@ -2130,9 +2188,8 @@ def restore_process(run: Run) -> None:
     os.chdir(run.cwd)
 
 
-def execute(args: Sequence[str], env: dict[str, str]) -> None:
-    """Replace this process with a command, found and run as a shell would."""
-    program = find_program(args[0], env.get("PATH", os.defpath), "")
+def execute(program: str, args: Sequence[str], env: dict[str, str]) -> None:
+    """Replace this process with a command, as a shell would. program is its path, if it has one."""
     syntax = any(char in SHELL_SYNTAX for char in args[0])
     if not program and len(args) == 1 and syntax:
         os.execve("/bin/sh", ["sh", "-c", args[0]], env)
@@ -2157,13 +2214,14 @@ class Job:
     ) -> None:
         def start() -> None:
             os.close(self.gate)
-            if os.read(gate, 1):  # at the end of file, the owner has died: start nothing
-                try:
-                    prepare()
-                    execute(args, env)
-                except (Failure, OSError, ValueError) as error:
-                    message = f"cannot run {quote(args[0])[:500]}: {explain(error)[:500]}"
-                    os.write(report, os.fsencode(message))
+            try:
+                prepare()
+                program = find_program(args[0], env.get("PATH", os.defpath), "")
+                if os.read(gate, 1):  # at the end of file, the owner has died: start nothing
+                    execute(program, args, env)
+            except (Failure, OSError, ValueError) as error:
+                message = f"cannot run {quote(args[0])[:500]}: {explain(error)[:500]}"
+                os.write(report, os.fsencode(message))
 
         linux_call("prctl", 36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: its orphans stay findable
         gate, self.gate = os.pipe()
@@ -2340,7 +2398,6 @@ def survey_stdin() -> tuple[bool, bool]:
     pid = os.getppid()
     while pid:
         name, parent, _ = process_facts(pid)
-        written = written or name in CRON_NAMES
         with suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
@@ -3116,7 +3173,8 @@ class Line(Record):
     where = ""  # file and line number
     changed = 0.0  # when that file was
     user = ""
-    schedule: Schedule | None = None  # none for @reboot
+    at_boot = False
+    schedule: Schedule | None = None
     written = ""  # the command as the crontab has it
     command = ""  # as the shell gets it
     text = ""  # its input
@@ -3124,6 +3182,10 @@ class Line(Record):
     calls: list[Call]
     key = ""  # the digest of its command, a dot, and the digest of all else that a run depends on
     problem = ""  # why its runs can't be judged
+
+    def facts(self) -> dict[str, Any]:
+        """Describe it for --json."""
+        return {"user": self.user, "command": self.written, "where": self.where}
 
 
 def split_input(written: str) -> tuple[str, str]:
@@ -3215,7 +3277,8 @@ class Crontab:
         if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
             raise Failure(f"bad schedule {quote(fields[0])}")
         portable = self.debian or ("CRON_TZ" not in self.env and "~" not in "".join(fields))
-        if portable and fields != ["@reboot"]:
+        line.at_boot = fields == ["@reboot"]
+        if portable and not line.at_boot:
             line.schedule = Schedule(NICKNAMES[fields[0]].split() if count == 1 else fields)
             portable = self.debian or line.schedule.portable
         if not portable:
@@ -3252,27 +3315,30 @@ def config_path(call: Call) -> str:
 # Matching runs to lines
 
 
-@contextmanager
-def time_zone(name: str | None) -> Iterator[None]:
-    """Read local times in a crontab's TZ for a while."""
-    if name is not None:
-        os.environ["TZ"] = name
-        time.tzset()
-    try:
-        yield
-    finally:
-        if os.environ.pop("TZ", None) is not None:
-            time.tzset()
+def set_zone(name: str | None) -> None:
+    """Read and write local times in this zone, or else in the system's."""
+    os.environ.pop("TZ", None)
+    os.environ.update({} if name is None else {"TZ": name})
+    time.tzset()
 
 
-def start_of(entry: Entry, line: Line) -> list[float]:
-    """Give the instant from which an entry accounts for a run. A Perl entry may have two."""
-    if entry.wall:
-        import calendar
+def start_of(entry: Entry, line: Line) -> Sequence[float]:
+    """Give the instant from which an entry accounts for a run.
 
-        with time_zone(line.env.get("TZ")):
-            return list(instants(calendar.timegm(wall_clock(entry.wall))))
-    return [entry.scheduled if entry.claim else entry.fired or entry.started]
+    A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
+    """
+    if not entry.wall:
+        return [entry.scheduled if entry.claim else entry.fired or entry.started]
+    import calendar
+
+    wall = calendar.timegm(wall_clock(entry.wall))
+    zone = line.env.get("TZ", "/")
+    if zone.lstrip(":").startswith("/") or ".." in zone:  # root opens no file that a user names
+        return instants(wall)
+    set_zone(zone)
+    found = instants(wall)
+    set_zone(None)
+    return found
 
 
 class Ledger:
@@ -3288,12 +3354,8 @@ class Ledger:
         }
         self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}
         self.doubts: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
-        self.places = {
-            call: os.path.realpath(call.folder)
-            for line in lines
-            for call in line.calls
-            if is_known(call.folder)
-        }
+        known = (call for line in lines for call in line.calls if is_known(call.folder))
+        self.folders = {call: os.path.realpath(call.folder) for call in known}
         self.matches: dict[tuple[object, ...], list[tuple[Line, int, tuple[int, ...]]]] = {}
         self.index: dict[object, list[Line]] = {}
         for line in lines:
@@ -3303,70 +3365,54 @@ class Ledger:
             for key in keys:
                 self.index.setdefault(key, []).append(line)
 
-    def likeness(self, entry: Entry, line: Line) -> Iterator[tuple[int, tuple[int, ...]]]:
-        """Give the seats of a line that an entry fits, and how well: by line, folder, arguments, -C."""
-        known = (line.key == entry.line) + (
-            line.key.partition(".")[0] == entry.line.partition(".")[0]
-        )
+    def nearness(self, entry: Entry, call: Call) -> int:
+        """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not though the line names it."""
+        names = (entry.cwd, entry.pwd)
+        if call.folder in names or self.folders.get(call) == entry.cwd:
+            return 2
+        perhaps = call not in self.folders and any(fits([call.folder], [name]) for name in names)
+        return 1 if perhaps or not entry.cwd else -call.moved
+
+    def seats(self, entry: Entry, line: Line) -> list[tuple[int, tuple[int, ...]]]:
+        """List the seats of a line that an entry fits, rated by line, folder, arguments and -C."""
+        known = (line.key == entry.line) + (line.key.split(".")[0] == entry.line.split(".")[0])
         known += entry.event == "recovered" and list(entry.args) == line.written.split()
-        seats = [
-            (seat, call)
-            for seat, call in enumerate(line.calls)
-            if entry.user == (call.user or line.user) and fits(call.pattern, entry.args)
-        ]
-        for seat, call in seats:
-            names = {entry.cwd, entry.pwd}
-            here = call.folder in names or self.places.get(call) == entry.cwd
-            maybe = not entry.cwd or (
-                call not in self.places and any(fits([call.folder], [n]) for n in names)
-            )
-            place = 2 if here else 1 if maybe else -call.moved
-            same_config = entry.config in (
-                (config_path(call),) if config_path(call) else SYSTEM_CONFIGS
-            )
-            yield seat, (known, place, call.args == entry.args, same_config)
-        if known and not seats:
-            yield 0, (known, 2, False, False)
+        found: list[tuple[int, tuple[int, ...]]] = []
+        for seat, call in enumerate(line.calls):
+            if entry.user == (call.user or line.user) and fits(call.pattern, entry.args):
+                configs = [config_path(call)] if config_path(call) else SYSTEM_CONFIGS
+                exact = (call.args == entry.args, entry.config in configs)
+                found.append((seat, (known, self.nearness(entry, call), *exact)))
+        return found or ([(0, (known, 2, 0, 0))] if known else [])
 
     def fitting(self, entry: Entry) -> list[tuple[Line, int, tuple[int, ...]]]:
-        """List the seats that an entry fits. Those of the wrong line or folder count only as a last resort."""
-        key = (
-            entry.args,
-            entry.cwd,
-            entry.pwd,
-            entry.line,
-            entry.user,
-            entry.config,
-            entry.event == "recovered",
-        )
+        """List the seats that an entry fits; one of another line or folder as a last resort."""
+        recovered = entry.event == "recovered"
+        key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, recovered)
         if key not in self.matches:
-            keys = (entry.args, entry.line.partition(".")[0], None)
+            keys = (entry.args, entry.line.split(".")[0], None)
             lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
-            found = [(line, *fit) for line in lines for fit in self.likeness(entry, line)]
+            found = [(line, *fit) for line in lines for fit in self.seats(entry, line)]
             for field in (0, 1):
                 found = [fit for fit in found if fit[2][field] > 0] or found
             self.matches[key] = found
         return self.matches[key]
 
     def choices(self, entry: Entry) -> list[tuple[tuple[int, ...], Line, int, int]]:
-        """List the runs that an entry may account for, best first, as rank, line, instant and seat."""
+        """List the runs that an entry may account for, best first: rank, line, instant, seat."""
         from bisect import bisect_right
 
         found = []
-        for line, seat, (known, *likeness) in self.fitting(entry):
+        for line, seat, (known, nearness, *exact) in self.fitting(entry):
             for start in start_of(entry, line):
-                owed = self.owed[line]
-                at = bisect_right(owed, start)
-                if at and (owed[at - 1] == start or not entry.claim):
-                    punctual = start - owed[at - 1] < MINUTE
-                    if punctual or likeness[0] >= 0:  # by hand in another folder, it is another job
-                        rank = (
-                            known,
-                            punctual,
-                            *likeness,
-                            0 if entry.wall and punctual else owed[at - 1],
-                        )
-                        found.append((rank, line, owed[at - 1], seat))
+                at = bisect_right(self.owed[line], start)
+                instant = self.owed[line][at - 1] if at else 0
+                punctual = start - instant < MINUTE
+                # Run by hand outside the folder that the line names, it is another job.
+                if at and (instant == start or not entry.claim) and (punctual or nearness >= 0):
+                    recency = 0 if entry.wall and punctual else instant  # autumn's passes tie
+                    rank = (known, punctual, nearness, *exact, recency)
+                    found.append((rank, line, instant, seat))
         return sorted(found, key=lambda choice: choice[0], reverse=True)
 
     def wanted(self, line: Line, instant: int) -> int:
@@ -3404,14 +3450,15 @@ class Ledger:
         return missing
 
 
-def times_up(entries: Iterable[Entry], present: str, now: float) -> list[tuple[float, float]]:
+def times_up(entries: Iterable[Entry], present: str) -> list[range]:
     """List the stretches in which the log shows that the host was up."""
     spans: dict[str, tuple[float, float]] = {}
     for entry in entries:
         if entry.boot and entry.machine == entry.host:
             first, last = spans.get(entry.boot, (entry.written, entry.written))
-            spans[entry.boot] = min(first, entry.written), max(last, entry.written)
-    return [(first, now if boot == present else last) for boot, (first, last) in spans.items()]
+            last = time.time() if entry.boot == present else max(last, entry.written)
+            spans[entry.boot] = min(first, entry.written), last
+    return [range(int(first) + 1, int(last) + 1) for first, last in spans.values()]
 
 
 # ==================================================================================================
@@ -3801,6 +3848,7 @@ class Lease:
 CLAIM_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
 HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
+UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
 NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
@@ -3821,14 +3869,12 @@ def home_of(run: Run) -> str:
     return run.environment().get("HOME") or find_user(os.geteuid()).pw_dir
 
 
-def reopen(state: State, console: Console) -> tuple[Config, Spool]:
+def reopen(state: State, console: Console | None = None) -> tuple[Config, Spool]:
     """Give the settings and the spool of a run that another process saved."""
-    run = state.run
-    config = load_config(run.config, home_of(run), Console(mute=True))
-    config.mirror = config.mirror or run.mirror
-    return config, Spool(
-        [os.path.dirname(state.path), config.spool, FALLBACK_SPOOL], run.host, console
-    )
+    config = load_config(state.run.config, home_of(state.run))
+    config.mirror = config.mirror or state.run.mirror
+    folders = [os.path.dirname(state.path), config.spool, FALLBACK_SPOOL]
+    return config, Spool(folders, state.run.host, console)
 
 
 def catch_up(spool: Spool, config: Config, largest: int = SMALL_INPUT) -> dict[str, str] | None:
@@ -3850,12 +3896,13 @@ class Keeper:
     def __init__(self, state: State, config: Config, spool: Spool) -> None:
         self.state, self.run, self.config, self.spool = state, state.run, config, spool
         self.console = spool.console
+        spool.tolerated = OSError  # a broken folder must not stop a job
         self.output = Output(self.run, spool)
         self.mirror_down = False
 
     def entry(self, event: str, **values: Any) -> Entry:
         """Describe something that happens to the run now."""
-        values |= {"machine": this_machine(), "boot": this_uptime()}
+        values |= {"machine": this_machine(), "boot": uptime_of(self.run.boot)}
         values["mirrored"] = bool(self.config.mirror)
         return entry_for(self.run, self.spool.user, event, **values)
 
@@ -3874,12 +3921,8 @@ class Keeper:
             return True
         if run.outcome == "succeeded":
             self.output.deliver(resumed)
-        entries = [self.entry(run.outcome, output=self.output.kept())]
-        for cursor, minute in list(enumerate(run.minutes))[run.cursor + 1 :]:
-            entries.append(
-                self.entry(run.outcome, claim=f"{run.claim}-{cursor}", scheduled=int(minute))
-            )
-        return self.spool.log(*entries)
+        entry = self.entry(run.outcome, output=self.output.kept())
+        return self.spool.log(*entries_for(entry, run) or [entry])
 
     def tell_ending(self) -> None:
         """Tell those who want to know that the run is over."""
@@ -3940,9 +3983,9 @@ def end_run(state: State, outcome: str, wait: bool = True) -> None:
             end_family(run.job, run.job_born, CANCEL_GRACE, sleep)
         if state.perl:
             state.write(state.path)
-        keeper = Keeper(state, *reopen(state, Console(mute=True)))
+        keeper = Keeper(state, *reopen(state))
         keeper.output.load()
-        state.update(outcome=run.outcome or outcome)
+        state.update(outcome=run.outcome or outcome, boot=this_boot(), job=0)
         if not keeper.log_ending(resumed=True):
             raise Failure("cannot write the log")
         keeper.tell_ending()
@@ -3958,6 +4001,7 @@ class Guard(Keeper):
         super().__init__(state, config, spool)
         self.first = first  # the next attempt gets the caller's descriptors and terminal
         self.resumed = not first
+        self.ended_before = bool(self.run.outcome)  # so its last owner may have half finished
         self.signals = Signals()
         self.input = Input(state, spool)
         self.job: Job | None = None
@@ -3973,9 +4017,10 @@ class Guard(Keeper):
 
     def own(self, **changes: Any) -> None:
         """Record that this process is the owner."""
-        job = self.run.job if self.run.boot == this_boot() else 0
+        boot = this_boot()
+        job = self.run.job if self.run.boot == boot else 0
         changes |= {"pid": os.getpid(), "born": birth(os.getpid()), "job": job}
-        self.state.update(machine=this_machine(), boot=this_boot(), **changes)
+        self.state.update(machine=this_machine(), boot=boot, **changes)
 
     def secure(self) -> None:
         """Save the run, unless it is saved. It goes on either way."""
@@ -4008,14 +4053,18 @@ class Guard(Keeper):
         self.output.load()
         if named and run.hold():
             self.state.update(held="", vouched=True)
-            self.input.complete()
+            if run.input == "partial":
+                self.input.complete()
         if run.hold():
             self.state.update(held=run.hold())
             raise Failure(held_message(run))
+        if not (run.failures or run.minutes or run.once):
+            run.note = "cut short"
         run.daemon, run.due, self.due = False, time.time() + pause, self.due + pause
         self.detach(0)
         if not run.outcome and (ending := self.spool.ending(run)):
             self.state.update(outcome=ending)  # the state could not be written when it ended
+            self.ended_before = True
         return self.serve()
 
     def detach(self, status: int) -> None:
@@ -4168,7 +4217,7 @@ class Guard(Keeper):
 
     def reread_config(self) -> None:
         """Pick up a mirror or a store that has been set, or corrected, since the run began."""
-        fresh = load_config(self.run.config, home_of(self.run), Console(mute=True))
+        fresh = load_config(self.run.config, home_of(self.run))
         vars(self.config).update(vars(fresh))
 
     def await_lease(self) -> None:
@@ -4195,7 +4244,7 @@ class Guard(Keeper):
             if lease.held:
                 return
             if not trouble and not lease.text and not known:
-                self.hold("it is over 7 days old, and whether another host ran it is unknown")
+                self.hold(UNKNOWN)
             self.detach(EXIT_RETRYING)
             soonest = max(self.until_due(), lease.ripe_at() - time.monotonic())
             self.wait(min(lease.interval(), soonest) if soonest > 0 else lease.interval())
@@ -4255,13 +4304,10 @@ class Guard(Keeper):
 
     def twins(self) -> list[State]:
         """List the other outstanding runs of this command in this folder."""
-        run, quiet = self.run, Spool(self.spool.folders, self.run.host, Console(mute=True))
-        same = (
-            s
-            for s in quiet.states()
-            if (s.run.host, s.run.cwd, s.run.args) == (run.host, run.cwd, run.args)
-        )
-        return [state for state in same if state.run.id != run.id and not state.perl]
+        job = (self.run.host, self.run.cwd, self.run.args)
+        states = self.spool.under(self.run.host).states()
+        others = (state for state in states if state.run.id != self.run.id and not state.perl)
+        return [s for s in others if (s.run.host, s.run.cwd, s.run.args) == job]
 
     def has_newer(self) -> bool:
         """Tell whether a later run of this command in this folder has been, or will be, attempted."""
@@ -4522,7 +4568,7 @@ class Guard(Keeper):
     def finish(self) -> int:
         """Close the books. Stay as long as leaving could make the run happen again."""
         run = self.run
-        reported, logged = self.report(), self.log_ending(self.resumed)
+        reported, logged = self.report(), self.log_ending(self.ended_before)
         self.give_up_turns()
         self.tell_ending()
         over_before = (
@@ -4548,26 +4594,30 @@ class Guard(Keeper):
 
 def held_message(run: Run) -> str:
     """Say why a run waits, and how to start it."""
-    return f"{quote_all(run.args)} is not retried, as {run.hold()}; to start it anyway: noexcuses -x {run.id}"
+    remedy = f"to start it anyway: noexcuses -x {run.id}"
+    return f"{quote_all(run.args)} is held, as {run.hold()}; {remedy}"
 
 
-def call_site(
-    call: Call, owner: pwd.struct_passwd, host: str
-) -> tuple[pwd.struct_passwd, Config, str]:
-    """Give the user, the settings and the host name with which a line's wrapper will run."""
-    user = user_named(call.user) if call.user else owner
-    if user.pw_uid != owner.pw_uid and owner.pw_uid:
-        raise Failure(
-            f"it runs noexcuses as {user.pw_name}, whose log {owner.pw_name} can't vouch for"
-        )
-    with acting_as(user):
-        config = load_config(
-            config_path(call), user.pw_dir if call.user else call.env["HOME"], Console(mute=True)
-        )
-    given = call.options.given
-    with suppress(UsageError):  # an expansion, perhaps
-        call.options.apply(config, Console(mute=True))
-    return user, config, parse_host(given["-H"]) if "-H" in given else host
+class Site:
+    """The user, the settings and the host name with which a line's wrapper will run."""
+
+    def __init__(self, call: Call, owner: pwd.struct_passwd, host: str) -> None:
+        self.user = user_named(call.user) if call.user else owner
+        if self.user != owner and owner.pw_uid:
+            raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
+        self.host = parse_host(call.options.given.get("-H", host))
+        with acting_as(owner):  # -R's claims are the owner's, whoever runs the job
+            self.config = self.owners_config = load_config(config_path(call), call.env["HOME"])
+        if self.user != owner:
+            with acting_as(self.user):
+                self.config = load_config(config_path(call), self.user.pw_dir)
+        known = Options(["--"])
+        known.given = {flag: value for flag, value in call.options.given.items() if is_known(value)}
+        self.config.lock = self.config.lock or call.options.given.get("--lock", "")
+        try:
+            known.apply(self.config, Console(mute=True))
+        except UsageError as error:
+            raise Failure(f"noexcuses will refuse it: {error}") from None
 
 
 class Recovery(Guard):
@@ -4588,37 +4638,37 @@ class Recovery(Guard):
             self.advance(reached=True)
         if run.cursor >= len(run.minutes):
             raise Ended("closed")
-        while any(
-            state.run.id in run.after and state.owned and not state.run.failures
-            for state in (
-                Spool(self.spool.folders, run.host, Console(mute=True)).states()
-                if run.after
-                else ()
-            )
-        ):
+        while run.after and any(map(self.goes_first, self.spool.under(run.host).states())):
             self.wait(0.2)
         super().admit()
 
     def settle(self, status: int, why: str, took: float) -> None:
-        job, self.run.status = self.run.job, status
+        self.run.status = status
         self.check()
-        self.advance(self.is_reached(job), why)
+        self.advance(self.is_reached(self.run.job), why)
+
+    def goes_first(self, other: State) -> bool:
+        """Tell whether another run of this line is still at its first attempt."""
+        return other.run.id in self.run.after and other.owned and not other.run.failures
+
+    def is_launched(self, entry: Entry, call: Call) -> bool:
+        """Tell whether a run comes from the present launch."""
+        if entry.claim or entry.fired:
+            return entry.claim == self.run.tag() and entry.id != self.run.id
+        # `env -i` and sudo keep the claim from the wrapper.
+        return entry.started >= self.run.began and fits(call.pattern, entry.args)
 
     def has_trace(self) -> bool:
         """Tell whether the present launch has made a run."""
-        run, me = self.run, find_user(os.geteuid())
+        run = self.run
         for call in find_calls(run.args[-1], Call(env=run.environment(), folder=run.cwd)):
-            user, config, host = call_site(call, me, run.host)
-            with acting_as(user):
-                spool = open_spool(config, host, Console(mute=True), *self.spool.folders)
-                saved = [entry_for(s.run, "", "") for s in spool.states() if not s.run.minutes]
-                for found in itertools.chain(saved, spool.entries(run.began)):
-                    # `env -i` and sudo keep the claim from the wrapper.
-                    blind = not (found.claim or found.fired) and found.started >= run.began
-                    if found.id != run.id and (
-                        found.claim == run.tag() or (blind and fits(call.pattern, found.args))
-                    ):
-                        return True
+            site = Site(call, find_user(os.geteuid()), run.host)
+            with acting_as(site.user):
+                spool = Spool([site.config.spool, *self.spool.folders], site.host)
+                saved = [entry_for(state.run, "", "") for state in spool.states()]
+                entries = itertools.chain(saved, spool.entries(run.began))
+                if any(self.is_launched(entry, call) for entry in entries):
+                    return True
         return False
 
     def is_reached(self, job: int) -> bool:
@@ -4673,28 +4723,19 @@ class Admin:
         self.me = find_user(os.geteuid())
         self.spool = open_spool(config, host, console)
 
-    def cronpath(self) -> str:
-        """Give the folder of users' crontabs."""
-        return self.config.cronpath or next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
-
     def accounts(self, also: Iterable[int] = ()) -> list[tuple[pwd.struct_passwd, Config]]:
-        """List the users whose jobs we serve, with their settings: for root, all who may have any."""
+        """List the users whose jobs we serve, with their settings. Root serves all who have any."""
         found = [(self.me, self.config)]
         if self.me.pw_uid:
             return found
-        owners = {*also, *owners_in(self.spool)}
-        users = {user.pw_uid: user for user in reversed(pwd.getpwall())}
-        with suppress(OSError):  # a directory service may not list its users
-            for name in os.listdir(self.cronpath()):
-                with suppress(Failure):
-                    users.setdefault(user_named(name).pw_uid, user_named(name))
-        for uid in sorted({*owners, *users} - {0}):
-            user = users.get(uid) or find_user(uid)
-            if uid in owners or may_exist(f"{user.pw_dir}/.noexcusesrc"):
-                with self.console.carrying_on(user.pw_name), acting_as(user):
-                    found.append(
-                        (user, personal_config(self.system, user.pw_dir, Console(mute=True)))
-                    )
+        uids = {*also, *owners_in(self.spool)}
+        # A directory service may not list its users, but those who have crontabs can be found.
+        for user in (*pwd.getpwall(), *crontab_owners(cronpath(self.config))):
+            if may_exist(f"{user.pw_dir}/.noexcusesrc"):
+                uids.add(user.pw_uid)
+        for user in map(find_user, sorted(uids - {0})):
+            with self.console.carrying_on(user.pw_name), acting_as(user):
+                found.append((user, personal_config(self.system, user.pw_dir, Console(mute=True))))
         return found
 
     def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
@@ -4702,7 +4743,8 @@ class Admin:
         found: list[T] = []
         for user, config in self.accounts():
             with self.console.carrying_on(user.pw_name), acting_as(user):
-                found += work(open_spool(config, self.host, self.console, self.config.spool))
+                folders = [config.spool, FALLBACK_SPOOL, self.config.spool]
+                found += work(Spool(folders, self.host, self.console))
         return found
 
     def jobs(self) -> list[State]:
@@ -4718,7 +4760,8 @@ class Admin:
         """Give the runs that -k or -x means."""
         target, jobs = self.value, self.jobs()
         if target.lower() == "all":
-            picked = [state for state in jobs if self.is_ours(state) and state.is_outstanding()]
+            ours = filter(self.is_ours, jobs)
+            picked = [s for s in ours if s.is_outstanding() or (s.run.once and s.run.daemon)]
             if not picked:
                 self.console.warn("no outstanding jobs")
             return picked
@@ -4732,31 +4775,44 @@ class Admin:
             raise Failure(f"no job has the pid or id {quote(target)}{hint}")
         return picked
 
-    def as_owner(self, uid: int, work: Callable[[], T], patience: float) -> T:
-        """Do work wholly as a user, in a helper that can't hold us up for long."""
-        with acting_as(find_user(uid)):
-            return isolated(work, patience)
+    def show_json(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Print facts as JSON."""
+        import json
 
-    def show_rows(
-        self, rows: list[dict[str, Any]], columns: dict[str, Callable[[Any], str]]
-    ) -> None:
-        """Print facts as JSON, or some of them as a table."""
-        if self.json:
-            import json
+        self.console.write(json.dumps(list(rows), indent=1).encode() + b"\n")
 
-            self.console.write(json.dumps(rows, indent=1).encode() + b"\n")
-            return
-        table = [[name.upper().replace("_", " ") for name in columns]]
-        table += [
-            [
-                printable("-" if row[name] in (None, "") else show(row[name]))
-                for name, show in columns.items()
-            ]
-            for row in rows
-        ]
+    def show_table(self, rows: list[dict[str, Any]], columns: str) -> None:
+        """Print some of those facts for people."""
+        table = [[name.upper().replace("_", " ") for name in columns.split()]]
+        table += [[table_cell(name, row[name]) for name in columns.split()] for row in rows]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         if rows:
             self.console.show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+
+
+def table_cell(name: str, value: Any) -> str:
+    """Write one of the JSON's facts for people."""
+    if value is None:
+        return "-"
+    if name in ("scheduled", "next_attempt"):
+        return str(value)[:19].replace("T", " ")
+    if name in ("age", "time_to_success"):
+        return format_period(value)
+    return quote_all(value) if name == "command" else printable(str(value))
+
+
+def cronpath(config: Config) -> str:
+    """Give the folder of users' crontabs."""
+    return config.cronpath or next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
+
+
+def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
+    """List the users after whom a file in that folder is named."""
+    users = []
+    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+        with suppress(Failure):
+            users.append(user_named(name))
+    return users
 
 
 def may_exist(path: str) -> bool:
@@ -4785,11 +4841,6 @@ def name_of(state: State) -> str:
 def is_named(target: str, run_id: str, pid: int) -> bool:
     """Tell whether an argument is this id or pid."""
     return target == run_id or (pid > 0 and target.lstrip("0") == str(pid))
-
-
-def show_time(iso: str) -> str:
-    """Shorten a time of the JSON for a table."""
-    return iso[:19].replace("T", " ")
 
 
 # -l and -p
@@ -4855,13 +4906,14 @@ def list_jobs(admin: Admin) -> None:
             )
         return
     rows = list(map(job_facts, jobs))
-    for row in () if admin.json else rows:
+    if admin.json:
+        admin.show_json(rows)
+        return
+    for row in rows:
         row["user"] += f"@{row['host']}" if row["host"] != admin.host else ""
         row["state"] += f" (on {row['holder']})" if row["holder"] else ""
         row["command"] = row["options"] + row["command"]
-    columns: dict[str, Callable[[Any], str]] = dict.fromkeys(("id", "pid", "user", "state"), str)
-    columns |= {"age": format_period, "attempts": str, "last_result": str}
-    admin.show_rows(rows, columns | {"next_attempt": show_time, "command": quote_all})
+    admin.show_table(rows, "id pid user state age attempts last_result next_attempt command")
 
 
 def show_processes(admin: Admin) -> None:
@@ -4869,22 +4921,17 @@ def show_processes(admin: Admin) -> None:
     import subprocess
 
     jobs = [state for state in admin.jobs() if state.is_outstanding()]
-    pids = [str(process.pid) for process in map(owner_of, jobs) if process]
-    if jobs:
-        # ps needs a pid to print its header, so without a daemon it gets ours.
-        command = f"{admin.config.psfp} {','.join(pids) or os.getpid()}"
-        env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
-        done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
-        lines = os.fsdecode(done.stdout).split("\n")[:-1]
-        admin.console.show(
-            *(
-                lines
-                if pids
-                else [line for line in lines[:1] if str(os.getpid()) not in line.split()]
-            )
-        )
-        if done.returncode and not lines:
-            raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
+    if not jobs:
+        return
+    # ps needs a pid to print its header, so without a daemon it gets ours.
+    pids, stand_in = [str(owner.pid) for owner in map(owner_of, jobs) if owner], str(os.getpid())
+    command = f"{admin.config.psfp} {','.join(pids) or stand_in}"
+    env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
+    done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
+    lines = os.fsdecode(done.stdout).split("\n")[:-1]
+    if done.returncode and not lines:
+        raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
+    admin.console.show(*(lines if pids else (x for x in lines[:1] if stand_in not in x.split())))
 
 
 # -k and -x
@@ -4894,7 +4941,7 @@ def cancel_job(state: State, everywhere: bool) -> None:
     """Cancel one of our own runs."""
     run = state.run
     if run.once and everywhere and not run.outcome:
-        config, spool = reopen(state, Console(mute=True))
+        config, spool = reopen(state)
         try:
             Lease(config, run, run_key(config, spool.user, run)).finish("cancelled")
         except Failure as error:
@@ -4906,14 +4953,10 @@ def cancel_job(state: State, everywhere: bool) -> None:
 
 def cancel(admin: Admin) -> None:
     """-k"""
-    from functools import partial
-
     for state in admin.pick():
         admin.console.announce(f"Cancelling: {state.run.pid}")
         with admin.console.carrying_on(f"pid {state.run.pid}"):
-            admin.as_owner(
-                state.uid, partial(cancel_job, state, admin.value.lower() != "all"), MINUTE
-            )
+            as_user(state.uid, MINUTE, cancel_job, state, admin.value.lower() != "all")
 
 
 class Starter:
@@ -4993,7 +5036,7 @@ class Starter:
     def wake(self, state: State) -> None:
         """Tell a daemon to try now."""
         with suppress(Failure):
-            self.admin.as_owner(state.uid, lambda: send(owner_of(state), signal.SIGHUP), 5)
+            as_user(state.uid, 5, lambda: send(owner_of(state), signal.SIGHUP))
 
     def finish(self) -> None:
         """Wake the sleepers, and wait a little for the new daemons to be up."""
@@ -5049,53 +5092,40 @@ def execute_jobs(admin: Admin) -> None:
 # -A and -f
 
 
-def in_mirrors(
-    admin: Admin, work: Callable[[Mirror], T], patience: float, also: Iterable[int] = ()
-) -> Iterator[tuple[pwd.struct_passwd, T | Failure]]:
-    """Do work in each user's mirror, as that user. A mirror that hangs is tried only once."""
+def reachable_mirrors(admin: Admin, patience: float) -> list[tuple[int, Mirror, list[str]]]:
+    """List each user's mirror, with the hosts that it is mounted for. One that hangs is tried once."""
+    answers: dict[str, tuple[list[int], list[str]] | None] = {}
 
-    def ask(spool: Spool, config: Config) -> T:
-        if config.mirror not in answers:
-            answers[config.mirror] = False
-            answers[config.mirror] = isolated(lambda: os.path.isdir(config.mirror), MIRROR_TIME)
-        if not answers[config.mirror]:
-            raise Failure("not a folder that can be reached; is it mounted?")
-        return isolated(lambda: work(Mirror(spool, config)), patience)
+    def survey(mirror: Mirror) -> tuple[list[int], list[str]] | None:
+        if mirror.folder not in answers:
+            answers[mirror.folder] = None
+            with admin.console.carrying_on(f"the mirror {mirror.folder}"):
+                look = isolated(lambda: (owners_in(mirror.far), mirror.hosts()), patience)
+                answers[mirror.folder] = look
+        return answers[mirror.folder]
 
-    answers: dict[str, bool] = {}
-    for user, config in admin.accounts(also):
-        if config.mirror:
-            result: T | Failure
-            try:
-                with acting_as(user):
-                    result = ask(open_spool(config, admin.host, admin.console), config)
-            except (Failure, OSError) as error:
-                result = Failure(f"the mirror {config.mirror}: {explain(error)}")
-            yield user, result
+    ours = survey(Mirror(admin.spool, admin.config)) if admin.config.mirror else None
+    found = []
+    for user, config in admin.accounts(also=ours[0] if ours else ()):
+        with acting_as(user):
+            mirror = Mirror(open_spool(config, admin.host), config)
+            if config.mirror and (answer := survey(mirror)):
+                found.append((user.pw_uid, mirror, answer[1]))
+    return found
 
 
-def in_mounted_mirrors(
-    admin: Admin, host: str, work: Callable[[Mirror], list[T]]
-) -> Iterator[tuple[pwd.struct_passwd, T]]:
-    """Do work in the mirrors that hold a log of host, and fail if there is none."""
-    also: list[int] = []
-    if admin.config.mirror and not admin.me.pw_uid:
-        with suppress(Failure):
-            also = isolated(lambda: owners_in(Mirror(admin.spool, admin.config).far), MIRROR_TIME)
-    reason = "no mirror is set; see the `mirror` setting"
-    for user, result in in_mirrors(
-        admin, lambda m: work(m) if m.is_mounted(host) else m.folder, 10 * MINUTE, also
-    ):
-        if isinstance(result, str):
-            reason = reason and f"the mirror {result} holds no log of {host}; is it mounted?"
-            continue
-        reason = ""
-        if isinstance(result, Failure):
-            admin.console.error(str(result))
-        else:
-            yield from ((user, item) for item in result)
-    if reason:
-        raise Failure(reason)
+def in_mirrors(admin: Admin, host: str, work: Callable[[Mirror], list[T]]) -> list[tuple[int, T]]:
+    """Do work, as each user, in the mirrors that are mounted for a host. Fail if none is."""
+    mirrors, results = reachable_mirrors(admin, MIRROR_TIME), []
+    if not mirrors and not admin.console.failed:
+        raise Failure("no mirror is set; see the `mirror` setting")
+    if mirrors and not any(host in hosts for _, _, hosts in mirrors):
+        raise Failure(f"the mirror {mirrors[0][1].folder} holds no log of {host}; is it mounted?")
+    for uid, mirror, hosts in mirrors:
+        with admin.console.carrying_on(f"the mirror {mirror.folder}"):
+            if host in hosts:
+                results += [(uid, item) for item in as_user(uid, 10 * MINUTE, work, mirror)]
+    return results
 
 
 def adopt(admin: Admin) -> None:
@@ -5108,30 +5138,23 @@ def adopt(admin: Admin) -> None:
     old = parse_host(admin.value)
     if old == admin.host:
         raise UsageError(f"-A needs another host's name, and this host is {old}")
-    for _, args in in_mounted_mirrors(admin, old, take_over):
+    for _, args in in_mirrors(admin, old, take_over):
         admin.console.announce(f"Adopting: {quote_all(args)}")
 
 
 def finish_adoptions(admin: Admin) -> None:
-    """Finish what an -A that was killed has left half done."""
-    also: list[int] = []
-    if admin.config.mirror and not admin.me.pw_uid:
-        try:
-            also = isolated(lambda: owners_in(Mirror(admin.spool, admin.config).far), 1)
-        except Failure:
-            return  # the jobs must not wait for it; their daemons look again
-    for _ in in_mirrors(admin, Mirror.bring_home, MIRROR_TIME, also):
-        pass
+    """Finish what a killed -A has left half done, if the mirror answers promptly."""
+    unheard = Admin(
+        Options(["-x", "all"]), admin.system, admin.config, admin.host, Console(mute=True)
+    )
+    for uid, mirror, _ in reachable_mirrors(unheard, 0.7):
+        with suppress(Failure):
+            as_user(uid, MINUTE, Mirror.bring_home, mirror)
 
 
 def forget(admin: Admin) -> None:
     """-f"""
-    from functools import partial
-
-    moved = {
-        (user.pw_uid, run_id)
-        for user, run_id in in_mounted_mirrors(admin, admin.host, Mirror.moved_away)
-    }
+    moved = set(in_mirrors(admin, admin.host, Mirror.moved_away))
     for state in admin.jobs():
         run = state.run
         if (state.uid, run.id) not in moved or run.host != admin.host:
@@ -5141,280 +5164,175 @@ def forget(admin: Admin) -> None:
             continue
         admin.console.announce(f"Forgetting: {quote_all(run.args)}")
         with admin.console.carrying_on(f"pid {run.pid}"):
-            admin.as_owner(state.uid, partial(end_run, state, "forgotten"), MINUTE)
+            as_user(state.uid, MINUTE, end_run, state, "forgotten")
 
 
 # Reading crontabs
+
+
+def pam_environment() -> dict[str, str]:
+    """Give the variables that cron gets from PAM, such as LANG."""
+
+    def rows(path: str) -> list[str]:
+        with suppress(Failure, OSError):
+            text = os.fsdecode(read_text_file(path)[0])
+            return [strip_comment(row).strip() for row in text.splitlines()]
+        return []
+
+    env: dict[str, str] = {}
+    for rule in rows("/etc/pam.d/cron"):
+        if "pam_env.so" in rule:
+            path = "".join(rule.partition("envfile=")[2].split()[:1]) or "/etc/environment"
+            variables = (parse_variable(row.removeprefix("export ")) for row in rows(path))
+            env.update(filter(None, variables))
+    return env
 
 
 class Crontabs:
     """Reads the crontabs that cron would run, as far as they are ours to serve."""
 
     def __init__(self, admin: Admin) -> None:
-        self.admin, self.config = admin, admin.config
-        system = next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
-        self.debian = (
-            admin.cronpath() if admin.cronpath() in CRONPATHS else system
-        ) == DEBIAN_CRONPATH
-        self.pam = self.pam_environment()
+        self.config, self.console, self.me = admin.config, admin.console, admin.me
+        self.folder = cronpath(admin.config)
+        # The system's own folder tells which cron it has.
+        system = self.folder if self.folder in CRONPATHS else cronpath(Config())
+        self.debian = system == DEBIAN_CRONPATH
+        self.pam = pam_environment()
         self.lines: list[Line] = []
         self.problems: list[str] = []
 
-    @staticmethod
-    def pam_environment() -> dict[str, str]:
-        """Give the variables that cron gets from PAM, such as LANG."""
-        env: dict[str, str] = {}
-        with suppress(Failure, OSError):
-            for rule in os.fsdecode(read_text_file("/etc/pam.d/cron")[0]).splitlines():
-                if "pam_env.so" in rule.partition("#")[0]:
-                    path = "".join(rule.partition("envfile=")[2].split()[:1]) or "/etc/environment"
-                    rows = os.fsdecode(read_text_file(path)[0]) if os.path.exists(path) else ""
-                    settings = (
-                        strip_comment(row).strip().removeprefix("export ")
-                        for row in rows.splitlines()
-                    )
-                    env |= dict(filter(None, map(parse_variable, settings)))
-        return env
-
     def defaults(self, name: str) -> dict[str, str]:
         """Give the variables with which cron starts a user's jobs."""
-        user = self.admin.me if name == self.admin.me.pw_name else user_named(name)
+        user = user_named(name)
         path = self.config.path if user.pw_uid else self.config.supath
         return self.pam | {"HOME": user.pw_dir, "LOGNAME": name, "SHELL": "/bin/sh", "PATH": path}
 
     def parse(self, path: str, user: str, data: bytes, changed: float) -> None:
         """Take one file's lines."""
-        crontab, me = Crontab(path, user, changed, self.debian), self.admin.me
+        crontab, me = Crontab(path, user, changed, self.debian), self.me
         crontab.parse(data, self.defaults)
         self.problems += crontab.problems
         self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
 
-    def read_file(self, path: str, user: pwd.struct_passwd | None) -> None:
-        """Read a user's crontab or one of the system's, unless cron would refuse it."""
-        try:
-            status = os.stat(path)
-            owners = (0, user.pw_uid if user else self.admin.me.pw_uid)
-            if status.st_uid not in owners or status.st_mode & 0o022:
-                self.problems.append(
-                    f"{path}: cron skips it, for its owner or its mode; use chown or chmod go-w"
-                )
+    def read_file(self, path: str, user: str = "") -> None:
+        """Read a user's crontab, or one of the system's, unless cron would refuse it."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = os.lstat(path) if user else os.stat(path)
+            owner = user_named(user) if user else self.me
+            if user and (stat.S_ISLNK(status.st_mode) or status.st_nlink > 1):
+                self.problems.append(f"{path}: cron skips it, as it is a link; copy it instead")
+            elif status.st_uid not in (0, owner.pw_uid) or status.st_mode & 0o022:
+                self.problems.append(f"{path}: cron skips it; correct its owner, and chmod go-w")
             elif not stat.S_ISDIR(status.st_mode):
-                if (
-                    user
-                    and not self.admin.me.pw_uid
-                    and (os.path.islink(path) or status.st_nlink > 1)
-                ):
-                    raise Failure(f"{path}: refused, as it is a link")
-                self.parse(
-                    path, user.pw_name if user else "", read_text_file(path)[0], status.st_mtime
-                )
-        except (FileNotFoundError, NotADirectoryError):
-            pass
+                self.parse(path, user, read_text_file(path)[0], status.st_mtime)
 
-    def read_own(self) -> None:
-        """Read our own crontab. Where its folder is closed to us, crontab(1) can."""
+    def read_through_command(self) -> None:
+        """Read our own crontab with crontab(1). Debian's can show when it was installed."""
         import subprocess
 
-        folder = self.admin.cronpath()
-        try:
-            self.read_file(f"{folder}/{self.admin.me.pw_name}", self.admin.me)
-            return
-        except PermissionError:
-            if folder not in CRONPATHS:  # crontab(1) would show some other file
-                raise
         env = {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin", "CRONTAB_NOHEADER": "N"}
-        done = subprocess.run(
-            ["crontab", "-l"], env=env, capture_output=True, stdin=subprocess.DEVNULL, check=False
-        )
+        done = subprocess.run(["crontab", "-l"], env=env, capture_output=True, check=False)
         if done.returncode and b"no crontab" not in done.stderr:
-            raise Failure(
-                f"cannot read the crontab: crontab -l says: {os.fsdecode(done.stderr).strip()}"
-            )
-        data, changed = done.stdout, os.stat(folder).st_mtime
+            raise Failure(f"crontab -l says: {os.fsdecode(done.stderr).strip()}")
+        data, changed = done.stdout, os.stat(self.folder).st_mtime
         if data.startswith(b"# DO NOT EDIT THIS FILE") and data.count(b"\n") > 2:
             _, installed, _, data = data.split(b"\n", 3)
             with suppress(ValueError):
                 changed = time.mktime(time.strptime(os.fsdecode(installed[-25:-1])))
-        self.parse("crontab -l", self.admin.me.pw_name, data, changed)
+        self.parse("crontab -l", self.me.pw_name, data, changed)
 
-    def is_system_name(self, name: str) -> bool:
-        """Tell whether cron reads a file of this name in cron.d."""
-        if not self.debian:
-            return not name.startswith((".", "#")) and not name.endswith(
-                ("~", ".rpmsave", ".rpmorig", ".rpmnew")
-            )
-        return name.isascii() and name.replace("_", "a").replace("-", "a").isalnum()
+    def read_users(self) -> None:
+        """Read our own crontab; as root, everyone's."""
+        if self.config.cronpath and not os.path.isdir(self.folder):
+            raise Failure(f"the cronpath {self.folder} is not a folder")
+        if not self.me.pw_uid:
+            for user in crontab_owners(self.folder):
+                with self.console.carrying_on("cannot read a crontab"):
+                    self.read_file(f"{self.folder}/{user.pw_name}", user.pw_name)
+            return
+        try:
+            self.read_file(f"{self.folder}/{self.me.pw_name}", self.me.pw_name)
+        except PermissionError:
+            if self.folder not in CRONPATHS:  # crontab(1) would show some other file
+                raise
+            self.read_through_command()
+
+    def read_system(self, path: str) -> None:
+        """Read a crontab that has a user column, or those in a folder whose names cron accepts."""
+        import re
+
+        accepted = r"[A-Za-z0-9_-]+" if self.debian else r"(?!.*(~|\.rpm(save|orig|new))$)[^.#].*"
+        if not os.path.isdir(path):
+            self.read_file(path)
+            return
+        for name in sorted(os.listdir(path)):
+            with self.console.carrying_on("cannot read a crontab"):
+                if re.fullmatch(accepted, name):
+                    self.read_file(f"{path}/{name}")
 
     def read_all(self) -> None:
         """Read the users' crontabs and the system's."""
-        console, folder = self.admin.console, self.admin.cronpath()
-        files: list[tuple[str, pwd.struct_passwd | None]] = []
-        with console.carrying_on("cannot read a crontab"):
-            if self.config.cronpath and not os.path.isdir(folder):
-                raise Failure(f"the cronpath {folder} is not a folder")
-            if self.admin.me.pw_uid:
-                self.read_own()
-            for name in (
-                sorted(os.listdir(folder))
-                if not self.admin.me.pw_uid and os.path.isdir(folder)
-                else ()
-            ):
-                with suppress(Failure):
-                    files.append((f"{folder}/{name}", user_named(name)))
+        with self.console.carrying_on("cannot read a crontab"):
+            self.read_users()
         for path in self.config.syscron:
-            with console.carrying_on("cannot read a crontab"):
-                names = (
-                    filter(self.is_system_name, sorted(os.listdir(path)))
-                    if os.path.isdir(path)
-                    else None
-                )
-                files += (
-                    [(path, None)]
-                    if names is None
-                    else [(f"{path}/{name}", None) for name in names]
-                )
-        for path, user in files:
-            with console.carrying_on("cannot read a crontab"):
-                self.read_file(path, user)
+            with self.console.carrying_on("cannot read a crontab"):
+                self.read_system(path)
 
     def read_named(self, path: str) -> None:
         """Read the file that --check names. Where it lies says whose it is."""
         folder, name = os.path.split(os.path.abspath(path))
         system = {f"{folder}/{name}", folder} & {*self.config.syscron, *Config.syscron}
-        user = name if folder == self.admin.cronpath() else self.admin.me.pw_name
+        user = name if folder == self.folder else self.me.pw_name
         self.parse(path, "" if system else user, read_text_file(path)[0], 0)
 
 
 # -M and -R
 
 
-def state_entries(state: State, user: str) -> list[Entry]:
-    """Describe a saved run as log entries would: a claim has one for each minute that is left."""
+def state_entries(state: State) -> list[Entry]:
+    """Describe a saved run as log entries would. Its event is `cut` if it was cut short."""
     run = state.run
     stopped = not (state.owned or run.failures or run.outcome or run.held)
-    entry = entry_for(run, user, "cut" if stopped else "failed")
-    launches = list(enumerate(run.minutes))[run.cursor :] if run.outcome != "closed" else []
-    return (
-        [entry]
-        if not run.minutes
-        else [
-            Entry(
-                **{
-                    **vars(entry),
-                    "claim": f"{run.claim}-{cursor}",
-                    "scheduled": int(minute),
-                    "attempt": -1,
-                }
-            )
-            for cursor, minute in launches
-        ]
-    )
+    return entries_for(entry_for(run, name_of(state), "cut" if stopped else "failed"), run)
 
 
-def mirrored_lines(far: Spool, since: float) -> dict[str, list[bytes]]:
-    """Read what a mirror knows of a host's runs, and of those that its stand-ins made for it."""
-    os.listdir(far.folders[0])
-    states = far.states()
-    found = {
-        path: list(far.log_lines(path, since))
-        for path in far.logs()
-        if os.lstat(path).st_uid == os.geteuid()
-    }
-    last_heard = Mirror(far, Config(mirror=far.folders[0])).last_heard(far.host, before=since)
-    saved = [
-        entry
-        for state in states
-        if far.host in (state.run.host, *state.run.former[:1], *state.pending[:1])
-        for entry in state_entries(state, far.user)
-    ]
-    for notice in far.entries(last_heard, " event=takeover"):
-        # The stand-in's own cron counts until this host's cron is seen to start a run again.
+def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
+    """Give the mirror's saved runs of a host, and the runs that its stand-ins made in its place."""
+    far, states = mirror.far, mirror.far.states()
+    for state in states:
+        if far.host in (state.run.host, *state.run.former[:1], *state.pending[:1]):
+            yield from state_entries(state)
+    for notice in far.entries(mirror.last_heard(far.host, before=since), " event=takeover"):
+        # The stand-in's own cron counts until this host is seen to start a run again.
         own = far.entries(notice.written, f" machine={escape(far.host)} ")
-        back = min(
-            (e.started for e in own if e.started > notice.written and not e.claim), default=FOREVER
-        )
-        theirs = far.under(parse_host(notice.by))
-        running = (
-            e
-            for state in states
-            if state.run.host == theirs.host
-            for e in state_entries(state, far.user)
-        )
-        saved += [
-            e
-            for e in itertools.chain(running, theirs.entries(since))
-            if notice.written <= e.started < back and not e.wall
-        ]
-    for entry in saved:
-        entry.event = "failed" if entry.event == "cut" else entry.event
-    return found | {"": [encode_entry(entry).rstrip(b"\n") for entry in saved]}
+        starts = [e.started for e in own if e.started > notice.written and not e.claim]
+        saved = (state_entries(state) for state in states if state.run.host == notice.by)
+        for entry in itertools.chain(far.under(notice.by).entries(since), *saved):
+            if notice.written <= entry.started < min(starts, default=FOREVER) and not entry.wall:
+                yield entry
 
 
-def lines_under_way() -> list[tuple[int, list[str], float]]:
-    """List the processes that may be cron's, on their way to a wrapper: owner, command and start."""
-    import psutil
-
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            words, parent = process.cmdline(), process.parent()
-            if not parent or not any("noexcuses" in word or "$" in word for word in words):
-                continue
-            shell = len(words) == 3 and words[1] == "-c" and parent.cmdline() != words
-            # bash replaces itself with a line's last command.
-            if shell or (parent.name() in CRON_NAMES and os.getsid(process.pid) == process.pid):
-                with suppress(psutil.AccessDenied):
-                    if CLAIM_VARIABLE in process.environ():
-                        continue
-                found.append((process.uids().real, words, instant_of(born(process)) + 0.5))
-    return found
+def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]], list[bytes]]:
+    """Read a host's logs in a mirror, and make log lines of all else that it knows of that host."""
+    far, others = mirror.far, []
+    os.listdir(mirror.folder)  # so that a missing one is an error
+    for entry in stand_in_entries(mirror, since):
+        entry.event = "failed" if entry.event == "cut" else entry.event  # it is not ours to resume
+        others.append(encode_entry(entry).rstrip(b"\n"))
+    paths = filter(is_own, far.logs())
+    return {path: list(far.log_lines(path, since)) for path in paths}, others
 
 
-class Audit:
-    """Finds which runs of one user's lines were missed."""
+class Evidence:
+    """What the state files and logs say of the runs since some time."""
 
-    def __init__(self, admin: Admin, lines: list[Line], start: int, end: int) -> None:
-        self.admin, self.console, self.start, self.end = admin, admin.console, start, end
-        self.owner = admin.me if lines[0].user == admin.me.pw_name else user_named(lines[0].user)
-        self.sites: dict[Line, list[tuple[pwd.struct_passwd, Config, str]]] = {}
-        for line in lines:
-            try:
-                if line.problem:
-                    raise Failure(line.problem)
-                self.sites[line] = [call_site(call, self.owner, admin.host) for call in line.calls]
-            except Failure as error:
-                self.console.warn(f"{line.where}: left out, as {error}")
-        # A line that is left out still takes its own entries, which another line might fit.
-        self.ledger = Ledger(lines, start, end)
+    def __init__(self, console: Console, since: float) -> None:
+        self.console, self.since = console, since
         self.states: dict[str, State] = {}
         self.logs: dict[str, list[Entry]] = {}
-        self.unsure: set[Line] = set()  # their evidence can't be read
-        self.unknown: dict[Line, list[int]] = {}  # fleet runs that the store no longer knows of
 
-    def home_spool(self, line: Line) -> Spool:
-        """Give the spool for a line's claims. Call this as the owner."""
-        user, config, _ = self.sites[line][0]
-        if user != self.owner:
-            config = load_config(config.config, line.env["HOME"], Console(mute=True))
-        return open_spool(config, self.admin.host, self.console)
-
-    def places(self) -> dict[tuple[pwd.struct_passwd, str, str, str], list[Line]]:
-        """Map each place that may hold evidence (user, host, folder, kind) to the lines that need it."""
-        found: dict[tuple[pwd.struct_passwd, str, str, str], list[Line]] = {}
-        ours = self.admin.config
-        for line, sites in self.sites.items():
-            with acting_as(self.owner if sites[0][0] != self.owner else self.admin.me):
-                claims = self.home_spool(line).folders[0]
-            for user, config, host in [*sites, (self.owner, Config(spool=claims), self.admin.host)]:
-                main = config.spool if os.path.isdir(config.spool) else FALLBACK_SPOOL
-                folders = {FALLBACK_SPOOL: "other", ours.spool: "other", main: "main"}
-                folders |= dict.fromkeys(filter(None, (config.mirror, ours.mirror)), "mirror")
-                for folder, kind in folders.items():
-                    found.setdefault((user, host, folder, kind), []).append(line)
-        return found
-
-    def decode(self, path: str, lines: Iterable[bytes]) -> list[Entry]:
-        """Read log lines, and say so if some are torn."""
+    def add_log(self, name: str, lines: Iterable[bytes]) -> None:
+        """Take a log's lines, newest first, and say so if some are torn."""
         entries, torn = [], 0
         for line in lines:
             try:
@@ -5422,75 +5340,55 @@ class Audit:
             except (ValueError, OverflowError):
                 torn += bool(line.strip())
         if torn:
-            self.console.warn(f"{path}: {torn} torn or garbled line(s) ignored")
-        return entries[::-1]
+            self.console.warn(f"{name}: {torn} torn or garbled line(s) ignored")
+        self.logs[name] = entries[::-1]
 
-    def read_logs(self, spool: Spool, main: bool, since: float) -> None:
+    def read_states(self, spool: Spool, kind: str) -> None:
+        """Read the saved runs in one folder."""
+        if kind != "mirror":
+            self.states |= {s.path: s for s in spool.states() if s.run.host == spool.host}
+
+    def read_logs(self, spool: Spool, kind: str) -> None:
         """Read the logs in one folder. Raise if one that may hold our entries can't be trusted."""
-        for path in spool.logs():
-            with suppress(FileNotFoundError):  # it has just been rotated; see gather()
-                owner = os.lstat(path).st_uid
-                # Anyone can plant a file. Only where the log belongs may that stop the recovery.
-                if owner not in (0, os.geteuid()) and not (
-                    main and path.endswith(spool.log_name())
-                ):
+        if kind == "mirror":
+            self.read_mirror(Mirror(spool, Config(mirror=spool.folders[0])))
+            return
+        paths = spool.logs()
+        for path in paths:
+            with suppress(FileNotFoundError):
+                # Anyone can plant a file. Only where the log belongs may that stop a recovery.
+                vital = kind == "spool" and path.endswith(spool.log_name())
+                if os.lstat(path).st_uid not in (0, os.geteuid()) and not vital:
                     self.console.warn(f"{path}: ignored, as it belongs to another user")
                 elif path not in self.logs:
-                    self.logs[path] = self.decode(path, spool.log_lines(path, since))
+                    self.add_log(path, spool.log_lines(path, self.since))
+        if [path for path in spool.logs() if path not in paths and is_own(path)]:  # just rotated
+            self.logs = {name: log for name, log in self.logs.items() if name not in paths}
+            self.read_logs(spool, kind)
 
-    def read_mirror(self, far: Spool, since: float) -> None:
-        """Read a mirror, if it answers. A recovery must not wait for it: its runs would be lost."""
+    def read_mirror(self, mirror: Mirror) -> None:
+        """Read a mirror, if it answers. A recovery that waited for it could lose its runs."""
+        patience = MIRROR_TIME + (time.time() - self.since) / DAY / 4
         try:
-            found = isolated(
-                lambda: mirrored_lines(far, since), MIRROR_TIME + (time.time() - since) / DAY / 4
-            )
+            logs, others = isolated(lambda: mirrored_lines(mirror, self.since), patience)
         except Failure as error:
-            self.console.warn(f"cannot read the mirror {far.folders[0]}: {error}")
+            self.console.warn(f"cannot read the mirror {mirror.folder}: {error}")
             return
+        for path, lines in logs.items():
+            self.add_log(path, lines)
         here = {state.run.id for state in self.states.values()}
-        for path, lines in found.items():
-            entries = self.decode(path, lines)
-            self.logs[path or f"{far.folders[0]} ({far.user}'s runs on other hosts)"] = (
-                entries if path else [entry for entry in entries if entry.id not in here]
-            )
+        if others := [line for line in others if decode_entry(line).id not in here]:
+            self.add_log(f"{mirror.folder} (other runs of {mirror.far.user})", others)
 
-    def gather(self) -> None:
-        """Read the states and then the logs: a run that ends meanwhile is in one of them."""
-        places = self.places()
-        since = self.start - (DAY if any("TZ" in line.env for line in self.sites) else 0)
-        for reading in ("states", "logs"):
-            for (user, host, folder, kind), lines in places.items():
-                try:
-                    with acting_as(user):
-                        spool = Spool(
-                            [folder], host, Console(mute=True) if kind == "mirror" else self.console
-                        )
-                        if reading == "states" and kind != "mirror":
-                            self.states |= {s.path: s for s in spool.states() if s.run.host == host}
-                        elif reading == "logs" and kind == "mirror":
-                            self.read_mirror(spool, since)
-                        elif reading == "logs":
-                            while (before := spool.logs()) is not None:
-                                self.read_logs(spool, kind == "main", since)
-                                if spool.logs() == before:
-                                    break
-                                self.logs = {p: e for p, e in self.logs.items() if p not in before}
-                except (Failure, OSError) as error:
-                    self.unsure.update(lines)
-                    self.console.error(
-                        f"{explain(error)}; can't tell what {user.pw_name}'s lines have missed"
-                    )
-
-    def evidence(self) -> Iterator[Entry]:
-        """Give one entry for each run. A run that was cut short and is in no log is marked so."""
+    def runs(self) -> Iterator[Entry]:
+        """Give one entry for each run."""
         runs: dict[object, Entry] = {}
         for entries in self.logs.values():
             repeats: dict[object, int] = {}
             for entry in entries:
                 key: object = entry.claim or entry.id
-                if (
-                    entry.wall
-                ):  # the Perl tool's have no id: only copies in other files are the same
+                # The Perl tool's entries have no id: only copies in other files are the same run.
+                if entry.wall:
                     key = (entry.wall, entry.written, entry.args, entry.event)
                     repeats[key] = repeats.get(key, 0) + 1
                     key = (key, repeats[key])
@@ -5498,43 +5396,113 @@ class Audit:
                     runs.setdefault(key, entry)
         # A wrapper's state says more than the claim that launched it.
         for state in sorted(self.states.values(), key=lambda state: bool(state.run.minutes)):
-            for entry in state_entries(state, name_of(state)):
+            for entry in state_entries(state):
                 runs.setdefault(entry.claim or entry.id, entry)
         return (entry for entry in runs.values() if not entry.inherited)
 
-    def ran_before(self, line: Line) -> bool:
-        """Tell whether any log, however old, has a run of a line from before the window."""
 
-        def search(spool: Spool) -> bool:
-            return any(
-                entry.started < self.start
-                and any(rank[1] >= 0 for _, rank in self.ledger.likeness(entry, line))
-                for entry in spool.entries(time.time() - 2 * LONGEST_WINDOW, word)
-            )
+class UnderWay(Record):
+    """A process that may be cron's, on its way to a wrapper."""
 
-        import re
-        from functools import partial
+    uid = 0
+    started = 0.0
+    command = ""  # if it is a shell
+    calls: Sequence[Call] = ()  # if bash has replaced itself with the line's last command
 
-        word = max(
-            re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern)), key=len, default=""
-        )
-        for (user, host, folder, _), lines in self.places().items():
+    def runs(self, line: Line) -> bool:
+        """Tell whether it is running this line."""
+        pairs = itertools.product(line.calls, self.calls)
+        return self.command == line.command or any(fits(a.pattern, b.args) for a, b in pairs)
+
+
+def lines_under_way() -> list[UnderWay]:
+    """List the processes that may be running a crontab line, other than for -R."""
+    import psutil
+
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            words, parent = process.cmdline(), process.parent()
+            if parent and words[1:-1] == ["-c"] and parent.cmdline() != words:
+                seen = UnderWay(command=words[2])
+            elif parent and parent.name() in CRON_NAMES and os.getsid(process.pid) == process.pid:
+                seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
+            else:
+                continue
+            seen.uid, seen.started = process.uids().real, instant_of(born(process)) + 0.5
+            if CLAIM_VARIABLE not in (process.as_dict(["environ"])["environ"] or ()):
+                found.append(seen)
+    return found
+
+
+class Audit:
+    """Finds which runs of one user's lines were missed."""
+
+    def __init__(self, admin: Admin, lines: list[Line], window: range) -> None:
+        self.admin, self.console, self.start = admin, admin.console, window.start
+        self.owner = user_named(lines[0].user)
+        self.sites: dict[Line, list[Site]] = {}
+        for line in lines:
             try:
-                with acting_as(user):
-                    if line in lines and isolated(
-                        partial(search, Spool([folder], host, Console(mute=True))), HELPER_TIME
-                    ):
-                        return True
-            except Failure:
-                return True
-        return False
+                if line.problem:
+                    raise Failure(line.problem)
+                self.sites[line] = [Site(call, self.owner, admin.host) for call in line.calls]
+            except Failure as error:
+                self.console.warn(f"{line.where}: left out, as {error}")
+        # A line that is left out still takes its own entries, which another line might fit.
+        self.ledger = Ledger(lines, window.start, window.stop)
+        zoned = any("TZ" in line.env for line in lines)  # the Perl tool logged in that zone
+        self.evidence = Evidence(self.console, window.start - zoned * DAY)
+        self.unknown: dict[Line, list[int]] = {}  # fleet runs that the store no longer knows of
 
-    def drop_unborn(
-        self, line: Line, missing: list[int], up: list[tuple[float, float]]
-    ) -> list[int]:
+    def places(self, line: Line) -> Iterator[tuple[pwd.struct_passwd, str, str, str]]:
+        """List where a line's runs may have left evidence, as user, host, folder and its kind."""
+        ours, sites = self.admin.config, self.sites[line]
+        claims = (self.owner, self.admin.host, sites[0].owners_config)
+        for user, host, config in (claims, *((s.user, s.host, s.config) for s in sites)):
+            spool = config.spool if os.path.isdir(config.spool) else FALLBACK_SPOOL
+            kinds = {FALLBACK_SPOOL: "other", ours.spool: "other", spool: "spool"}
+            kinds |= dict.fromkeys(filter(None, (config.mirror, ours.mirror)), "mirror")
+            yield from ((user, host, folder, kind) for folder, kind in kinds.items())
+
+    def gather(self) -> list[Line]:
+        """Read the evidence, and list the lines for which all of it could be read."""
+        places = {line: set(self.places(line)) for line in self.sites}
+        unreadable = set()
+        # The states come first, so that a run which ends meanwhile is in the one or the other.
+        for read in (self.evidence.read_states, self.evidence.read_logs):
+            for place in sorted({*itertools.chain(*places.values())}):
+                user, host, folder, kind = place
+                try:
+                    with acting_as(user):
+                        read(Spool([folder], host, self.console), kind)
+                except (Failure, OSError) as error:
+                    unreadable.add(place)
+                    self.console.error(f"{explain(error)}; can't tell what {user.pw_name} missed")
+        return [line for line in self.sites if not places[line] & unreadable]
+
+    def ran_before(self, line: Line) -> bool:
+        """Tell whether any log may have a run of a line from before the window."""
+        import re
+
+        def search(folder: str, host: str) -> bool:
+            entries = Spool([folder], host).entries(self.start - LONGEST_WINDOW, word)
+            old = (entry for entry in entries if entry.started < self.start)
+            return any(likeness[1] >= 0 for e in old for _, likeness in self.ledger.seats(e, line))
+
+        words = re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern))
+        word = max(words, key=len, default="")
+        with suppress(Failure):
+            return any(
+                as_user(user.pw_uid, HELPER_TIME, search, folder, host)
+                for user, host, folder, _ in set(self.places(line))
+            )
+        return True
+
+    def drop_unborn(self, line: Line, missing: list[int], up: list[range]) -> list[int]:
         """Leave out the runs that were due before the line was in the crontab."""
         early = [instant for instant in missing if instant < line.changed]
-        cutoff = max((t for t in early if any(first <= t <= last for first, last in up)), default=0)
+        cutoff = max((t for t in early if any(t in stretch for stretch in up)), default=0)
         first_run = next((t for t in self.ledger.owed[line] if (line, t) in self.ledger.taken), 0)
         if early and cutoff < early[-1] and first_run >= line.changed and not self.ran_before(line):
             cutoff = early[-1]
@@ -5546,101 +5514,83 @@ class Audit:
             )
         return [instant for instant in missing if instant > cutoff]
 
-    def drop_under_way(
-        self, line: Line, missing: list[int], processes: list[tuple[int, list[str], float]]
-    ) -> None:
+    def drop_under_way(self, line: Line, missing: list[int], seen: list[UnderWay]) -> list[int]:
         """Leave out the runs whose shell has yet to reach the wrapper."""
-        for uid, words, started in processes if missing else ():
-            if uid != self.owner.pw_uid:
-                continue
-            calls = [] if words[1:2] == ["-c"] else find_calls(quote_all(words), Call(env={}))
-            same = any(fits(ours.pattern, theirs.args) for ours in line.calls for theirs in calls)
-            instant = (
-                max((t for t in self.ledger.owed[line] if t <= started), default=0)
-                if same or words[1:] == ["-c", line.command]
-                else 0
-            )
-            if instant in missing:
-                missing.remove(instant)
+        coming = {
+            max((t for t in self.ledger.owed[line] if t <= process.started), default=0)
+            for process in seen
+            if missing and process.uid == self.owner.pw_uid and process.runs(line)
+        }
+        return [instant for instant in missing if instant not in coming]
 
     def drop_unwanted(self, line: Line, missing: list[int]) -> list[int]:
         """Leave out the runs that --expire or --latest would end at once."""
-        configs = [config for _, config, _ in self.sites[line]]
-        if all(config.expire for config in configs):
-            missing = [
-                t for t in missing if t + max(config.expire for config in configs) > time.time()
-            ]
+        configs = [site.config for site in self.sites[line]]
+        oldest = time.time() - max(config.expire or FOREVER for config in configs)
         if all(config.latest for config in configs):
             missing = [t for t in missing[-1:] if t == self.ledger.owed[line][-1]]
-        return missing
+        return [instant for instant in missing if instant > oldest]
+
+    def drop_doubtful(self, line: Line, missing: list[int]) -> list[int]:
+        """Leave out the runs that may be the ones that ran."""
+        for instant in missing:
+            if other := self.ledger.doubts.get((line, instant)):
+                lines = f"{other.where} or {line.where}"
+                self.console.warn(
+                    f"can't tell whether {lines} ran at {local_time(instant)}; neither is started"
+                )
+        return [instant for instant in missing if (line, instant) not in self.ledger.doubts]
+
+    def fleet_marks(self, line: Line, instants: list[int]) -> list[Mark]:
+        """Read the store's records of some runs of a line."""
+        site, call = self.sites[line][0], line.calls[0]
+        job = {"cwd": self.ledger.folders.get(call, ""), "args": call.args}
+        runs = (Run(**job, once_name=site.config.once_name, scheduled=t) for t in instants)
+        keys = [run_key(site.config, site.user.pw_name, run) for run in runs]
+        env = (dict(os.environ) if site.user == self.admin.me else {}) | call.env
+
+        def read(store: Store) -> list[str]:
+            return [store.read(key)[0] for key in keys]
+
+        with acting_as(site.user):
+            texts = ask_store(site.config, env, read, STORE_TIME + len(keys) / 20)
+        return list(map(decode_mark, keys, texts))
 
     def drop_fleet(self, line: Line, missing: list[int], recovering: bool) -> list[int]:
         """Leave out the runs that another host has done."""
-        (user, config, _), call = self.sites[line][0], line.calls[0]
-        if not missing or not all(config.once for _, config, _ in self.sites[line]):
+        if not missing or not all(site.config.once for site in self.sites[line]):
             return missing
-        run = Run(cwd=self.ledger.places.get(call, ""), args=call.args, once_name=config.once_name)
-        keys = [
-            run_key(config, user.pw_name, Run(**vars(run), scheduled=instant))
-            for instant in missing
-        ]
-        env = (dict(os.environ) if user == self.admin.me else {}) | call.env
         try:
-            with acting_as(user):
-                texts = ask_store(
-                    config,
-                    env,
-                    lambda store: [store.read(key)[0] for key in keys],
-                    STORE_TIME + len(keys) / 20,
-                )
-            marks = list(map(decode_mark, keys, texts))
+            marks = self.fleet_marks(line, missing)
         except Failure as error:
             self.console.error(f"{line.where}: {error}")
-            return (
-                missing if recovering else []
-            )  # each wrapper asks again, and waits for the answer
+            return missing if recovering else []  # each wrapper asks again, and waits for it
         left = []
         for instant, mark in zip(missing, marks, strict=True):
+            subject = f"{line.where}: the run of {local_time(instant)}"
             if not mark.state and time.time() - instant >= RECORD_LIFE:
                 self.unknown.setdefault(line, []).append(instant)
-                self.console.warn(
-                    f"{line.where}: the run of {local_time(instant)} is unknown: the store keeps 7 days"
-                )
-            elif mark.state and mark.state not in FINISHED and not recovering:
-                holder = mark.holder.rpartition(":")[0]
-                self.console.warn(
-                    f"{line.where}: the run of {local_time(instant)} is unfinished on {holder}"
-                )
+                self.console.warn(f"{subject} is unknown, as the store keeps 7 days")
+            elif mark.state in ("running", "waiting") and not recovering:
+                self.console.warn(f"{subject} is unfinished on {mark.holder.rpartition(':')[0]}")
             elif mark.state not in FINISHED:
                 left.append(instant)
         return left
 
-    def missed(
-        self, processes: list[tuple[int, list[str], float]], recovering: bool
-    ) -> list[tuple[int, Line, str]]:
+    def missed(self, seen: list[UnderWay], recovering: bool) -> list[tuple[int, Line, str]]:
         """List the missed runs as instant, line and, for one that was cut short, its id."""
-        self.gather()
-        ledger, found = self.ledger, []
-        ledger.account(self.evidence())
-        up = times_up(itertools.chain(*self.logs.values()), this_uptime(), time.time())
-        for line in self.sites:
-            if line in self.unsure:
-                continue
-            missing = ledger.unaccounted(line)
-            self.drop_under_way(line, missing, processes)
+        lines, found = set(self.gather()), []
+        self.ledger.account(self.evidence.runs())
+        up = times_up(itertools.chain(*self.evidence.logs.values()), uptime_of(this_boot()))
+        for line in filter(lines.__contains__, self.sites):
+            missing = self.drop_under_way(line, self.ledger.unaccounted(line), seen)
             missing = self.drop_unwanted(line, self.drop_unborn(line, missing, up))
-            for instant in [t for t in missing if (line, t) in ledger.doubts]:
-                missing.remove(instant)
-                other = ledger.doubts[line, instant].where
-                self.console.warn(
-                    f"can't tell whether {other} or {line.where} ran at {local_time(instant)}; neither is started"
-                )
-            found += [(instant, line, "") for instant in self.drop_fleet(line, missing, recovering)]
-        for (line, instant), seats in ledger.taken.items():
-            if line in self.sites and line not in self.unsure:
-                cut = [entry.id for _, entry in seats if entry.event == "cut"]
-                if cut and (recovering or self.drop_fleet(line, [instant], False)):
-                    found += [(instant, line, run_id) for run_id in cut]
+            missing = self.drop_fleet(line, self.drop_doubtful(line, missing), recovering)
+            found += [(instant, line, "") for instant in missing]
+        for (line, instant), seats in self.ledger.taken.items():
+            cut = [entry.id for _, entry in seats if entry.event == "cut"]
+            if cut and line in lines and (recovering or self.drop_fleet(line, [instant], False)):
+                found += [(instant, line, run_id) for run_id in cut]
         return sorted(found, key=lambda item: item[0])
 
 
@@ -5649,22 +5599,24 @@ def run_line(instant: int, host: str, line: Line) -> str:
     return f"{local_time(instant)} host {host} user {line.user} cmd {line.written}"
 
 
+def entry_line(entry: Entry) -> str:
+    """Show a log entry."""
+    return (
+        f"{entry.heading()} host {entry.host} user {entry.user} config {entry.config}"
+        f" delay {entry.delay} cmd {quote_all(entry.args)} rc {entry.rc}"
+        f" logtime {local_time(entry.written)}"
+    )
+
+
 def show_evidence(admin: Admin, audits: list[Audit]) -> None:
     """-D"""
     owed = [(t, line) for audit in audits for line in audit.sites for t in audit.ledger.owed[line]]
     owed.sort(key=lambda item: item[0])
-    admin.console.show(
-        "Cronned:", *(run_line(instant, admin.host, line) for instant, line in owed), ""
-    )
-    for path, entries in {p: e for audit in audits for p, e in audit.logs.items()}.items():
-        rows = [
-            f"{e.wall or local_time(e.scheduled if e.claim else e.started)} host {e.host} user {e.user}"
-            f" config {e.config} delay {e.delay} cmd {quote_all(e.args)} rc {e.rc} logtime {local_time(e.written)}"
-            for e in entries
-            if e.written >= audits[0].start and e.event not in NO_RUN
-        ]
-        if rows or os.path.lexists(path):
-            admin.console.show(f"Logged {path}:", *rows, "")
+    admin.console.show("Cronned:", *(run_line(t, admin.host, line) for t, line in owed), "")
+    logs = {name: log for audit in audits for name, log in audit.evidence.logs.items()}
+    for name, log in logs.items():
+        entries = (e for e in log if e.written >= audits[0].start and e.event not in NO_RUN)
+        admin.console.show(f"Logged {name}:", *map(entry_line, entries), "")
 
 
 def window_start(admin: Admin) -> int:
@@ -5678,9 +5630,7 @@ def window_start(admin: Admin) -> int:
     return int(time.time() - period) // MINUTE * MINUTE
 
 
-def prepare_audits(
-    admin: Admin, patient: bool
-) -> tuple[list[Audit], list[tuple[int, list[str], float]]]:
+def prepare_audits(admin: Admin, patient: bool) -> tuple[list[Audit], list[UnderWay]]:
     """Read the crontabs, and give an audit for each user, and the lines that are under way."""
     start, crontabs = window_start(admin), Crontabs(admin)
     crontabs.read_all()
@@ -5688,125 +5638,98 @@ def prepare_audits(
         admin.console.warn(problem)
     by_user: dict[str, list[Line]] = {}
     for line in crontabs.lines:
-        if line.schedule or line.problem.startswith("cronie"):
+        if not line.at_boot:
             by_user.setdefault(line.user, []).append(line)
     now = time.time()
     minute = int(now) // MINUTE * MINUTE
-    schedules = (line.schedule for line in crontabs.lines if line.schedule)
-    if (
-        patient
-        and now < minute + CRON_SLACK
-        and any(s.starts(minute, minute + 1) for s in schedules)
-    ):
+    due = (line.schedule.starts(minute, minute + 1) for line in crontabs.lines if line.schedule)
+    if patient and now < minute + CRON_SLACK and any(due):
         sleep(minute + CRON_SLACK - now)
         now = minute + CRON_SLACK
-    processes = lines_under_way() if by_user and admin.host == this_machine() else []
-    return [
-        Audit(admin, lines, start, int(now) - CRON_SLACK + 1) for lines in by_user.values()
-    ], processes
+    seen = lines_under_way() if by_user and admin.host == this_machine() else []
+    window = range(start, int(now) - CRON_SLACK + 1)
+    return [Audit(admin, lines, window) for lines in by_user.values()], seen
 
 
 def show_missed(admin: Admin) -> None:
     """-M"""
-    audits, processes = prepare_audits(admin, patient=False)
-    missed = [item for audit in audits for item in audit.missed(processes, recovering=False)]
+    audits, seen = prepare_audits(admin, patient=False)
+    missed = [item for audit in audits for item in audit.missed(seen, recovering=False)]
     missed.sort(key=lambda item: item[0])
     if admin.debug:
         show_evidence(admin, audits)
         admin.console.show("Missing:")
     if admin.json:
-        rows = [
-            {
-                "scheduled": iso_time(instant),
-                "host": admin.host,
-                "user": line.user,
-                "command": line.written,
-                "where": line.where,
-            }
-            for instant, line, _ in missed
-        ]
-        admin.show_rows(rows, {})
+        admin.show_json(
+            {"scheduled": iso_time(t), "host": admin.host, **line.facts()} for t, line, _ in missed
+        )
     else:
-        admin.console.show(*(run_line(instant, admin.host, line) for instant, line, _ in missed))
+        admin.console.show(*(run_line(t, admin.host, line) for t, line, _ in missed))
 
 
 def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> State:
     """Save -R's promise to launch a line for these minutes, as cron would have."""
-    config, env = audit.sites[line][0][1], line.env
-    run = Run(
-        id=new_id(), host=audit.admin.host, machine=this_machine(), started=time.time(), **values
-    )
+    config, env = audit.sites[line][0].owners_config, line.env
+    run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), **values)
     run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
-    run.claim, run.line, run.text, run.minutes = (
-        run.id,
-        line.key,
-        line.text,
-        tuple(map(str, minutes)),
-    )
-    run.scheduled, run.moment, run.config = minutes[0], iso_time(minutes[0]), config.config
-    state = State(run)
+    run.claim, run.line, run.text = run.id, line.key, line.text
+    run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
+    run.scheduled, run.moment = minutes[0], iso_time(minutes[0])
     with acting_as(audit.owner):
-        state.uid = os.geteuid()
         run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
-        audit.home_spool(line).save(state)
+        state = State(run)
+        open_spool(config, run.host, audit.console).save(state)
     state.release()
     return state
 
 
 def recover_user(audit: Audit, missed: list[tuple[int, Line, str]], starter: Starter) -> None:
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
-    console, states = audit.console, list(audit.states.values())
+    console, states = audit.console, audit.evidence.states.values()
     cut = {run_id for _, _, run_id in missed}
-    stopped = [
-        s for s in states if not s.owned and (s.run.id in cut or (s.run.minutes and not s.run.held))
-    ]
+    earlier = [state for state in states if state.run.minutes and not state.run.held]
+    starting = [s for s in states if not s.owned and (s.run.id in cut or s in earlier)]
     by_line: dict[Line, list[tuple[int, str]]] = {}
     for instant, line, run_id in missed:
         by_line.setdefault(line, []).append((instant, run_id))
-    claims = []
     for line, runs in by_line.items():
-        after = {run_id for _, run_id in runs if run_id} | {
-            s.run.id for s in states if s.run.minutes and s.run.line == line.key
-        }
+        after = {run_id for _, run_id in runs if run_id}
+        after |= {state.run.id for state in earlier if state.run.line == line.key}
         if minutes := [instant for instant, run_id in runs if not run_id]:
-            claims.append(save_claim(audit, line, minutes, after=tuple(after)))
+            with console.carrying_on(line.where):
+                starting.append(save_claim(audit, line, minutes, after=tuple(after)))
     for line, minutes in audit.unknown.items():
-        claim = save_claim(audit, line, minutes, held="whether another host ran it is unknown")
-        console.warn(held_message(claim.run))
+        console.warn(held_message(save_claim(audit, line, minutes, held=UNKNOWN).run))
     for _, line, _ in missed:
         console.announce(f"Recovering: {line.written}")
-    for state in stopped + claims:
+    for state in starting:
         with console.carrying_on(state.path):
             starter.start(state)
 
 
 def recover(admin: Admin) -> None:
     """-R"""
-    audits, processes = prepare_audits(admin, patient=True)
+    audits, seen = prepare_audits(admin, patient=True)
     starter, queue = Starter(admin), []
     for audit in audits:
-        with admin.console.carrying_on(audit.owner.pw_name), acting_as(audit.owner):
-            if audit.sites:
-                queue.append(
-                    (
-                        audit,
-                        Ticket(audit.home_spool(next(iter(audit.sites))), "recover", admin.host),
-                    )
-                )
+        for sites in itertools.islice(audit.sites.values(), 1):
+            with admin.console.carrying_on(audit.owner.pw_name), acting_as(audit.owner):
+                spool = open_spool(sites[0].owners_config, admin.host)
+                queue.append((audit, Ticket(spool, "recover", admin.host)))
     # One -R at a time looks at a user's runs. While it waits for one user, it serves the others.
     deadline = time.monotonic() + MINUTE
     while queue:
         audit, ticket = queue.pop(0)
-        with acting_as(audit.owner):
-            turn = ticket.has_turn()
-        if not turn and time.monotonic() < deadline:
-            queue.append((audit, ticket))
-            sleep(0.02)
-            continue
         with admin.console.carrying_on(audit.owner.pw_name):
+            with acting_as(audit.owner):
+                turn = ticket.has_turn()
+            if not turn and time.monotonic() < deadline:
+                queue.append((audit, ticket))
+                sleep(0.02)
+                continue
             if not turn:
                 raise Failure("another -R has been busy for a minute; nothing is started")
-            missed = audit.missed(processes, recovering=True)
+            missed = audit.missed(seen, recovering=True)
             if admin.debug:
                 show_evidence(admin, [audit])
             recover_user(audit, missed, starter)
@@ -5822,15 +5745,13 @@ def line_problems(line: Line) -> Iterator[str]:
     """Say what will go wrong with a guarded line, and how to mend it."""
     lexer = Lexer(line.command, {})
     if list(lexer.commands()) and lexer.unclosed:
-        cut = line.command != line.written and "%" in line.written.replace("\\%", "")
-        yield (
-            "cron ends the command at the first %, even in quotes; write \\%"
-            if cut
-            else "a quote or bracket is not closed"
-        )
+        if "%" in line.written.replace("\\%", ""):
+            yield "cron ends the command at the first %, even in quotes; write \\%"
+        else:
+            yield "a quote or bracket is not closed"
     if line.schedule and not line.schedule.next_starts(int(time.time()), 1):
         yield "this schedule never fires; correct its dates, and write ranges from low to high"
-    if line.problem and (line.schedule or not line.calls[0].conditional):
+    if line.problem and not (line.at_boot and line.calls[0].conditional):
         yield f"-M has to leave it out: {line.problem}"
     for call in line.calls:
         yield from call_problems(call)
@@ -5838,165 +5759,139 @@ def line_problems(line: Line) -> Iterator[str]:
 
 def call_problems(call: Call) -> Iterator[str]:
     """Say what will go wrong with one use of noexcuses."""
-    path, job = call.env.get("PATH", ""), call.args[0]
-    for name in (call.program, job):
-        script = name == job and len(call.args) == 1 and any(char in SHELL_SYNTAX for char in name)
+    path = call.env.get("PATH", "")
+    script = len(call.args) == 1 and any(char in SHELL_SYNTAX for char in call.args[0])
+    for name in (call.program,) if script else (call.program, call.args[0]):
         searchable = is_known(name + ("" if name.startswith("/") else path + call.folder))
-        if searchable and not script and not find_program(name, path, call.folder):
-            yield f"{quote(name)} is not a program on this crontab's PATH ({path}); give its full path, or set PATH"
+        if searchable and not find_program(name, path, call.folder):
+            problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
+            yield f"{problem}; give its full path, or set PATH"
     if call.follows in ("|", "|&"):
         yield "a retry's output can't reach the pipe; write noexcuses bash -o pipefail -c 'a | b'"
     if call.follows == "&&":
-        yield "what follows && won't run after a successful retry; write noexcuses bash -c 'a && b'"
+        yield "what follows && won't run after a successful retry; write noexcuses sh -c 'a && b'"
     if "PYTHONHOME" in call.env:
         yield "PYTHONHOME can keep noexcuses from starting; write noexcuses env PYTHONHOME=... job"
     if "--once" in call.options.given and call.delayed:
         yield "with --once, a sleep in front can move the run to another minute; use --jitter"
-    try:
-        if all(map(is_known, call.options.given.values())):
-            call.options.apply(Config(lock="any"), Console(mute=True))
-    except UsageError as error:
-        yield f"noexcuses will refuse it: {error}"
 
 
 def site_problems(config: Config, env: dict[str, str]) -> Iterator[str]:
     """Say what is wrong with the places where the current user's runs are kept."""
 
     def probe(folder: str) -> None:
-        fd, path = Spool([folder], this_machine(), Console(mute=True)).new_file("draft", new_id())
-        remove(path)
-        os.close(fd)
+        remove(Spool([folder], this_machine()).new_file("draft", new_id())[1])
+
+    def inspect(store: Store) -> str:
+        store.read(fleet_key(config, find_user(os.geteuid()).pw_name, ".check"))
+        return store.weakness()
 
     optional = config.spool == DEFAULT_SPOOL and not os.path.lexists(DEFAULT_SPOOL)
-    for name, folder in (
-        ("spool", FALLBACK_SPOOL if optional else config.spool),
-        ("mirror", config.mirror),
-    ):
+    folders = {"spool": FALLBACK_SPOOL if optional else config.spool, "mirror": config.mirror}
+    for name, folder in folders.items():
         try:
             if folder:
-                isolated(lambda: probe(folder), MIRROR_TIME)  # noqa: B023
+                as_user(os.geteuid(), MIRROR_TIME, probe, folder)
         except Failure as error:
-            yield f"the {name} {folder} can't be written ({error}); make it, with mode 1777, or mount it"
+            yield f"the {name} {folder} can't be written ({error}); make it or mount it, mode 1777"
     try:
-        if config.once or config.fleet:
-            key = fleet_key(config, find_user(os.geteuid()).pw_name, ".check")
-            if weakness := ask_store(
-                config, env, lambda store: store.read(key) and store.weakness(), STORE_TIME
-            ):
-                yield weakness
+        if config.once and (weakness := ask_store(config, env, inspect, STORE_TIME)):
+            yield weakness
     except Failure as error:
         yield str(error)
 
 
+def check_sites(line: Line, host: str, checked: set[object]) -> Iterator[str]:
+    """Say what is wrong with a line's settings and folders, unless they have been checked."""
+    for call in () if line.problem else line.calls:
+        try:
+            site = Site(call, user_named(line.user), host)
+        except Failure as error:
+            yield f"-M has to leave it out: {error}"
+            continue
+        config = site.config
+        key = (site.user, config.spool, config.mirror, config.once and config.fleet)
+        if key not in checked:
+            checked.add(key)
+            with acting_as(site.user):
+                problems = list(site_problems(config, call.env))
+            yield from problems
+
+
 def check_crontabs(admin: Admin) -> None:
     """--check"""
-    crontabs = Crontabs(admin)
-    crontabs.read_named(admin.value) if admin.value else crontabs.read_all()
-    checked = {(admin.me, admin.config.spool, admin.config.mirror, admin.config.fleet, False)}
-    general = crontabs.problems + list(site_problems(admin.config, dict(os.environ)))
-    rows: list[dict[str, Any]] = []
+    crontabs, console = Crontabs(admin), admin.console
+    if admin.value:
+        crontabs.read_named(admin.value)
+    else:
+        crontabs.read_all()
+    ours = Config(**vars(admin.config), once=bool(admin.config.fleet))
+    general = crontabs.problems + list(site_problems(ours, dict(os.environ)))
+    rows, checked = [], set[object]()
     for line in crontabs.lines:
-        problems = list(line_problems(line))
-        for call in () if line.problem else line.calls:
-            try:
-                user, config, _ = call_site(
-                    call,
-                    admin.me if line.user == admin.me.pw_name else user_named(line.user),
-                    admin.host,
-                )
-            except Failure as error:
-                problems.append(f"-M has to leave it out: {error}")
-                continue
-            config.fleet = config.fleet if config.once else ""
-            if (
-                site := (user, config.spool, config.mirror, config.fleet, config.once)
-            ) not in checked:
-                checked.add(site)
-                with acting_as(user):
-                    problems += [
-                        problem
-                        for problem in site_problems(config, call.env)
-                        if problem not in general
-                    ]
+        found = (*line_problems(line), *check_sites(line, admin.host, checked))
+        problems = [problem for problem in found if problem not in general]
         starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
-        rows.append(
-            {
-                "where": line.where,
-                "user": line.user,
-                "command": line.written,
-                "next": list(map(iso_time, starts)),
-                "problems": problems,
-            }
-        )
+        rows.append({**line.facts(), "next": list(map(iso_time, starts)), "problems": problems})
         if not admin.json:
-            admin.console.show(
-                f"{line.where}: {line.written}", *(f"    next: {local_time(t)}" for t in starts)
-            )
+            console.show(f"{line.where}: {line.written}")
+            console.show(*(f"    next: {local_time(instant)}" for instant in starts))
         for problem in problems:
-            admin.console.error(f"{line.where}: {problem}")
+            console.error(f"{line.where}: {problem}")
     for problem in general:
-        admin.console.error(problem)
+        console.error(problem)
+    if general:
+        rows.append({**dict.fromkeys(Line().facts()), "next": [], "problems": general})
     if admin.json:
-        rows += (
-            [{"where": None, "user": None, "command": None, "next": [], "problems": general}]
-            if general
-            else []
-        )
-        admin.show_rows(rows, {})
+        admin.show_json(rows)
 
 
 # --history and --output
 
 
-def history_of(spool: Spool, since: int) -> list[dict[str, Any]]:
-    """Describe one user's runs that were scheduled since then."""
+def run_facts(entry: Entry, state: State | None) -> dict[str, Any]:
+    """Describe a run for --history, from its last entry and, if it still has one, its state."""
+    took = round(entry.written - entry.started) if entry.event == "succeeded" else None
+    return {
+        "id": entry.id or None,
+        "scheduled": iso_time(entry.scheduled),
+        "started": iso_time(entry.started),
+        "user": entry.user,
+        "outcome": run_state(state) if state and entry.event not in ENDINGS else entry.event,
+        "attempts": state.run.attempts if state else entry.attempt,
+        "time_to_success": took,
+        "command": list(entry.args),
+    }
+
+
+def history_of(spool: Spool, since: int) -> list[tuple[Entry, State | None]]:
+    """List one user's runs that were scheduled since then, each with its last entry."""
     states = {state.run.id: state for state in spool.states() if state.run.host == spool.host}
-    entries = [
-        entry_for(state.run, spool.user, "") for state in states.values() if not state.run.minutes
-    ]
+    entries = [entry_for(s.run, spool.user, "") for s in states.values() if not s.run.minutes]
     entries += sorted(spool.entries(since), key=lambda entry: entry.written)
     runs: dict[object, Entry] = {}
     for entry in entries:
         key = (entry.wall, entry.args) if entry.wall else (entry.id, entry.claim)
-        if entry.scheduled >= since and entry.event not in (*NO_RUN, "recovered"):
-            runs[key] = runs[key] if key in runs and runs[key].event in ENDINGS else entry
-    return [
-        {
-            "id": entry.id or None,
-            "scheduled": iso_time(entry.scheduled),
-            "started": iso_time(entry.started),
-            "user": spool.user,
-            "outcome": run_state(states[entry.id])
-            if entry.id in states and entry.event not in ENDINGS
-            else entry.event,
-            "attempts": states[entry.id].run.attempts if entry.id in states else entry.attempt,
-            "time_to_success": round(entry.written - entry.started)
-            if entry.event == "succeeded"
-            else None,
-            "command": list(entry.args),
-            "order": (entry.scheduled, entry.started),
-        }
-        for entry in runs.values()
-    ]
+        ended = key in runs and runs[key].event in ENDINGS
+        if entry.scheduled >= since and entry.event not in (*NO_RUN, "recovered") and not ended:
+            runs[key], entry.user = entry, spool.user
+    return [(entry, states.get(entry.id)) for entry in runs.values()]
 
 
 def show_history(admin: Admin) -> None:
     """--history"""
     since = window_start(admin)
-    rows = sorted(
-        admin.collect(lambda spool: history_of(spool, since)), key=lambda row: row.pop("order")
-    )
-    columns: dict[str, Callable[[Any], str]] = {"id": str, "scheduled": show_time}
-    columns |= dict.fromkeys(("user", "outcome", "attempts"), str)
-    admin.show_rows(rows, columns | {"time_to_success": format_period, "command": quote_all})
+    runs = admin.collect(lambda spool: history_of(spool, since))
+    runs.sort(key=lambda run: (run[0].scheduled, run[0].started))
+    rows = list(itertools.starmap(run_facts, runs))
+    if admin.json:
+        admin.show_json(rows)
+        return
+    admin.show_table(rows, "id scheduled user outcome attempts time_to_success command")
     outcomes = [row["outcome"] for row in rows]
-    counts = ", ".join(
-        f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes)
-    )
-    if not admin.json:
-        admin.console.show(
-            f"{len(rows)} run{'' if len(rows) == 1 else 's'}{': ' if rows else ''}{counts}"
-        )
+    counts = ", ".join(f"{outcomes.count(word)} {word}" for word in dict.fromkeys(outcomes))
+    total = "1 run" if len(rows) == 1 else f"{len(rows)} runs"
+    admin.console.show(f"{total}: {counts}" if rows else total)
 
 
 def show_output(admin: Admin) -> None:
@@ -6231,7 +6126,10 @@ def switch_user(name: str, env: list[str]) -> list[str]:
         if not os.access(os.getcwd(), os.X_OK):  # a retry could never get back there
             os.chdir(user.pw_dir if os.access(user.pw_dir, os.X_OK) else "/")
     own = {"HOME": user.pw_dir, "LOGNAME": name, "USER": name}
-    os.environ.update(own)
+    # The user's settings name commands, such as psfp, which must learn nothing of root's.
+    kept = {name: os.environ[name] for name in ("PATH", CLAIM_VARIABLE) if name in os.environ}
+    os.environ.clear()
+    os.environ.update(kept | own)
     return [item for item in env if item.partition("=")[0] not in own] + list(
         map("=".join, own.items())
     )
@@ -6275,8 +6173,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     # After -U, what our callers and we ourselves show in /proc is closed to us.
     env, survey = inherited_environment(), (True, False) if options.action else survey_stdin()
     # cron's schedule follows the system's zone, whatever a crontab or a login sets for its jobs.
-    os.environ.pop("TZ", None)
-    time.tzset()
+    set_zone(None)
     if "-U" in given:
         env = switch_user(given["-U"], env)
     home = os.environ.get("HOME") or find_user(os.geteuid()).pw_dir

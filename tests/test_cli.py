@@ -207,5 +207,5 @@ def test_a_plain_job_imports_nothing_costly(host):
     result = host.run(sys.executable, "-X", "importtime", NX, "true", stdout=subprocess.DEVNULL)
     imported = {line.split("|")[-1].strip() for line in result.err.splitlines()}
     assert "noexcuses" in imported
-    costly = {"psutil", "daemon", "croniter", "redis", "consul", "subprocess", "json", "typing"}
+    costly = {"psutil", "daemon", "croniter", "redis", "consul", "subprocess", "json", "logging"}
     assert not imported & costly

@@ -6,7 +6,7 @@ import re
 import pytest
 from sandbox import BIND, HOLD, NX, READ_ONLY, REMOUNT, call, lines, minute_ago, schedule, until
 
-TRACED = "trace=openat,write,pwrite64,ftruncate,fsync,?rename,?renameat,renameat2,?unlink,unlinkat,execve"
+TRACED = "trace=/^(openat|write|pwrite64|ftruncate|f.*sync|rename.*|unlink.*|execve)$"
 
 
 def unsynced_at_each_step(trace, job, out):
@@ -18,7 +18,7 @@ def unsynced_at_each_step(trace, job, out):
             continue
         name, path = found[1], found[2] or found[3]
         ours = path == out or (re.search(r"/noexcuses\.", path) and ".lock." not in path)
-        if name == "fsync":
+        if name.endswith("sync"):
             dirty.discard(path)
         elif name == "execve" and path == job:
             steps.append(("attempt", set(dirty)))
@@ -54,7 +54,7 @@ def test_everything_is_synced_before_anything_depends_on_it(box, host, how):
     assert [step for step in steps if step[1]] == []
     expected = {"name", "attempt"} | ({"outcome", "remove"} if how == "cron" else set())
     assert {name for name, _ in steps} >= expected
-    without_syncs = [row for row in trace if " fsync(" not in row]
+    without_syncs = [row for row in trace if "sync(" not in row]
     assert all(
         dirty for name, dirty in unsynced_at_each_step(without_syncs, job, "") if name == "attempt"
     )

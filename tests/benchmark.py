@@ -1,0 +1,198 @@
+"""Measure the installed program. Run it with the tests' Python: .venv/bin/python tests/benchmark.py
+
+It prints each figure beside its target, and exits 1 if one is missed.
+"""
+
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+
+import noexcuses
+import psutil
+import sandbox
+import stores
+from sandbox import HOLD, NX, kill, until
+
+MIB = 2**20
+LEASE = 6
+missed = []
+
+
+def report(name, value, unit, target=None):
+    verdict = "" if target is None else f"(target: at most {target}{unit})"
+    print(f"{name:<58}{value:7.2f}{unit:<5}{verdict}", flush=True)
+    if target is not None and value > target:
+        missed.append(name)
+
+
+def measure(host, *commands, rounds):
+    """Run the commands in turn, round after round. Give each one's median time and peak memory."""
+    # A small process of the host's does the starting, so that neither counts this one's size.
+    timer = """if True:
+        import ast, os, sys, time
+        for _ in range(int(sys.argv[1])):
+            for command in ast.literal_eval(sys.argv[2]):
+                quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+                command = [word.replace("UNIQUE", str(time.time())) for word in command]
+                began = time.perf_counter()
+                pid = os.posix_spawn(command[0], command, os.environ, file_actions=quiet)
+                _, status, usage = os.wait4(pid, 0)
+                assert status == 0
+                print(time.perf_counter() - began, usage.ru_maxrss / 1024)
+    """
+    process = host.start(sys.executable, "-c", timer, rounds, repr(commands), stderr=None)
+    rows = [tuple(map(float, line.split())) for line in process.stdout]
+    assert process.wait() == 0
+    each = (rows[at :: len(commands)] for at in range(len(commands)))
+    return [(statistics.median(t for t, _ in own), max(m for _, m in own)) for own in each]
+
+
+def private_memory(pid):
+    """Give the memory that a process alone has dirtied or mapped, once it is asleep."""
+    until(lambda: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
+    return psutil.Process(pid).memory_full_info().uss / MIB
+
+
+def start_and_daemon(box):
+    host = box.host("start")
+    bare, ours = measure(host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=200)
+    report("python -c pass", bare[0] * 1000, " ms")
+    report("noexcuses true, against that", ours[0] / bare[0], "x", 2.5)
+    daemon = psutil.Process(host.fail("false"))
+    report("private memory of a waiting daemon", private_memory(daemon.pid), " MiB", 9)
+    before = sum(daemon.num_ctx_switches())
+    time.sleep(5)
+    report("times that it woke in 5 s", sum(daemon.num_ctx_switches()) - before, "", 0)
+    host.reboot()
+    host.nx("-x", "all")
+    until(lambda: host.events()[-2:] == ["failed"] * 2)
+    report(
+        "private memory of a daemon that -x started",
+        private_memory(host.jobs()[0]["pid"]),
+        " MiB",
+        9,
+    )
+    host.crash()
+
+
+def host_with_log(box, name, jobs, entries):
+    """Make a host whose hourly lines have all run, for as long as it takes to log that many."""
+    host, now = box.host(name), int(time.time()) + 600
+    host.crontab(*(f"{n % 60} * * * * noexcuses /opt/jobs/job {n} >>log 2>&1" for n in range(jobs)))
+    hour = now // 3600 * 3600
+    order = sorted(range(jobs), key=lambda n: n % 60)
+    with host.log_path().open("wb") as log:
+        for start in range(hour - (entries // jobs - 1) * 3600, hour + 1, 3600):
+            for n in order:
+                minute = start + n % 60 * 60
+                run = noexcuses.Run(
+                    id=noexcuses.new_id(), host=name, cwd=str(box.home()), attempts=1, pid=4242
+                )
+                run.args, run.scheduled, run.started = (
+                    ("/opt/jobs/job", str(n)),
+                    minute,
+                    minute + 1.5,
+                )
+                extra = {
+                    "written": minute + 2.5,
+                    "machine": name,
+                    "boot": "0123abcd",
+                    "fired": minute + 1.0,
+                }
+                log.write(
+                    noexcuses.encode_entry(noexcuses.entry_for(run, "root", "succeeded", **extra))
+                )
+    assert host.missed("7d") == []
+    return host
+
+
+def missed_runs(box):
+    results = {}
+    for name, jobs, entries in (
+        ("tenth", 100, 10**5),
+        ("base", 100, 10**6),
+        ("tenfold", 1000, 10**7),
+    ):
+        host = host_with_log(box, name, jobs, entries)
+        (results[name],) = measure(host, [NX, "-M", "7d"], rounds=5)
+        host.log_path().unlink()
+    seconds, memory = results["base"]
+    report("-M 7d, 100 hourly lines, a million log lines", seconds, " s", 2)
+    report("  its peak memory", memory, " MiB", 100)
+    report("  against a log a tenth as long", seconds / results["tenth"][0], "x", 1.3)
+    report(
+        "  ten times the lines and the log, against it", results["tenfold"][0] / seconds, "x", 12
+    )
+
+
+def listing(box):
+    host = box.host("listing")
+    for first in range(0, 1000, 100):
+        host.sh(f"for n in $(seq {first} {first + 99}); do noexcuses false $n; done", status=75)
+    assert len(host.nx("-p").out.splitlines()) == 1001
+    jobs, processes = measure(host, [NX, "-l"], [NX, "-p"], rounds=5)
+    report("-l with 1,000 waiting daemons", jobs[0], " s", 0.5)
+    report("-p with them", processes[0], " s", 1)
+    host.crash()
+
+
+def fleet(box, kind):
+    name = kind.__name__
+    server = kind(box.folder(name), set())
+    hosts = [box.host(f"{name}{n}") for n in range(2)]
+    for host in hosts:
+        host.configure(fleet=server.url(), lease=LEASE)
+    plain, once = measure(hosts[0], [NX, "true"], [NX, "--once=UNIQUE", "true"], rounds=20)
+    report(f"{name}: what --once adds to a start", (once[0] - plain[0]) * 1000, " ms")
+    takeovers = []
+    for number in range(3):
+        job = box.job(
+            f"{name}{number}",
+            f"test $NOEXCUSES_ATTEMPT$(uname -n) != 1{name}0 || {{ {HOLD}; }}",
+            True,
+        )
+        until(lambda: time.time() % 60 < 55)
+        holder = hosts[0].start(NX, "--once", job)
+        job.started()
+        standby = hosts[1].fail("--once", job)
+        memory = private_memory(standby)
+        time.sleep(1 + number / 3)  # at different points between two renewals
+        kill(holder.pid)
+        died = time.monotonic()
+        job.started(2)
+        takeovers.append(time.monotonic() - died)
+        hosts[1].settle()
+    report(
+        f"{name}: slowest of 3 takeovers, in leases of {LEASE} s", max(takeovers) / LEASE, "", 1.5
+    )
+    report(f"{name}: private memory of a standby", memory, " MiB")
+    server.stop()
+
+
+def main():
+    os.environ["PATH"] += f":{sandbox.REPO}/.tools/bin"
+    os.environ["TZ"] = "UTC"
+    time.tzset()
+    sandbox.enter_user_namespace()
+    sandbox.enter_mount_namespace()
+    pip = subprocess.check_output([sys.executable, "-m", "pip", "--version"], text=True).split()[1]
+    print(
+        f"Python {platform.python_version()}, pip {pip}, {platform.machine()}, {os.cpu_count()} cores"
+    )
+    box = sandbox.Box()
+    try:
+        for part in (start_and_daemon, missed_runs, listing):
+            part(box)
+        for kind, program in ((stores.Redis, "redis-server"), (stores.Consul, "consul")):
+            fleet(box, kind) if shutil.which(program) else print(f"skipped: needs {program}")
+    finally:
+        box.close()
+    sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
