@@ -402,6 +402,11 @@ def strip_comment(line: str) -> str:
     return line[:at]
 
 
+def is_quoted(value: str) -> bool:
+    """Tell whether a value is one string between matching quotes."""
+    return value.startswith(("'", '"')) and value.find(value[0], 1) == len(value) - 1
+
+
 def apply_setting(config: Config, line: str, home: str) -> None:
     """Take one `name = value` line. An empty value means the default."""
     name, found, value = (part.strip() for part in line.partition("="))
@@ -410,13 +415,7 @@ def apply_setting(config: Config, line: str, home: str) -> None:
         raise Failure("expected `name = value`")
     if name not in SETTINGS:
         raise Failure(f"unknown setting {quote(name)}")
-    if (
-        len(value) > 1
-        and value[0] == value[-1]
-        and value[0] in "'\""
-        and value[0] not in value[1:-1]
-    ):
-        value = value[1:-1]
+    value = value[1:-1] if is_quoted(value) else value
     if SETTINGS[name] is parse_folder and value.startswith("~/"):
         value = home + value[1:]
     if not value and name != "syscron":
@@ -794,6 +793,10 @@ class Run(Controls, Start, Recipe, Progress):
         partial = self.input == "partial" and "only part of its input was saved"
         return "" if self.outcome else self.held or partial or ""
 
+    def replaces_output(self) -> bool:
+        """Tell whether stdout or stderr goes to a `>` file."""
+        return "replace" in (self.stdout[0], self.stderr[0])
+
     def tag(self) -> str:
         """Name this run's output files. Each launch of a claim has its own."""
         return f"{self.claim}-{self.cursor}" if self.minutes else self.id
@@ -1096,7 +1099,7 @@ class closing:
 
 def is_own(path: str) -> bool:
     """Tell whether something belongs to the current user."""
-    with suppress(OSError):
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return os.lstat(path).st_uid == os.geteuid()
     return False
 
@@ -1337,18 +1340,19 @@ class Spool:
     def __init__(self, folders: Iterable[str], host: str, console: Console | None = None) -> None:
         self.folders = list(dict.fromkeys(folders))
         self.host, self.console = host, console or Console(mute=True)
-        self.tolerated: type[OSError] = PermissionError  # in the path to a folder
+        self.tolerated: type[OSError] = FileNotFoundError  # when a folder is listed
         self.user = find_user(os.geteuid()).pw_name
 
     def paths(self) -> Iterator[tuple[str, str]]:
         """List anyone's noexcuses files, as folder and name."""
         seen = set()
         for folder in self.folders:
-            with suppress(FileNotFoundError, NotADirectoryError, self.tolerated):
-                status = os.stat(folder)
+            with suppress(NotADirectoryError, self.tolerated):
                 # One that we can't read holds nothing of ours, unless it is ours and broken.
-                closed = not os.access(folder, os.R_OK, effective_ids=True)
-                if (status.st_dev, status.st_ino) in seen or (closed and not is_own(folder)):
+                if not (os.access(folder, os.R_OK, effective_ids=True) or is_own(folder)):
+                    continue
+                status = os.stat(folder)
+                if (status.st_dev, status.st_ino) in seen:
                     continue
                 seen.add((status.st_dev, status.st_ino))
                 names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
@@ -1678,11 +1682,9 @@ class Mirror:
                 run = copy.run
                 if run.host != old or theirs.ending(run):
                     continue
-                # A run that comes back gets a new id, or the old record of its adoption would end it.
+                # A run that comes back needs a new id, or the record of its adoption would end it.
                 name = f"noexcuses.{self.host}.state.{new_id() if run.former else run.id}"
-                while any(
-                    os.path.lexists(f"{f}/{name}") for f in (self.folder, *self.local.folders)
-                ):
+                while any(name == taken for _, taken in (*self.far.paths(), *self.local.paths())):
                     name = f"noexcuses.{self.host}.state.{new_id()}"
                 os.rename(copy.path, f"{self.folder}/{name}")
                 sync_folder(copy.path)
@@ -1789,12 +1791,8 @@ class acting_as:
     """
 
     def __init__(self, user: pwd.struct_passwd) -> None:
-        self.user, self.uid, self.gid, self.groups = (
-            user,
-            os.geteuid(),
-            os.getegid(),
-            os.getgroups(),
-        )
+        self.user = user
+        self.uid, self.gid, self.groups = os.geteuid(), os.getegid(), os.getgroups()
 
     def __enter__(self) -> None:
         if self.user.pw_uid != self.uid:
@@ -1820,7 +1818,7 @@ def read_proc(path: str) -> bytes:
 
 
 def process_facts(pid: int) -> tuple[str, int, float]:
-    """Give a process's name, parent and start in seconds after boot, without psutil's import time."""
+    """Give a process's name, parent and birth, without the time that it takes to load psutil."""
     name, _, rest = read_proc(f"{pid}/stat").partition(b"(")[2].rpartition(b")")
     fields = rest.split()
     if not fields:
@@ -1829,7 +1827,7 @@ def process_facts(pid: int) -> tuple[str, int, float]:
 
 
 def born(process: psutil.Process) -> float:
-    """Give a process's start in seconds after boot. Unlike create_time(), no clock step moves it."""
+    """Give a process's birth in seconds after boot. Unlike create_time(), it never moves."""
     import psutil
 
     return process.create_time() - psutil.boot_time()
@@ -1920,7 +1918,7 @@ def send(process: psutil.Process | None, number: int) -> None:
 
 
 def cron_origin() -> tuple[float, str]:
-    """If cron started us, say when it started the line, and the line's digest if that still shows."""
+    """If cron started our line, say when, and give the line's digest if that still shows."""
     leader = os.getsid(0)
     _, parent, start = process_facts(leader)
     if process_facts(parent)[0] not in CRON_NAMES:
@@ -2244,7 +2242,7 @@ class Job:
         self.status = NOT_STARTED if self.problem else status
 
     def signal(self, number: int) -> None:
-        """Signal the job, with its process group if it has one. Until it is reaped, the pid is its."""
+        """Signal the job, and its group if it leads one. Until it is reaped, the pid is safe."""
         with suppress(OSError):
             os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
 
@@ -2388,7 +2386,7 @@ def peek(fd: int) -> bytes | None:
 
 
 def survey_stdin() -> tuple[bool, bool]:
-    """Tell whether a calling shell shares our pipe, and whether a caller is the one that writes it."""
+    """Tell whether a calling shell shares our pipe, and whether a caller is its writer."""
     if not is_stream(0) or (is_finished(0) and stat.S_ISFIFO(os.fstat(0).st_mode)):
         return True, False
     if not os.path.isdir("/proc/self/fd"):
@@ -2771,7 +2769,7 @@ LONGEST_LINE = 60_000  # for any cron: the line's input must fit into a pipe
 
 
 def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[list[int], bool]:
-    """Expand one field of a schedule as Debian's cron does. Also tell whether a range is reversed."""
+    """Expand a schedule's field as Debian's cron does, and tell whether a range is reversed."""
     import re
 
     def number(word: str) -> int:
@@ -3075,7 +3073,7 @@ def change_folder(scope: Call, target: str) -> Call:
 
 
 def take_assignments(words: list[Word], scope: Call) -> Call:
-    """Remove the keywords and NAME=value words from the front of a command, and apply the latter."""
+    """Remove keywords and NAME=value words from the front of a command, and apply the latter."""
     scope = Call(**{**vars(scope), "env": dict(scope.env)})
     while words:
         name, equals, value = words[0].text.partition("=")
@@ -3104,6 +3102,11 @@ def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
     return [call]
 
 
+def is_command_option(option: str) -> bool:
+    """Tell whether an option is -c, alone, bundled or spelt out."""
+    return option == "--command" or ("c" in option and not option.startswith("--"))
+
+
 def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
     """Find noexcuses in one simple command, behind the programs that only run another."""
     while words:
@@ -3125,9 +3128,7 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
                 scope = change_folder(scope, value) if text in ("-C", "--chdir") else scope
             elif name in SHELLS and text.endswith("o"):  # -euo pipefail
                 words = words[1:]
-            elif name in (*SHELLS, "flock", "su") and (
-                text == "--command" or ("c" in text and not text.startswith("--"))
-            ):
+            elif name in (*SHELLS, "flock", "su") and is_command_option(text):
                 return find_calls(value, scope, depth + 1)
         scope = take_assignments(words, scope)
     return []
@@ -3206,13 +3207,9 @@ def parse_variable(text: str) -> tuple[str, str] | None:
     if not found:
         return None
     name, value = found[1].strip("'\""), found[2].strip(" \t\r\v\f")
-    if value[:1] not in ("'", '"'):
-        return name, value
-    return (
-        (name, value[1:-1])
-        if value[0] in value[1:] and value.index(value[0], 1) == len(value) - 1
-        else None
-    )
+    if is_quoted(value):
+        return name, value[1:-1]
+    return None if value.startswith(("'", '"')) else (name, value)
 
 
 class Crontab:
@@ -3225,7 +3222,7 @@ class Crontab:
         self.problems: list[str] = []
 
     def parse(self, data: bytes, defaults: Callable[[str], dict[str, str]]) -> None:
-        """Find the guarded lines, and what cron will object to. defaults gives a user's variables."""
+        """Find the guarded lines, and cron's objections. defaults gives a user's variables."""
         rows = os.fsdecode(data).split("\n")
         for number, row in enumerate(rows, 1):
             text, where = row.lstrip(" \t"), f"{self.path} line {number}"
@@ -3366,7 +3363,7 @@ class Ledger:
                 self.index.setdefault(key, []).append(line)
 
     def nearness(self, entry: Entry, call: Call) -> int:
-        """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not though the line names it."""
+        """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
         names = (entry.cwd, entry.pwd)
         if call.folder in names or self.folders.get(call) == entry.cwd:
             return 2
@@ -3539,7 +3536,7 @@ class Ticket:
         return not ahead or self.is_inside(ahead[0])
 
     def is_inside(self, path: str) -> bool:
-        """Tell whether the turn is that of a job that called us, which would wait for us forever."""
+        """Tell whether a job that called us has the turn. It would wait for us forever."""
         import psutil
 
         found = self.read(path)
@@ -3573,9 +3570,8 @@ def decode_mark(key: str, text: str) -> Mark:
     mark = Mark()
     with suppress(ValueError):
         unpack(mark, text, MARK_FIELDS)
-        if not text or (
-            text.startswith(RECORD_MAGIC) and mark.state in ("running", "waiting", *FINISHED)
-        ):
+        known = mark.state in ("running", "waiting", *FINISHED)
+        if not text or (known and text.startswith(RECORD_MAGIC)):
             return mark
     raise Failure(f"the record {quote(key)} is garbled; correct or delete it")
 
@@ -3692,7 +3688,7 @@ def run_key(config: Config, user: str, run: Run) -> str:
 def ask_store(
     config: Config, env: dict[str, str], work: Callable[[Store], T], patience: float
 ) -> T:
-    """Do work with the store, on a connection of its own and under a deadline that nothing evades."""
+    """Do work with the store, on a connection of its own, under a hard deadline."""
     from urllib.parse import unquote
 
     def connect() -> T:
@@ -3779,7 +3775,7 @@ class Lease:
         return self.seen_at + self.mark.patience + yielding * 3 * self.interval()
 
     def claim(self, due: bool, eager: bool, create: bool) -> bool:
-        """Look at the record and, if we are due and it is free, take it. Eager skips a retry delay."""
+        """Look at the record, and take it if we are due and it is free. Eager skips a delay."""
 
         def decide(mark: Mark, text: str) -> dict[str, Any]:
             free = text == ripe or self.is_mine(mark) or (eager and mark.state == "waiting")
@@ -3839,6 +3835,11 @@ class Lease:
 
         self.held = False
         self.change(decide)
+
+
+def run_lease(config: Config, run: Run) -> Lease:
+    """Give the current user's view of a run's record."""
+    return Lease(config, run, run_key(config, find_user(os.geteuid()).pw_name, run))
 
 
 # ==================================================================================================
@@ -3907,7 +3908,7 @@ class Keeper:
         return entry_for(self.run, self.spool.user, event, **values)
 
     def sync(self, insist: bool = False, largest: int = SMALL_INPUT) -> str:
-        """Catch the mirror up, unless it has just failed. Say if another host has ended this run."""
+        """Catch the mirror up, unless it has just failed. Give this run's fate, if it has one."""
         if not self.config.mirror or (self.mirror_down and not insist):
             return ""
         fates = catch_up(self.spool, self.config, largest)
@@ -3921,6 +3922,11 @@ class Keeper:
             return True
         if run.outcome == "succeeded":
             self.output.deliver(resumed)
+        if run.outcome == "cancelled" and run.minutes:  # with it goes the run that it is launching
+            for state in self.spool.under(run.host).states():
+                if state.run.claim == run.tag():
+                    with suppress(Failure, OSError):
+                        end_run(state, "cancelled")
         entry = self.entry(run.outcome, output=self.output.kept())
         return self.spool.log(*entries_for(entry, run) or [entry])
 
@@ -4089,30 +4095,18 @@ class Guard(Keeper):
         if not pid:
             self.console.warn("the daemon did not start, so retrying in the foreground")
             return
-        if (
-            self.run.failures
-            and status
-            and (self.console.verbose or os.isatty(2))
-            and not self.run.holder
-        ):
-            command, when = quote_all(self.run.args), local_time(self.run.due)
-            self.console.warn(
-                f"{command} failed ({self.run.result()}); pid {pid} tries again at {when}"
-            )
+        run, watched = self.run, self.console.verbose or os.isatty(2)
+        if watched and status and run.failures and not run.holder:
+            failure = f"{quote_all(run.args)} failed ({run.result()})"
+            self.console.warn(f"{failure}; pid {pid} tries again at {local_time(run.due)}")
         raise Leave(status)
 
     def become_daemon(self, sink: int) -> None:
         """Be the child of detach()."""
         self.signals.pending.clear()
-        keep = [
-            sink,
-            self.state.fd,
-            self.input.copy,
-            self.input.source,
-            *self.output.files.values(),
-        ]
+        keep = [sink, self.state.fd, self.input.copy, self.input.source]
         try:
-            daemonize(self.run.umask, keep)
+            daemonize(self.run.umask, [*keep, *self.output.files.values()])
             self.signals.listen()
         except Exception as error:  # python-daemon's own, or its import's
             self.console.error(f"cannot detach: {explain(error)}")
@@ -4142,6 +4136,15 @@ class Guard(Keeper):
 
     # Waiting
 
+    def reap(self) -> bool:
+        """Collect the children that have ended, and say whether the job is one of them."""
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self.job and ended[0] == self.job.pid:
+                    self.job.ended(ended[1])
+                    return True
+        return False
+
     def pause(self, seconds: float) -> None:
         """Sleep until something happens, and see to the input, the children and the leases."""
         for lease in self.holding:
@@ -4151,13 +4154,12 @@ class Guard(Keeper):
         if self.signals.fd in ready:
             os.read(self.signals.fd, 4096)
         self.input.move(ready)
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self.job and ended[0] == self.job.pid:
-                    self.job.ended(ended[1])
-                    return  # nothing may come between its end and the record of it
-        for lease in self.holding:
-            lease.renew()
+        # No renewal may come between the job's end and the record of it. And a job that succeeds
+        # while a renewal fails has succeeded: it must not count as ended for the lost lease.
+        if not self.reap() and self.holding:
+            for lease in self.holding:
+                lease.renew()
+            self.reap()
 
     def time_left(self) -> float:
         """Give the seconds until --expire. An attempt that can start at once is always made."""
@@ -4210,7 +4212,7 @@ class Guard(Keeper):
                 raise Leave(-signal.SIGTERM)
             self.pause(0.1)
             run.alive = time.time()
-        if not run.stamps and "replace" in (run.stdout[0], run.stderr[0]):
+        if not run.stamps and run.replaces_output():
             # The first attempt was cut short. What changed the file after that was not the job.
             until = 0 if self.has_newer() else max(run.alive, run.started) + 2 * HEARTBEAT
             self.state.update(stamps=stamp_outputs(run, until))
@@ -4226,9 +4228,7 @@ class Guard(Keeper):
         while self.first and self.until_due() > 0:  # --jitter
             self.wait(self.until_due())
         while True:
-            lease = self.lease = self.lease or Lease(
-                self.config, run, run_key(self.config, self.spool.user, run)
-            )
+            lease = self.lease = self.lease or run_lease(self.config, run)
             known = run.vouched or time.time() - run.scheduled < RECORD_LIFE
             due, trouble = self.until_due() <= 0, ""
             try:
@@ -4252,15 +4252,11 @@ class Guard(Keeper):
     def note_fleet(self, mark: Mark, trouble: str) -> None:
         """Keep what -l shows of a fleet run up to date."""
         run = self.run
-        holder = (
-            mark.holder.rpartition(":")[0][:64]
-            if self.lease and mark.holder != self.lease.me
-            else ""
-        )
+        ours = not self.lease or mark.holder == self.lease.me
         news = {
             "attempts": max(run.attempts, mark.attempts),
             "failures": max(run.failures, mark.failures),
-            "holder": holder,
+            "holder": "" if ours else mark.holder.rpartition(":")[0][:64],
             "trouble": printable(trouble)[:150],
         }
         if any(getattr(run, name) != value for name, value in news.items()):
@@ -4310,7 +4306,7 @@ class Guard(Keeper):
         return [s for s in others if (s.run.host, s.run.cwd, s.run.args) == job]
 
     def has_newer(self) -> bool:
-        """Tell whether a later run of this command in this folder has been, or will be, attempted."""
+        """Tell whether a later run of this command here has been, or will be, attempted."""
         run = self.run
         others: list[Run | Entry] = [
             twin.run for twin in self.twins() if twin.run.attempts or not twin.run.skip_if_busy
@@ -4371,7 +4367,7 @@ class Guard(Keeper):
         }
 
     def spawn(self) -> Job:
-        """Make the job's process. A first attempt inherits; a retry is given the same from the state."""
+        """Make the job's process. A first attempt inherits what a retry gets from the state."""
 
         def prepare() -> None:
             for fd, stream in streams.items():
@@ -4421,7 +4417,7 @@ class Guard(Keeper):
         return job.status, why or job.problem
 
     def last_moment(self) -> float:
-        """Give the moment at which a fleet job must be dead, a little before another host may start."""
+        """Say when a fleet job must be dead: a little before another host may start."""
         return min(lease.renewed for lease in self.holding) + self.config.lease * 0.9
 
     def tend(self, seconds: float, watchdog: Watchdog | None) -> None:
@@ -4431,50 +4427,43 @@ class Guard(Keeper):
         if watchdog and self.last_moment() > before:
             watchdog.extend(self.last_moment())
 
+    def pass_on_signals(self, job: Job) -> None:
+        """Give the job the signals that were meant for it. To a daemon, INT is as TERM."""
+        if self.run.daemon and self.signals.take(signal.SIGINT):
+            self.signals.pending.add(signal.SIGTERM)
+        self.stopping = self.stopping or signal.SIGTERM in self.signals.pending
+        for number in PASSED_ON - ({signal.SIGHUP} if self.run.daemon else set()):
+            if self.signals.take(number):
+                job.signal(number)
+
     def supervise(self, job: Job, watchdog: Watchdog | None) -> str:
         """Wait until the job ends, or give the reason why it must be ended."""
         run, pending = self.run, self.signals.pending
-        deadline = time.monotonic() + (run.timeout or FOREVER)
-        beating = self.first and "replace" in (run.stdout[0], run.stderr[0])
-        interrupted = FOREVER
+        deadline, interrupted = time.monotonic() + (run.timeout or FOREVER), FOREVER
+        # Should we die, the last sign of life tells who has changed a `>` file since.
+        beat = HEARTBEAT if self.first and run.replaces_output() else FOREVER
         while job.status is None:
-            if signal.SIGINT in pending and run.daemon:
-                pending.discard(signal.SIGINT)
-                pending.add(signal.SIGTERM)
-            elif signal.SIGINT in pending:  # the terminal has told the job, too: let it finish
-                interrupted = min(interrupted, time.monotonic() + 2)
-            for number in PASSED_ON - ({signal.SIGHUP} if run.daemon else set()):
-                if self.signals.take(number) and (
-                    number not in self.signals.ignored or number == signal.SIGTERM
-                ):
-                    self.stopping = self.stopping or number == signal.SIGTERM
-                    job.signal(number)
-            if self.state.request() == "cancelled" or time.monotonic() >= interrupted:
+            self.pass_on_signals(job)
+            now = time.monotonic()
+            if signal.SIGINT in pending:  # the terminal has told the job, too: let it finish
+                interrupted = min(interrupted, now + 2)
+            everywhere = self.lease and self.lease.mark.state == "cancelled"
+            if self.state.request() == "cancelled" or everywhere or now >= interrupted:
                 return "cancelled"
             if not all(lease.held for lease in self.holding):
-                return (
-                    "cancelled"
-                    if self.lease and self.lease.mark.state == "cancelled"
-                    else "lease lost"
-                )
-            if time.monotonic() >= deadline:
+                return "lease lost"
+            if now >= deadline:
                 return f"timed out after {format_period(run.timeout)}"
-            if beating and time.time() > max(run.alive, run.began) + HEARTBEAT:
+            if time.time() > max(run.alive, run.began) + beat:
                 self.state.update(alive=time.time())
-            self.tend(
-                min(
-                    min(deadline, interrupted) - time.monotonic(), HEARTBEAT if beating else FOREVER
-                ),
-                watchdog,
-            )
+            self.tend(min(deadline - now, interrupted - now, beat), watchdog)
         return "cancelled" if job.status and signal.SIGINT in pending and not run.daemon else ""
 
     def settle(self, status: int, why: str, took: float) -> None:
         """Record how an attempt went. After a failure, see to the next one."""
         run = self.run
-        if not why and (
-            status == 0 or (not status & 255 and str(status >> 8) in run.ok.split(","))
-        ):
+        accepted = [int(code) << 8 for code in run.ok.split(",") if code]
+        if not why and status in (0, *accepted):
             try:
                 self.output.sync()
                 self.state.update(outcome="succeeded", status=status, note="", job=0)
@@ -4524,7 +4513,7 @@ class Guard(Keeper):
             self.give_up_turns()
 
     def try_once(self) -> None:
-        """Go round the loop once. Being short of memory, files or space is a failure like any other."""
+        """Go round the loop once. A lack of memory, files or space is a failure like any other."""
         began = 0.0
         try:
             self.admit()
@@ -4542,44 +4531,28 @@ class Guard(Keeper):
     def report(self) -> bool:
         """Tell the fleet how the run has ended. Say whether there is no need to try that again."""
         run = self.run
-        interrupted = signal.SIGINT in self.signals.pending
-        if run.once and (
-            interrupted or run.outcome in ("succeeded", "expired", "skipped", "superseded")
-        ):
-            lease = self.lease or Lease(
-                self.config, run, run_key(self.config, self.spool.user, run)
-            )
-            success = run.outcome == "succeeded"
-            try:
-                lease.finish("done" if success else "cancelled", displace=success)
-            except Failure as error:
-                self.console.warn(
-                    f"{error}; the run has {run.outcome}, which will be reported later"
-                    if success
-                    else str(error)
-                )
-                self.reread_config()
-                return not success
-            finally:
-                # Unreported, the record must stay `running`: `waiting` would invite another host.
-                self.holding = [held for held in self.holding if held is not lease]
+        for_all = run.outcome in ("succeeded", "expired", "skipped", "superseded")
+        if not run.once or not (for_all or signal.SIGINT in self.signals.pending):
+            return True
+        lease, success = self.lease or run_lease(self.config, run), run.outcome == "succeeded"
+        # Unreported, the record must stay `running`: `waiting` would invite another host.
+        self.holding = [other for other in self.holding if other is not lease]
+        try:
+            lease.finish("done" if success else "cancelled", displace=success)
+        except Failure as error:
+            self.console.warn(f"{error}{'; the success will be reported later' * success}")
+            self.reread_config()
+            return not success
         return True
 
     def finish(self) -> int:
         """Close the books. Stay as long as leaving could make the run happen again."""
-        run = self.run
         reported, logged = self.report(), self.log_ending(self.ended_before)
         self.give_up_turns()
         self.tell_ending()
-        over_before = (
-            self.lease
-            and self.lease.mark.state in FINISHED
-            and not run.attempts
-            and not self.waited
-        )
-        status = (
-            0 if over_before and run.outcome == "cancelled" else EXIT_STATUSES.get(run.outcome, 0)
-        )
+        # A run that the fleet had cancelled before this host began is no failure of this host's.
+        moot = self.lease and self.lease.mark.holder != self.lease.me and not self.waited
+        status = 0 if moot and not self.run.began else EXIT_STATUSES.get(self.run.outcome, 0)
         while not reported or not (logged or self.state.fd < 0 or self.state.update()):
             self.detach(status)
             self.pause(min(self.config.lease / 6, 10))
@@ -4728,13 +4701,14 @@ class Admin:
         found = [(self.me, self.config)]
         if self.me.pw_uid:
             return found
-        uids = {*also, *owners_in(self.spool)}
+        owners = {*also, *owners_in(self.spool)}
         # A directory service may not list its users, but those who have crontabs can be found.
-        for user in (*pwd.getpwall(), *crontab_owners(cronpath(self.config))):
-            if may_exist(f"{user.pw_dir}/.noexcusesrc"):
-                uids.add(user.pw_uid)
+        users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
+        uids = owners | {user.pw_uid for user in users if may_exist(f"{user.pw_dir}/.noexcusesrc")}
         for user in map(find_user, sorted(uids - {0})):
-            with self.console.carrying_on(user.pw_name), acting_as(user):
+            # In a user namespace, root can't be every user that has an account.
+            guard = self.console.carrying_on(user.pw_name)
+            with guard if user.pw_uid in owners else suppress(OSError), acting_as(user):
                 found.append((user, personal_config(self.system, user.pw_dir, Console(mute=True))))
         return found
 
@@ -4885,12 +4859,8 @@ def invocation(admin: Admin, run: Run) -> list[str]:
     """Give the options and the command with which a run could be asked for."""
     words = ["-C", run.config] if run.config != admin.config.config else []
     words += ["-d", format_period(run.delay)] if run.delay != admin.config.delay else []
-    return [
-        *words,
-        *show_controls(run),
-        *(["--"] if run.args[0].startswith("-") else []),
-        *run.args,
-    ]
+    words += show_controls(run) + (["--"] if run.args[0].startswith("-") else [])
+    return [*words, *run.args]
 
 
 def list_jobs(admin: Admin) -> None:
@@ -4941,9 +4911,8 @@ def cancel_job(state: State, everywhere: bool) -> None:
     """Cancel one of our own runs."""
     run = state.run
     if run.once and everywhere and not run.outcome:
-        config, spool = reopen(state)
         try:
-            Lease(config, run, run_key(config, spool.user, run)).finish("cancelled")
+            run_lease(reopen(state)[0], run).finish("cancelled")
         except Failure as error:
             raise Failure(
                 f"{error}; not cancelled (`-k all` cancels this host's copies only)"
@@ -4987,14 +4956,8 @@ class Starter:
             raise Failure
 
         script = os.path.abspath(sys.argv[0])
-        env = {
-            name: os.environ[name]
-            for name in ("PYTHONPATH", "PYTHONUSERBASE")
-            if name in os.environ
-        }
-        env |= (
-            {"HOME": os.environ["HOME"]} if "HOME" in os.environ else {}
-        )  # for `pip install --user`
+        finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME")  # the job never sees these
+        env = {name: os.environ[name] for name in finding_us if name in os.environ}
         env[RESUME_VARIABLE] = f"{state.fd} {self.next_pause()} {int(named)} {state.path}"
         try:
             self.children.append(fork(start))
@@ -5092,14 +5055,16 @@ def execute_jobs(admin: Admin) -> None:
 # -A and -f
 
 
-def reachable_mirrors(admin: Admin, patience: float) -> list[tuple[int, Mirror, list[str]]]:
-    """List each user's mirror, with the hosts that it is mounted for. One that hangs is tried once."""
+def reachable_mirrors(
+    admin: Admin, patience: float, console: Console
+) -> list[tuple[int, Mirror, list[str]]]:
+    """List each user's mirror, and the hosts that it is mounted for. Each is asked only once."""
     answers: dict[str, tuple[list[int], list[str]] | None] = {}
 
     def survey(mirror: Mirror) -> tuple[list[int], list[str]] | None:
         if mirror.folder not in answers:
             answers[mirror.folder] = None
-            with admin.console.carrying_on(f"the mirror {mirror.folder}"):
+            with console.carrying_on(f"the mirror {mirror.folder}"):
                 look = isolated(lambda: (owners_in(mirror.far), mirror.hosts()), patience)
                 answers[mirror.folder] = look
         return answers[mirror.folder]
@@ -5116,7 +5081,7 @@ def reachable_mirrors(admin: Admin, patience: float) -> list[tuple[int, Mirror, 
 
 def in_mirrors(admin: Admin, host: str, work: Callable[[Mirror], list[T]]) -> list[tuple[int, T]]:
     """Do work, as each user, in the mirrors that are mounted for a host. Fail if none is."""
-    mirrors, results = reachable_mirrors(admin, MIRROR_TIME), []
+    mirrors, results = reachable_mirrors(admin, MIRROR_TIME, admin.console), []
     if not mirrors and not admin.console.failed:
         raise Failure("no mirror is set; see the `mirror` setting")
     if mirrors and not any(host in hosts for _, _, hosts in mirrors):
@@ -5144,10 +5109,7 @@ def adopt(admin: Admin) -> None:
 
 def finish_adoptions(admin: Admin) -> None:
     """Finish what a killed -A has left half done, if the mirror answers promptly."""
-    unheard = Admin(
-        Options(["-x", "all"]), admin.system, admin.config, admin.host, Console(mute=True)
-    )
-    for uid, mirror, _ in reachable_mirrors(unheard, 0.7):
+    for uid, mirror, _ in reachable_mirrors(admin, 0.7, Console(mute=True)):
         with suppress(Failure):
             as_user(uid, MINUTE, Mirror.bring_home, mirror)
 
@@ -5420,12 +5382,13 @@ def lines_under_way() -> list[UnderWay]:
     import psutil
 
     found = []
-    for process in psutil.process_iter():
+    for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
-            words, parent = process.cmdline(), process.parent()
-            if parent and words[1:-1] == ["-c"] and parent.cmdline() != words:
+            process = psutil.Process(pid)
+            words, parent = process.cmdline(), process.ppid()
+            if words[1:-1] == ["-c"] and psutil.Process(parent).cmdline() != words:
                 seen = UnderWay(command=words[2])
-            elif parent and parent.name() in CRON_NAMES and os.getsid(process.pid) == process.pid:
+            elif os.getsid(pid) == pid and psutil.Process(parent).name() in CRON_NAMES:
                 seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
             else:
                 continue
@@ -5960,34 +5923,25 @@ def manual_blocks() -> Iterator[tuple[str, str, str]]:
             yield "paragraph", "", " ".join(block.split())
 
 
-def mark_code(text: str, before: str, after: str) -> str:
-    """Put markup in the place of backquotes."""
-    return "".join(
-        before + part + after if at % 2 else part for at, part in enumerate(text.split("`"))
-    )
+def mark_code(text: str, mark: Callable[[str], str]) -> str:
+    """Mark up what is between backquotes."""
+    return "".join(mark(part) if at % 2 else part for at, part in enumerate(text.split("`")))
 
 
 def manual_as_text() -> str:
     """-m"""
-    from textwrap import fill, indent
+    import textwrap
 
     def wrap(text: str, margin: int) -> str:
-        lead = " " * margin
-        return fill(
-            text.replace("`", ""),
-            79,
-            initial_indent=lead,
-            subsequent_indent=lead,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
+        lines = textwrap.wrap(text.replace("`", ""), 79 - margin, break_on_hyphens=False)
+        return textwrap.indent("\n".join(lines), " " * margin)
 
     pieces = []
     for kind, term, text in manual_blocks():
         if kind.startswith("#"):
             pieces.append(f"{text}\n" if kind == "#" else f"  {text}\n")
         elif kind == "example":
-            pieces.append(indent(text, " " * 8) + "\n\n")
+            pieces.append(textwrap.indent(text, " " * 8) + "\n\n")
         else:
             pieces.append((f"{wrap(term, 4)}\n{wrap(text, 8)}" if term else wrap(text, 4)) + "\n\n")
     return "".join(pieces).rstrip("\n") + "\n"
@@ -6009,23 +5963,13 @@ def manual_as_roff() -> str:
         return text
 
     def prose(text: str) -> str:
-        parts = (
-            f"\\fB{literal(part)}\\fR" if at % 2 else part
-            for at, part in enumerate(text.split("`"))
-        )
-        return "".join(parts).replace(" - ", " \\- ")
+        return mark_code(text, lambda code: f"\\fB{literal(code)}\\fR").replace(" - ", " \\- ")
 
     def guarded(lines: Iterable[str]) -> list[str]:
         return ["\\&" + line if line.startswith((".", "'")) else line for line in lines]
 
-    lines, previous = (
-        [
-            f'.TH NOEXCUSES 1 {MANUAL_DATE} "noexcuses {__version__}" "User Commands"',
-            ".nh",
-            ".ad l",
-        ],
-        "",
-    )
+    title = f'.TH NOEXCUSES 1 {MANUAL_DATE} "noexcuses {__version__}" "User Commands"'
+    lines, previous = [title, ".nh", ".ad l"], ""
     for kind, term, text in manual_blocks():
         opening = [] if previous.startswith("#") else [".PP"]
         if kind.startswith("#"):
@@ -6043,17 +5987,18 @@ def manual_as_html() -> str:
     """-w"""
     from html import escape
 
+    def prose(text: str) -> str:
+        return mark_code(escape(text), "<code>{}</code>".format)
+
     body, links = [], []
     for kind, term, text in manual_blocks():
-        html = mark_code(escape(text), "<code>", "</code>")
+        html = prose(text)
         if kind == "#":
             anchor = text.lower().replace(" ", "-")
             links.append(f'<a href="#{anchor}">{html}</a>')
             body.append(f'<h2 id="{anchor}">{html}</h2>')
         elif kind == "item":
-            body.append(
-                f"<dl><dt>{mark_code(escape(term), '<code>', '</code>')}</dt><dd>{html}</dd></dl>"
-            )
+            body.append(f"<dl><dt>{prose(term)}</dt><dd>{html}</dd></dl>")
         else:
             tag = {"##": "h3", "example": "pre", "paragraph": "p"}[kind]
             body.append(f"<{tag}>{html}</{tag}>")
@@ -6145,12 +6090,8 @@ def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
     run.fired, run.line = cron_origin()
     claim = os.environ.get(CLAIM_VARIABLE, "").split()
     if len(claim) == 5 and is_number(claim[1]) and int(claim[1]) < run.started:
-        run.claim, run.scheduled, run.line, run.vouched = (
-            claim[0],
-            int(claim[1]),
-            claim[2],
-            claim[3] == "1",
-        )
+        run.claim, run.scheduled, run.line = claim[0], int(claim[1]), claim[2]
+        run.vouched = claim[3] == "1"
         run.host = host if "-H" in options.given else parse_host(claim[4])
     run.moment = iso_time(run.scheduled)
     describe_process(run)
@@ -6307,7 +6248,8 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
 - `-U` user
   Become this user first, to run a job or for any action. Only root can name another user. A job
   keeps root's environment, apart from `HOME`, `LOGNAME` and `USER`. If the user can't enter the
-  current folder, the job runs in their home.
+  current folder, the job runs in their home. A retry opens redirected files as that user, and keeps
+  its output in the spool if it can't.
 - `-H` host
   Act under this host's name, for hosts that share a spool or have a copy of one. `-H cron1 -x all`
   runs the jobs of cron1 here. A pid that was recorded on another machine is never signalled.
@@ -6515,7 +6457,8 @@ whichever of `-x` and `-R` comes first takes it.
 
 A line whose condition skipped the wrapper, as in `test -f x && noexcuses job`, leaves no trace. It
 is reported, and each `-R` tests the condition again. A condition that uses a command's output, as
-in `[ $(date +\%u) = 1 ] &&`, can't be asked about the past, so that line is left out with a warning.
+in `[ $(date +\%u) = 1 ] &&`, can't be asked about the past, so that line is left out with a
+warning.
 
 A new line has no missed past. If the log shows that the host was up when a run was due, and the
 crontab has been changed since, then that run and the line's earlier ones are left out, with a
@@ -6549,7 +6492,8 @@ When cron1 is back, run this on cron1:
 Each run succeeds once. Of several hosts that adopt at once, one gets each job. A daemon on cron1
 looks for the record of an adoption before each attempt, so this holds even without `-f`. The `-R`
 on cron1 sees what cron2 recovered for it, and what cron2's own cron ran from the adoption until
-cron1 ran a job again. `-f` keeps a job that never reached the mirror, and one that is in mid-attempt.
+cron1 ran a job again. `-f` keeps a job that never reached the mirror, and one that is in
+mid-attempt.
 
 Take care in a cluster: the mirror is a copy, not a lock. A cron1 that is alive but can't reach the
 mirror keeps retrying, and an attempt that is in progress there goes on, so a run may then succeed
@@ -6619,7 +6563,8 @@ Folders are absolute paths, or begin with `~/`.
   Where runs and logs are kept: a folder that root has made with mode 1777, or a private one. If it
   is missing or can't be written, `/var/tmp` is used, which some systems clean of old files. If that
   can't be written either, the job still runs and is retried, and the caller is told that it would
-  not survive a reboot. Saving is tried again at each attempt.
+  not survive a reboot. Saving is tried again at each attempt. Under `--lock` or `--latest`, the
+  attempts fail until there is room for a place in the queue.
 - `mirror`
   A second copy of the spool, on other storage. None by default.
 - `keep = 30d`
@@ -6670,7 +6615,8 @@ The job gets these besides its own variables. noexcuses never reads them.
 - `NOEXCUSES_ATTEMPT`
   The number of the attempt, from 1.
 
-The notify command gets those two and the following. Quote them: they are never pasted into its text.
+The notify command gets those two and the following. Quote them: they are never pasted into its
+text.
 
 - `NOEXCUSES_EVENT`
   One of `succeeded`, `failed`, `expired`, `cancelled`, `skipped` and `superseded`.
@@ -6714,7 +6660,8 @@ environment is never shown.
 
 - `-l`
   `id`, `pid`, `user`, `host`, `state`, `outstanding`, `scheduled`, `age`, `attempts`,
-  `last_result`, `next_attempt`, `holder`, `config`, `delay`, and the arrays `options` and `command`.
+  `last_result`, `next_attempt`, `holder`, `config`, `delay`, and the arrays `options` and
+  `command`.
 - `-M`
   `scheduled`, `host`, `user`, `command` as the crontab has it, and `where`, its file and line.
 - `--history`

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import time
 
-import noexcuses
 import psutil
 import sandbox
 import stores
@@ -83,28 +82,19 @@ def host_with_log(box, name, jobs, entries):
     """Make a host whose hourly lines have all run, for as long as it takes to log that many."""
     host, now = box.host(name), int(time.time()) + 600
     host.crontab(*(f"{n % 60} * * * * noexcuses /opt/jobs/job {n} >>log 2>&1" for n in range(jobs)))
-    hour = now // 3600 * 3600
-    order = sorted(range(jobs), key=lambda n: n % 60)
-    with host.log_path().open("wb") as log:
+    hour, folder = now // 3600 * 3600, box.home()
+    with host.log_path().open("w") as log:
         for start in range(hour - (entries // jobs - 1) * 3600, hour + 1, 3600):
-            for n in order:
-                minute = start + n % 60 * 60
-                run = noexcuses.Run(
-                    id=noexcuses.new_id(), host=name, cwd=str(box.home()), attempts=1, pid=4242
-                )
-                run.args, run.scheduled, run.started = (
-                    ("/opt/jobs/job", str(n)),
-                    minute,
-                    minute + 1.5,
-                )
-                extra = {
-                    "written": minute + 2.5,
-                    "machine": name,
-                    "boot": "0123abcd",
-                    "fired": minute + 1.0,
-                }
-                log.write(
-                    noexcuses.encode_entry(noexcuses.entry_for(run, "root", "succeeded", **extra))
+            for minute in range(60):
+                at = start + minute * 60
+                when = sandbox.stamp(at + 1)
+                log.writelines(
+                    f"{when} host={name} user=root config=/etc/noexcuses.conf delay=1h"
+                    f" cmd=<</opt/jobs/job>> <<{n}>> rc=0 logtime={when} # id={at:x}{n}"
+                    f" started={at + 1}.500 fired={at + 1}.000 cwd={folder} attempt=1"
+                    f" scheduled={at} written={at + 1}.900 machine={name} boot=0123abcd pid=4242"
+                    " event=succeeded\n"
+                    for n in range(minute, jobs, 60)
                 )
     assert host.missed("7d") == []
     return host
@@ -175,14 +165,11 @@ def fleet(box, kind):
 
 def main():
     os.environ["PATH"] += f":{sandbox.REPO}/.tools/bin"
-    os.environ["TZ"] = "UTC"
-    time.tzset()
     sandbox.enter_user_namespace()
     sandbox.enter_mount_namespace()
     pip = subprocess.check_output([sys.executable, "-m", "pip", "--version"], text=True).split()[1]
-    print(
-        f"Python {platform.python_version()}, pip {pip}, {platform.machine()}, {os.cpu_count()} cores"
-    )
+    machine = f"{platform.machine()}, {os.cpu_count()} cores"
+    print(f"Python {platform.python_version()}, pip {pip}, {machine}")
     box = sandbox.Box()
     try:
         for part in (start_and_daemon, missed_runs, listing):

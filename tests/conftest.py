@@ -1,7 +1,10 @@
 """Fixtures, and the rule that a test skips for what is missing, except in CI."""
 
 import os
+import shlex
 import shutil
+import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -25,6 +28,14 @@ def pytest_configure(config):
     source = sandbox.REPO / "noexcuses.py"
     if not installed.exists() or installed.read_bytes() != source.read_bytes():
         raise pytest.UsageError("the tests run the installed program: use tests/run")
+
+
+def pytest_xdist_setupnodes(specs):
+    """Give each worker a pid namespace, or -M would take another test's shell for cron's."""
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    if shutil.which("unshare") and not subprocess.call([*unshare, "true"]):
+        for spec in specs:
+            spec.python = shlex.join([*unshare, sys.executable])
 
 
 def pytest_runtest_setup(item):

@@ -108,7 +108,7 @@ class Consul(Server):
 
 
 class Relay(threading.Thread):
-    """Passes connections on while `open`, drops them when `closed`, and is silent as `black hole`."""
+    """Passes connections on if `open`, drops them if `closed`, and is mute as a `black hole`."""
 
     def __init__(self, target):
         super().__init__(daemon=True)

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 import stores
@@ -189,6 +190,21 @@ def test_the_store_is_down_at_the_finish(box, fleet, reboot):
     assert len(job.starts) == 1 and first.events() == ["succeeded"]
 
 
+def test_a_job_that_succeeds_during_the_last_failing_renewal_has_succeeded(box, fleet):
+    # With a lease of 12 s, the last renewal hangs from 6 s to 8 s after the claim.
+    (host,) = fleet.add(1)
+    host.configure(lease=12)
+    job = box.job(body="sleep 7", allowed=True)
+    wrapper = fleet.start(host, job)
+    job.started()
+    host.relay.mode = "black hole"
+    until(host.events)
+    host.relay.mode = "open"
+    wrapper.wait(30)
+    host.settle()
+    assert len(job.successes) == 1
+
+
 def test_a_standby_is_hidden_and_x_displaces_no_holder(box, fleet):
     job = box.job(body=HOLD_FIRST, allowed=True)
     wrapper, _, second = fleet.holder_and_standby(job)
@@ -332,6 +348,17 @@ def test_check_reaches_the_store_and_fails_for_a_redis_that_can_forget(fleet):
     assert "the store" in host.nx("--check", status=1).err
 
 
+def until_saved(host, wrapper, argument):
+    """Wait until a wrapper has saved its run, or is done."""
+
+    def is_saved():
+        with suppress(FileNotFoundError):
+            return any(b" args=%d " % argument in path.read_bytes() for path in host.states())
+        return False
+
+    until(lambda: wrapper.poll() is not None or is_saved())
+
+
 def test_twenty_hosts_and_fifty_runs_with_kills_and_cuts(box, fleet):
     rng, copies = random.Random(1), int(os.environ.get("TEST_FLEET_COPIES", "3"))
     record, hosts = box.folder("record"), fleet.add(20)
@@ -344,12 +371,7 @@ def test_twenty_hosts_and_fifty_runs_with_kills_and_cuts(box, fleet):
         chosen = rng.sample(hosts, copies)
         wrappers = [fleet.start(host, job, number, **quiet) for host in chosen]
         for host, wrapper in zip(chosen, wrappers, strict=True):
-            until(
-                lambda: (
-                    wrapper.poll() is not None
-                    or any(f"args={number} ".encode() in data for data in saved(host))
-                )
-            )
+            until_saved(host, wrapper, number)
         victim, fault = rng.choice(chosen), rng.choice(["kill", "closed", "black hole", "none"])
         if fault == "kill":
             victim.reboot()
@@ -362,11 +384,3 @@ def test_twenty_hosts_and_fifty_runs_with_kills_and_cuts(box, fleet):
     until(lambda: not any(host.states() for host in hosts), "all runs to end", timeout=300)
     assert set(map(int, lines(record / "done"))) == set(range(50))
     assert not lines(record / "overlaps")
-
-
-def saved(host):
-    for path in host.states():
-        try:
-            yield path.read_bytes()
-        except FileNotFoundError:
-            continue

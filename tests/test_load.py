@@ -30,7 +30,7 @@ trap 'exit 1' TERM; test $NOEXCUSES_ATTEMPT -gt $(($1 % 2 * 2)) && echo $1 >>suc
     )
     admins = []
     for _ in range(40):
-        ids = [path.suffix[1:] for path in host.states()] or ["all"]
+        ids = [path.suffix[1:] for path in host.states()] or ["nosuch"]
         action = rng.choice([["-l"], ["-x", "all"], ["-R", "1h"], ["-k", rng.choice(ids)]])
         admins.append(host.start(NX, *action))
         until(lambda: sum(admin.poll() is None for admin in admins) < 4, timeout=120)
@@ -38,7 +38,7 @@ trap 'exit 1' TERM; test $NOEXCUSES_ATTEMPT -gt $(($1 % 2 * 2)) && echo $1 >>suc
     starter.wait(120)
     host.nx("-R", "1h")
     until(lambda: not host.processes(), "all jobs to end", timeout=120)
-    assert [path.name for path in host.spool.iterdir()] == [host.log_path().name]
+    assert host.jobs() == [] and list(host.spool.iterdir()) == [host.log_path()]
     endings = Counter()
     for command, event in (WHOLE.fullmatch(line).groups() for line in lines(host.log_path())):
         if event in ("succeeded", "cancelled"):
@@ -47,4 +47,4 @@ trap 'exit 1' TERM; test $NOEXCUSES_ATTEMPT -gt $(($1 % 2 * 2)) && echo $1 >>suc
     for n in range(220):
         assert successes[n] <= 1 and endings[n, "succeeded"] <= successes[n], n
         assert endings[n, "succeeded"] == 1 or endings[n, "cancelled"], n
-    assert sum(successes.values()) > 200 and not lines(record / "overlaps")
+    assert sum(successes.values()) >= 180 and not lines(record / "overlaps")

@@ -42,8 +42,8 @@ TZ=Asia/Tokyo
 LOGNAME=nobody
 noexcuses rec zoned $SPACED
 """
-RECORDER = r"""{ printf '[%s]' "$@"; tr '\0' '\n' </proc/$$/environ | sort; pwd; umask; nice; id; cat; } |
-grep -v ^NOEXCUSES_SCHEDULED= >"$(mktemp ~/records/XXXXXX)" """
+RECORDER = r"""{ printf '[%s]' "$@"; tr '\0' '\n' </proc/$$/environ | sort
+pwd; umask; nice; id; cat; } | grep -v ^NOEXCUSES_SCHEDULED= >"$(mktemp ~/records/XXXXXX)" """
 
 
 @pytest.fixture
@@ -168,6 +168,16 @@ def test_lines_start_stagger_apart_in_the_background(box, host, due):
     assert host.missed() == [] and len(job.starts) == 1
     host.nx("-k", waiting["id"])
     assert host.missed() == [] and not host.states()
+
+
+def test_cancelling_a_recovery_cancels_the_run_that_it_is_launching(box, host, due):
+    job = box.job(body=HOLD)
+    host.crontab(" ".join(schedule(due).split()[:2]) + f" * * * noexcuses {job}")
+    host.nx("-R", "3d")
+    job.started()
+    host.nx("-k", next(listed["id"] for listed in host.jobs() if "-c" in listed["command"]))
+    host.settle()
+    assert len(job.starts) == 1 and host.missed("3d") == []
 
 
 def test_a_line_that_fails_before_its_wrapper_stays_missed_and_harms_no_other(box, host, due):

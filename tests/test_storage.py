@@ -10,7 +10,7 @@ TRACED = "trace=/^(openat|write|pwrite64|ftruncate|f.*sync|rename.*|unlink.*|exe
 
 
 def unsynced_at_each_step(trace, job, out):
-    """Follow a trace. List each step that depends on earlier writes, with what is not yet synced."""
+    """List each step of a trace that depends on earlier writes, with what is not yet synced."""
     dirty, steps = set(), []
     for line in trace:
         found = re.match(r'\d+ +(\w+)\((?:\d+<(.*?)>|(?:AT_FDCWD<.*?>, )?"(.*?)")', line)

@@ -5,8 +5,9 @@ import subprocess
 import tempfile
 import time
 
+import psutil
 import pytest
-from sandbox import HOLD, NX, lines, until
+from sandbox import HOLD, NX, kill, lines, minute_ago, schedule, until
 
 SECOND = 'test "$NOEXCUSES_ATTEMPT" -gt 1'
 
@@ -260,3 +261,31 @@ def test_kept_output_goes_after_keep_unless_its_run_is_outstanding(box, host):
         host.run(NX, "true")
         assert len(list(host.spool.glob("*.output.*"))) == left
     assert next(host.spool.glob("*.output.*")).read_text() == "outstanding\n"
+
+
+def test_a_file_that_the_next_run_has_emptied_is_left_alone(box, host, writer, retry):
+    host.sh(f"noexcuses {writer} >out 2>/dev/null", status=75)
+    (box.home() / "out").write_text("")
+    fix(box)
+    retry()
+    assert (box.home() / "out").read_text() == "" and kept(host) == ["good\n"]
+
+
+@pytest.mark.needs("root", "cron", "faketime")
+def test_under_cron_a_late_producer_and_percent_input_reach_the_retry(box, host, reader):
+    due, producer = minute_ago(5), "(until test -e begin; do sleep 0.02; done; echo late)"
+    rows = (f"{producer} | noexcuses {reader} piped", f"noexcuses {reader} percent%one%two")
+    host.crontab(*(f"{schedule(due)} {row}" for row in rows))
+    cron = host.cron(due)
+    until(lambda: host.events() == ["failed"] * 2)
+    until(
+        lambda: (
+            [os.path.realpath(f"/proc/{j['pid']}/fd/2") for j in host.jobs()] == [os.devnull] * 2
+        )
+    )
+    (box.home() / "begin").touch()
+    until(lambda: not psutil.Process(cron.pid).children())
+    kill(cron.pid)
+    host.nx("-x", "all")
+    host.settle()
+    assert (got(box, "piped"), got(box, "percent")) == (b"late\n", b"one\ntwo\n")

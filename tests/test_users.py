@@ -236,3 +236,26 @@ def test_root_does_not_take_settings_from_a_users_home(box, host):
     host.sh("echo 'notify = touch owned' >.noexcusesrc", user="eve")
     assert "another user" in host.nx("true", env={"HOME": str(box.home("eve"))}).err
     assert not (box.home() / "owned").exists()
+
+
+def test_a_huge_log_without_lines_hangs_nothing(box, host, job):
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}", user="dba")
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses true", user="eve")
+    host.sh(f"truncate -s 64G /var/noexcuses/{host.log_path('eve').name}", user="eve")
+    assert "longer than 16 MiB" in host.nx("-R", "1h", status=1).err
+    job.started()
+    host.nx("true", user="eve")
+
+
+def test_a_spool_of_ones_own_that_cannot_be_read_is_an_error(box, host):
+    host.sh("mkdir -m 300 spool; echo 'spool = ~/spool' >.noexcusesrc", user="dba")
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses true", user="dba")
+    assert host.nx("echo", "ran", user="dba").out == "ran\n"
+    assert "spool: Permission denied" in host.nx("-M", "1h", status=1).err
+
+
+def test_a_users_command_sees_nothing_of_roots_environment(host, job):
+    host.sh("echo 'psfp = env; echo' >.noexcusesrc", user="eve")
+    host.fail(job, user="eve")
+    shown = host.nx("-U", "eve", "-p", env=ROOTS).out
+    assert "LOGNAME=eve" in shown and "hunter2" not in shown

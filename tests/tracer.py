@@ -18,11 +18,12 @@ from contextlib import suppress
 from pathlib import Path
 
 CALLS = {
-    "aarch64": "openat 56 write 64 pwrite 68 fsync 82 fsync 83 rename 38 rename 276 unlink 35 truncate 46 "
-    "chmod 52 flock 32 fork 220 fork 435 exec 221 kill 129 setsid 157 utime 88 wait 260 exit 94",
-    "x86_64": "openat 257 write 1 pwrite 18 fsync 74 fsync 75 rename 82 rename 264 rename 316 unlink 87 "
-    "unlink 263 truncate 77 chmod 91 flock 73 fork 56 fork 57 fork 58 fork 435 exec 59 kill 62 "
-    "setsid 112 utime 280 wait 61 exit 231",
+    "aarch64": """openat 56 write 64 pwrite 68 fsync 82 fsync 83 rename 38 rename 276 unlink 35
+        truncate 46 chmod 52 flock 32 fork 220 fork 435 exec 221 kill 129 setsid 157 utime 88
+        wait 260 exit 94""",
+    "x86_64": """openat 257 write 1 pwrite 18 fsync 74 fsync 75 rename 82 rename 264 rename 316
+        unlink 87 unlink 263 truncate 77 chmod 91 flock 73 fork 56 fork 57 fork 58 fork 435 exec 59
+        kill 62 setsid 112 utime 280 wait 61 exit 231""",
 }[platform.machine()].split()
 NAMES = dict(zip(map(int, CALLS[1::2]), CALLS[::2], strict=True))
 TRACE_ME, CONTINUE_TO_CALL, SET_OPTIONS, GET_CALL = 0, 24, 0x4200, 0x420E
