@@ -562,7 +562,8 @@ class Options:
             raise UsageError(f"{flag} takes no value")
         if value == "":
             raise UsageError(f"{flag}= needs a value")
-        if value is None and wanted and not wanted.startswith("["):
+        named = name == "--check" and self.args and not self.args[0].startswith("-")
+        if value is None and (named or (wanted and not wanted.startswith("["))):
             if not self.args:
                 raise UsageError(f"{flag} needs a value: {flag} {wanted}")
             value = self.args.pop(0)
@@ -583,8 +584,10 @@ class Options:
             raise UsageError("--json needs -l, -M, --history or --check")
         if actions and controls:
             raise UsageError(f"{controls[0]} is for a job, not for {self.action}")
-        if actions and len(self.args) > (self.action == "--check" and not given["--check"]):
-            raise UsageError(f"{self.action} takes no command, but got {quote(self.args[-1])}")
+        if given.get("--check") == "" and self.args:  # --check --json FILE
+            given["--check"] = self.args.pop(0)
+        if actions and self.args:
+            raise UsageError(f"{self.action} takes no command, but got {quote(self.args[0])}")
         if not actions and not self.args:
             raise UsageError("no command given")
 
@@ -671,7 +674,10 @@ def unescape(text: str) -> str:
 
 
 def pack(record: Record, names: Iterable[str]) -> str:
-    """Write fields as `name=value` words. A tuple repeats its name; a default is left out."""
+    """Write fields as `name=value` words. A tuple repeats its name.
+
+    A value that is the default is left out, so the defaults are part of the file formats.
+    """
     words, values = [], vars(record)
     for name in names:
         if name in values and (value := values[name]) != getattr(type(record), name):
@@ -860,7 +866,7 @@ def decode_run(data: bytes) -> Run:
     version = data[:40].partition(b"\n")[0].removeprefix(STATE_MAGIC)
     if data.startswith(STATE_MAGIC) and version.isdigit() and int(version) > STATE_VERSION:
         raise Failure(f"written by a newer noexcuses (format {int(version)})")
-    fixed = unseal(data[FIXED_AT:])
+    fixed = unseal(data[FIXED_AT : data.find(b"\n", FIXED_AT) + 1])
     runs = []
     for at in (SLOTS_AT, SLOTS_AT + SLOT_SIZE):
         with suppress(ValueError):
@@ -940,6 +946,8 @@ def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
     entry.config, entry.delay, entry.args = run.config, format_period(run.delay), run.args
     entry.rc, entry.attempt, entry.scheduled = run.status, run.attempts, run.scheduled
     entry.pid, entry.written = run.pid, time.time()
+    if not run.status and event not in ("succeeded", "failed", "recovered", "unreached"):
+        entry.rc = NOT_STARTED  # whoever greps for rc=0 wants successes
     if run.minutes:
         entry.claim = run.tag()
     vars(entry).update(values)
@@ -2380,7 +2388,7 @@ def peek(fd: int) -> bytes | None:
     source, sink = os.pipe()
     with closing(source), closing(sink), suppress(OSError, AttributeError):
         fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ))
-        if linux_call("tee", fd, sink, size, os.SPLICE_F_NONBLOCK) == size:
+        if linux_call("tee", fd, sink, size, 2) == size:  # SPLICE_F_NONBLOCK
             return os.read(source, size)
     return None
 
@@ -2411,7 +2419,9 @@ def scratch_file(spool: Spool, role: str, tag: str) -> int:
     try:
         return spool.new_file(role, tag)[0]
     except Failure:
-        return os.memfd_create(role)
+        if (fd := linux_call("memfd_create", role.encode(), 1)) < 0:  # MFD_CLOEXEC
+            raise OSError(errno.ENOSPC, "no spool can be written") from None
+        return fd
 
 
 class Input:
@@ -3226,7 +3236,10 @@ class Crontab:
         rows = os.fsdecode(data).split("\n")
         for number, row in enumerate(rows, 1):
             text, where = row.lstrip(" \t"), f"{self.path} line {number}"
-            if not text or text.startswith("#"):
+            comment = text.startswith("#")
+            if "\r" in (text.rstrip("\r") if comment else text):
+                self.problems.append(f"{where}: it has a CR; save the file with Unix line ends")
+            if comment or not text:
                 continue
             try:
                 if number == 1 and data.startswith(BOM):
@@ -3235,15 +3248,13 @@ class Crontab:
                     raise Failure("the final newline is missing; add one")
                 if len(text) > LONGEST_LINE:
                     raise Failure("it is too long; move the command into a script")
-                if text.endswith("\r"):
-                    self.problems.append(
-                        f"{where}: it ends in a CR; save the file with Unix line ends"
-                    )
                 if variable := parse_variable(text):
                     self.set_variable(*variable, bare=text.rstrip().endswith("="))
                 else:
                     self.parse_entry(text, where, defaults)
             except Failure as error:
+                if "\xa0" in text:
+                    error = Failure(f"{error}; a no-break space is not a blank")
                 effect = "Debian's cron ignores the whole file" if self.debian else "cron skips it"
                 self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
 
@@ -3261,9 +3272,8 @@ class Crontab:
         count = 1 if text.startswith("@") else 5
         *fields, written = re.split(r"[ \t]+", text, maxsplit=count + (not self.user))
         if len(fields) < count + (not self.user) or not written or written.startswith("*"):
-            raise Failure(
-                f"expected five time fields, {'' if self.user else 'a user '}and a command"
-            )
+            user = "" if self.user else ", a user"
+            raise Failure(f"expected five time fields{user} and a command")
         if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
             raise Failure(
                 f"the command is longer than {LONGEST_COMMAND} bytes; move it into a script"
@@ -3332,9 +3342,10 @@ def start_of(entry: Entry, line: Line) -> Sequence[float]:
     zone = line.env.get("TZ", "/")
     if zone.lstrip(":").startswith("/") or ".." in zone:  # root opens no file that a user names
         return instants(wall)
+    ours = os.environ.get("TZ")
     set_zone(zone)
     found = instants(wall)
-    set_zone(None)
+    set_zone(ours)
     return found
 
 
@@ -3793,7 +3804,6 @@ class Lease:
         ripe = self.text if asked >= self.ripe_at() else ""
         self.change(decide)
         self.renewed, self.renew_at = asked, asked + self.config.lease / 6
-        # After a slow answer little of the lease is left. The record is ours, so just claim again.
         self.held = (
             due and self.is_mine(self.mark) and time.monotonic() < asked + self.config.lease / 3
         )
@@ -3927,6 +3937,8 @@ class Keeper:
                 if state.run.claim == run.tag():
                     with suppress(Failure, OSError):
                         end_run(state, "cancelled")
+        if run.outcome == "closed" and not self.config.mirror:  # only a mirror needs to be told
+            return True
         entry = self.entry(run.outcome, output=self.output.kept())
         return self.spool.log(*entries_for(entry, run) or [entry])
 
@@ -4243,6 +4255,8 @@ class Guard(Keeper):
             self.check()
             if lease.held:
                 return
+            if due and not trouble and lease.is_mine(lease.mark):
+                continue  # the answer was too slow to leave enough of the lease
             if not trouble and not lease.text and not known:
                 self.hold(UNKNOWN)
             self.detach(EXIT_RETRYING)
@@ -4607,8 +4621,8 @@ class Recovery(Guard):
 
     def admit(self) -> None:
         run = self.run
-        if run.began and self.is_reached(run.job):  # an earlier owner's launch
-            self.advance(reached=True)
+        if run.began and (trace := self.await_trace()):  # an earlier owner's launch
+            self.advance(trace)
         if run.cursor >= len(run.minutes):
             raise Ended("closed")
         while run.after and any(map(self.goes_first, self.spool.under(run.host).states())):
@@ -4618,7 +4632,7 @@ class Recovery(Guard):
     def settle(self, status: int, why: str, took: float) -> None:
         self.run.status = status
         self.check()
-        self.advance(self.is_reached(self.run.job), why)
+        self.advance(self.await_trace(), why)
 
     def goes_first(self, other: State) -> bool:
         """Tell whether another run of this line is still at its first attempt."""
@@ -4631,32 +4645,33 @@ class Recovery(Guard):
         # `env -i` and sudo keep the claim from the wrapper.
         return entry.started >= self.run.began and fits(call.pattern, entry.args)
 
-    def has_trace(self) -> bool:
-        """Tell whether the present launch has made a run."""
-        run = self.run
+    def find_trace(self) -> Entry | None:
+        """Find a run that the present launch has made; if it can, one that names the claim."""
+        run, found = self.run, list[Entry]()
         for call in find_calls(run.args[-1], Call(env=run.environment(), folder=run.cwd)):
             site = Site(call, find_user(os.geteuid()), run.host)
             with acting_as(site.user):
                 spool = Spool([site.config.spool, *self.spool.folders], site.host)
                 saved = [entry_for(state.run, "", "") for state in spool.states()]
                 entries = itertools.chain(saved, spool.entries(run.began))
-                if any(self.is_launched(entry, call) for entry in entries):
-                    return True
-        return False
+                found += [entry for entry in entries if self.is_launched(entry, call)]
+        return max(found, key=lambda entry: entry.claim, default=None)
 
-    def is_reached(self, job: int) -> bool:
-        """Tell whether a launch reaches the wrapper, waiting for what it left in the background."""
-        deadline = time.monotonic() + HOUR
+    def await_trace(self) -> Entry | None:
+        """Find that run, waiting for whatever the launch has left in the background."""
+        job, deadline = self.run.job, time.monotonic() + HOUR
         while True:
             lingering = job and time.monotonic() < deadline and family(job, self.run.job_born)
-            if (traced := self.has_trace()) or not lingering:
-                return traced
+            if (trace := self.find_trace()) or not lingering:
+                return trace
             self.wait(0.2)
 
-    def advance(self, reached: bool, why: str = "") -> None:
-        """Log a launch, and turn to the next minute."""
+    def advance(self, trace: Entry | None, why: str = "") -> None:
+        """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
         run, kept = self.run, self.output.kept()
-        self.spool.log(self.entry("recovered" if reached else "unreached", output=kept, reason=why))
+        if kept or not (trace and trace.claim):
+            event = "recovered" if trace else "unreached"
+            self.spool.log(self.entry(event, output=kept, reason=why))
         if kept:
             mail(run, self.spool.user, run.args[-1], self.output.text())
         while self.output.files:
@@ -4691,7 +4706,7 @@ class Admin:
         self, options: Options, system: Config, config: Config, host: str, console: Console
     ) -> None:
         self.system, self.config, self.host, self.console = system, config, host, console
-        self.value = options.given.get(options.action, "") or "".join(options.args)
+        self.value = options.given[options.action]
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.me = find_user(os.geteuid())
         self.spool = open_spool(config, host, console)
@@ -5150,6 +5165,19 @@ def pam_environment() -> dict[str, str]:
     return env
 
 
+def cron_zone() -> str | None:
+    """Give the TZ of the running cron, if it has one that we can see, as in many containers."""
+    import psutil
+
+    for pid in psutil.pids():
+        name, parent, _ = process_facts(pid)
+        if name in CRON_NAMES and process_facts(parent)[0] not in CRON_NAMES:
+            with suppress(psutil.Error, OSError):
+                if os.path.samefile(f"/proc/{pid}/root", "/"):
+                    return psutil.Process(pid).environ().get("TZ")
+    return None
+
+
 class Crontabs:
     """Reads the crontabs that cron would run, as far as they are ours to serve."""
 
@@ -5160,6 +5188,7 @@ class Crontabs:
         system = self.folder if self.folder in CRONPATHS else cronpath(Config())
         self.debian = system == DEBIAN_CRONPATH
         self.pam = pam_environment()
+        set_zone(cron_zone())
         self.lines: list[Line] = []
         self.problems: list[str] = []
 
@@ -5414,7 +5443,8 @@ class Audit:
                 self.console.warn(f"{line.where}: left out, as {error}")
         # A line that is left out still takes its own entries, which another line might fit.
         self.ledger = Ledger(lines, window.start, window.stop)
-        zoned = any("TZ" in line.env for line in lines)  # the Perl tool logged in that zone
+        # The log's local times may be in another zone than ours.
+        zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
         self.evidence = Evidence(self.console, window.start - zoned * DAY)
         self.unknown: dict[Line, list[int]] = {}  # fleet runs that the store no longer knows of
 
@@ -6430,11 +6460,14 @@ need be, and their lines in the system's files. Files that cron skips are skippe
 no user, one with a wrong owner, and one that others can write. A crontab that can't be read is an
 error. A bad line gets a warning, and the rest of its file still counts.
 
-Schedules follow Debian's cron, in the system's time zone whatever `TZ` says. Day of month and day
-of week must both match if either field begins with `*`; otherwise one is enough. When the clocks
-change, a job whose minute or hour field begins with `*` follows the clock; any other runs once,
-right after a gap or in the first pass. Under cronie, a line that depends on `CRON_TZ`, `~` or a
-reversed range gets a warning and is left out.
+Schedules follow Debian's cron. Day of month and day of week must both match if either field begins
+with `*`; otherwise one is enough. When the clocks change, a job whose minute or hour field begins
+with `*` follows the clock; any other runs once, right after a gap or in the first pass. Under
+cronie, a line that depends on `CRON_TZ`, `~` or a reversed range gets a warning and is left out.
+
+The time zone is the system's, whatever `TZ` is in a crontab or in your shell. If cron itself was
+started with a `TZ`, as in many containers, root follows that while cron is running; it is safer to
+set `/etc/localtime`.
 
 A line is guarded if it runs noexcuses on a command: by any path, in a list, a pipeline, a subshell
 or `sh -c`, and behind nice, ionice, env, flock, timeout, time, nohup, setsid, stdbuf, taskset,
@@ -6646,7 +6679,7 @@ A log line looks like this, on one line:
     delay=1h cmd=<</opt/jobs/dump>> <<two words>> rc=768
     logtime=2027-01-04 02:00:09 # id=aB3xYz started=... event=failed
 
-Times are the system's local time. `rc` is the raw wait status, or -1 if the job couldn't start.
+Times are the system's local time. `rc` is the raw wait status, or -1 if the job didn't start.
 After the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` counts from 1,
 `reason` explains a failure, and `output` names kept output. Bytes that would break a line are
 written as `\xNN`. Besides the notify command's events there are `elsewhere` (another host finished

@@ -288,9 +288,9 @@ class Host:
         os.utime(path, (time.time() - age,) * 2)
         return path
 
-    def cron(self, instant):
+    def cron(self, instant, **env):
         """Start the real cron with its clock just before instant. Its jobs see the real clock."""
-        env = fake_clock("@" + stamp(instant - 2))
+        env |= fake_clock("@" + stamp(instant - 2))
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
         script = 'mount -t tmpfs none /run; exec env "$@" /usr/sbin/cron -f'
         return self.start("sh", "-c", script, "sh", *map("=".join, env.items()), **quiet)

@@ -60,4 +60,6 @@ def test_a_folder_that_cannot_be_written(host, setting):
 def test_a_named_file(box, host):
     (box.dir / "cron.d/x").write_text(f"@daily root {NX} true\n")
     assert host.nx("--check", "/etc/cron.d/x").out.startswith(f"/etc/cron.d/x line 1: {NX} true\n")
+    for args in (("/etc/cron.d/x", "--json"), ("--json", "/etc/cron.d/x")):
+        assert len(json.loads(host.nx("--check", *args).out)) == 1
     assert "gone: No such file" in host.nx("--check", "gone", status=1).err

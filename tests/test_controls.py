@@ -52,8 +52,7 @@ class Way:
         return self.host.start("sh", "-c", action)
 
     def events(self):
-        events = [event for event in self.host.events() if event not in ("recovered", "closed")]
-        return events[len(self.before) :]
+        return self.host.events()[len(self.before) :]
 
 
 @pytest.fixture(params=["first", "retry", "restart", "recovered"])
@@ -70,7 +69,7 @@ def told(box):
 
 def next_wait(host):
     """Give the seconds from the last log entry to the next attempt."""
-    due = until(lambda: [j for j in host.jobs() if j["next_attempt"] and j["attempts"]])[0]
+    due = until(lambda: [j for j in host.jobs() if j["next_attempt"] and j["last_result"]])[0]
     failed = [line for line in lines(host.log_path()) if line.endswith("=failed")][-1]
     written = float(failed.split(" written=")[1].split()[0])
     return calendar.timegm(time.strptime(due["next_attempt"][:19], "%Y-%m-%dT%H:%M:%S")) - written

@@ -89,7 +89,7 @@ def test_a_recovered_run_is_logged_under_its_minute_and_retried_by_its_wrapper(h
     line = f"noexcuses {job} >>log"
     host.crontab(f"{schedule(due)} {line}")
     assert host.nx("-v", "-R", "1h").out == f"Recovering: {line}\n"
-    until(lambda: "closed" in host.events() and len(host.states()) == 1)
+    until(lambda: host.events() == ["failed"] and len(host.states()) == len(host.processes()) == 1)
     assert host.nx("-l").out.endswith(f": noexcuses {job}\n")
     assert host.missed() == [] and lines(host.log_path())[0].startswith(stamp(due))
     job.allow()

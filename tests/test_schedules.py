@@ -4,8 +4,9 @@ import json
 from collections import Counter, defaultdict
 from datetime import datetime
 
+import psutil
 import pytest
-from sandbox import DATA, fake_clock, lines
+from sandbox import DATA, fake_clock, lines, minute_ago, schedule, stamp, until
 
 WINDOWS = defaultdict(list)
 for case in map(json.loads, lines(DATA / "schedules.jsonl")):
@@ -61,3 +62,15 @@ def test_each_pass_of_the_repeated_hour_needs_its_own_run(box, host):
     host.nx("true", **at(first_pass))
     rows = json.loads(host.nx("-M", "80m", "--json", **at(first_pass + 4200)).out)
     assert [row["scheduled"] for row in rows] == ["2027-10-31T02:30:00+01:00"]
+
+
+@pytest.mark.needs("root", "cron")
+def test_a_cron_that_was_started_with_tz_follows_it(host):
+    due = minute_ago(5)
+    host.crontab(f"{schedule(due + 9 * 3600)} noexcuses true")
+    assert host.missed() == []
+    cron = host.cron(due - 86400, TZ="Asia/Tokyo")
+    until(lambda: psutil.Process(cron.pid).name() == "cron")
+    assert [row[:19] for row in host.missed()] == [stamp(due + 9 * 3600)]
+    host.nx("true")
+    assert host.missed() == []

@@ -54,8 +54,7 @@ def test_u_runs_a_job_as_that_user_and_m_accounts_for_it(box, host):
     host.settle()
     assert host.missed() == [] and host.events("dba") == ["succeeded"]
     assert_ran_as_dba(box, host)
-    host.log_path().unlink()
-    assert host.missed() == []
+    assert not host.log_path().exists()
 
 
 def test_a_retry_under_u_has_its_input_and_a_folder(box, host):
