@@ -156,6 +156,7 @@ class Console:
         self.quiet, self.verbose, self.mute = quiet, verbose, mute
         self.failed = False
         self.told: set[str] = set()
+        self.speak: Callable[[bytes], None] = lambda message: write_all(2, message)
 
     def write(self, data: bytes) -> None:
         """Put data on stdout as it is. A reader that has seen enough is no error."""
@@ -180,7 +181,7 @@ class Console:
         if not self.mute and message not in self.told:
             self.told.add(message)
             with suppress(OSError):
-                write_all(2, os.fsencode(f"noexcuses: {printable(message)}\n"))
+                self.speak(os.fsencode(f"noexcuses: {printable(message)}\n"))
 
     def warn(self, message: str) -> None:
         """Tell, unless -q was given."""
@@ -3356,9 +3357,11 @@ class Ledger:
     """
 
     def __init__(self, lines: list[Line], start: int, end: int) -> None:
-        self.lines, self.start = lines, start
+        # A run that is too young to be missed must still take its entry, or an older one would.
+        self.end, self.horizon = end, end + HOUR
         self.owed = {
-            line: line.schedule.starts(start, end) if line.schedule else [] for line in lines
+            line: line.schedule.starts(start, self.horizon) if line.schedule else []
+            for line in lines
         }
         self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}
         self.doubts: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
@@ -3413,7 +3416,7 @@ class Ledger:
         found = []
         for line, seat, (known, nearness, *exact) in self.fitting(entry):
             for start in start_of(entry, line):
-                at = bisect_right(self.owed[line], start)
+                at = bisect_right(self.owed[line], start) if start < self.horizon else 0
                 instant = self.owed[line][at - 1] if at else 0
                 punctual = start - instant < MINUTE
                 # Run by hand outside the folder that the line names, it is another job.
@@ -3449,10 +3452,14 @@ class Ledger:
                 if other_rank == rank and other.key != line.key:
                     self.doubts[other, other_instant] = line
 
+    def due(self, line: Line) -> list[int]:
+        """List the runs of a line that cron should have started by now."""
+        return [instant for instant in self.owed[line] if instant < self.end]
+
     def unaccounted(self, line: Line) -> list[int]:
         """List the instants of a line's runs that nothing accounts for."""
         missing = []
-        for instant, repeats in itertools.groupby(self.owed[line]):
+        for instant, repeats in itertools.groupby(self.due(line)):
             seats = [seat for seat, _ in self.taken.get((line, instant), ())]
             missing += list(repeats)[max(map(seats.count, seats), default=0) :]
         return missing
@@ -3785,7 +3792,7 @@ class Lease:
         yielding = self.mark.state == "waiting" and self.me in self.mark.tried
         return self.seen_at + self.mark.patience + yielding * 3 * self.interval()
 
-    def claim(self, due: bool, eager: bool, create: bool) -> bool:
+    def claim(self, due: bool, eager: bool, create: bool = True) -> bool:
         """Look at the record, and take it if we are due and it is free. Eager skips a delay."""
 
         def decide(mark: Mark, text: str) -> dict[str, Any]:
@@ -4030,6 +4037,7 @@ class Guard(Keeper):
         self.eager = not first  # -x has asked for an attempt
         self.waited = not first or bool(self.run.claim)
         self.stopping = False
+        self.console.speak = self.speak
 
     # Beginning
 
@@ -4098,35 +4106,44 @@ class Guard(Keeper):
             self.console.warn(f"cannot detach, so retrying in the foreground: {explain(error)}")
             return
         if not child:
-            self.become_daemon(sink)
+            self.become_daemon(sink, status)
             return
         os.close(sink)
         with closing(source):
-            pid = os.read(source, 32).decode()
+            is_up = os.read(source, 1)
         os.waitpid(child, 0)
-        if not pid:
-            self.console.warn("the daemon did not start, so retrying in the foreground")
-            return
-        run, watched = self.run, self.console.verbose or os.isatty(2)
-        if watched and status and run.failures and not run.holder:
-            failure = f"{quote_all(run.args)} failed ({run.result()})"
-            self.console.warn(f"{failure}; pid {pid} tries again at {local_time(run.due)}")
-        raise Leave(status)
+        if is_up:
+            raise Leave(status)
+        self.console.warn("the daemon did not start, so retrying in the foreground")
 
-    def become_daemon(self, sink: int) -> None:
-        """Be the child of detach()."""
+    def become_daemon(self, sink: int, status: int) -> None:
+        """Be the child of detach(). The caller's stderr is kept for one last line."""
+        run, stderr = self.run, os.dup(2)
         self.signals.pending.clear()
-        keep = [sink, self.state.fd, self.input.copy, self.input.source]
+        keep = [sink, stderr, self.state.fd, self.input.copy, self.input.source]
         try:
-            daemonize(self.run.umask, [*keep, *self.output.files.values()])
+            daemonize(run.umask, [*keep, *self.output.files.values()])
             self.signals.listen()
         except Exception as error:  # python-daemon's own, or its import's
             self.console.error(f"cannot detach: {explain(error)}")
             os._exit(EXIT_FAILED)
+        with closing(stderr):
+            os.dup2(stderr, 2)
+        if status and run.failures and not run.holder and (self.console.verbose or os.isatty(2)):
+            failure = f"{quote_all(run.args)} failed ({run.result()})"
+            self.console.warn(f"{failure}; pid {os.getpid()} tries again at {local_time(run.due)}")
+        silence(2)
         self.waited = True
         self.own(daemon=True)
         with closing(sink), suppress(BrokenPipeError):
-            os.write(sink, b"%d" % os.getpid())
+            os.write(sink, b".")
+
+    def speak(self, message: bytes) -> None:
+        """Write to stderr. If that is the job's `>` file, our line doesn't count as a touch."""
+        before = stamp_outputs(self.run)
+        write_all(2, message)
+        if self.run.stamps == before != (after := stamp_outputs(self.run)):
+            self.state.update(stamps=after)
 
     def leave_caller(self) -> None:
         """Take from the caller's descriptors all that a retry needs."""
@@ -4293,13 +4310,11 @@ class Guard(Keeper):
             self.tickets.append(Ticket(self.spool, "latest", run.cwd, *run.args))
             self.queue(self.tickets[-1].has_turn, 0.05, may_skip=False)
         if run.lock and run.once:
-            lock = Lease(
-                self.config, run, fleet_key(self.config, self.spool.user, ".lock", run.lock)
-            )
+            key = fleet_key(self.config, self.spool.user, ".lock", run.lock)
+            lock = Lease(self.config, run, key)
             try:
-                self.queue(
-                    lambda: lock.claim(True, True, True), min(lock.interval(), 1), may_skip=True
-                )
+                interval = min(lock.interval(), 1)
+                self.queue(lambda: lock.claim(due=True, eager=True), interval, may_skip=True)
             except Failure:
                 raise Displaced from None
             self.holding.append(lock)
@@ -5521,7 +5536,9 @@ class Audit:
         configs = [site.config for site in self.sites[line]]
         oldest = time.time() - max(config.expire or FOREVER for config in configs)
         if all(config.latest for config in configs):
-            missing = [t for t in missing[-1:] if t == self.ledger.owed[line][-1]]
+            ran = (t for t in self.ledger.owed[line] if (line, t) in self.ledger.taken)
+            newest = max((*self.ledger.due(line)[-1:], *ran), default=0)
+            missing = [t for t in missing[-1:] if t == newest]
         return [instant for instant in missing if instant > oldest]
 
     def drop_doubtful(self, line: Line, missing: list[int]) -> list[int]:
@@ -5603,7 +5620,7 @@ def entry_line(entry: Entry) -> str:
 
 def show_evidence(admin: Admin, audits: list[Audit]) -> None:
     """-D"""
-    owed = [(t, line) for audit in audits for line in audit.sites for t in audit.ledger.owed[line]]
+    owed = [(t, line) for audit in audits for line in audit.sites for t in audit.ledger.due(line)]
     owed.sort(key=lambda item: item[0])
     admin.console.show("Cronned:", *(run_line(t, admin.host, line) for t, line in owed), "")
     logs = {name: log for audit in audits for name, log in audit.evidence.logs.items()}

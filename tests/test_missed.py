@@ -55,6 +55,14 @@ def test_the_window_begins_at_a_minute_and_ends_ten_seconds_ago(host, due):
     assert [row[:19] for row in host.missed("30s", **at(due + 11))] == [stamp(due - 60), stamp(due)]
 
 
+@pytest.mark.needs("faketime")
+def test_a_run_that_has_just_started_does_not_hide_the_one_before(host, due):
+    host.crontab("* * * * * noexcuses true")
+    host.nx("true", **at(due + 1))
+    host.nx("true", **at(due + 86400))  # nor does one from a clock that was far ahead
+    assert [row[:19] for row in host.missed("1m", **at(due + 3))] == [stamp(due - 60)]
+
+
 GUARDED = [
     "/opt/bin/noexcuses -q -d 5m -- job",
     "cd /tmp && A=1 nice -n 5 ionice -c3 env -u X B=2 noexcuses job",

@@ -170,6 +170,7 @@ def test_appending_follows_the_path_after_rotation(box, host, writer, retry):
     ("script", "files"),
     [
         ("noexcuses {} >out 2>&1", {"out": "good\nnote\n"}),
+        ("noexcuses -v {} >out 2>&1", {"out": "good\nnote\n"}),
         ("noexcuses {} >out 2>err", {"out": "good\n", "err": "note\n"}),
         ("noexcuses {} 2>err >/dev/null", {"err": "note\n"}),
         ("{{ echo header; noexcuses {}; }} >out 2>/dev/null", {"out": "header\ngood\n"}),
