@@ -3330,7 +3330,7 @@ def set_zone(name: str | None) -> None:
     time.tzset()
 
 
-def start_of(entry: Entry, line: Line) -> Sequence[float]:
+def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
     """Give the instant from which an entry accounts for a run.
 
     A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
@@ -3340,8 +3340,8 @@ def start_of(entry: Entry, line: Line) -> Sequence[float]:
     import calendar
 
     wall = calendar.timegm(wall_clock(entry.wall))
-    zone = line.env.get("TZ", "/")
-    if zone.lstrip(":").startswith("/") or ".." in zone:  # root opens no file that a user names
+    # A zone can be a path, and root opens no file that a user names.
+    if zone is None or zone.lstrip(":").startswith("/") or ".." in zone:
         return instants(wall)
     ours = os.environ.get("TZ")
     set_zone(zone)
@@ -3368,13 +3368,13 @@ class Ledger:
         known = (call for line in lines for call in line.calls if is_known(call.folder))
         self.folders = {call: os.path.realpath(call.folder) for call in known}
         self.matches: dict[tuple[object, ...], list[tuple[Line, int, tuple[int, ...]]]] = {}
-        self.index: dict[object, list[Line]] = {}
+        self.index: dict[object, list[Line]] = {}  # by digest, and by the words they begin with
         for line in lines:
             keys: set[object] = {line.key.partition(".")[0], tuple(line.written.split())}
-            for call in line.calls:
-                keys.add(call.pattern if is_known("".join(call.pattern)) else None)
+            keys |= {tuple(itertools.takewhile(is_known, call.pattern)) for call in line.calls}
             for key in keys:
                 self.index.setdefault(key, []).append(line)
+        self.lengths = sorted({len(key) for key in self.index if isinstance(key, tuple)})
 
     def nearness(self, entry: Entry, call: Call) -> int:
         """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
@@ -3401,7 +3401,7 @@ class Ledger:
         recovered = entry.event == "recovered"
         key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, recovered)
         if key not in self.matches:
-            keys = (entry.args, entry.line.split(".")[0], None)
+            keys = (entry.line.split(".")[0], *(entry.args[:length] for length in self.lengths))
             lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
             found = [(line, *fit) for line in lines for fit in self.seats(entry, line)]
             for field in (0, 1):
@@ -3413,9 +3413,10 @@ class Ledger:
         """List the runs that an entry may account for, best first: rank, line, instant, seat."""
         from bisect import bisect_right
 
-        found = []
+        found, starts = [], dict[str | None, "Sequence[float]"]()
         for line, seat, (known, nearness, *exact) in self.fitting(entry):
-            for start in start_of(entry, line):
+            zone = line.env.get("TZ")
+            for start in starts.get(zone) or starts.setdefault(zone, start_of(entry, zone)):
                 at = bisect_right(self.owed[line], start) if start < self.horizon else 0
                 instant = self.owed[line][at - 1] if at else 0
                 punctual = start - instant < MINUTE
@@ -3424,7 +3425,9 @@ class Ledger:
                     recency = 0 if entry.wall and punctual else instant  # autumn's passes tie
                     rank = (known, punctual, nearness, *exact, recency)
                     found.append((rank, line, instant, seat))
-        return sorted(found, key=lambda choice: choice[0], reverse=True)
+        found.sort(key=lambda choice: choice[0], reverse=True)
+        # A late start gives way to the runs that began while it waited, and those are few.
+        return found[: sum(choice[0] == found[0][0] for choice in found) + 10]
 
     def wanted(self, line: Line, instant: int) -> int:
         """Count a line's starts at an instant: spring's catch-up can make several."""
@@ -5054,9 +5057,9 @@ class Starter:
             self.admin.console.failed |= bool(ended[1])
 
 
-def resume(instruction: str, console: Console) -> int:
+def resume(instruction: list[str], console: Console) -> int:
     """Be the process that Starter.launch() has started."""
-    fd, pause, named, path = instruction.split(" ", 3)
+    fd, pause, named, path = instruction
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
     user = find_user(os.fstat(int(fd)).st_uid)
@@ -6147,8 +6150,9 @@ def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
 
 def run_command(words: Sequence[str], console: Console) -> int:
     """Do what a command line asks, and give the exit status."""
-    if RESUME_VARIABLE in os.environ:
-        return resume(os.environ[RESUME_VARIABLE], console)
+    instruction = os.environ.get(RESUME_VARIABLE, "").split(" ", 3)
+    if len(instruction) == 4 and all(map(is_number, instruction[:3])):
+        return resume(instruction, console)
     options = Options(words)
     given = options.given
     if options.action in DOCUMENTS:
@@ -6157,7 +6161,9 @@ def run_command(words: Sequence[str], console: Console) -> int:
     options.check()
     console.quiet, console.verbose = "-q" in given, "-v" in given
     host = parse_host(given.get("-H") or this_machine())
-    path = os.path.abspath(given["-C"]) if "-C" in given else ""
+    path = given.get("-C", "")
+    with suppress(OSError):  # the current folder may be gone
+        path = path and os.path.abspath(path)
     # After -U, what our callers and we ourselves show in /proc is closed to us.
     env, survey = inherited_environment(), (True, False) if options.action else survey_stdin()
     # cron's schedule follows the system's zone, whatever a crontab or a login sets for its jobs.
