@@ -3327,7 +3327,7 @@ def set_zone(name: str | None) -> None:
     """Read and write local times in this zone, or else in the system's."""
     os.environ.pop("TZ", None)
     os.environ.update({} if name is None else {"TZ": name})
-    time.tzset()
+    time.mktime(time.gmtime(DAY))  # this calls tzset(3), which some builds of Python hide
 
 
 def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
