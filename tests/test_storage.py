@@ -17,12 +17,12 @@ def unsynced_at_each_step(trace, job, out):
         if not found or re.search(r"= -1 E", line):
             continue
         name, path = found[1], found[2] or found[3]
-        ours = path == out or (re.search(r"/noexcuses\.", path) and ".lock." not in path)
+        ours = path == out or ("/noexcuses.cron1." in path and ".lock." not in path)
         if name.endswith("sync"):
             dirty.discard(path)
         elif name == "execve" and path == job:
             steps.append(("attempt", set(dirty)))
-        elif name.startswith("rename"):
+        elif name.startswith("rename") and ours:
             steps.append(("name", dirty & {path}))
             dirty.add(os.path.dirname(path))
         elif name.startswith("unlink") and ours:
