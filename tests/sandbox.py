@@ -197,6 +197,8 @@ class Host:
 
         def prepare():
             self.enter(user)
+            for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):  # we may run under nohup
+                signal.signal(number, signal.SIG_DFL)
             if before:
                 before()
 

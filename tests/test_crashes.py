@@ -97,6 +97,8 @@ class Trial:
 def sweep(box, scenario, variant, program=NX):
     """Give each point, as its number and call, with its verdict."""
     trial = Trial(box, scenario, variant, program)
+    # The first trial kills nothing. Python writes its bytecode then, not between two others.
+    trial.verdict(trial.crash(0).get("gap"))
     for point in itertools.count(1):
         result = trial.crash(point)
         yield (point, result["call"]), trial.verdict(result.get("gap"))
