@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -54,6 +55,9 @@ class Trial:
         return f"{self.program} {admin}" if admin else self.line
 
     def crash(self, point):
+        with suppress(ChildProcessError):  # the daemons of earlier trials
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         tracer = (sys.executable, "-S", REPO / "tests/tracer.py", point, self.variant)
         process = self.host.start(*tracer, "sh", "-c", self.prepare(), stderr=subprocess.DEVNULL)
         result = json.loads(process.stdout.readline())

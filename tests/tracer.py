@@ -40,7 +40,8 @@ def entered_call(pid):
     number, *args = struct.unpack_from("7Q", info, 24)
     name = NAMES.get(number) if info.raw[0] == 1 else None
     reads = name == "openat" and not args[2] & os.O_CREAT
-    probes = name == "flock" and not args[1] & 2
+    # Polls change nothing, and their number varies, which would make the sweep skip real points.
+    probes = (name == "flock" and not args[1] & 2) or (name == "wait" and args[2] & os.WNOHANG)
     if name and not (reads or probes) and os.path.samefile(f"/proc/{pid}/exe", sys.executable):
         return name, args
     return None, args
