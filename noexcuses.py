@@ -1991,15 +1991,29 @@ def silence(*fds: int) -> None:
             os.dup2(null, fd)
 
 
+def close_others(exclude: Iterable[int]) -> None:
+    """Close all descriptors but the standard three and these.
+
+    Only the open ones are tried. Some builds of Python go through a range number by number, and in
+    a container the limit can be a billion.
+    """
+    try:
+        fds: Iterable[int] = map(int, os.listdir("/proc/self/fd"))
+    except OSError:
+        fds = range(os.sysconf("SC_OPEN_MAX"))
+    keep = {0, 1, 2, *exclude}
+    for fd in itertools.filterfalse(keep.__contains__, fds):
+        with suppress(OSError):
+            os.close(fd)
+
+
 def cut_loose(*keep: int) -> None:
     """Make this child hold nothing of its parent's: no lock, no pipe, no terminal, no folder."""
     os.setsid()
     os.chdir("/")
     reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
     silence(*{0, 1, 2} - set(keep))
-    edges = [2, *sorted(fd for fd in keep if fd > 2), max(os.sysconf("SC_OPEN_MAX"), 1024)]
-    for low, high in itertools.pairwise(edges):
-        os.closerange(low + 1, high)
+    close_others(keep)
 
 
 def readable(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) -> dict[int, int]:
@@ -2150,6 +2164,7 @@ def daemonize(umask: int, keep: list[int]) -> None:
     """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
     import daemon
 
+    daemon.daemon.close_all_open_files = close_others
     gc.enable()
     signal.set_wakeup_fd(-1)
     for fd, name in enumerate(("stdin", "stdout", "stderr")):  # None if the caller closed it

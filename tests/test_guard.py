@@ -200,6 +200,15 @@ def test_the_daemon_keeps_nothing_of_the_callers(box, host, job):
     assert daemon.cwd() == "/" and os.getsid(daemon.pid) != os.getsid(0)
 
 
+@pytest.mark.needs("strace")
+def test_detaching_and_helpers_do_not_try_every_possible_descriptor(box, host):
+    job = "test $NOEXCUSES_ATTEMPT = 2"
+    tracer = "strace -f -o trace -e trace=close -e status=failed"
+    host.sh(f"{tracer} noexcuses -d0 --notify true '{job}'", status=75)
+    assert host.events() == ["failed", "succeeded"]
+    assert sum("EBADF" in line for line in lines(box.home() / "trace")) < 100
+
+
 def test_a_waiting_daemon_never_wakes(host, job):
     daemon = psutil.Process(host.fail(job))
     until(lambda: "poll" in open(f"/proc/{daemon.pid}/wchan").read())  # noqa: SIM115
