@@ -1,6 +1,5 @@
 """The crash sweep: kill the program at every state-changing system call, and restart it."""
 
-import itertools
 import json
 import os
 import shutil
@@ -99,15 +98,18 @@ class Trial:
 
 
 def sweep(box, scenario, variant, program=NX):
-    """Give each point, as its number and call, with its verdict."""
+    """Give each point at which the program was killed, with its call, and the verdict."""
     trial = Trial(box, scenario, variant, program)
-    # The first trial kills nothing. Python writes its bytecode then, not between two others.
-    trial.verdict(trial.crash(0).get("gap"))
-    for point in itertools.count(1):
+    for _ in range(2):  # these kill nothing. In the first, Python may write its bytecode.
+        points = trial.crash("none")["reached"]
+        assert trial.verdict(in_gap=False) == "once"
+    for point in points:
         result = trial.crash(point)
-        yield (point, result["call"]), trial.verdict(result.get("gap"))
-        if not result["call"]:
-            return
+        verdict = trial.verdict(result["gap"])
+        if point in result["reached"]:
+            yield (point, result["reached"][point]), verdict
+        else:  # it was in a loop that has gone round less often this time
+            assert verdict == "once"
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -1,10 +1,11 @@
-"""Run a command under ptrace, and kill noexcuses as it enters its Nth state-changing system call.
+"""Run a command under ptrace, and kill noexcuses as it enters one state-changing system call.
 
-    tracer.py N process|machine COMMAND...
+    tracer.py POINT process|machine COMMAND...
 
-Calls are counted over all the Python processes that descend from the command, daemons included.
-`process` kills just the one that makes the call, and `machine` kills them all with their jobs. The
-result is a line of JSON on stdout; `call` is null if there were fewer than N calls.
+The point `1.2:7` is the seventh such call of the second child of the command, so it is the same
+call however the processes are scheduled. Only Python processes count, daemons included. `process`
+kills just the one that makes the call, and `machine` kills them all with their jobs. The result is
+a line of JSON on stdout: the points that were reached, and whether the kill fell into the gap.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ import platform
 import signal
 import struct
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,7 +28,8 @@ CALLS = {
         kill 62 setsid 112 utime 280 wait 61 exit 231""",
 }[platform.machine()].split()
 NAMES = dict(zip(map(int, CALLS[1::2]), CALLS[::2], strict=True))
-TRACE_ME, CONTINUE_TO_CALL, SET_OPTIONS, GET_CALL = 0, 24, 0x4200, 0x420E
+TRACE_ME, CONTINUE_TO_CALL, SET_OPTIONS, GET_CHILD, GET_CALL = 0, 24, 0x4200, 0x4201, 0x420E
+FORK_EVENTS = (1, 2, 3)
 FOLLOW_EVERYTHING = 1 | 2 | 4 | 8 | 16  # mark calls; follow fork, vfork, clone and exec
 ALL_CHILDREN = 0x40000000
 ptrace = ctypes.CDLL(None).ptrace
@@ -40,7 +43,7 @@ def entered_call(pid):
     number, *args = struct.unpack_from("7Q", info, 24)
     name = NAMES.get(number) if info.raw[0] == 1 else None
     reads = name == "openat" and not args[2] & os.O_CREAT
-    # Polls change nothing, and their number varies, which would make the sweep skip real points.
+    # Polls change nothing, and their number varies, which would move the points after them.
     probes = (name == "flock" and not args[1] & 2) or (name == "wait" and args[2] & os.WNOHANG)
     if name and not (reads or probes) and os.path.samefile(f"/proc/{pid}/exe", sys.executable):
         return name, args
@@ -72,7 +75,30 @@ class Gap:
             self.last[pid] = "gate" if gate and not launches_a_line else name
 
 
-def trace(point, everything, command):
+class Family:
+    """The live processes, each named by its descent."""
+
+    def __init__(self, first):
+        self.names, self.children, self.seen = {first: "1"}, Counter(), {first}
+
+    def add(self, parent, child):
+        if child not in self.seen:
+            self.seen.add(child)
+            self.children[parent] += 1
+            self.names[child] = f"{self.names.get(parent)}.{self.children[parent]}"
+
+    def see(self, pid, status):
+        """Take a stop. A child's first one may come before or after its parent's, at the fork."""
+        if pid not in self.seen:
+            self.add(int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]), pid)
+        if status >> 16 in FORK_EVENTS:
+            child = ctypes.c_ulong()
+            ptrace(GET_CHILD, pid, None, ctypes.byref(child))
+            if child.value:
+                self.add(pid, child.value)
+
+
+def trace(target, everything, command):
     first = os.fork()
     if not first:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -81,27 +107,27 @@ def trace(point, everything, command):
     os.waitpid(first, 0)
     ptrace(SET_OPTIONS, first, None, FOLLOW_EVERYTHING)
     ptrace(CONTINUE_TO_CALL, first, None, None)
-    known, count, gap = {first}, 0, Gap()
+    family, counts, reached, gap = Family(first), Counter(), {}, Gap()
     while True:
         try:
             pid, status = os.waitpid(-1, ALL_CHILDREN)
         except ChildProcessError:
-            return {"call": None}
+            return {"reached": reached, "gap": False}
         if not os.WIFSTOPPED(status):
-            known.discard(pid)
+            family.names.pop(pid, None)
             continue
-        known.add(pid)
         stop = os.WSTOPSIG(status)
-        if stop == signal.SIGTRAP | 0x80:
-            with suppress(OSError):  # it has been killed meanwhile
-                name, args = entered_call(pid)
-                if name:
-                    gap.see(pid, name, args)
-                    count += 1
-                    if count == point:
-                        victims = known if everything else {pid}
-                        kill(victims, everything)
-                        return {"call": name, "gap": bool(gap.owners & victims)}
+        with suppress(OSError):  # it has been killed meanwhile
+            family.see(pid, status)
+            name, args = entered_call(pid) if stop == signal.SIGTRAP | 0x80 else (None, ())
+            if name:
+                gap.see(pid, name, args)
+                counts[pid] += 1
+                reached[f"{family.names[pid]}:{counts[pid]}"] = name
+                if target in reached:
+                    victims = set(family.names) if everything else {pid}
+                    kill(victims, everything)
+                    return {"reached": reached, "gap": bool(gap.owners & victims)}
         passed_on = 0 if stop & 0x7F in (signal.SIGTRAP, signal.SIGSTOP) else stop
         ptrace(CONTINUE_TO_CALL, pid, None, passed_on)
 
@@ -119,4 +145,4 @@ def kill(victims, everything):
 
 
 if __name__ == "__main__":
-    print(json.dumps(trace(int(sys.argv[1]), sys.argv[2] == "machine", sys.argv[3:])), flush=True)
+    print(json.dumps(trace(sys.argv[1], sys.argv[2] == "machine", sys.argv[3:])), flush=True)
