@@ -2923,6 +2923,7 @@ PREFIXES = {
     **dict.fromkeys(("chronic", "cronic", "run-one", "python", "python3", "perl"), ("", 0)),
     **dict.fromkeys(SHELLS, ("-o -O", 0)),
 }
+PIPES = ("|", "|&")
 NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
 
 
@@ -2967,7 +2968,7 @@ class Lexer:
         """Consume and give what matches here."""
         import re
 
-        found = re.compile(pattern, re.DOTALL | re.ASCII).match(self.text, self.at)
+        found = re.compile(f"(?as){pattern}").match(self.text, self.at)
         self.at = found.end() if found else self.at
         return found.group() if found else ""
 
@@ -3160,16 +3161,27 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
     return []
 
 
+def close_group(calls: list[Call], operator: str) -> None:
+    """Apply the operator after (...) or {...}: a pipe to all its calls, another to its last."""
+    for call in calls:
+        if operator in PIPES or call.follows == ")":
+            call.follows = operator
+
+
 def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
     """Find each use of noexcuses on a job in a shell command."""
     calls: list[Call] = []
-    outer = []
+    outer, groups, previous = [], list[int](), ""  # groups: where in calls each open one began
     for words, operator in Lexer(command, scope.env).commands() if depth < 8 else ():
         inner = [text for word in words for text in word.inner]
         asks = bool(inner) or (scope.tainted and not all(is_known(word.pattern) for word in words))
         keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
-        here = take_assignments(words, scope)
-        here.follows = operator or scope.follows
+        first = words[0].text if words else previous
+        if first in ("}", ")") and groups:
+            close_group(calls[groups.pop() :], operator)
+        groups += [len(calls)] * ((first == "{") + (operator == "("))
+        here, previous = take_assignments(words, scope), operator
+        here.follows = scope.follows if scope.follows in PIPES else operator or scope.follows
         found = command_calls(words, Call(**vars(here)), depth)
         for text in inner:
             found += find_calls(text, Call(**{**vars(scope), "follows": "|"}), depth + 1)
@@ -4729,6 +4741,7 @@ CRONPATHS = (
     "/var/spool/cron",
 )
 CRON_SLACK = 10  # seconds that cron has to start a run
+HEAD_START = 2  # seconds that -R gives one user before it turns to the next
 NO_RUN = ("unreached", "takeover", "closed")  # events that account for no run
 
 
@@ -5658,8 +5671,8 @@ def window_start(admin: Admin) -> int:
     return int(time.time() - period) // MINUTE * MINUTE
 
 
-def prepare_audits(admin: Admin, patient: bool) -> tuple[list[Audit], list[UnderWay]]:
-    """Read the crontabs, and give an audit for each user, and the lines that are under way."""
+def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range, list[UnderWay]]:
+    """Read the crontabs. Give each user's lines, the window, and the lines that are under way."""
     start, crontabs = window_start(admin), Crontabs(admin)
     crontabs.read_all()
     for problem in crontabs.problems:
@@ -5671,17 +5684,17 @@ def prepare_audits(admin: Admin, patient: bool) -> tuple[list[Audit], list[Under
     now = time.time()
     minute = int(now) // MINUTE * MINUTE
     due = (line.schedule.starts(minute, minute + 1) for line in crontabs.lines if line.schedule)
-    if patient and now < minute + CRON_SLACK and any(due):
+    if patient and any(due) and now < minute + CRON_SLACK:
         sleep(minute + CRON_SLACK - now)
         now = minute + CRON_SLACK
     seen = lines_under_way() if by_user and admin.host == this_machine() else []
-    window = range(start, int(now) - CRON_SLACK + 1)
-    return [Audit(admin, lines, window) for lines in by_user.values()], seen
+    return list(by_user.values()), range(start, int(now) - CRON_SLACK + 1), seen
 
 
 def show_missed(admin: Admin) -> None:
     """-M"""
-    audits, seen = prepare_audits(admin, patient=False)
+    by_user, window, seen = guarded_lines(admin, patient=False)
+    audits = [Audit(admin, lines, window) for lines in by_user]
     missed = [item for audit in audits for item in audit.missed(seen, recovering=False)]
     missed.sort(key=lambda item: item[0])
     if admin.debug:
@@ -5711,7 +5724,7 @@ def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> S
     return state
 
 
-def recover_user(audit: Audit, missed: list[tuple[int, Line, str]], starter: Starter) -> None:
+def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Starter) -> None:
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
     console, states = audit.console, audit.evidence.states.values()
     cut = {run_id for _, _, run_id in missed}
@@ -5735,35 +5748,58 @@ def recover_user(audit: Audit, missed: list[tuple[int, Line, str]], starter: Sta
             starter.start(state)
 
 
-def recover(admin: Admin) -> None:
-    """-R"""
-    audits, seen = prepare_audits(admin, patient=True)
-    starter, queue = Starter(admin), []
-    for audit in audits:
-        for sites in itertools.islice(audit.sites.values(), 1):
-            with admin.console.carrying_on(audit.owner.pw_name), acting_as(audit.owner):
-                spool = open_spool(sites[0].owners_config, admin.host)
-                queue.append((audit, Ticket(spool, "recover", admin.host)))
-    # One -R at a time looks at a user's runs. While it waits for one user, it serves the others.
-    deadline = time.monotonic() + MINUTE
-    while queue:
-        audit, ticket = queue.pop(0)
-        with admin.console.carrying_on(audit.owner.pw_name):
-            with acting_as(audit.owner):
-                turn = ticket.has_turn()
-            if not turn and time.monotonic() < deadline:
-                queue.append((audit, ticket))
+def recover_user(audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
+    """Find and start one user's missed runs. One -R at a time does that for a user."""
+    admin, sites = audit.admin, next(iter(audit.sites.values()), None)
+    if not sites:
+        return
+    with acting_as(audit.owner):
+        ticket = Ticket(open_spool(sites[0].owners_config, admin.host), "recover", admin.host)
+    try:
+        deadline = time.monotonic() + MINUTE
+        with acting_as(audit.owner):
+            while not ticket.has_turn():
+                if time.monotonic() > deadline:
+                    raise Failure("another -R has been busy for a minute; nothing is started")
                 sleep(0.02)
-                continue
-            if not turn:
-                raise Failure("another -R has been busy for a minute; nothing is started")
-            missed = audit.missed(seen, recovering=True)
-            if admin.debug:
-                show_evidence(admin, [audit])
-            recover_user(audit, missed, starter)
+        missed = audit.missed(seen, recovering=True)
+        if admin.debug:
+            show_evidence(admin, [audit])
+        start_missed(audit, missed, starter)
+    finally:
         with acting_as(audit.owner):
             ticket.release()
-    starter.finish()
+
+
+def recover(admin: Admin) -> None:
+    """-R. Each user gets a process, so that one's huge log or hanging home holds up no other."""
+
+    def serve() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        try:
+            recover_user(Audit(admin, lines, window), seen, starter)
+        except Exception as error:  # such as MemoryError, which fork() would keep silent about
+            admin.console.error(f"{lines[0].user}: {explain(error)}")
+        with suppress(BrokenPipeError):  # the next user's stagger goes on from here
+            os.write(sink, b"%d" % starter.pause)
+        starter.finish()
+        if admin.console.failed:
+            raise Failure
+
+    by_user, window, seen = guarded_lines(admin, patient=True)
+    starter, children = Starter(admin), {}
+    for lines in by_user:
+        source, sink = os.pipe()
+        with closing(source):
+            with closing(sink):
+                children[fork(serve)] = lines[0].user
+            if readable([source], HEAD_START):
+                starter.pause = int(os.read(source, 100) or starter.pause)
+    for child, user in children.items():
+        status = os.waitpid(child, 0)[1]
+        admin.console.failed |= bool(status)
+        if os.WIFSIGNALED(status):
+            admin.console.error(f"{user}: the recovery ended with {describe_status(status)}")
 
 
 # --check
@@ -5794,7 +5830,7 @@ def call_problems(call: Call) -> Iterator[str]:
         if searchable and not find_program(name, path, call.folder):
             problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
             yield f"{problem}; give its full path, or set PATH"
-    if call.follows in ("|", "|&"):
+    if call.follows in PIPES:
         yield "a retry's output can't reach the pipe; write noexcuses bash -o pipefail -c 'a | b'"
     if call.follows == "&&":
         yield "what follows && won't run after a successful retry; write noexcuses sh -c 'a && b'"
@@ -6543,14 +6579,17 @@ with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the
 Output goes where a retry's would. Runs of one line go oldest first, each after the first attempt of
 the one before, and different lines start `stagger` apart. `-R` doesn't wait for them. A run is
 started once, however often and however concurrently `-R` is called. Behind `env -i` or sudo, the
-wrapper doesn't learn the missed minute, and its job sees the present one.
+wrapper doesn't learn the missed minute, and its job sees the present one. A user whose logs are
+slow to read holds up the next user by 2 seconds at most.
 
 # MOVING JOBS TO ANOTHER HOST
 
 With `mirror` set, each log line, state file and saved input is also written there. A mirror that
-is unmounted, full or hanging gives one warning and delays a job by at most 5 seconds. The user's
-next invocation catches it up, with at most the newest 50,000 log lines. It counts as mounted for a
-host when a log of that host is in it; otherwise `-A` and `-f` change nothing.
+is unmounted, full or hanging gives one warning and delays a job by at most 5 seconds. For a
+recovered run that can happen three times: in `-R`, at the launch of the line, and in its wrapper.
+The user's next invocation catches the mirror up, with at most the newest 50,000 log lines. It
+counts as mounted for a host when a log of that host is in it; otherwise `-A` and `-f` change
+nothing.
 
 When cron1 has gone down, run this on cron2, which has the same crontabs:
 

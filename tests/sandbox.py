@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from os.path import samestat
 from pathlib import Path
 
@@ -340,6 +340,17 @@ class Box:
     def unmount(self, target):
         self.mounts.remove(target)
         call("umount2", target, 2)  # MNT_DETACH
+
+    @contextmanager
+    def hanging(self, target):
+        """Cover a folder with a FUSE file system whose server never answers. This needs root."""
+        with open("/dev/fuse", "r+b", buffering=0) as fuse:
+            options = f"fd={fuse.fileno()},rootmode=40000,user_id=0,group_id=0,allow_other"
+            self.mount("x", target, "fuse", options=options)
+            try:
+                yield
+            finally:
+                self.unmount(target)
 
     def overlay(self, target):
         upper, work = (self.folder(f"{name}{len(self.mounts)}", 0o755) for name in "uw")

@@ -33,7 +33,11 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
         ("@daily noexcuses true\n", "noexcuses is not a program on this crontab's PATH"),
         ("@daily {nx} nosuchjob\n", "nosuchjob is not a program"),
         ("@daily {nx} true | cat\n", "bash -o pipefail -c 'a | b'"),
+        ("@daily (cd /; {nx} true; true) 2>&1 | cat\n", "can't reach the pipe"),
+        ("@daily {{ {nx} true; }} | cat\n", "can't reach the pipe"),
+        ("@daily sh -c '{nx} true; true' | cat\n", "can't reach the pipe"),
         ("@daily {nx} true && true\n", "-c 'a && b'"),
+        ("@daily (cd / && {nx} true) && true\n", "-c 'a && b'"),
         ("@daily [ $(id -u) = 0 ] && {nx} true\n", "-M has to leave it out"),
         ("@daily {nx} -C $(echo x) true\n", "-M has to leave it out"),
         ("@daily {nx} --timeout soon true\n", "noexcuses will refuse it"),
@@ -47,6 +51,14 @@ def test_what_will_go_wrong_is_named_with_its_line(box, host, text, remedy):
     (box.home() / "tab").write_bytes(text.format(nx=NX).encode())
     problems = host.nx("--check", "tab", status=1).err
     assert re.search(rf"(?m)^noexcuses: tab line \d: .*{re.escape(remedy)}", problems)
+
+
+@pytest.mark.parametrize(
+    "line", ["{nx} true; (true) | cat", "({nx} true; true) && true", "{{ {nx} true; }}; true | cat"]
+)
+def test_a_pipe_or_a_condition_of_another_command_is_no_problem(host, line):
+    host.crontab("@daily " + line.format(nx=NX))
+    assert host.nx("--check").err == ""
 
 
 @pytest.mark.parametrize("setting", ["spool", "mirror"])

@@ -182,6 +182,16 @@ def test_expire_leaves_old_runs_out_of_a_recovery_but_never_a_prompt_first_attem
     assert [line.split()[-1] for line in job.successes] == ["5", "now"]
 
 
+@pytest.mark.needs("faketime")
+def test_in_a_recovered_line_expire_counts_from_the_missed_minute(box, host, job):
+    later = map("=".join, fake_clock("+6m").items())  # for the line's wrapper only
+    host.crontab(*later, f"{schedule(minute_ago(5))} noexcuses --expire 10m {job}")
+    host.nx("-R", "1h")
+    host.settle()
+    assert host.events() == ["expired"] and not job.starts
+    assert len(box.mails()) == 1 and host.missed() == []
+
+
 def hold_lock(box, host, *options):
     holder = box.job("holder", HOLD, allowed=True)
     host.start(NX, "--lock", "db", *options, holder)

@@ -1,7 +1,7 @@
 """The mirror, -A, -f and -H."""
 
-import os
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from sandbox import BIND, HOLD, NX, READ_ONLY, alive, iso, lines, minute_ago, schedule, until
@@ -155,6 +155,18 @@ def test_without_a_mounted_mirror_a_and_f_change_nothing(box, host, job):
     assert len(host.states()) == 1 and not list((box.dir / "bare").iterdir())
 
 
+@contextmanager
+def out_of_order(box, mirror, fault):
+    if fault == "unmounted":
+        box.mount(box.folder("bare"), mirror, flags=BIND)
+    else:
+        box.mount("x", mirror, "tmpfs", READ_ONLY * (fault == "read-only"), "size=4k")
+    if fault == "full":
+        (mirror / "filler").write_bytes(bytes(4096))
+    yield
+    box.unmount(mirror)
+
+
 @pytest.mark.parametrize(
     "fault",
     ["unmounted", "read-only", "full", pytest.param("hanging", marks=pytest.mark.needs("root"))],
@@ -164,16 +176,7 @@ def test_a_mirror_out_of_order_delays_little_and_is_caught_up(box, host, mirror,
     host.fail(ending)
     host.reboot()
     ending.allow()
-    if fault == "unmounted":
-        box.mount(box.folder("bare"), mirror, flags=BIND)
-    elif fault == "hanging":  # a FUSE file system whose server never answers
-        fuse = os.open("/dev/fuse", os.O_RDWR)
-        box.mount("x", mirror, "fuse", options=f"fd={fuse},rootmode=40000,user_id=0,group_id=0")
-    else:
-        box.mount("x", mirror, "tmpfs", READ_ONLY * (fault == "read-only"), "size=4k")
-        if fault == "full":
-            (mirror / "filler").write_bytes(bytes(4096))
-    try:
+    with box.hanging(mirror) if fault == "hanging" else out_of_order(box, mirror, fault):
         warning = host.nx(failing, status=75).err
         assert warning.count("\n") == 1 and f"mirror {mirror}" in warning
         assert fault != "hanging" or "no answer within 4 s" in warning
@@ -181,10 +184,6 @@ def test_a_mirror_out_of_order_delays_little_and_is_caught_up(box, host, mirror,
         until(lambda: ending.successes and len(host.states()) == 1)
         assert host.nx("-v", "-f", status=None).out == ""
         host.reboot()
-    finally:
-        box.unmount(mirror)
-        if fault == "hanging":
-            os.close(fuse)
     assert host.nx("-v", "-f").out == "" and len(host.states()) == 1
     assert host.nx("true").err == ""
     assert [path.name for path in mirror.glob("*.state.*")] == [host.states()[0].name]

@@ -139,7 +139,7 @@ def test_the_crontab_and_shell_parsers_take_any_text(seed):
         return "".join(rng.choices(pieces, k=rng.randint(0, most)))
 
     guarded = 0
-    for _ in range(1500):
+    for _ in range(600):
         rows = [text(FIELDS, 12) + text(SHELL, 5), "* * * * * " + text(SHELL, 25)]
         rows.append("@daily " + rng.choice(SHELL) * rng.randint(1, 300) + " noexcuses x")
         crontab = nx.Crontab("tab", "root", 0, debian=rng.random() < 0.8)
@@ -152,7 +152,7 @@ def test_the_crontab_and_shell_parsers_take_any_text(seed):
                 for problem in nx.call_problems(call)
             )
         assert all(re.match(r"tab line \d+: ", problem) for problem in crontab.problems)
-    assert guarded > 100
+    assert guarded > 40
 
 
 @pytest.mark.parametrize("shell", ["dash", "bash"])

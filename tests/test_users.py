@@ -3,9 +3,10 @@
 import grp
 import os
 import shutil
+import time
 
 import pytest
-from sandbox import EXTRA_GROUP, HOLD, NX, USERS, alive, lines, minute_ago, schedule, until
+from sandbox import EXTRA_GROUP, HOLD, NX, USERS, alive, iso, lines, minute_ago, schedule, until
 
 pytestmark = pytest.mark.needs("root")
 
@@ -235,6 +236,30 @@ def test_root_does_not_take_settings_from_a_users_home(box, host):
     host.sh("echo 'notify = touch owned' >.noexcusesrc", user="eve")
     assert "another user" in host.nx("true", env={"HOME": str(box.home("eve"))}).err
     assert not (box.home() / "owned").exists()
+
+
+def test_a_home_that_hangs_does_not_hold_up_the_recovery_of_others(box, host):
+    job, home = box.job(allowed=True), box.folder("remote")
+    host.crontab(f"HOME={home}", f"{schedule(minute_ago(5))} noexcuses true", user="dba")
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}", user="eve")
+    with box.hanging(home):
+        recovery = host.start(NX, "-R", "1h")
+        until(lambda: job.successes)
+        assert recovery.poll() is None and host.events("dba") == []
+    recovery.wait(30)
+    host.settle()
+    assert host.events("dba") == host.events("eve") == ["succeeded"]
+
+
+def test_the_stagger_goes_on_from_one_user_to_the_next(box, host):
+    job = box.job(allowed=True)
+    host.configure(stagger="1h")
+    for user in USERS:
+        host.crontab(f"{schedule(minute_ago(5))} noexcuses {job} {user}", user=user)
+    host.nx("-R", "1h")
+    until(lambda: job.successes and len(host.states()) == 1)
+    (waiting,) = host.jobs()
+    assert waiting["user"] == "eve" and waiting["next_attempt"] > iso(time.time() + 3000)
 
 
 def test_a_huge_log_without_lines_hangs_nothing(box, host, job):
