@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     import psutil
 
     T = TypeVar("T")
+    R = TypeVar("R", bound="Record")
 else:
     import _signal as signal  # the same calls, without the time that it takes to make the enums
 
@@ -321,6 +322,10 @@ class Record:
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
 
+    def copy(self: R, **changes: Any) -> R:
+        """Make another like it, but for some fields."""
+        return type(self)(**vars(self) | changes)
+
 
 class Controls(Record):
     """What decides how a run is carried out. These are saved with the run."""
@@ -459,7 +464,7 @@ def system_config(path: str, home: str, console: Console) -> Config:
 
 def personal_config(system: Config, home: str, console: Console) -> Config:
     """Lay a user's ~/.noexcusesrc over the system's settings."""
-    config = Config(**vars(system))
+    config = system.copy()
     path = os.path.join(home, ".noexcusesrc")
     if os.path.lexists(path):
         apply_file(config, path, home, console)
@@ -800,6 +805,11 @@ class Run(Controls, Start, Recipe, Progress):
         partial = self.input == "partial" and "only part of its input was saved"
         return "" if self.outcome else self.held or partial or ""
 
+    def next_delay(self) -> int:
+        """Give the delay after one more failure."""
+        doubled = max(self.delay, 1) << min(self.failures, 32)
+        return min(doubled, max(self.backoff, self.delay))
+
     def replaces_output(self) -> bool:
         """Tell whether stdout or stderr goes to a `>` file."""
         return "replace" in (self.stdout[0], self.stderr[0])
@@ -960,7 +970,7 @@ def entries_for(entry: Entry, run: Run) -> list[Entry]:
     if not run.minutes:
         return [entry]
     return [
-        Entry(**vars(entry) | {"claim": f"{run.claim}-{cursor}", "scheduled": int(minute)})
+        entry.copy(claim=f"{run.claim}-{cursor}", scheduled=int(minute))
         for cursor, minute in itertools.islice(enumerate(run.minutes), max(run.cursor, 0), None)
     ]
 
@@ -997,8 +1007,7 @@ def decode_entry(line: bytes) -> Entry:
     # Our arguments never hold <<, so the last cmd=<< skips a torn line that this one was glued to.
     head, _, command = body.rpartition(b" cmd=<<") if ours else body.partition(b" cmd=")
     entry = Entry(rc=int(rc))
-    before, _, fields = os.fsdecode(head).rpartition(" delay=")
-    entry.delay = fields
+    before, _, entry.delay = os.fsdecode(head).rpartition(" delay=")
     before, _, entry.config = before.partition(" config=")
     before, _, entry.user = before.partition(" user=")
     before, _, entry.host = before.partition(" host=")
@@ -1305,9 +1314,8 @@ class State:
     def is_outstanding(self) -> bool:
         """Tell whether the run needs attention: it has failed or is stuck, or its owner died."""
         run = self.run
-        return not self.owned or bool(
-            run.trouble or ((run.failures or run.note) and not run.outcome)
-        )
+        failing = (run.failures or run.note) and not run.outcome
+        return bool(failing or run.trouble or not self.owned)
 
 
 def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
@@ -1548,9 +1556,8 @@ class Spool:
 
     def events(self, run_id: str, since: float) -> list[str]:
         """List what the logs know of a run, newest first."""
-        return [
-            entry.event for entry in self.entries(since, f" id={run_id} ") if entry.id == run_id
-        ]
+        entries = self.entries(since, f" id={run_id} ")
+        return [entry.event for entry in entries if entry.id == run_id]
 
     def ending(self, run: Run) -> str:
         """Say how a run ended, if the logs know."""
@@ -1717,7 +1724,7 @@ class Mirror:
     def adopt(self, copy: State) -> None:
         """Log one renamed run under its old host, and copy it to the spool."""
         run, (host, run_id) = copy.run, copy.pending
-        old = Run(**{**vars(run), "host": parse_host(host), "id": run_id})
+        old = run.copy(host=parse_host(host), id=run_id)
         theirs = self.far.under(old.host)
         if "adopted" not in theirs.events(run_id, run.started):
             entry = entry_for(old, theirs.user, "adopted", by=self.host)
@@ -1907,9 +1914,8 @@ def perl_daemon(state: State) -> psutil.Process | None:
 
 def owner_of(state: State) -> psutil.Process | None:
     """Give the process that owns a run, if it is alive on this machine."""
-    return (
-        perl_daemon(state) if state.perl else confirm(state.run.pid, state.run.born, state.run.boot)
-    )
+    run = state.run
+    return perl_daemon(state) if state.perl else confirm(run.pid, run.born, run.boot)
 
 
 def job_of(run: Run) -> psutil.Process | None:
@@ -2002,9 +2008,10 @@ def close_others(exclude: Iterable[int]) -> None:
     except OSError:
         fds = range(os.sysconf("SC_OPEN_MAX"))
     keep = {0, 1, 2, *exclude}
-    for fd in itertools.filterfalse(keep.__contains__, fds):
-        with suppress(OSError):
-            os.close(fd)
+    for fd in fds:
+        if fd not in keep:
+            with suppress(OSError):
+                os.close(fd)
 
 
 def cut_loose(*keep: int) -> None:
@@ -2486,9 +2493,7 @@ class Input:
             run.input, run.stdin_path, run.stdin_offset = "file", path, str(offset)
             return
         run.input = "partial"
-        with suppress(
-            OSError
-        ):  # one that can't be read gives a retry what it gave the job: nothing
+        with suppress(OSError):  # what the job can't read, a retry doesn't get
             for piece in chunks(0, offset):
                 if not self.keep(piece):
                     break
@@ -2599,9 +2604,7 @@ class Input:
         """Let go of the caller's stdin. Only a producer that has yet to begin is listened to."""
         self.move(readable([self.watch] if self.watch >= 0 else [], 0))
         if self.shared and (self.state.run.input or unread(0)):
-            self.lost = (
-                "its input is a pipe that the calling shell shares and was still being written"
-            )
+            self.lost = "its input, a pipe that the calling shell shares, was still being written"
             self.state.update(input="partial")
         if self.source >= 0 and self.expected:
             self.state.update(input="")  # so far, an idle pipe
@@ -2675,10 +2678,8 @@ class Output:
             return streams
         self.drop()
         for fd, role, plan in self.plans():
-            together = plan[0] == "stdout" or (
-                fd == 2 and plan == run.stdout == ("keep",) and not first
-            )
-            if together and 1 in streams:
+            one_mail = not first and plan == run.stdout == ("keep",)
+            if 1 in streams and (plan[0] == "stdout" or one_mail):
                 streams[2] = os.dup(streams[1])
             elif first and plan[0] != "keep":
                 continue
@@ -2742,9 +2743,8 @@ class Output:
             if not new and left != (stamp(path),):
                 # A copy that a crash cut short has left a beginning of this very output.
                 same_file = resumed and left and left[0].startswith(f"{os.fstat(fd).st_ino}:")
-                pairs = zip(
-                    chunks(fd, offset), itertools.chain(chunks(source), [b""]), strict=False
-                )
+                output = itertools.chain(chunks(source), [b""])
+                pairs = zip(chunks(fd, offset), output, strict=False)
                 if not same_file or not all(ours.startswith(there) for there, ours in pairs):
                     return False
             os.ftruncate(fd, offset)
@@ -2811,9 +2811,8 @@ def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[
         star, first, last, step = match.groups() if match else ("", "", "", "")
         if step is not None and not ((star or last) and is_number(step) and int(step)):
             raise Failure(f"bad {what} {quote(text)}: a step follows * or a range, and is not 0")
-        start, stop = (
-            (low, high) if star else (number(first), number(first if last is None else last))
-        )
+        start = low if star else number(first)
+        stop = high if star else number(first if last is None else last)
         values.update(range(start, stop + 1, int(step or 1)))
         backwards = backwards or start > stop  # accepted, and empty
         if match and match.end() < len(item):  # junk ends the field: 5#2 is 5
@@ -2836,23 +2835,17 @@ class Schedule:
     """When cron starts a line. Wall times are counted like instants, as if the zone were UTC."""
 
     def __init__(self, fields: Sequence[str]) -> None:
-        parsed = [
-            parse_field(text, *kind) for text, kind in zip(fields, SCHEDULE_FIELDS, strict=True)
-        ]
+        parsed = [parse_field(fields[at], *kind) for at, kind in enumerate(SCHEDULE_FIELDS)]
         minutes, hours, days, months, weekdays = (values for values, _ in parsed)
         self.times = [hour * HOUR + minute * MINUTE for hour in hours for minute in minutes]
         self.wildcard = fields[0].startswith("*") or fields[1].startswith("*")
         self.portable = not any(back for _, back in parsed) and "~" not in "".join(fields)
-        day, month, weekday = (
-            ",".join(map(str, values))
-            for values in (days, months, sorted({d % 7 for d in weekdays}))
-        )
+        weekdays = sorted({weekday % 7 for weekday in weekdays})
+        day, month, weekday = (",".join(map(str, values)) for values in (days, months, weekdays))
         # Both day fields must match if either begins with *, even */2. Otherwise one is enough.
         both = fields[2].startswith("*") or fields[4].startswith("*")
         choices = [(day, weekday)] if both else [(day, "*"), ("*", weekday)]
-        self.dates = [
-            f"0 0 {d} {month} {w}" for d, w in choices if d and month and w and self.times
-        ]
+        self.dates = [f"0 0 {d} {month} {w}" for d, w in choices if all((d, w, month, self.times))]
 
     def days(self, start: int, end: int) -> list[int]:
         """List the matching midnights between two wall times. croniter only gets plain lists."""
@@ -3093,15 +3086,13 @@ class Call(Record):
 def change_folder(scope: Call, target: str) -> Call:
     """Follow a cd."""
     target = ONE if target == "-" else target
-    folder = os.path.normpath(
-        os.path.join("" if target[:1] in (ONE, MANY) else scope.folder, target)
-    )
-    return Call(**{**vars(scope), "folder": folder, "moved": True})
+    base = "" if target.startswith((ONE, MANY)) else scope.folder
+    return scope.copy(folder=os.path.normpath(os.path.join(base, target)), moved=True)
 
 
 def take_assignments(words: list[Word], scope: Call) -> Call:
     """Remove keywords and NAME=value words from the front of a command, and apply the latter."""
-    scope = Call(**{**vars(scope), "env": dict(scope.env)})
+    scope = scope.copy(env=dict(scope.env))
     while words:
         name, equals, value = words[0].text.partition("=")
         if equals and name.isidentifier():
@@ -3115,7 +3106,7 @@ def take_assignments(words: list[Word], scope: Call) -> Call:
 
 def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
     """Read the arguments of noexcuses itself. An admin call, or a bare mention, guards nothing."""
-    call = Call(**vars(scope), program=words[0].text)
+    call = scope.copy(program=words[0].text)
     try:
         call.options = Options([word.text for word in words[1:]])
         if call.options.action or not call.options.args:
@@ -3161,45 +3152,50 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
     return []
 
 
-def close_group(calls: list[Call], operator: str) -> None:
-    """Apply the operator after (...) or {...}: a pipe to all its calls, another to its last."""
-    for call in calls:
-        if operator in PIPES or call.follows == ")":
-            call.follows = operator
+def read_command(
+    words: list[Word], operator: str, scope: Call, depth: int, has_conditions: bool
+) -> tuple[list[Call], Call]:
+    """Give the calls in one simple command, and the scope that it leaves to the next."""
+    inner = [text for word in words for text in word.inner]
+    asks = bool(inner) or (scope.tainted and not all(is_known(word.pattern) for word in words))
+    keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
+    here = take_assignments(words, scope)
+    here.follows = scope.follows if scope.follows in PIPES else operator or scope.follows
+    found = command_calls(words, here.copy(), depth)
+    for text in inner:
+        found += find_calls(text, scope.copy(follows="|"), depth + 1)
+    name = os.path.basename(words[0].text) if words else ""
+    scope = (scope if words else here).copy(follows=scope.follows)
+    if name == "cd":
+        targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
+        scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
+    tests = keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
+    piped_in = operator == "|" and not has_conditions
+    scope.conditional = scope.conditional or (asks and tests and not found and not piped_in)
+    scope.delayed = scope.delayed or name == "sleep"
+    return found, scope
 
 
 def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
     """Find each use of noexcuses on a job in a shell command."""
     calls: list[Call] = []
-    outer, groups, previous = [], list[int](), ""  # groups: where in calls each open one began
+    groups: list[tuple[str, int, Call]] = []  # open ones: closer, earlier calls, earlier scope
+    has_conditions, previous = "&&" in command or "||" in command, ""
     for words, operator in Lexer(command, scope.env).commands() if depth < 8 else ():
-        inner = [text for word in words for text in word.inner]
-        asks = bool(inner) or (scope.tainted and not all(is_known(word.pattern) for word in words))
-        keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
-        first = words[0].text if words else previous
-        if first in ("}", ")") and groups:
-            close_group(calls[groups.pop() :], operator)
-        groups += [len(calls)] * ((first == "{") + (operator == "("))
-        here, previous = take_assignments(words, scope), operator
-        here.follows = scope.follows if scope.follows in PIPES else operator or scope.follows
-        found = command_calls(words, Call(**vars(here)), depth)
-        for text in inner:
-            found += find_calls(text, Call(**{**vars(scope), "follows": "|"}), depth + 1)
+        first, previous = words[0].text if words else previous, operator
+        if first == "{":
+            groups.append(("}", len(calls), scope))
+        elif groups and first == groups[-1][0]:
+            _, count, before = groups.pop()
+            if first == ")":  # a subshell's cd ends with it
+                scope.folder, scope.moved = before.folder, before.moved
+            for call in calls[count:]:  # a pipe follows all of the group, and && just its last
+                if operator in PIPES or call.follows == ")":
+                    call.follows = operator
+        found, scope = read_command(words, operator, scope, depth, has_conditions)
         calls += found
-        name = os.path.basename(words[0].text) if words else ""
-        scope = Call(**{**vars(scope if words else here), "follows": scope.follows})
-        if name == "cd":
-            targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
-            scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
-        tests = keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
-        piped_in = operator == "|" and not any(op in command for op in ("&&", "||"))
-        scope.conditional = scope.conditional or (asks and tests and not found and not piped_in)
-        scope.delayed = scope.delayed or name == "sleep"
         if operator == "(":
-            outer.append(scope)
-        elif operator == ")" and outer:
-            before = outer.pop()
-            scope.folder, scope.moved = before.folder, before.moved
+            groups.append((")", len(calls), scope))
     return calls
 
 
@@ -3303,12 +3299,9 @@ class Crontab:
             user = "" if self.user else ", a user"
             raise Failure(f"expected five time fields{user} and a command")
         if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
-            raise Failure(
-                f"the command is longer than {LONGEST_COMMAND} bytes; move it into a script"
-            )
-        line = Line(
-            where=where, changed=self.changed, user=self.user or fields.pop(), written=written
-        )
+            raise Failure(f"the command is longer than {LONGEST_COMMAND} bytes; use a script")
+        line = Line(where=where, changed=self.changed, written=written)
+        line.user = self.user or fields.pop()
         if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
             raise Failure(f"bad schedule {quote(fields[0])}")
         portable = self.debian or ("CRON_TZ" not in self.env and "~" not in "".join(fields))
@@ -3318,9 +3311,8 @@ class Crontab:
             portable = self.debian or line.schedule.portable
         if not portable:
             line.problem = "cronie's CRON_TZ, ~ and reversed ranges are not supported"
-        line.command, line.text = split_input(
-            written if self.debian else written.removeprefix("-n ")
-        )
+        written = written if self.debian else written.removeprefix("-n ")
+        line.command, line.text = split_input(written)
         line.env = defaults(line.user) | self.env | {"LOGNAME": line.user}
         line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
         line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
@@ -3660,10 +3652,8 @@ class RedisStore(Store):
         return "?" if value == b"" else os.fsdecode(value or b""), value or b""
 
     def swap(self, key: str, version: Any, text: str, finished: bool) -> bool:
-        life = RECORD_LIFE if finished else 0
-        return bool(
-            self.client.eval(self.SWAP, 1, os.fsencode(key), version, os.fsencode(text), life)
-        )
+        args = (os.fsencode(key), version, os.fsencode(text), RECORD_LIFE if finished else 0)
+        return bool(self.client.eval(self.SWAP, 1, *args))
 
     def weakness(self) -> str:
         wanted = {"appendonly": "yes", "appendfsync": "always"}
@@ -3671,9 +3661,8 @@ class RedisStore(Store):
         if found.get("maxmemory") != "0":
             wanted["maxmemory-policy"] = "noeviction"
         wrong = [f"`{name} {value}`" for name, value in wanted.items() if found.get(name) != value]
-        return (
-            f"this Redis can forget that a run is done; set {' and '.join(wrong)}" if wrong else ""
-        )
+        remedy = " and ".join(wrong)
+        return remedy and f"this Redis can forget that a run is done; set {remedy}"
 
 
 class ConsulStore(Store):
@@ -3841,21 +3830,22 @@ class Lease:
         ripe = self.text if asked >= self.ripe_at() else ""
         self.change(decide)
         self.renewed, self.renew_at = asked, asked + self.config.lease / 6
-        self.held = (
-            due and self.is_mine(self.mark) and time.monotonic() < asked + self.config.lease / 3
-        )
+        prompt = time.monotonic() < asked + self.config.lease / 3
+        self.held = due and prompt and self.is_mine(self.mark)
         return self.held
 
     def renew(self) -> None:
         """Keep the hold, if that is due. It is lost to another host, or when the time runs out."""
+
+        def decide(mark: Mark, _: str) -> dict[str, Any]:
+            return {"holder": self.me} if self.is_mine(mark) else {}  # a write raises the serial
+
         asked = time.monotonic()
         if self.held and self.renew_at <= asked < self.deadline():
             self.renew_at = min(asked + self.config.lease / 6, self.deadline())
             patience = min(STORE_TIME, self.config.lease / 3, self.deadline() - asked)
             with suppress(Failure):
-                self.change(
-                    lambda mark, _: {"holder": self.me} if self.is_mine(mark) else {}, patience
-                )
+                self.change(decide, patience)
                 self.held, self.renewed = self.is_mine(self.mark), asked
         self.held = self.held and time.monotonic() < self.deadline()
 
@@ -3863,9 +3853,10 @@ class Lease:
         """Let any host go next, after pause. If the store can't be told, the lease runs out."""
 
         def decide(mark: Mark, _: str) -> dict[str, Any]:
-            counts = {"attempts": self.run.attempts, "failures": self.run.failures}
-            counts |= {"tried": (*mark.tried[-99:], self.me)}  # type: ignore[dict-item]
-            changes = {"state": "waiting", "patience": float(pause), **(counts if failed else {})}
+            changes: dict[str, Any] = {"state": "waiting", "patience": float(pause)}
+            if failed:
+                changes |= {"attempts": self.run.attempts, "failures": self.run.failures}
+                changes["tried"] = (*mark.tried[-99:], self.me)
             return changes if self.is_mine(mark) else {}
 
         self.held = False
@@ -3915,6 +3906,11 @@ class Displaced(Exception):
 def home_of(run: Run) -> str:
     """Give the folder whose .noexcusesrc a run has read."""
     return run.environment().get("HOME") or find_user(os.geteuid()).pw_dir
+
+
+def is_newer(run: Run | Entry, other: Run) -> bool:
+    """Tell whether a run comes after another; within one minute, whether it started later."""
+    return (run.scheduled, run.started) > (other.scheduled, other.started)
 
 
 def reopen(state: State, console: Console | None = None) -> tuple[Config, Spool]:
@@ -4008,9 +4004,8 @@ def take_to_end(state: State, outcome: str, wait: bool) -> bool:
         if not state.look():
             return False
         if state.owned and state.run.machine != this_machine():
-            raise Failure(
-                f"its daemon is on {state.run.machine}, and ends it before the next attempt"
-            )
+            machine = state.run.machine
+            raise Failure(f"its daemon is on {machine}, and ends it before the next attempt")
         late = time.monotonic() - deadline
         if late > CANCEL_GRACE:
             raise Failure("its owner does not let go of it")
@@ -4373,16 +4368,14 @@ class Guard(Keeper):
         for entry in self.spool.entries(run.scheduled, f" {pack(run, ['cwd'])} "):
             if entry.args == run.args and entry.event in ("succeeded", "failed", "elsewhere"):
                 others += [entry] if entry.id != run.id else []
-        return any(
-            (other.scheduled, other.started) > (run.scheduled, run.started) for other in others
-        )
+        return any(is_newer(other, run) for other in others)
 
     def supersede(self, patiently: bool) -> None:
         """Under --latest, give way to a newer run, or else end the older ones."""
         if self.has_newer():
             raise Ended("superseded")
         for twin in self.twins():
-            if (twin.run.scheduled, twin.run.started) < (self.run.scheduled, self.run.started):
+            if is_newer(self.run, twin.run):
                 while patiently and twin.look() and job_of(twin.run):
                     self.wait(0.1)
                 with suppress(Failure, OSError):
@@ -4460,12 +4453,9 @@ class Guard(Keeper):
         job.start()
         why = self.supervise(job, watchdog)
         if why:
-            spare = watchdog.pid if watchdog else 0
-            grace = CANCEL_GRACE if why == "cancelled" else GRACE
-            grace = min(grace, self.config.lease // 6) if why == "lease lost" else grace
-            end_family(
-                job.pid, job.born, grace, lambda seconds: self.tend(seconds, watchdog), spare
-            )
+            graces = {"cancelled": CANCEL_GRACE, "lease lost": min(GRACE, self.config.lease // 6)}
+            grace, spare = graces.get(why, GRACE), watchdog.pid if watchdog else 0
+            end_family(job.pid, job.born, grace, lambda pause: self.tend(pause, watchdog), spare)
         while job.status is None:
             self.pause(FOREVER)
         self.job = None
@@ -4532,16 +4522,11 @@ class Guard(Keeper):
         run.status, run.job = status, 0
         if why == "cancelled":
             raise Ended(why)
-        delay = run.delay
-        if run.backoff:
-            delay = min(max(delay, 1) << min(run.failures, 32), max(run.backoff, delay))
-        pause = max(delay - took, run.mindelay)
+        pause = max(run.next_delay() - took, run.mindelay)
         wait = pause + self.jitter()
         self.due = time.monotonic() + wait
-        stamps = stamp_outputs(run) if self.first else run.stamps
-        self.state.update(
-            failures=run.failures + 1, note=why, due=time.time() + wait, stamps=stamps
-        )
+        run.stamps = stamp_outputs(run) if self.first else run.stamps
+        self.state.update(failures=run.failures + 1, note=why, due=time.time() + wait)
         self.spool.log(self.entry("failed", reason=run.note))
         self.give_up_turns(0 if self.stopping else pause, failed=True)
         if self.first:
@@ -4722,9 +4707,8 @@ class Recovery(Guard):
         while self.output.files:
             os.close(self.output.files.popitem()[1])
         minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
-        self.state.update(
-            cursor=run.cursor + 1, scheduled=minute, moment=iso_time(minute), began=0.0, job=0
-        )
+        run.scheduled, run.moment = minute, iso_time(minute)
+        self.state.update(cursor=run.cursor + 1, began=0.0, job=0)
 
 
 # ==================================================================================================
@@ -4891,9 +4875,9 @@ def run_state(state: State) -> str:
 def job_facts(state: State) -> dict[str, Any]:
     """Describe a run for -l -v and -l --json."""
     run, now = state.run, run_state(state)
-    result = (
-        f"held: {run.hold()}" if run.hold() and now == "stopped" else run.outcome or run.result()
-    )
+    held = now == "stopped" and run.hold()
+    result = f"held: {held}" if held else run.outcome or run.result()
+    planned = now == "waiting" and run.due and not run.holder
     return {
         "id": run.id,
         "pid": run.pid,
@@ -4905,9 +4889,7 @@ def job_facts(state: State) -> dict[str, Any]:
         "age": max(0, int(time.time() - run.started)),
         "attempts": run.attempts,
         "last_result": result or None,
-        "next_attempt": iso_time(run.due)
-        if now == "waiting" and run.due and not run.holder
-        else None,
+        "next_attempt": iso_time(run.due) if planned else None,
         "holder": run.holder or None,
         "config": run.config,
         "delay": run.delay,
@@ -4932,9 +4914,8 @@ def list_jobs(admin: Admin) -> None:
             run = state.run
             foreign = state.uid != admin.me.pw_uid or run.host != admin.host
             prefix = f"{name_of(state)}@{run.host} " if foreign else ""
-            admin.console.show(
-                f"{prefix}pid {run.pid}: noexcuses {quote_all(invocation(admin, run))}"
-            )
+            command = quote_all(invocation(admin, run))
+            admin.console.show(f"{prefix}pid {run.pid}: noexcuses {command}")
         return
     rows = list(map(job_facts, jobs))
     if admin.json:
@@ -4975,9 +4956,8 @@ def cancel_job(state: State, everywhere: bool) -> None:
         try:
             run_lease(reopen(state)[0], run).finish("cancelled")
         except Failure as error:
-            raise Failure(
-                f"{error}; not cancelled (`-k all` cancels this host's copies only)"
-            ) from None
+            remedy = "`-k all` cancels this host's copies only"
+            raise Failure(f"{error}; not cancelled ({remedy})") from None
     end_run(state, "cancelled")
 
 
@@ -5620,10 +5600,10 @@ class Audit:
 
     def missed(self, seen: list[UnderWay], recovering: bool) -> list[tuple[int, Line, str]]:
         """List the missed runs as instant, line and, for one that was cut short, its id."""
-        lines, found = set(self.gather()), []
+        lines, found = dict.fromkeys(self.gather()), []
         self.ledger.account(self.evidence.runs())
         up = times_up(itertools.chain(*self.evidence.logs.values()), uptime_of(this_boot()))
-        for line in filter(lines.__contains__, self.sites):
+        for line in lines:
             missing = self.drop_under_way(line, self.ledger.unaccounted(line), seen)
             missing = self.drop_unwanted(line, self.drop_unborn(line, missing, up))
             missing = self.drop_fleet(line, self.drop_doubtful(line, missing), recovering)
@@ -5889,7 +5869,7 @@ def check_crontabs(admin: Admin) -> None:
         crontabs.read_named(admin.value)
     else:
         crontabs.read_all()
-    ours = Config(**vars(admin.config), once=bool(admin.config.fleet))
+    ours = admin.config.copy(once=bool(admin.config.fleet))
     general = crontabs.problems + list(site_problems(ours, dict(os.environ)))
     rows, checked = [], set[object]()
     for line in crontabs.lines:
@@ -5967,9 +5947,7 @@ def show_output(admin: Admin) -> None:
         for run in itertools.chain(runs, logged):
             if is_named(admin.value, run.id, run.pid):
                 tags = {run.tag() if isinstance(run, Run) else run.id, run.claim} - {""}
-                paths = [
-                    path for tag in sorted(tags) for path in spool.under(run.host).outputs(tag)
-                ]
+                paths = itertools.chain(*map(spool.under(run.host).outputs, sorted(tags)))
                 return [(run.started, [open_own(path, os.O_RDONLY) for path in paths])]
         return []
 
@@ -5980,9 +5958,9 @@ def show_output(admin: Admin) -> None:
     if not any(os.fstat(fd).st_size for fd in files):
         admin.console.warn(f"no output is kept for {quote(admin.value)}")
     for piece in itertools.chain(*map(chunks, files)):
-        admin.console.write(
-            os.fsencode(printable(os.fsdecode(piece), "\n\t")) if os.isatty(1) else piece
-        )
+        if os.isatty(1):
+            piece = os.fsencode(printable(os.fsdecode(piece), "\n\t"))
+        admin.console.write(piece)
 
 
 # ==================================================================================================
@@ -6053,15 +6031,8 @@ def manual_as_roff() -> str:
     from textwrap import wrap
 
     def literal(text: str) -> str:
-        for char, name in (
-            ("\\", "\\e"),
-            ("-", "\\-"),
-            ("'", "\\(aq"),
-            ("~", "\\(ti"),
-            ("^", "\\(ha"),
-        ):
-            text = text.replace(char, name)
-        return text
+        names = {"\\": r"\e", "-": r"\-", "'": r"\(aq", "~": r"\(ti", "^": r"\(ha"}
+        return text.translate(str.maketrans(names))
 
     def prose(text: str) -> str:
         return mark_code(text, lambda code: f"\\fB{literal(code)}\\fR").replace(" - ", " \\- ")
@@ -6104,9 +6075,8 @@ def manual_as_html() -> str:
             tag = {"##": "h3", "example": "pre", "paragraph": "p"}[kind]
             body.append(f"<{tag}>{html}</{tag}>")
     head = '<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">'
-    page = "\n".join(["<h1>noexcuses(1)</h1>", "<nav>", *links, "</nav>", *body]).replace(
-        "</dl>\n<dl>", "\n"
-    )
+    page = "\n".join(["<h1>noexcuses(1)</h1>", "<nav>", *links, "</nav>", *body])
+    page = page.replace("</dl>\n<dl>", "\n")
     return (
         f'<!DOCTYPE html>\n<html lang="en">\n<head>\n{head}\n<title>noexcuses(1)</title>\n'
         f"<style>{HTML_STYLE}</style>\n</head>\n<body>\n{page}\n</body>\n</html>\n"
@@ -6121,9 +6091,8 @@ def help_text() -> str:
         for flags, value, text in group:
             usage = flags.replace(" ", ", ") + (value if value.startswith("[=") else f" {value}")
             lines.append(f"  {usage:<19}{text}")
-    return "\n".join(
-        [*lines, "", "A period is [#d][#h][#m][#s], such as 1h30m. For more: noexcuses -m", ""]
-    )
+    lines += ["", "A period is [#d][#h][#m][#s], such as 1h30m. For more: noexcuses -m", ""]
+    return "\n".join(lines)
 
 
 def show_document(flag: str, console: Console) -> None:
@@ -6176,16 +6145,14 @@ def switch_user(name: str, env: list[str]) -> list[str]:
     kept = {name: os.environ[name] for name in ("PATH", CLAIM_VARIABLE) if name in os.environ}
     os.environ.clear()
     os.environ.update(kept | own)
-    return [item for item in env if item.partition("=")[0] not in own] + list(
-        map("=".join, own.items())
-    )
+    others = [item for item in env if item.partition("=")[0] not in own]
+    return [*others, *map("=".join, own.items())]
 
 
 def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
     """Describe the run that this invocation starts."""
-    run = Run(
-        **config.controls(), id=new_id(), host=host, args=tuple(options.args), started=time.time()
-    )
+    run = Run(**config.controls(), id=new_id(), host=host, started=time.time())
+    run.args = tuple(options.args)
     run.env = tuple(item for item in env if not item.startswith(f"{CLAIM_VARIABLE}="))
     run.scheduled = int(run.started) // MINUTE * MINUTE
     run.fired, run.line = cron_origin()
@@ -6216,7 +6183,8 @@ def run_command(words: Sequence[str], console: Console) -> int:
     with suppress(OSError):  # the current folder may be gone
         path = path and os.path.abspath(path)
     # After -U, what our callers and we ourselves show in /proc is closed to us.
-    env, survey = inherited_environment(), (True, False) if options.action else survey_stdin()
+    env = inherited_environment()
+    survey = (True, False) if options.action else survey_stdin()
     # cron's schedule follows the system's zone, whatever a crontab or a login sets for its jobs.
     set_zone(None)
     if "-U" in given:
@@ -6227,9 +6195,8 @@ def run_command(words: Sequence[str], console: Console) -> int:
     options.apply(config, console)
     if not options.action:
         run = new_run(options, config, host, env)
-        return Guard(State(run), config, open_spool(config, run.host, console), first=True).begin(
-            survey
-        )
+        spool = open_spool(config, run.host, console)
+        return Guard(State(run), config, spool, first=True).begin(survey)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
     admin = Admin(options, system, config, host, console)
     COMMANDS[options.action](admin)
