@@ -1752,6 +1752,7 @@ LARGEST_INPUT = 1 << 30
 LARGEST_MAIL = MIB
 HELPER_TIME = 30  # seconds for the notify command and for sendmail
 MIRROR_TIME = 4
+PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
 CATCHABLE = sorted(set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP})
 PASSED_ON = {signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -1861,8 +1862,8 @@ def birth(pid: int) -> float:
 
 def instant_of(start: float) -> float:
     """Convert seconds after boot to an instant."""
-    if uptime := read_proc("uptime"):
-        return time.time() - float(uptime.split()[0]) + start
+    if hasattr(time, "CLOCK_BOOTTIME"):  # /proc/uptime may be hidden, or a container's own
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start
     import psutil
 
     return psutil.boot_time() + start
@@ -1876,9 +1877,22 @@ def this_boot() -> str:
     return digest(this_machine(), str(round(instant_of(0))))[:8]
 
 
-def uptime_of(boot: str) -> str:
-    """Name the present stretch of being up. A container restarts without a new boot."""
-    return digest(boot, str(process_facts(1)[2]))[:8]
+def uptime_names(boot: str) -> list[str]:
+    """Name the present stretch of being up, as we see it and as a user who can't see pid 1 does.
+
+    A container restarts without a new boot, but with a new pid 1.
+    """
+    return [digest(boot, str(start))[:8] for start in (process_facts(1)[2], 0)]
+
+
+def parent_of(process: psutil.Process) -> psutil.Process | None:
+    """Give a process's parent, unless /proc hides it as another user's."""
+    import psutil
+
+    with suppress(psutil.Error):
+        parent = psutil.Process(process.ppid())
+        return parent if parent.pid and parent.status() else None  # status() fails if it is hidden
+    return None
 
 
 def confirm(pid: int, start: float, boot: str) -> psutil.Process | None:
@@ -2252,7 +2266,7 @@ class Job:
                 message = f"cannot run {quote(args[0])[:500]}: {explain(error)[:500]}"
                 os.write(report, os.fsencode(message))
 
-        linux_call("prctl", 36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: its orphans stay findable
+        linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans stay findable
         gate, self.gate = os.pipe()
         self.report, report = os.pipe()
         with closing(gate), closing(report):
@@ -3487,13 +3501,13 @@ class Ledger:
         return missing
 
 
-def times_up(entries: Iterable[Entry], present: str) -> list[range]:
+def times_up(entries: Iterable[Entry], present: list[str]) -> list[range]:
     """List the stretches in which the log shows that the host was up."""
     spans: dict[str, tuple[float, float]] = {}
     for entry in entries:
         if entry.boot and entry.machine == entry.host:
             first, last = spans.get(entry.boot, (entry.written, entry.written))
-            last = time.time() if entry.boot == present else max(last, entry.written)
+            last = time.time() if entry.boot in present else max(last, entry.written)
             spans[entry.boot] = min(first, entry.written), last
     return [range(int(first) + 1, int(last) + 1) for first, last in spans.values()]
 
@@ -3580,8 +3594,11 @@ class Ticket:
         import psutil
 
         found = self.read(path)
-        us = psutil.Process()
-        return bool(found and self.process(found[1]) in (us, *us.parents()))
+        holder = found and self.process(found[1])
+        caller: psutil.Process | None = psutil.Process()
+        while caller and caller != holder:
+            caller = parent_of(caller)
+        return bool(caller)
 
     def release(self) -> None:
         """Leave the queue."""
@@ -3946,7 +3963,7 @@ class Keeper:
 
     def entry(self, event: str, **values: Any) -> Entry:
         """Describe something that happens to the run now."""
-        values |= {"machine": this_machine(), "boot": uptime_of(self.run.boot)}
+        values |= {"machine": this_machine(), "boot": uptime_names(self.run.boot)[0]}
         values["mirrored"] = bool(self.config.mirror)
         return entry_for(self.run, self.spool.user, event, **values)
 
@@ -4067,7 +4084,12 @@ class Guard(Keeper):
     # Beginning
 
     def own(self, **changes: Any) -> None:
-        """Record that this process is the owner."""
+        """Record that this process is the owner.
+
+        If it has been root, /proc may hide it and its children from their user. By now it holds
+        nothing of root's that the job doesn't get, too.
+        """
+        linux_call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
         boot = this_boot()
         job = self.run.job if self.run.boot == boot else 0
         changes |= {"pid": os.getpid(), "born": birth(os.getpid()), "job": job}
@@ -5440,10 +5462,10 @@ def lines_under_way() -> list[UnderWay]:
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            words, parent = process.cmdline(), process.ppid()
-            if words[1:-1] == ["-c"] and psutil.Process(parent).cmdline() != words:
+            words, parent = process.cmdline(), parent_of(process)  # cron may be hidden from us
+            if words[1:-1] == ["-c"] and not (parent and parent.cmdline() == words):
                 seen = UnderWay(command=words[2])
-            elif os.getsid(pid) == pid and psutil.Process(parent).name() in CRON_NAMES:
+            elif os.getsid(pid) == pid and (not parent or parent.name() in CRON_NAMES):
                 seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
             else:
                 continue
@@ -5602,7 +5624,7 @@ class Audit:
         """List the missed runs as instant, line and, for one that was cut short, its id."""
         lines, found = dict.fromkeys(self.gather()), []
         self.ledger.account(self.evidence.runs())
-        up = times_up(itertools.chain(*self.evidence.logs.values()), uptime_of(this_boot()))
+        up = times_up(itertools.chain(*self.evidence.logs.values()), uptime_names(this_boot()))
         for line in lines:
             missing = self.drop_under_way(line, self.ledger.unaccounted(line), seen)
             missing = self.drop_unwanted(line, self.drop_unborn(line, missing, up))
@@ -6809,7 +6831,9 @@ restarted job a higher priority or hard limit than its own. `-R` doesn't apply P
 A `PYTHONHOME` in a crontab reaches noexcuses too, and a bad one stops Python before noexcuses can
 save the run. Set it for the job alone: `noexcuses env PYTHONHOME=... job`.
 
-Only Linux is tested. Redirected files and shared pipes are recognised through its `/proc`.
+Only Linux is tested, where `/proc` must be mounted. Redirected files and shared pipes are
+recognised through it. If it hides other users' processes (`hidepid`), it also hides a job that is
+itself set-uid, such as sudo: noexcuses can't end that, or wait for it once its wrapper has died.
 
 # COMPARISON
 
