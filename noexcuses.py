@@ -6199,6 +6199,8 @@ def run_command(words: Sequence[str], console: Console) -> int:
         show_document(options.action, console)
         return EXIT_FAILED if console.failed else 0
     options.check()
+    if sys.platform == "linux" and not os.path.isdir("/proc/self"):
+        raise Failure("/proc is not mounted, so no job can be guarded; mount it")
     console.quiet, console.verbose = "-q" in given, "-v" in given
     host = parse_host(given.get("-H") or this_machine())
     path = given.get("-C", "")
@@ -6831,9 +6833,9 @@ restarted job a higher priority or hard limit than its own. `-R` doesn't apply P
 A `PYTHONHOME` in a crontab reaches noexcuses too, and a bad one stops Python before noexcuses can
 save the run. Set it for the job alone: `noexcuses env PYTHONHOME=... job`.
 
-Only Linux is tested, where `/proc` must be mounted. Redirected files and shared pipes are
-recognised through it. If it hides other users' processes (`hidepid`), it also hides a job that is
-itself set-uid, such as sudo: noexcuses can't end that, or wait for it once its wrapper has died.
+Only Linux is tested, where `/proc` must be mounted: processes, redirected files and shared pipes
+are recognised through it. If it hides other users' processes (`hidepid`), it also hides a job that
+is itself set-uid, such as sudo: noexcuses can't end that, or wait for it once its wrapper has died.
 
 # COMPARISON
 

@@ -12,7 +12,7 @@ import time
 
 import psutil
 import pytest
-from sandbox import HOLD, NX, alive, fake_clock, iso, kill, lines, until
+from sandbox import HOLD, NX, alive, fake_clock, iso, kill, lines, minute_ago, schedule, until
 
 PROBE = r"""{ tr '\0' '\n' </proc/$$/environ | grep -v ^NOEXCUSES_ | sort; pwd -P; umask; nice
 grep -E '^Sig(Ign|Blk)' /proc/$$/status; ls /proc/$$/fd; grep -E 'core|open' /proc/$$/limits
@@ -301,6 +301,14 @@ def test_with_no_spool_and_no_configuration_it_works_silently_in_var_tmp(host, j
     job.allow()
     retry()
     assert len(job.successes) == 1
+
+
+def test_without_proc_it_says_so_and_the_run_can_be_recovered(host, job):
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}")
+    for args in (job, "-R 1h"):
+        problem = host.sh(f"mount -t tmpfs none /proc; noexcuses {args}", status=1).err
+        assert problem.startswith("noexcuses: /proc is not mounted")
+    assert len(host.missed()) == 1
 
 
 def test_a_missing_spool_is_reported_and_loses_nothing(host, job, retry):
