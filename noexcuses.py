@@ -4086,8 +4086,8 @@ class Guard(Keeper):
     def own(self, **changes: Any) -> None:
         """Record that this process is the owner.
 
-        If it has been root, /proc may hide it and its children from their user. By now it holds
-        nothing of root's that the job doesn't get, too.
+        If it has been root, /proc may hide it and its children from their user. It can be opened
+        to them now: it has no secret or descriptor of root's, except what -U gives the job too.
         """
         linux_call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
         boot = this_boot()

@@ -20,10 +20,12 @@ def test_root_starts_a_users_job_and_the_user_can_cancel_it(box, host, job, acti
         host.reboot()
     host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}", user="dba")
     before = len(job.starts)
-    host.nx(*action, status=75 * ("-U" in action))
+    host.nx(*action, status=75 * ("-U" in action), env={"ROOT_SECRET": "hunter2"})
     until(lambda: host.events("dba").count("failed") > before)
     until(lambda: [listed["state"] for listed in host.jobs()] == ["waiting"])
     assert len(job.starts) == before + 1
+    seen = host.run("cat", f"/proc/{host.jobs()[0]['pid']}/environ", user="dba").out
+    assert ("hunter2" in seen) == ("-U" in action)  # as in the job's own environment
     host.nx("-k", "all", user="dba")
     host.settle()
     assert host.events("dba")[-1] == "cancelled"
