@@ -792,6 +792,8 @@ class Progress(Record):
 class Run(Controls, Start, Recipe, Progress):
     """One scheduled start of a command."""
 
+    mirror_down = False  # it has failed once for this attempt, which is enough; never saved
+
     def environment(self) -> dict[str, str]:
         """Give the job's variables. Of two with one name the first counts, as for getenv(3)."""
         found: dict[str, str] = {}
@@ -3959,7 +3961,6 @@ class Keeper:
         self.console = spool.console
         spool.tolerated = OSError  # a broken folder must not stop a job
         self.output = Output(self.run, spool)
-        self.mirror_down = False
 
     def entry(self, event: str, **values: Any) -> Entry:
         """Describe something that happens to the run now."""
@@ -3967,12 +3968,12 @@ class Keeper:
         values["mirrored"] = bool(self.config.mirror)
         return entry_for(self.run, self.spool.user, event, **values)
 
-    def sync(self, insist: bool = False, largest: int = SMALL_INPUT) -> str:
+    def sync(self, largest: int = SMALL_INPUT) -> str:
         """Catch the mirror up, unless it has just failed. Give this run's fate, if it has one."""
-        if not self.config.mirror or (self.mirror_down and not insist):
+        if not self.config.mirror or self.run.mirror_down:
             return ""
         fates = catch_up(self.spool, self.config, largest)
-        self.mirror_down = fates is None
+        self.run.mirror_down = fates is None
         return (fates or {}).get(self.run.id, "")
 
     def log_ending(self, resumed: bool) -> bool:
@@ -4424,7 +4425,7 @@ class Guard(Keeper):
         self.take_turns()
         if run.latest:
             self.supersede(patiently=True)
-        if self.waited and not run.once and (fate := self.sync(insist=not self.first)):
+        if self.waited and not run.once and (fate := self.sync()):
             raise Ended(fate)
         self.check()
 
@@ -4560,6 +4561,7 @@ class Guard(Keeper):
         self.detach(EXIT_RETRYING)
         if run.input_size > SMALL_INPUT:
             self.sync(largest=run.input_size)
+        run.mirror_down = False
 
     def serve(self) -> int:
         """The retry loop. Give the exit status."""
@@ -4668,7 +4670,8 @@ class Recovery(Guard):
 
     def environment(self) -> dict[str, str]:
         run = self.run
-        claim = f"{run.tag()} {run.scheduled} {run.line} {int(run.vouched)} {run.host}"
+        flags = f"{run.vouched:d}{run.mirror_down:d}"
+        claim = f"{run.tag()} {run.scheduled} {run.line} {flags} {run.host}"
         return run.environment() | {"NOEXCUSES_SCHEDULED": run.moment, CLAIM_VARIABLE: claim}
 
     def admit(self) -> None:
@@ -4729,7 +4732,7 @@ class Recovery(Guard):
         while self.output.files:
             os.close(self.output.files.popitem()[1])
         minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
-        run.scheduled, run.moment = minute, iso_time(minute)
+        run.scheduled, run.moment, run.mirror_down = minute, iso_time(minute), False
         self.state.update(cursor=run.cursor + 1, began=0.0, job=0)
 
 
@@ -4997,6 +5000,7 @@ class Starter:
     def __init__(self, admin: Admin) -> None:
         self.admin = admin
         self.pause = 0
+        self.mirror_down = False  # -R has just waited for it in vain
         self.children: list[int] = []
         self.sleepers: list[tuple[int, State]] = []
 
@@ -5021,7 +5025,9 @@ class Starter:
         script = os.path.abspath(sys.argv[0])
         finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME")  # the job never sees these
         env = {name: os.environ[name] for name in finding_us if name in os.environ}
-        env[RESUME_VARIABLE] = f"{state.fd} {self.next_pause()} {int(named)} {state.path}"
+        pause = self.next_pause()
+        down = self.mirror_down and pause < MIRROR_TIME  # later, it may be back with an adoption
+        env[RESUME_VARIABLE] = f"{state.fd} {pause} {named:d}{down:d} {state.path}"
         try:
             self.children.append(fork(start))
         finally:
@@ -5089,7 +5095,7 @@ class Starter:
 
 def resume(instruction: list[str], console: Console) -> int:
     """Be the process that Starter.launch() has started."""
-    fd, pause, named, path = instruction
+    fd, pause, flags, path = instruction
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
     user = find_user(os.fstat(int(fd)).st_uid)
@@ -5100,8 +5106,9 @@ def resume(instruction: list[str], console: Console) -> int:
     state.fd = int(fd)
     state.read(state.fd)
     os.set_inheritable(state.fd, False)
+    named, state.run.mirror_down = flags.startswith("1"), flags[1:] == "1"
     kind = Recovery if state.run.minutes else Guard
-    return kind(state, *reopen(state, console), first=False).resume(int(pause), named == "1")
+    return kind(state, *reopen(state, console), first=False).resume(int(pause), named)
 
 
 def execute_jobs(admin: Admin) -> None:
@@ -5354,7 +5361,6 @@ def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
 def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]], list[bytes]]:
     """Read a host's logs in a mirror, and make log lines of all else that it knows of that host."""
     far, others = mirror.far, []
-    os.listdir(mirror.folder)  # so that a missing one is an error
     for entry in stand_in_entries(mirror, since):
         entry.event = "failed" if entry.event == "cut" else entry.event  # it is not ours to resume
         others.append(encode_entry(entry).rstrip(b"\n"))
@@ -5369,6 +5375,7 @@ class Evidence:
         self.console, self.since = console, since
         self.states: dict[str, State] = {}
         self.logs: dict[str, list[Entry]] = {}
+        self.mirror_down = False
 
     def add_log(self, name: str, lines: Iterable[bytes]) -> None:
         """Take a log's lines, newest first, and say so if some are torn."""
@@ -5407,10 +5414,13 @@ class Evidence:
 
     def read_mirror(self, mirror: Mirror) -> None:
         """Read a mirror, if it answers. A recovery that waited for it could lose its runs."""
-        patience = MIRROR_TIME + (time.time() - self.since) / DAY / 4
+        patience, answered = MIRROR_TIME + (time.time() - self.since) / DAY / 4, False
         try:
+            isolated(lambda: len(os.listdir(mirror.folder)), MIRROR_TIME)
+            answered = True
             logs, others = isolated(lambda: mirrored_lines(mirror, self.since), patience)
         except Failure as error:
+            self.mirror_down = self.mirror_down or not answered
             self.console.warn(f"cannot read the mirror {mirror.folder}: {error}")
             return
         for path, lines in logs.items():
@@ -5745,6 +5755,7 @@ def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Sta
         console.warn(held_message(save_claim(audit, line, minutes, held=UNKNOWN).run))
     for _, line, _ in missed:
         console.announce(f"Recovering: {line.written}")
+    starter.mirror_down = audit.evidence.mirror_down
     for state in starting:
         with console.carrying_on(state.path):
             starter.start(state)
@@ -6181,7 +6192,7 @@ def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
     claim = os.environ.get(CLAIM_VARIABLE, "").split()
     if len(claim) == 5 and is_number(claim[1]) and int(claim[1]) < run.started:
         run.claim, run.scheduled, run.line = claim[0], int(claim[1]), claim[2]
-        run.vouched = claim[3] == "1"
+        run.vouched, run.mirror_down = claim[3].startswith("1"), claim[3][1:] == "1"
         run.host = host if "-H" in options.given else parse_host(claim[4])
     run.moment = iso_time(run.scheduled)
     describe_process(run)
@@ -6576,11 +6587,10 @@ slow to read holds up the next user by 2 seconds at most.
 # MOVING JOBS TO ANOTHER HOST
 
 With `mirror` set, each log line, state file and saved input is also written there. A mirror that
-is unmounted, full or hanging gives one warning and delays a job by at most 5 seconds. For a
-recovered run that can happen three times: in `-R`, at the launch of the line, and in its wrapper.
-The user's next invocation catches the mirror up, with at most the newest 50,000 log lines. It
-counts as mounted for a host when a log of that host is in it; otherwise `-A` and `-f` change
-nothing.
+is unmounted, full or hanging gives one warning and delays a job by at most 5 seconds. A run that
+`-R` has queued for later, by `stagger` or behind another, asks it afresh when its turn comes. The
+user's next invocation catches the mirror up, with at most the newest 50,000 log lines. It counts as
+mounted for a host when a log of that host is in it; otherwise `-A` and `-f` change nothing.
 
 When cron1 has gone down, run this on cron2, which has the same crontabs:
 
@@ -6829,6 +6839,9 @@ Saved input is limited to 1 GiB, a state file to 16 MiB, and a configuration fil
 4 MiB. Descriptors above 2 reach the first attempt only. A job always starts with SIGPIPE and
 SIGXFSZ at their defaults, because Python hides what the caller had chosen. Only root can give a
 restarted job a higher priority or hard limit than its own. `-R` doesn't apply PAM's limits.
+
+Root's actions look for each user's `~/.noexcusesrc`, so they wait for a home folder that hangs.
+Only `-R` serves the other users meanwhile.
 
 A `PYTHONHOME` in a crontab reaches noexcuses too, and a bad one stops Python before noexcuses can
 save the run. Set it for the job alone: `noexcuses env PYTHONHOME=... job`.

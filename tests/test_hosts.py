@@ -4,7 +4,20 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from sandbox import BIND, HOLD, NX, READ_ONLY, alive, iso, lines, minute_ago, schedule, until
+from sandbox import (
+    BIND,
+    HOLD,
+    NX,
+    READ_ONLY,
+    alive,
+    fake_clock,
+    iso,
+    lines,
+    minute_ago,
+    schedule,
+    stamp,
+    until,
+)
 
 
 @pytest.fixture
@@ -188,6 +201,25 @@ def test_a_mirror_out_of_order_delays_little_and_is_caught_up(box, host, mirror,
     assert host.nx("true").err == ""
     assert [path.name for path in mirror.glob("*.state.*")] == [host.states()[0].name]
     assert sorted(lines(mirror / host.log_path().name)) == sorted(lines(host.log_path()))
+
+
+@pytest.mark.needs("root", "strace", "faketime")
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_a_recovered_run_waits_for_a_hanging_mirror_only_once(box, host, mirror, cut_short):
+    job = box.job(body=HOLD, allowed=True)
+    if cut_short:
+        host.start(NX, job, env=fake_clock("@" + stamp(minute_ago(5))))
+        job.started()
+        host.reboot()
+    job.release()
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}")
+    with box.hanging(mirror):
+        host.sh("strace -f -s 99 -o trace -e trace=execve,kill noexcuses -R 30d")
+    trace = lines(box.home() / "trace")
+    before = trace[: next(n for n, row in enumerate(trace) if f'execve("{job}"' in row)]
+    # Each wait ends with a killed helper. That of -R's own process comes after the launches.
+    killers = [row.split()[0] for row in before if " kill(" in row and "SIGKILL" in row]
+    assert sum(pid != trace[0].split()[0] for pid in killers) == 1 and len(job.successes) == 1
 
 
 def test_catching_up_never_restores_an_adopted_run(host, mirror, cron2, job):
