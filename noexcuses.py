@@ -1898,7 +1898,10 @@ def parent_of(process: psutil.Process) -> psutil.Process | None:
 
 
 def confirm(pid: int, start: float, boot: str) -> psutil.Process | None:
-    """Give the process with this pid, if it is alive and the very one that was recorded."""
+    """Give the process with this pid, if it is alive and the very one that was recorded.
+
+    Births are known to a clock tick, which is far too short for the pids to wrap round.
+    """
     if pid <= 0 or boot != this_boot():
         return None
     import psutil

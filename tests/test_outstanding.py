@@ -130,6 +130,9 @@ def test_a_reused_pid_is_never_signalled(box, host, flag):
     noexcuses {job} & wrapper=$!
     until test -s {job.dir}/starts; do sleep 0.02; done
     attempt=$(cut -d' ' -f4 {job.dir}/starts)
+    # Births are known to a clock tick. Only this test can make a pid come round within one.
+    born() {{ cut -d' ' -f22 /proc/$1/stat; }}
+    until test $(born self) -gt $(born $attempt); do :; done
     kill -9 $wrapper $attempt; wait
     while test -e /proc/$attempt; do sleep 0.02; done
     for pid in $wrapper $attempt; do
