@@ -4683,7 +4683,7 @@ class Recovery(Guard):
             self.advance(trace)
         if run.cursor >= len(run.minutes):
             raise Ended("closed")
-        while run.after and any(map(self.goes_first, self.spool.under(run.host).states())):
+        while any(map(self.goes_first, self.spool.under(run.host).states())):
             self.wait(0.2)
         super().admit()
 
@@ -4694,7 +4694,8 @@ class Recovery(Guard):
 
     def goes_first(self, other: State) -> bool:
         """Tell whether another run of this line is still at its first attempt."""
-        return other.run.id in self.run.after and other.owned and not other.run.failures
+        earlier = other.run.id in self.run.after or other.run.claim.startswith(f"{self.run.claim}-")
+        return earlier and other.owned and not other.run.failures
 
     def is_launched(self, entry: Entry, call: Call) -> bool:
         """Tell whether a run comes from the present launch."""
@@ -5096,6 +5097,11 @@ class Starter:
             self.admin.console.failed |= bool(ended[1])
 
 
+def claims_last(states: Iterable[State]) -> list[State]:
+    """Put claims after runs. A claim waits for its line's earlier runs only once they are owned."""
+    return sorted(states, key=lambda state: bool(state.run.minutes))
+
+
 def resume(instruction: list[str], console: Console) -> int:
     """Be the process that Starter.launch() has started."""
     fd, pause, flags, path = instruction
@@ -5118,7 +5124,7 @@ def execute_jobs(admin: Admin) -> None:
     """-x"""
     finish_adoptions(admin)
     starter = Starter(admin)
-    for state in admin.pick():
+    for state in claims_last(admin.pick()):
         with admin.console.carrying_on(f"pid {state.run.pid}"):
             if starter.start(state, named=admin.value.lower() != "all", wake=True):
                 admin.console.announce(f"Executing: {quote_all(state.run.args)}")
@@ -5759,7 +5765,7 @@ def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Sta
     for _, line, _ in missed:
         console.announce(f"Recovering: {line.written}")
     starter.mirror_down = audit.evidence.mirror_down
-    for state in starting:
+    for state in claims_last(starting):
         with console.carrying_on(state.path):
             starter.start(state)
 

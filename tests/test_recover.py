@@ -143,7 +143,8 @@ def test_three_nights_run_oldest_first_one_after_another(box, host, due):
     assert not job.overlaps
 
 
-def test_a_reboot_in_the_middle_of_a_recovery_loses_no_night(box, host, due):
+@pytest.mark.parametrize("restart", [("-R", "3d"), ("-x", "all")])
+def test_a_reboot_in_the_middle_of_a_recovery_keeps_the_nights_in_order(box, host, due, restart):
     job = box.job(
         body=f'test "$NOEXCUSES_SCHEDULED" != {iso(due - 86400)} || {{ {HOLD}; }}', allowed=True
     )
@@ -152,8 +153,11 @@ def test_a_reboot_in_the_middle_of_a_recovery_loses_no_night(box, host, due):
     job.started(2)
     host.reboot()
     assert [row[:19] for row in host.missed("3d")] == [stamp(due - 86400), stamp(due)]
+    host.nx(*restart)
+    job.started(3)
+    until(lambda: job.successes[1:] or iso(due) in [run["scheduled"] for run in host.jobs()])
+    assert host.missed("3d") == [] and len(job.starts) == 3
     job.release()
-    host.nx("-R", "3d")
     host.settle()
     assert [line.split()[0] for line in job.successes] == [iso(due - n * 86400) for n in (2, 1, 0)]
 
