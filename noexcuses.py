@@ -5453,7 +5453,7 @@ class Evidence:
                 if entry.event not in NO_RUN:
                     runs.setdefault(key, entry)
         # A wrapper's state says more than the claim that launched it.
-        for state in sorted(self.states.values(), key=lambda state: bool(state.run.minutes)):
+        for state in claims_last(self.states.values()):
             for entry in state_entries(state):
                 runs.setdefault(entry.claim or entry.id, entry)
         return (entry for entry in runs.values() if not entry.inherited)
