@@ -1,9 +1,10 @@
 """Hosts on which /proc hides other users' processes."""
 
+import re
 from pathlib import Path
 
 import pytest
-from sandbox import HOLD, NX, alive, fake_clock, lines, minute_ago, schedule, until
+from sandbox import HOLD, NX, alive, fake_clock, minute_ago, schedule, until
 
 pytestmark = pytest.mark.needs("root")
 
@@ -55,7 +56,7 @@ def test_root_sees_from_a_users_log_that_a_line_is_new(host):
 @pytest.mark.needs("cron", "faketime")
 @pytest.mark.parametrize("shell", ["/bin/dash", "/bin/bash"])
 def test_a_line_on_its_way_to_the_wrapper_is_not_missed(box, host, shell):
-    gate, due = box.job("gate", HOLD, allowed=True), minute_ago(0)
+    gate, due = box.job("gate", HOLD, allowed=True), minute_ago(1)
     lock = gate.dir / "turn"
     host.start("flock", lock, gate, user="dba")
     gate.started()
@@ -63,5 +64,6 @@ def test_a_line_on_its_way_to_the_wrapper_is_not_missed(box, host, shell):
     crontab = host.crontab(f"SHELL={shell}", line, user="dba")
     crontab.parent.chmod(0o1731)
     host.cron(due)
-    until(lambda: sum(f":{lock.stat().st_ino} " in row for row in lines(Path("/proc/locks"))) == 2)
+    waiter = rf"-> FLOCK .*:{lock.stat().st_ino} "
+    until(lambda: re.search(waiter, Path("/proc/locks").read_text()))
     assert host.nx("-v", "-R", "1h", user="dba").out == ""
