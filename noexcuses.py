@@ -2932,7 +2932,7 @@ PREFIXES = {
     "su": ("-g -s --group --shell", 1),
     **dict.fromkeys(("taskset", "chrt"), ("", 1)),
     **dict.fromkeys(("exec", "command", "nohup", "setsid", "nocache", "eatmydata"), ("", 0)),
-    **dict.fromkeys(("chronic", "cronic", "run-one", "python", "python3", "perl"), ("", 0)),
+    **dict.fromkeys(("chronic", "cronic", "run-one", "python", "perl"), ("", 0)),
     **dict.fromkeys(SHELLS, ("-o -O", 0)),
 }
 PIPES = ("|", "|&")
@@ -3150,6 +3150,7 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
         name = os.path.basename(words[0].text)
         if name in ("noexcuses", "noexcuses.py"):
             return wrapper_call(words, scope)
+        name = name.rstrip("0123456789.")  # python3.12
         if name not in PREFIXES:
             break
         valued, operands = PREFIXES[name]
@@ -5464,8 +5465,8 @@ class UnderWay(Record):
 
     uid = 0
     started = 0.0
-    command = ""  # if it is a shell
-    calls: Sequence[Call] = ()  # if bash has replaced itself with the line's last command
+    command = ""  # if it is cron's shell
+    calls: Sequence[Call] = ()  # if it is a command that has outlived that shell
 
     def runs(self, line: Line) -> bool:
         """Tell whether it is running this line."""
@@ -5473,18 +5474,44 @@ class UnderWay(Record):
         return self.command == line.command or any(fits(a.pattern, b.args) for a, b in pairs)
 
 
-def lines_under_way() -> list[UnderWay]:
-    """List the processes that may be running a crontab line, other than for -R."""
+def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
+    """List the processes with their arguments, also those that fork or exec as we look."""
+    import psutil
+
+    looked, patience = set[int](), 2000
+    for _ in range(2):
+        for pid in sorted(set(psutil.pids()) - looked):
+            looked.add(pid)
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                # It has no arguments in the middle of an exec. A kernel thread has no session.
+                while not (words := process.cmdline()) and os.getsid(pid) and patience:
+                    sleep(0.001)
+                    patience -= 1
+                yield process, words
+
+
+def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> bool:
+    """Tell whether cron's shell may have become this process, or left it behind as with &."""
+    session = os.getsid(process.pid)
+    if parent and os.getsid(parent.pid) == session:
+        return False
+    from_cron = session == process.pid and (not parent or parent.name() in CRON_NAMES)
+    return from_cron or process.cwd() != "/"  # where daemons wait
+
+
+def lines_under_way(commands: set[str]) -> list[UnderWay]:
+    """List the processes that may be running one of these crontab commands, other than for -R."""
     import psutil
 
     found = []
-    for pid in psutil.pids():
+    for process, words in command_lines():
         with suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            words, parent = process.cmdline(), parent_of(process)  # cron may be hidden from us
-            if words[1:-1] == ["-c"] and not (parent and parent.cmdline() == words):
+            parent = parent_of(process)
+            is_shell = words[1:-1] == ["-c"] and words[2] in commands
+            if is_shell and not (parent and parent.cmdline() == words):
                 seen = UnderWay(command=words[2])
-            elif os.getsid(pid) == pid and (not parent or parent.name() in CRON_NAMES):
+            elif stands_for_shell(process, parent):
                 seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
             else:
                 continue
@@ -5708,7 +5735,8 @@ def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range,
     if patient and any(due) and now < minute + CRON_SLACK:
         sleep(minute + CRON_SLACK - now)
         now = minute + CRON_SLACK
-    seen = lines_under_way() if by_user and admin.host == this_machine() else []
+    commands = {line.command for line in crontabs.lines}
+    seen = lines_under_way(commands) if by_user and admin.host == this_machine() else []
     return list(by_user.values()), range(start, int(now) - CRON_SLACK + 1), seen
 
 
@@ -6535,8 +6563,8 @@ runs, and prints what is missing, oldest first. It never executes any part of a 
     2027-01-04 02:00:00 host cron1 user dba cmd noexcuses /opt/jobs/dump
 
 The window begins at the start of the minute that lies one period back; the limit is 400 days. A
-run is not yet missed in the first 10 seconds of its minute (`-R` waits those out), nor while cron's
-shell is still on its way to the wrapper. Jobs of at(1) and anacron(8) are never recovered.
+run is not yet missed in the first 10 seconds of its minute (`-R` waits those out), nor while its
+line is still on its way to the wrapper. Jobs of at(1) and anacron(8) are never recovered.
 
 ## Which lines
 

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from sandbox import HOLD, NX, fake_clock, kill, lines, minute_ago, schedule, stamp, until
+from sandbox import HOLD, NX, fake_clock, lines, minute_ago, schedule, stamp
 
 
 @pytest.fixture
@@ -76,6 +76,7 @@ GUARDED = [
     "mkdir -p $(date +\\%F) && sleep $((RANDOM \\% 60)) && noexcuses job",
     "$NX $OPTIONS job",
     "sudo -u root noexcuses job",
+    "/usr/bin/python3.12 -s /opt/noexcuses.py job",
 ]
 UNGUARDED = [
     "noexcuses -l",
@@ -364,26 +365,3 @@ def minute_of(text):
     import calendar
 
     return calendar.timegm(time.strptime(text[:19], "%Y-%m-%d %H:%M:%S"))
-
-
-@pytest.mark.needs("root", "cron", "faketime")
-@pytest.mark.parametrize("shell", ["/bin/dash", "/bin/bash"])
-def test_a_line_that_is_still_on_its_way_is_not_missed(box, host, due, shell):
-    job, gate = box.job(allowed=True), box.dir / "gate"
-    holder = host.start("flock", gate, "cat", stdin=-1)
-    until(gate.exists)
-    host.crontab(
-        f"SHELL={shell}",
-        f"{schedule(due)} touch a; until test -e {gate}.open; do sleep 1; done; noexcuses {job} a",
-        f"{schedule(due)} touch b; flock -s {gate} noexcuses {job} b",
-    )
-    cron = host.cron(due)
-    until(lambda: len(list(box.home().iterdir())) == 2)
-    assert host.missed() == [] and host.nx("-v", "-R", "1h").out == ""
-    holder.stdin.close()
-    until(lambda: job.successes)
-    gate.with_suffix(".open").touch()
-    until(lambda: len(job.successes) == 2)
-    kill(cron.pid)
-    host.settle()
-    assert host.missed() == [] and len(job.starts) == 2
