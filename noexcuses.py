@@ -5497,7 +5497,8 @@ def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> 
     if parent and os.getsid(parent.pid) == session:
         return False
     from_cron = session == process.pid and (not parent or parent.name() in CRON_NAMES)
-    return from_cron or process.cwd() != "/"  # where daemons wait
+    may_be_daemon = process.name().startswith(("noexcuses", "python", "perl"))
+    return from_cron or not (may_be_daemon and process.cwd() == "/")
 
 
 def lines_under_way(commands: set[str]) -> list[UnderWay]:
@@ -6584,8 +6585,8 @@ set `/etc/localtime`.
 
 A line is guarded if it runs noexcuses on a command: by any path, in a list, a pipeline, a subshell
 or `sh -c`, and behind nice, ionice, env, flock, timeout, time, nohup, setsid, stdbuf, taskset,
-chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su or runuser. Behind
-any other program, or inside a script, it is not seen; `--check` shows which lines are.
+chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su, runuser, python or
+perl. Behind any other program, or inside a script, it is not seen; `--check` shows which lines are.
 
 ## Did it run
 
@@ -6876,6 +6877,9 @@ Saved input is limited to 1 GiB, a state file to 16 MiB, and a configuration fil
 4 MiB. Descriptors above 2 reach the first attempt only. A job always starts with SIGPIPE and
 SIGXFSZ at their defaults, because Python hides what the caller had chosen. Only root can give a
 restarted job a higher priority or hard limit than its own. `-R` doesn't apply PAM's limits.
+
+A command that has replaced or outlived its line's shell is known only by its job's arguments. While
+it runs, it hides the latest missed run of any line with the same job; a later `-R` finds that run.
 
 Root's actions look for each user's `~/.noexcusesrc`, so they wait for a home folder that hangs.
 Only `-R` serves the other users meanwhile.

@@ -20,6 +20,7 @@ FORMS = (
     "flock -s gate sh -c 'CALL' >/dev/null 2>&1 &",
     f"({WAIT}; CALL) &",
     "setsid flock -s gate CALL",
+    "cd /; flock -s ~/gate CALL &",
     f"nohup sh -c '{WAIT}; CALL' &",
 )
 
@@ -88,8 +89,12 @@ def test_a_line_that_goes_into_the_background_during_the_search_is_not_missed(bo
     assert tracer.communicate() == ("", "")
 
 
-def test_a_waiting_daemon_is_not_taken_for_a_line_on_its_way(host, due):
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_waiting_daemon_is_not_taken_for_a_line_on_its_way(host, due, restarted):
     host.fail("false", env=fake_clock("-20m"))
+    if restarted:
+        host.reboot()
+        host.nx("-x", "all")
     host.crontab(f"{schedule(due)} noexcuses false")
     assert [row[:19] for row in host.missed()] == [stamp(due)]
 
