@@ -377,6 +377,15 @@ def test_the_manuals_alert_comes_at_the_third_failure(box, host):
     assert lines(box.home() / "paged") == ["3"]
 
 
+def test_the_manuals_ping_carries_each_status(box, host):
+    ping = next(line for line in host.nx("-m").out.splitlines() if "notify = curl" in line)
+    recorder = box.script("recorder", 'echo "${2##*/}" >>pinged')
+    host.configure(notify=recorder + ping.split("= curl")[1])
+    host.nx("-d0", "test $NOEXCUSES_ATTEMPT = 2 || exit 3", status=75)
+    host.settle()
+    assert lines(box.home() / "pinged") == ["3", "0"]
+
+
 def test_settings_are_saved_with_the_run_and_listed(host, job):
     settings = {"timeout": "2h", "backoff": "1d", "expire": "9d", "ok": "024 1", "silent": "Yes"}
     host.configure(**settings, lock="my lock", notify="true # not this")
