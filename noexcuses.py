@@ -253,6 +253,11 @@ def format_period(seconds: float) -> str:
     return text or "0s"
 
 
+def minute_of(instant: float) -> int:
+    """Give the start of the minute in which an instant lies."""
+    return int(instant) // MINUTE * MINUTE
+
+
 def local_time(instant: float) -> str:
     """Write an instant as the log and -M show it."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(instant))
@@ -911,7 +916,7 @@ def decode_perl_run(data: bytes, written: float, home: str) -> Run:
     run.config, run.pid = fields.get("config", run.config), int(pid)
     run.host = run.machine = fields["host"][:64]
     run.started = min(max(written, 0), time.time())
-    run.scheduled = int(run.started) // MINUTE * MINUTE
+    run.scheduled = minute_of(run.started)
     run.moment, run.attempts, run.failures = iso_time(run.scheduled), 1, 1
     run.daemon = True
     return run
@@ -1027,7 +1032,7 @@ def decode_entry(line: bytes) -> Entry:
     entry.args, entry.wall, entry.attempt = tuple(map(os.fsdecode, words)), before, 1
     entry.started = time.mktime(wall_clock(before))
     entry.written = time.mktime(wall_clock(os.fsdecode(tail[:19])))
-    entry.scheduled = int(entry.started) // MINUTE * MINUTE
+    entry.scheduled = minute_of(entry.started)
     entry.event = "recovered" if comment else "failed" if entry.rc else "succeeded"
     return entry
 
@@ -1758,6 +1763,7 @@ PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
 CATCHABLE = sorted(set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP})
 PASSED_ON = {signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 # Programs that hand their stdin to one command and never read it themselves.
 NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "strace", "faketime")
 CRON_NAMES = ("cron", "crond")
@@ -2236,10 +2242,14 @@ def restore_process(run: Run) -> None:
     os.chdir(run.cwd)
 
 
+def is_shell_text(args: Sequence[str]) -> bool:
+    """Tell whether a command is a lone argument that holds spaces or shell syntax."""
+    return len(args) == 1 and any(char in SHELL_SYNTAX for char in args[0])
+
+
 def execute(program: str, args: Sequence[str], env: dict[str, str]) -> None:
     """Replace this process with a command, as a shell would. program is its path, if it has one."""
-    syntax = any(char in SHELL_SYNTAX for char in args[0])
-    if not program and len(args) == 1 and syntax:
+    if not program and is_shell_text(args):
         os.execve("/bin/sh", ["sh", "-c", args[0]], env)
     if not program and "/" not in args[0]:
         raise Failure("command not found")
@@ -4256,7 +4266,7 @@ class Guard(Keeper):
             raise Ended(outcome)
         if signal.SIGINT in pending and not self.run.daemon:
             raise Ended("cancelled")
-        if self.stopping or pending & {signal.SIGTERM, signal.SIGINT}:
+        if self.stopping or pending & STOP_SIGNALS:
             raise Leave(-signal.SIGTERM)
         if self.lease and self.lease.mark.state in FINISHED:
             raise Ended("elsewhere" if self.lease.mark.state == "done" else "cancelled")
@@ -4289,7 +4299,7 @@ class Guard(Keeper):
             late = run.timeout and time.time() > run.began + run.timeout
             if late or self.state.request() == "cancelled":
                 end_family(process.pid, run.job_born, GRACE if late else CANCEL_GRACE, self.pause)
-            if self.signals.pending & {signal.SIGTERM, signal.SIGINT}:
+            if self.signals.pending & STOP_SIGNALS:
                 raise Leave(-signal.SIGTERM)
             self.pause(0.1)
             run.alive = time.time()
@@ -4628,7 +4638,7 @@ class Guard(Keeper):
         while not reported or not (logged or self.state.fd < 0 or self.state.update()):
             self.detach(status)
             self.pause(min(self.config.lease / 6, 10))
-            if self.signals.pending & {signal.SIGTERM, signal.SIGINT}:
+            if self.signals.pending & STOP_SIGNALS:
                 return -signal.SIGTERM
             reported = reported or bool(self.state.request()) or self.report()
             logged = logged or self.log_ending(resumed=True)
@@ -5717,7 +5727,7 @@ def window_start(admin: Admin) -> int:
         raise UsageError(error) from None
     if period > LONGEST_WINDOW:
         raise UsageError(f"the period {admin.value} is longer than the limit of 400 days")
-    return int(time.time() - period) // MINUTE * MINUTE
+    return minute_of(time.time() - period)
 
 
 def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range, list[UnderWay]]:
@@ -5731,7 +5741,7 @@ def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range,
         if not line.at_boot:
             by_user.setdefault(line.user, []).append(line)
     now = time.time()
-    minute = int(now) // MINUTE * MINUTE
+    minute = minute_of(now)
     due = (line.schedule.starts(minute, minute + 1) for line in crontabs.lines if line.schedule)
     if patient and any(due) and now < minute + CRON_SLACK:
         sleep(minute + CRON_SLACK - now)
@@ -5875,8 +5885,7 @@ def line_problems(line: Line) -> Iterator[str]:
 def call_problems(call: Call) -> Iterator[str]:
     """Say what will go wrong with one use of noexcuses."""
     path = call.env.get("PATH", "")
-    script = len(call.args) == 1 and any(char in SHELL_SYNTAX for char in call.args[0])
-    for name in (call.program,) if script else (call.program, call.args[0]):
+    for name in (call.program,) if is_shell_text(call.args) else (call.program, call.args[0]):
         searchable = is_known(name + ("" if name.startswith("/") else path + call.folder))
         if searchable and not find_program(name, path, call.folder):
             problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
@@ -6225,7 +6234,7 @@ def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
     run = Run(**config.controls(), id=new_id(), host=host, started=time.time())
     run.args = tuple(options.args)
     run.env = tuple(item for item in env if not item.startswith(f"{CLAIM_VARIABLE}="))
-    run.scheduled = int(run.started) // MINUTE * MINUTE
+    run.scheduled = minute_of(run.started)
     run.fired, run.line = cron_origin()
     claim = os.environ.get(CLAIM_VARIABLE, "").split()
     if len(claim) == 5 and is_number(claim[1]) and int(claim[1]) < run.started:
