@@ -65,12 +65,17 @@ def servers():
 
 @pytest.fixture
 def box(servers):
+    """One test's world. An unexpected error in a daemon fails the test, unless `expects_crash`."""
     try:
         box = sandbox.Box(servers)
     except OSError as error:
         lacking(f"needs overlay mounts: {error}")
     yield box
-    box.close()
+    try:
+        crashes = box.crashes()
+    finally:
+        box.close()
+    assert box.expects_crash or not crashes, "\n".join(crashes)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import re
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,7 @@ NX = str(Path(sys.executable).with_name("noexcuses"))
 USERS = {"dba": 61001, "eve": 61002}
 EXTRA_GROUP = 61010  # dba's
 DEADLINE = int(os.environ.get("TEST_DEADLINE", "60"))
+CRASHED = re.compile(r" event=crashed\b")
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 NEW_MOUNTS, NEW_HOSTNAME, NEW_USERS = 0x20000, 0x4000000, 0x10000000
@@ -83,6 +85,13 @@ def kill(pid, number=signal.SIGKILL):
 
 def lines(path):
     return path.read_text().splitlines() if path.exists() else []
+
+
+def tail(path, size=2**22):
+    """Give the last lines of a file that may be huge, or no text at all."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read(size).decode(errors="replace").split("\n")
 
 
 def free_port():
@@ -306,6 +315,7 @@ class Box:
         self.dir = Path(tempfile.mkdtemp(prefix="nx", dir="/tmp"))
         self.dir.chmod(0o755)
         self.mounts, self.hosts = [], {}
+        self.expects_crash = False
         self.bin = self.folder("bin", 0o755)
         self.path = f"{self.bin}:/usr/bin:/bin"
         (self.bin / "noexcuses").symlink_to(NX)
@@ -406,6 +416,22 @@ class Box:
 
     def mails(self):
         return [path.read_text() for path in self.mailbox.glob("[0-9]*")]
+
+    def crashes(self):
+        """List the entries, in any log of any host, that tell of an unexpected error."""
+        mounts = (line.split() for line in lines(Path("/proc/self/mounts")))
+        may_hang = {Path(point) for _, point, kind, *_ in mounts if kind.startswith("fuse")}
+        found, folders = [], [self.dir]
+        while folders:
+            with suppress(OSError):
+                for path in set(folders.pop().iterdir()) - may_hang:
+                    with suppress(OSError):
+                        mode = path.lstat().st_mode
+                        if stat.S_ISDIR(mode):
+                            folders.append(path)
+                        elif stat.S_ISREG(mode) and path.match("noexcuses.*.log*"):
+                            found += [line for line in tail(path) if CRASHED.search(line)]
+        return found
 
     def close(self):
         """End and reap all that the test has started."""
