@@ -71,7 +71,8 @@ class Gap:
         if name == "write" and args[2] == 1:
             with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
                 gate = os.pread(memory.fileno(), 1, args[1]) == b"!"
-            launches_a_line = b"\0-c\0" in Path(f"/proc/{pid}/cmdline").read_bytes()
+            title = Path(f"/proc/{pid}/cmdline").read_bytes()
+            launches_a_line = b"\0-c\0" in title or b"noexcuses: -R (" in title
             self.last[pid] = "gate" if gate and not launches_a_line else name
 
 
