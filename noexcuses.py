@@ -1158,6 +1158,14 @@ def sleep(seconds: float) -> None:
     select.select([], [], [], max(seconds, 0))
 
 
+def growing_pauses(longest: float) -> Iterator[float]:
+    """Yield the pauses of a poll: short while the wait is young, and cheap once it is old."""
+    pause = 0.05
+    while True:
+        yield min(pause, longest)
+        pause = min(pause * 1.5, longest)
+
+
 def try_lock(fd: int, kind: int, patience: float = 0) -> bool:
     """Take a flock, waiting at most patience seconds."""
     deadline = time.monotonic() + patience
@@ -3557,14 +3565,15 @@ class Ticket:
             os.close(self.fd)
         try:
             self.number = 1 + max((number for number, _ in self.others()), default=0)
-            self.write("")
+            self.write(os.getpid(), birth(os.getpid()))
         except OSError:
             self.release()
             raise
 
-    def write(self, job: str) -> None:
-        """Put our number into the file, and the process that uses the turn."""
-        os.pwrite(self.fd, f"{self.number} {job}".ljust(100).encode(), 0)
+    def write(self, pid: int, start: float) -> None:
+        """Put our number into the file, and the process that waits for the turn or uses it."""
+        text = f"{self.number} {pid} {start:.3f} {this_boot()}"
+        os.pwrite(self.fd, text.ljust(100).encode(), 0)
 
     def read(self, path: str) -> tuple[int, list[str]] | None:
         """Give another ticket's number and job, or clear the ticket away if it is dead.
@@ -3617,9 +3626,12 @@ class Ticket:
         return bool(caller)
 
     def release(self) -> None:
-        """Leave the queue."""
+        """Leave the queue, and wake the next waiter with a signal that can harm no process."""
         remove(self.path)
         os.close(self.fd)
+        with suppress(OSError):
+            if (queue := self.others()) and (found := self.read(min(queue)[1])):
+                send(self.process(found[1]), signal.SIGCHLD)
 
 
 class Mark(Record):
@@ -4282,6 +4294,14 @@ class Guard(Keeper):
         self.pause(min(seconds, self.time_left()))
         self.check()
 
+    def sleep(self, seconds: float) -> None:
+        """Wait for all of this time, unless -x asks for an attempt. A helper's exit doesn't count."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if self.run.daemon and signal.SIGHUP in self.signals.pending:
+                return
+            self.wait(left)
+
     def until_due(self) -> float:
         """Give the seconds until the next attempt. SIGHUP to a daemon makes that now."""
         if self.signals.take(signal.SIGHUP) and self.run.daemon:
@@ -4294,14 +4314,14 @@ class Guard(Keeper):
 
     def outlive_orphan(self) -> None:
         """Wait for an attempt that its owner's death has left running, and see what it left."""
-        run = self.run
+        run, pauses = self.run, growing_pauses(1)
         while process := job_of(run):
             late = run.timeout and time.time() > run.began + run.timeout
             if late or self.state.request() == "cancelled":
                 end_family(process.pid, run.job_born, GRACE if late else CANCEL_GRACE, self.pause)
             if self.signals.pending & STOP_SIGNALS:
                 raise Leave(-signal.SIGTERM)
-            self.pause(0.1)
+            self.pause(next(pauses))
             run.alive = time.time()
         if not run.stamps and run.replaces_output():
             # The first attempt was cut short. What changed the file after that was not the job.
@@ -4340,7 +4360,7 @@ class Guard(Keeper):
                 self.hold(UNKNOWN)
             self.detach(EXIT_RETRYING)
             soonest = max(self.until_due(), lease.ripe_at() - time.monotonic())
-            self.wait(min(lease.interval(), soonest) if soonest > 0 else lease.interval())
+            self.sleep(min(lease.interval(), soonest) if soonest > 0 else lease.interval())
 
     def note_fleet(self, mark: Mark, trouble: str) -> None:
         """Keep what -l shows of a fleet run up to date."""
@@ -4355,28 +4375,33 @@ class Guard(Keeper):
         if any(getattr(run, name) != value for name, value in news.items()):
             self.state.update(**news)
 
-    def queue(self, has_turn: Callable[[], bool], interval: float, may_skip: bool) -> None:
+    def queue(self, has_turn: Callable[[], bool], wait: Callable[[], None], may_skip: bool) -> None:
         """Wait for a turn."""
         while not has_turn():
             if may_skip and self.run.skip_if_busy and not self.run.attempts:
                 raise Ended("skipped")
-            self.wait(interval)
+            wait()
+            self.until_due()  # a SIGHUP asks for no more than what we are waiting for
 
     def take_turns(self) -> None:
         """Get the locks that an attempt needs, always in this order."""
         run = self.run
         if run.lock:
             self.tickets.append(Ticket(self.spool, "lock", run.lock))
-            self.queue(self.tickets[-1].has_turn, 0.05, may_skip=True)
+            self.queue(self.tickets[-1].has_turn, lambda: self.wait(1), may_skip=True)
         if run.latest:
             self.tickets.append(Ticket(self.spool, "latest", run.cwd, *run.args))
-            self.queue(self.tickets[-1].has_turn, 0.05, may_skip=False)
+            self.queue(self.tickets[-1].has_turn, lambda: self.wait(1), may_skip=False)
         if run.lock and run.once:
             key = fleet_key(self.config, self.spool.user, ".lock", run.lock)
             lock = Lease(self.config, run, key)
             try:
-                interval = min(lock.interval(), 1)
-                self.queue(lambda: lock.claim(due=True, eager=True), interval, may_skip=True)
+                pauses = growing_pauses(min(lock.interval(), 5))
+                self.queue(
+                    lambda: lock.claim(due=True, eager=True),
+                    lambda: self.sleep(next(pauses)),
+                    may_skip=True,
+                )
             except Failure:
                 raise Displaced from None
             self.holding.append(lock)
@@ -4413,8 +4438,9 @@ class Guard(Keeper):
             raise Ended("superseded")
         for twin in self.twins():
             if is_newer(self.run, twin.run):
+                pauses = growing_pauses(1)
                 while patiently and twin.look() and job_of(twin.run):
-                    self.wait(0.1)
+                    self.wait(next(pauses))
                 with suppress(Failure, OSError):
                     end_run(twin, "superseded", wait=False)
 
@@ -4485,7 +4511,7 @@ class Guard(Keeper):
         self.state.update(job=job.pid, job_born=job.born, began=time.time(), holder="")
         for ticket in self.tickets:
             with suppress(OSError):
-                ticket.write(f"{job.pid} {job.born:.3f} {self.run.boot}")
+                ticket.write(job.pid, job.born)
         watchdog = Watchdog(job, self.last_moment()) if self.holding else None
         job.start()
         why = self.supervise(job, watchdog)
@@ -4627,6 +4653,16 @@ class Guard(Keeper):
             return not success
         return True
 
+    def linger(self, seconds: float) -> None:
+        """Wait after the run's end: for all of this time, unless -x or -k is waiting for us."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if self.signals.pending & STOP_SIGNALS:
+                raise Leave(-signal.SIGTERM)
+            if self.signals.take(signal.SIGHUP) or self.signals.take(signal.SIGCONT):
+                return
+            self.pause(left)
+
     def finish(self) -> int:
         """Close the books. Stay as long as leaving could make the run happen again."""
         reported, logged = self.report(), self.log_ending(self.ended_before)
@@ -4637,9 +4673,7 @@ class Guard(Keeper):
         status = 0 if moot and not self.run.began else EXIT_STATUSES.get(self.run.outcome, 0)
         while not reported or not (logged or self.state.fd < 0 or self.state.update()):
             self.detach(status)
-            self.pause(min(self.config.lease / 6, 10))
-            if self.signals.pending & STOP_SIGNALS:
-                return -signal.SIGTERM
+            self.linger(min(self.config.lease / 6, 10))
             reported = reported or bool(self.state.request()) or self.report()
             logged = logged or self.log_ending(resumed=True)
         if logged:
@@ -4694,8 +4728,9 @@ class Recovery(Guard):
             self.advance(trace)
         if run.cursor >= len(run.minutes):
             raise Ended("closed")
+        pauses = growing_pauses(1)
         while any(map(self.goes_first, self.spool.under(run.host).states())):
-            self.wait(0.2)
+            self.wait(next(pauses))
         super().admit()
 
     def settle(self, status: int, why: str, took: float) -> None:
@@ -4730,11 +4765,12 @@ class Recovery(Guard):
     def await_trace(self) -> Entry | None:
         """Find that run, waiting for whatever the launch has left in the background."""
         job, deadline = self.run.job, time.monotonic() + HOUR
+        pauses = growing_pauses(5)
         while True:
             lingering = job and time.monotonic() < deadline and family(job, self.run.job_born)
             if (trace := self.find_trace()) or not lingering:
                 return trace
-            self.wait(0.2)
+            self.wait(next(pauses))
 
     def advance(self, trace: Entry | None, why: str = "") -> None:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
