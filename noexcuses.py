@@ -1797,7 +1797,7 @@ def assume(user: pwd.struct_passwd) -> None:
     os.seteuid(user.pw_uid)
     if not all(os.access(path, os.R_OK, effective_ids=True) for path in (__file__, os.__file__)):
         os.seteuid(0)  # the user can't read root's installation, so load what may be needed later
-        for module in ("_ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
+        for module in ("ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
             __import__(module)
         os.seteuid(user.pw_uid)
 
@@ -1984,12 +1984,12 @@ def inherited_environment() -> list[str]:
 
 
 def linux_call(name: str, *args: int | bytes) -> int:
-    """Make a system call that Python lacks. Give -1 if it fails, or if this isn't Linux."""
+    """Make a system call that Python lacks. Give -1 if it fails."""
     try:
-        from _ctypes import call_function, dlopen, dlsym  # ctypes itself adds 2 ms to every job
+        import ctypes
 
-        return int(call_function(dlsym(dlopen(""), name), args))
-    except (OSError, ImportError):
+        return int(getattr(ctypes.CDLL(None), name)(*args))
+    except (AttributeError, ImportError):
         return -1
 
 
