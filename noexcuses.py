@@ -864,8 +864,14 @@ def unseal(line: bytes) -> str:
 
 
 def encode_progress(run: Run) -> bytes:
-    """Fill one slot."""
-    return seal(pack(run, PROGRESS_FIELDS), SLOT_SIZE)
+    """Fill one slot. Texts for people are shortened until it fits; the rest always does."""
+    while len(slot := seal(pack(run, PROGRESS_FIELDS), SLOT_SIZE)) > SLOT_SIZE:
+        longest = max(("note", "trouble", "held", "holder"), key=lambda n: len(getattr(run, n)))
+        text = getattr(run, longest)
+        if len(text) < 2:
+            raise OSError(errno.EOVERFLOW, "the run's progress doesn't fit into its state file")
+        run = run.copy(**{longest: text[: len(text) // 2]})
+    return slot
 
 
 def encode_request(outcome: str) -> bytes:
