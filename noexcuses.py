@@ -205,6 +205,13 @@ class Console:
 # ==================================================================================================
 
 UNITS = (("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", 1))
+UNIT_WORDS = {
+    **dict.fromkeys(("w", "wk", "wks", "week", "weeks"), 7 * DAY),
+    **dict.fromkeys(("d", "day", "days"), DAY),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), HOUR),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), MINUTE),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+}
 LONGEST_PERIOD = 36500 * DAY
 LONGEST_WINDOW = 400 * DAY
 LARGEST_TEXT = 4 * MIB
@@ -220,17 +227,17 @@ def is_number(text: str) -> bool:
 
 
 def parse_period(text: str) -> int:
-    """Convert [#d][#h][#m][#s], or a bare number of seconds, to seconds."""
-    rest = text.strip().lower() or "?"
-    if is_number(rest):
-        rest += "s"
-    seconds = 0
-    for letter, size in UNITS:
-        count, found, after = rest.partition(letter)
-        if found and is_number(count.strip()):
-            seconds, rest = seconds + int(count) * size, after
-    if rest:
-        raise Failure(f"bad period {quote(text)}: write [#d][#h][#m][#s], such as 1h30m")
+    """Convert numbers with units, largest first, or a bare number of seconds, to seconds."""
+    pieces = itertools.groupby(text.strip().lower(), str.isdigit)
+    words = ["".join(chars).strip() for _, chars in pieces]
+    if len(words) < 2:
+        words.append("s")
+    seconds, previous = 0, FOREVER
+    for count, unit in itertools.zip_longest(words[::2], words[1::2], fillvalue=""):
+        size = UNIT_WORDS.get(unit, 0)
+        if not (is_number(count) and 0 < size < previous):
+            raise Failure(f"bad period {quote(text)}: write [#d][#h][#m][#s], such as 1h30m")
+        seconds, previous = seconds + int(count) * size, size
     if seconds > LONGEST_PERIOD:
         raise Failure(f"bad period {quote(text)}: the limit is {format_period(LONGEST_PERIOD)}")
     return seconds
@@ -6398,7 +6405,8 @@ the wall clock changes that wait.
 
 Options end at the first word that is not one, so `noexcuses ls -l` runs `ls -l`. Short options
 can be bundled; long ones can't be abbreviated. A period is `[#d][#h][#m][#s]`, such as `1h30m`, in
-any letter case. A bare number is seconds.
+any letter case. The usual words work too, as in `5min`, `"2 hours"` and `1w`. A bare number is
+seconds.
 
 - `-h`, `--help`
   Show a summary of the options.
