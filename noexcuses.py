@@ -72,6 +72,7 @@ FOREVER = float("inf")
 # ==================================================================================================
 
 EXIT_FAILED, EXIT_USAGE, EXIT_RETRYING = 1, 2, 75
+MOST_PROBLEMS = 8  # that are shown for one file
 
 
 class Failure(Exception):
@@ -138,6 +139,13 @@ def quote(word: str) -> str:
 def quote_all(words: Iterable[str]) -> str:
     """Show a command as it could be typed."""
     return " ".join(map(quote, words))
+
+
+def first_few(problems: list[str], path: str) -> list[str]:
+    """Shorten the list of a file's problems, and count the rest."""
+    if len(problems) <= MOST_PROBLEMS + 1:
+        return problems
+    return [*problems[:MOST_PROBLEMS], f"{path}: {len(problems) - MOST_PROBLEMS} more bad lines"]
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -455,13 +463,16 @@ def apply_file(config: Config, path: str, home: str, console: Console) -> None:
     except (Failure, OSError) as error:
         console.warn(f"cannot read the configuration {explain(error)}")
         return
+    problems = []
     for number, raw in enumerate(data.removeprefix(BOM).splitlines(), 1):
         line = strip_comment(os.fsdecode(raw)).strip()
         try:
             if line:
                 apply_setting(config, line, home)
         except Failure as error:
-            console.warn(f"{path} line {number}: {error}")
+            problems.append(f"{path} line {number}: {error}")
+    for problem in first_few(problems, path):
+        console.warn(problem)
 
 
 def system_config(path: str, home: str, console: Console) -> Config:
@@ -5326,7 +5337,7 @@ class Crontabs:
         """Take one file's lines."""
         crontab, me = Crontab(path, user, changed, self.debian), self.me
         crontab.parse(data, self.defaults)
-        self.problems += crontab.problems
+        self.problems += first_few(crontab.problems, path)
         self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
 
     def read_file(self, path: str, user: str = "") -> None:
