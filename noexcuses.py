@@ -5242,7 +5242,9 @@ def in_mirrors(admin: Admin, host: str, work: Callable[[Mirror], list[T]]) -> li
     if not mirrors and not admin.console.failed:
         raise Failure("no mirror is set; see the `mirror` setting")
     if mirrors and not any(host in hosts for _, _, hosts in mirrors):
-        raise Failure(f"the mirror {mirrors[0][1].folder} holds no log of {host}; is it mounted?")
+        folder = mirrors[0][1].folder
+        admin.console.warn(f"the mirror {folder} holds no log of {host}; is it mounted?")
+        admin.console.failed = True
     for uid, mirror, hosts in mirrors:
         with admin.console.carrying_on(f"the mirror {mirror.folder}"):
             if host in hosts:
@@ -6705,7 +6707,8 @@ With `mirror` set, each log line, state file and saved input is also written the
 is unmounted, full or hanging gives one warning and delays a job by at most 5 seconds. A run that
 `-R` has queued for later, by `stagger` or behind another, asks it afresh when its turn comes. The
 user's next invocation catches the mirror up, with at most the newest 50,000 log lines. It counts as
-mounted for a host when a log of that host is in it; otherwise `-A` and `-f` change nothing.
+mounted for a host when a log of that host is in it; otherwise `-A` and `-f` change nothing, warn,
+and exit 1.
 
 When cron1 has gone down, run this on cron2, which has the same crontabs:
 
