@@ -2173,7 +2173,9 @@ def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> None:
         "To": to,
         "Subject": f"Cron <{user}@{run.host}> {subject}"[:200],
         "Auto-Submitted": "auto-generated",
-        "Content-Type": "text/plain; charset=UTF-8",
+        "MIME-Version": "1.0",
+        "Content-Type": env.get("CONTENT_TYPE") or "text/plain; charset=UTF-8",
+        "Content-Transfer-Encoding": env.get("CONTENT_TRANSFER_ENCODING") or "8bit",
     }
     head = "".join(f"{name}: {printable(value)}\n" for name, value in headers.items())
     with suppress(Failure, OSError):  # the log names the file, and the file stays
@@ -6574,6 +6576,7 @@ fails. Nothing of the restarting admin's environment reaches the job.
 `2>&1` stays one stream. Of failed attempts only the last one's output is kept. When a retry
 succeeds and leaves kept output, the log entry names the file, and the first 1 MiB is mailed as cron
 would have: to `MAILTO` or else the owner, unless `MAILTO` is empty or there is no sendmail.
+`MAILFROM`, `CONTENT_TYPE` and `CONTENT_TRANSFER_ENCODING` set the headers, as under cron.
 
 ## Signals
 
