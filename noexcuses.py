@@ -2187,17 +2187,24 @@ def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> None:
         isolated(lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1)
 
 
+def failure_status(status: int) -> int:
+    """Convert the wait status of a run that has not succeeded to a number from 1 to 255."""
+    if status == NOT_STARTED:
+        return 127
+    if os.WIFSIGNALED(status):
+        return 128 + os.WTERMSIG(status)
+    return os.WEXITSTATUS(status) or 1
+
+
 def notify(run: Run, event: str) -> None:
     """Run the notify command. Past a second it goes on by itself, so it holds nothing up."""
     if not run.notify:
         return
-    signalled = run.status > 0 and run.status & 127
-    status = 128 + signalled if signalled else run.status >> 8
     env = run.environment() | {
         "NOEXCUSES_EVENT": event,
         "NOEXCUSES_ID": run.id,
         "NOEXCUSES_ATTEMPT": str(run.attempts),
-        "NOEXCUSES_STATUS": str(status) if run.attempts else "",
+        "NOEXCUSES_STATUS": "0" if event == "succeeded" else str(failure_status(run.status)),
         "NOEXCUSES_SCHEDULED": run.moment,
         "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
     }
@@ -6855,8 +6862,8 @@ text.
 - `NOEXCUSES_ID`, `NOEXCUSES_COMMAND`
   The run's id, and its command, quoted as for a shell.
 - `NOEXCUSES_STATUS`
-  The last attempt's exit status: 128 plus the number for a signal, -1 if it couldn't start, and
-  empty if there was none.
+  0 exactly when the run has succeeded, also with `--ok`. Otherwise the last attempt's exit status,
+  128 plus the number for a signal, 127 if it couldn't start, or else 1.
 
 # FILES
 
