@@ -6320,6 +6320,8 @@ def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
         run.vouched, run.mirror_down = claim[3].startswith("1"), claim[3][1:] == "1"
         run.host = host if "-H" in options.given else parse_host(claim[4])
     run.moment = iso_time(run.scheduled)
+    if "NOEXCUSES_EVENT" in os.environ and "--notify" not in options.given:
+        run.notify = ""  # this is the notify command, which must not notify in its turn
     describe_process(run)
     return run
 
