@@ -1881,39 +1881,50 @@ def read_proc(path: str) -> bytes:
         return b""
 
 
-def process_facts(pid: int) -> tuple[str, int, float]:
-    """Give a process's name, parent and birth, without the time that it takes to load psutil."""
-    name, _, rest = read_proc(f"{pid}/stat").partition(b"(")[2].rpartition(b")")
-    fields = rest.split()
-    if not fields:
-        return "", 0, 0
-    return os.fsdecode(name), int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK")
+class Process:
+    """What /proc says of a process. A daemon can't count on importing psutil: it may be gone."""
+
+    def __init__(self, pid: int) -> None:
+        name, _, rest = read_proc(f"{pid}/stat").partition(b"(")[2].rpartition(b")")
+        fields = rest.split() or [b"Z", *[b"0"] * 19]
+        self.pid, self.name = pid, os.fsdecode(name)
+        # A process whose first thread has ended shows as a zombie while the others run.
+        self.alive = fields[0] not in b"ZX" or int(fields[17]) > 1
+        self.parent, self.group, self.session = map(int, fields[1:4])
+        self.born = int(fields[19]) / os.sysconf("SC_CLK_TCK")  # in seconds after boot
+
+    def is_born_at(self, start: float) -> bool:
+        """Tell whether it began in this clock tick, which is far too short for pids to wrap."""
+        return abs(self.born - start) < 0.005
+
+    def is_running(self) -> bool:
+        """Tell whether this very process is still alive."""
+        now = Process(self.pid)
+        return now.alive and now.is_born_at(self.born)
 
 
-def born(process: psutil.Process) -> float:
-    """Give a process's birth in seconds after boot. Unlike create_time(), it never moves."""
-    import psutil
+def processes() -> list[Process]:
+    """List the live processes that we can see."""
+    found = (Process(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process.alive]
 
-    return process.create_time() - psutil.boot_time()
+
+def ancestors() -> Iterator[Process]:
+    """Yield our parent, its parent and so on, as far as they can be seen."""
+    process = Process(os.getppid())
+    while process.alive:
+        yield process
+        process = Process(process.parent)
 
 
 def birth(pid: int) -> float:
-    """Give what born() will say of a process."""
-    name, _, start = process_facts(pid)
-    if name:
-        return start
-    import psutil
-
-    return born(psutil.Process(pid))
+    """Give a process's start in seconds after boot, which no step of the clock moves."""
+    return Process(pid).born
 
 
 def instant_of(start: float) -> float:
     """Convert seconds after boot to an instant."""
-    if hasattr(time, "CLOCK_BOOTTIME"):  # /proc/uptime may be hidden, or a container's own
-        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start
-    import psutil
-
-    return psutil.boot_time() + start
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start
 
 
 def this_boot() -> str:
@@ -1929,7 +1940,7 @@ def uptime_names(boot: str) -> list[str]:
 
     A container restarts without a new boot, but with a new pid 1.
     """
-    return [digest(boot, str(start))[:8] for start in (process_facts(1)[2], 0)]
+    return [digest(boot, str(start))[:8] for start in (birth(1) or 0, 0)]
 
 
 def parent_of(process: psutil.Process) -> psutil.Process | None:
@@ -1942,23 +1953,15 @@ def parent_of(process: psutil.Process) -> psutil.Process | None:
     return None
 
 
-def confirm(pid: int, start: float, boot: str) -> psutil.Process | None:
-    """Give the process with this pid, if it is alive and the very one that was recorded.
-
-    Births are known to a clock tick, which is far too short for the pids to wrap round.
-    """
+def confirm(pid: int, start: float, boot: str) -> Process | None:
+    """Give the process with this pid, if it is alive and the very one that was recorded."""
     if pid <= 0 or boot != this_boot():
         return None
-    import psutil
-
-    with suppress(psutil.Error, OverflowError):
-        process = psutil.Process(pid)
-        if abs(born(process) - start) < 0.005 and process.status() != psutil.STATUS_ZOMBIE:
-            return process
-    return None
+    process = Process(pid)
+    return process if process.alive and process.is_born_at(start) else None
 
 
-def perl_daemon(state: State) -> psutil.Process | None:
+def perl_daemon(state: State) -> Process | None:
     """Find the Perl tool's daemon, which holds no lock, by its pid, owner and command line."""
     import psutil
 
@@ -1972,39 +1975,36 @@ def perl_daemon(state: State) -> psutil.Process | None:
         same = title.endswith(" ".join(run.args)) or (names and names[0].startswith("perl"))
         older = process.create_time() < run.started + MINUTE
         if named and same and older and run.host == this_machine():
-            return process if process.uids().real == state.uid else None
+            return Process(run.pid) if process.uids().real == state.uid else None
     return None
 
 
-def owner_of(state: State) -> psutil.Process | None:
+def owner_of(state: State) -> Process | None:
     """Give the process that owns a run, if it is alive on this machine."""
     run = state.run
     return perl_daemon(state) if state.perl else confirm(run.pid, run.born, run.boot)
 
 
-def job_of(run: Run) -> psutil.Process | None:
+def job_of(run: Run) -> Process | None:
     """Give the process of the attempt in progress, which may have outlived its owner."""
     return confirm(run.job, run.job_born, run.boot)
 
 
-def send(process: psutil.Process | None, number: int) -> None:
+def send(process: Process | None, number: int) -> None:
     """Signal a process, unless it has gone."""
-    import psutil
-
-    with suppress(psutil.Error):
-        if process:
-            process.send_signal(number)
+    if process and process.is_running():
+        with suppress(OSError):
+            os.kill(process.pid, number)
 
 
 def cron_origin() -> tuple[float, str]:
     """If cron started our line, say when, and give the line's digest if that still shows."""
-    leader = os.getsid(0)
-    _, parent, start = process_facts(leader)
-    if process_facts(parent)[0] not in CRON_NAMES:
+    leader = Process(os.getsid(0))
+    if Process(leader.parent).name not in CRON_NAMES:
         return 0, ""
-    words = os.fsdecode(read_proc(f"{leader}/cmdline")).split("\0")[1:-1]
+    words = os.fsdecode(read_proc(f"{leader.pid}/cmdline")).split("\0")[1:-1]
     line = digest(words[1]) if len(words) == 2 and words[0] == "-c" else ""
-    return min(instant_of(start) + 0.5, time.time()), line
+    return min(instant_of(leader.born) + 0.5, time.time()), line
 
 
 def inherited_environment() -> list[str]:
@@ -2355,39 +2355,41 @@ class Job:
             os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
 
 
-def is_guard(process: psutil.Process) -> bool:
+def is_guard(process: Process) -> bool:
     """Tell whether a process owns a run."""
-    names = (os.path.basename(file.path) for file in process.open_files())
-    return any(parse_name(name)[1] == "state" for name in names)
+    folder = f"/proc/{process.pid}/fd"
+    with suppress(OSError):
+        for fd in os.listdir(folder):
+            with suppress(OSError):
+                if parse_name(os.path.basename(os.readlink(f"{folder}/{fd}")))[1] == "state":
+                    return True
+    return False
 
 
-def family(pid: int, start: float, spare: int = 0) -> set[psutil.Process]:
-    """Find a job and its live descendants, also those that left its group or lost their parent."""
-    import psutil
+def family(pid: int, start: float, spare: int = 0, known: Iterable[Process] = ()) -> list[Process]:
+    """List a job and its live descendants, oldest first, so that parents precede their children.
 
-    found, children = [], dict[int, list[psutil.Process]]()
-    for other in psutil.pids():
-        with suppress(psutil.Error, OSError):
-            process = psutil.Process(other)
-            if born(process) < start - 0.005 or other == spare or process.status() == "zombie":
-                continue
-            if other == pid and born(process) > start + 0.005:
-                pid = -1  # reused: its group and session are a stranger's
-            children.setdefault(process.ppid(), []).append(process)
-            ties = (other, os.getpgid(other), os.getsid(other))
-            found.append((process, ties))
-    members = {process for process, ties in found if pid in ties}
-    for orphan in children.get(os.getpid(), ()):
-        with suppress(psutil.Error):
-            # The daemon of a run that the job started is that run's, not this one's.
-            if not is_guard(orphan):
-                members.add(orphan)
+    That includes those that left its group or lost their parent, and those known from an earlier
+    look: once its parent is dead, nothing else may tie one to the job.
+    """
+    candidates = [p for p in processes() if p.born > start - 0.005 and p.pid != spare]
+    if any(process.pid == pid and not process.is_born_at(start) for process in candidates):
+        pid = -1  # reused: its group and session are a stranger's
+    births = {process.pid: process.born for process in known}
+    members, children = {}, dict[int, list[Process]]()
+    for process in candidates:
+        children.setdefault(process.parent, []).append(process)
+        tied = pid in (process.pid, process.group, process.session)
+        # The daemon of a run that the job started is that run's, not this one's.
+        adopted = process.parent == os.getpid() and not is_guard(process)
+        if tied or adopted or births.get(process.pid) == process.born:
+            members[process.pid] = process
     queue = list(members)
     while queue:
-        fresh = set(children.get(queue.pop().pid, ())) - members
-        members |= fresh
-        queue += fresh
-    return members
+        for child in children.pop(queue.pop(), ()):
+            members[child.pid] = child
+            queue.append(child.pid)
+    return sorted(members.values(), key=lambda process: (process.born, process.pid))
 
 
 def end_family(
@@ -2401,9 +2403,7 @@ def end_family(
     deadline = time.monotonic() + grace
     while members and time.monotonic() < deadline + GRACE:  # some can't be killed: root's, or stuck
         pause(0.05)
-        # Keep those that we know: once its parent is dead, nothing else may tie one to the job.
-        members = {p for p in members if confirm(p.pid, born(p), this_boot())}
-        members |= family(pid, start, spare)
+        members = family(pid, start, spare, members)
         for process in members if time.monotonic() >= deadline else ():
             send(process, signal.SIGKILL)
 
@@ -2414,14 +2414,13 @@ class Watchdog:
     def __init__(self, job: Job, deadline: float) -> None:
         def watch() -> None:
             cut_loose(source)
-            __import__("psutil")
-            until, known = deadline, set()
+            until, known = deadline, list[Process]()
             while readable([source], min(until - time.monotonic(), DAY)):
                 news = os.read(source, 4096)
                 if not news:
                     break
                 until, known = float(news.split()[-1]), family(job.pid, job.born)
-            for process in known | family(job.pid, job.born):
+            for process in family(job.pid, job.born, known=known):
                 send(process, signal.SIGKILL)
             end_family(job.pid, job.born, 0, sleep)
 
@@ -2497,20 +2496,16 @@ def survey_stdin() -> tuple[bool, bool]:
     """Tell whether a calling shell shares our pipe, and whether a caller is its writer."""
     if not is_stream(0) or (is_finished(0) and stat.S_ISFIFO(os.fstat(0).st_mode)):
         return True, False
-    if not os.path.isdir("/proc/self/fd"):
-        return True, False
     pipe = os.readlink("/proc/self/fd/0")
     shared = written = False
-    pid = os.getppid()
-    while pid:
-        name, parent, _ = process_facts(pid)
+    for caller in ancestors():
+        pid, name = caller.pid, caller.name
         with suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
                     if os.readlink(f"/proc/{pid}/fd/{fd}") == pipe:
                         shared = shared or (fd == "0" and name not in NON_READERS)
                         written = written or bool(os.lstat(f"/proc/{pid}/fd/{fd}").st_mode & 0o200)
-        pid = parent
     return shared, written
 
 
@@ -3629,7 +3624,7 @@ class Ticket:
         return None
 
     @staticmethod
-    def process(job: list[str]) -> psutil.Process | None:
+    def process(job: list[str]) -> Process | None:
         """Give the live process that a ticket names."""
         return confirm(int(job[0]), float(job[1]), job[2]) if len(job) == 3 else None
 
@@ -3656,14 +3651,9 @@ class Ticket:
 
     def is_inside(self, path: str) -> bool:
         """Tell whether a job that called us has the turn. It would wait for us forever."""
-        import psutil
-
         found = self.read(path)
         holder = found and self.process(found[1])
-        caller: psutil.Process | None = psutil.Process()
-        while caller and caller != holder:
-            caller = parent_of(caller)
-        return bool(caller)
+        return bool(holder and holder.pid in (caller.pid for caller in ancestors()))
 
     def release(self) -> None:
         """Leave the queue, and wake the next waiter with a signal that can harm no process."""
@@ -4106,7 +4096,7 @@ def end_run(state: State, outcome: str, wait: bool = True) -> None:
     Only a cancel ends an attempt in progress. Other endings come about after it.
     """
     if daemon := state.perl and perl_daemon(state):
-        end_family(daemon.pid, born(daemon), CANCEL_GRACE, sleep)
+        end_family(daemon.pid, daemon.born, CANCEL_GRACE, sleep)
     try:
         if not take_to_end(state, outcome, wait):
             return
@@ -5322,9 +5312,9 @@ def cron_zone() -> str | None:
     """Give the TZ of the running cron, if it has one that we can see, as in many containers."""
     import psutil
 
-    for pid in psutil.pids():
-        name, parent, _ = process_facts(pid)
-        if name in CRON_NAMES and process_facts(parent)[0] not in CRON_NAMES:
+    for process in processes():
+        pid = process.pid
+        if process.name in CRON_NAMES and Process(process.parent).name not in CRON_NAMES:
             with suppress(psutil.Error, OSError):
                 if os.path.samefile(f"/proc/{pid}/root", "/"):
                     return psutil.Process(pid).environ().get("TZ")
@@ -5604,7 +5594,7 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
                 seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
             else:
                 continue
-            seen.uid, seen.started = process.uids().real, instant_of(born(process)) + 0.5
+            seen.uid, seen.started = process.uids().real, instant_of(birth(process.pid)) + 0.5
             if CLAIM_VARIABLE not in (process.as_dict(["environ"])["environ"] or ()):
                 found.append(seen)
     return found
@@ -6337,8 +6327,8 @@ def run_command(words: Sequence[str], console: Console) -> int:
         show_document(options.action, console)
         return EXIT_FAILED if console.failed else 0
     options.check()
-    if sys.platform == "linux" and not os.path.isdir("/proc/self"):
-        raise Failure("/proc is not mounted, so no job can be guarded; mount it")
+    if not os.path.isdir("/proc/self"):
+        raise Failure("Linux's /proc is not mounted, so no job can be guarded; mount it")
     console.quiet, console.verbose = "-q" in given, "-v" in given
     host = parse_host(given.get("-H") or this_machine())
     path = given.get("-C", "")
@@ -6979,7 +6969,7 @@ Only `-R` serves the other users meanwhile.
 A `PYTHONHOME` in a crontab reaches noexcuses too, and a bad one stops Python before noexcuses can
 save the run. Set it for the job alone: `noexcuses env PYTHONHOME=... job`.
 
-Only Linux is tested, where `/proc` must be mounted: processes, redirected files and shared pipes
+noexcuses needs Linux, with `/proc` mounted: processes, redirected files and shared pipes
 are recognised through it. If it hides other users' processes (`hidepid`), it also hides a job that
 is itself set-uid, such as sudo: noexcuses can't end that, or wait for it once its wrapper has died.
 
