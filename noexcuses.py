@@ -1997,10 +1997,15 @@ def send(process: Process | None, number: int) -> None:
             os.kill(process.pid, number)
 
 
+def is_cron(pid: int) -> bool:
+    """Tell whether a process is cron. Anyone can take the name, so its real uid must be root's."""
+    return Process(pid).name in CRON_NAMES and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
+
+
 def cron_origin() -> tuple[float, str]:
     """If cron started our line, say when, and give the line's digest if that still shows."""
     leader = Process(os.getsid(0))
-    if Process(leader.parent).name not in CRON_NAMES:
+    if not is_cron(leader.parent):
         return 0, ""
     words = os.fsdecode(read_proc(f"{leader.pid}/cmdline")).split("\0")[1:-1]
     line = digest(words[1]) if len(words) == 2 and words[0] == "-c" else ""
@@ -5314,7 +5319,7 @@ def cron_zone() -> str | None:
 
     for process in processes():
         pid = process.pid
-        if process.name in CRON_NAMES and Process(process.parent).name not in CRON_NAMES:
+        if is_cron(pid) and not is_cron(process.parent):
             with suppress(psutil.Error, OSError):
                 if os.path.samefile(f"/proc/{pid}/root", "/"):
                     return psutil.Process(pid).environ().get("TZ")
@@ -5574,7 +5579,7 @@ def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> 
     session = os.getsid(process.pid)
     if parent and os.getsid(parent.pid) == session:
         return False
-    from_cron = session == process.pid and (not parent or parent.name() in CRON_NAMES)
+    from_cron = session == process.pid and (not parent or is_cron(parent.pid))
     may_be_daemon = process.name().startswith(("noexcuses", "python", "perl"))
     return from_cron or not (may_be_daemon and process.cwd() == "/")
 
