@@ -1807,6 +1807,13 @@ STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "strace", "faketime")
 CRON_NAMES = ("cron", "crond")
 SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
+# Runs the text $1 with pipefail: in this shell, $0, or else in the bash $2, made to act like dash.
+WITH_PIPEFAIL = """
+(set -o pipefail) 2>/dev/null && exec "$0" -o pipefail -c "$1"
+test -n "$2" && exec "$2" --norc +B -O xpg_echo -o pipefail -c "$1"
+echo "noexcuses: without bash, a failure inside this pipeline can go unseen" >&2
+exec "$0" -c "$1"
+"""
 
 # Users
 
@@ -2300,10 +2307,36 @@ def is_shell_text(args: Sequence[str]) -> bool:
     return len(args) == 1 and any(char in SHELL_SYNTAX for char in args[0])
 
 
-def execute(program: str, args: Sequence[str], env: dict[str, str]) -> None:
-    """Replace this process with a command, as a shell would. program is its path, if it has one."""
+def split_assignments(args: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
+    """Split a command into its leading NAME=value words and the rest, as env(1) does."""
+    variables = {}
+    while len(args) > 1 and "=" in args[0] and args[0].partition("=")[0].isidentifier():
+        name, _, value = args[0].partition("=")
+        variables[name], args = value, args[1:]
+    return variables, args
+
+
+def shell_command(text: str, env: dict[str, str]) -> list[str]:
+    """Give the arguments that run text in the user's shell, with pipefail where that is right."""
+    shell = env.get("SHELL", "")
+    if os.path.basename(shell) not in SHELLS or not find_program(shell, ""):
+        shell = "/bin/sh"
+    if not needs_pipefail(text):
+        return [shell, "-c", text]
+    bash = find_program("bash", f"/bin:/usr/bin:{env.get('PATH', '')}")
+    return [shell, "-c", WITH_PIPEFAIL, shell, text, bash]
+
+
+def execute(command: Sequence[str], env: dict[str, str], gate: int) -> None:
+    """Replace this process with a command, as a shell would, once a byte comes through gate."""
+    variables, args = split_assignments(command)
+    env = env | variables
+    program = find_program(args[0], env.get("PATH", os.defpath), "")
     if not program and is_shell_text(args):
-        os.execve("/bin/sh", ["sh", "-c", args[0]], env)
+        args = shell_command(args[0], env)
+        program, args[0] = args[0], os.path.basename(args[0])
+    if not os.read(gate, 1):  # the owner has died: start nothing
+        return
     if not program and "/" not in args[0]:
         raise Failure("command not found")
     try:
@@ -2327,11 +2360,10 @@ class Job:
             os.close(self.gate)
             try:
                 prepare()
-                program = find_program(args[0], env.get("PATH", os.defpath), "")
-                if os.read(gate, 1):  # at the end of file, the owner has died: start nothing
-                    execute(program, args, env)
+                execute(args, env, gate)
             except (Failure, OSError, ValueError) as error:
-                message = f"cannot run {quote(args[0])[:500]}: {explain(error)[:500]}"
+                name = split_assignments(args)[1][0]
+                message = f"cannot run {quote(name)[:500]}: {explain(error)[:500]}"
                 os.write(report, os.fsencode(message))
 
         linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans stay findable
@@ -2994,6 +3026,7 @@ PREFIXES = {
     **dict.fromkeys(SHELLS, ("-o -O", 0)),
 }
 PIPES = ("|", "|&")
+FILTERS = ("grep", "egrep", "fgrep", "zgrep", "head")
 NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
 
 
@@ -3118,6 +3151,27 @@ class Lexer:
             else:
                 words += self.word().split()
         yield words, ""
+
+
+def needs_pipefail(text: str) -> bool:
+    """Tell whether shell text has a pipeline, and none in which a healthy stage can fail.
+
+    grep fails if nothing matches, the writer to head dies of SIGPIPE, and so does yes.
+    """
+    if "|" not in text:
+        return False
+    texts, has_pipe = [text], False
+    while texts:
+        after_pipe = False
+        for words, operator in Lexer(texts.pop(), {}).commands():
+            texts += [inner for word in words for inner in word.inner]
+            take_assignments(words, Call(env={}))
+            name = os.path.basename(words[0].text) if words else ""
+            if (after_pipe and name in FILTERS) or (operator in PIPES and name == "yes"):
+                return False
+            after_pipe = operator in PIPES or (after_pipe and not words)
+            has_pipe = has_pipe or after_pipe
+    return has_pipe
 
 
 def fits(pattern: Sequence[str], words: Sequence[str]) -> bool:
@@ -4330,7 +4384,7 @@ class Guard(Keeper):
         self.check()
 
     def sleep(self, seconds: float) -> None:
-        """Wait for all of this time, unless -x asks for an attempt. A helper's exit doesn't count."""
+        """Wait for all of this time, unless -x asks for an attempt. A helper's exit is no news."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             if self.run.daemon and signal.SIGHUP in self.signals.pending:
@@ -5958,7 +6012,11 @@ def line_problems(line: Line) -> Iterator[str]:
 def call_problems(call: Call) -> Iterator[str]:
     """Say what will go wrong with one use of noexcuses."""
     path = call.env.get("PATH", "")
-    for name in (call.program,) if is_shell_text(call.args) else (call.program, call.args[0]):
+    variables, args = split_assignments(call.args)
+    programs = [(call.program, path)]
+    if not is_shell_text(args):
+        programs.append((args[0], variables.get("PATH", path)))
+    for name, path in programs:
         searchable = is_known(name + ("" if name.startswith("/") else path + call.folder))
         if searchable and not find_program(name, path, call.folder):
             problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
@@ -6419,8 +6477,16 @@ runs that cron never started. Another host can take the jobs over.
 
 The first attempt gets the arguments, environment, folder, umask, signal dispositions, descriptors
 and terminal that it would have got without noexcuses. Any exit status but 0, death by a signal, or
-a failure to start is a failure. A lone argument that names no program but holds spaces or shell
-syntax runs under `/bin/sh -c`.
+a failure to start is a failure. Words like `MODE=prod` in front of the command set variables, as
+with env(1).
+
+A lone argument that names no program but holds spaces or shell syntax is shell text:
+
+    0 2 * * * noexcuses 'cd /srv && dump | gzip > db.gz'
+
+It runs under `$SHELL` if that is a Bourne-type shell, and else under `/bin/sh`. A failure in any
+stage of a pipeline fails it (`pipefail`, through bash if the shell lacks that), unless the text
+pipes into grep or head, or out of yes.
 
 After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
 descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no
