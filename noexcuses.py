@@ -567,6 +567,30 @@ DOCUMENTS = ("-h", "-V", "-m", "-r", "-w")
 ACTIONS = ("-l", "-p", "-k", "-x", "-M", "-R", "-A", "-f", "--check", "--history", "--output")
 
 
+BUILTINS = (
+    *("cd", "pushd", ".", "source", "exec", "eval", "command", "export", "set", "unset", "umask"),
+    *("ulimit", "trap", "alias", "if", "for", "while", "until", "case", "{", "!", "[[", ":"),
+)
+
+
+def split_assignments(args: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
+    """Split a command into its leading NAME=value words and the rest, as env(1) does."""
+    variables = {}
+    while len(args) > 1 and "=" in args[0] and args[0].partition("=")[0].isidentifier():
+        name, _, value = args[0].partition("=")
+        variables[name], args = value, args[1:]
+    return variables, args
+
+
+class NotAProgram(UsageError):
+    """The command is a word that only a shell knows."""
+
+    def __init__(self, name: str, args: Sequence[str], line: str = "") -> None:
+        self.name, self.words = name, args
+        line = line or f"noexcuses {quote(quote_all(args) + ' && ...')}"
+        super().__init__(f"{name} is part of the shell, not a program; write: {line}")
+
+
 class Options:
     """A command line, split but with its values still text: crontab lines are read with it too."""
 
@@ -626,6 +650,8 @@ class Options:
             raise UsageError(f"{self.action} takes no command, but got {quote(self.args[0])}")
         if not actions and not self.args:
             raise UsageError("no command given")
+        if self.args and (name := split_assignments(self.args)[1][0]) in BUILTINS:
+            raise NotAProgram(name, self.args)
 
     def apply(self, config: Config, console: Console) -> None:
         """Lay the options over the settings."""
@@ -2009,14 +2035,19 @@ def is_cron(pid: int) -> bool:
     return Process(pid).name in CRON_NAMES and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
 
 
+def shell_text_of(pid: int) -> str:
+    """Give the TEXT of a process that is `sh -c TEXT`, or nothing."""
+    words = os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[1:-1]
+    return words[1] if len(words) == 2 and words[0] == "-c" else ""
+
+
 def cron_origin() -> tuple[float, str]:
     """If cron started our line, say when, and give the line's digest if that still shows."""
     leader = Process(os.getsid(0))
     if not is_cron(leader.parent):
         return 0, ""
-    words = os.fsdecode(read_proc(f"{leader.pid}/cmdline")).split("\0")[1:-1]
-    line = digest(words[1]) if len(words) == 2 and words[0] == "-c" else ""
-    return min(instant_of(leader.born) + 0.5, time.time()), line
+    text = shell_text_of(leader.pid)
+    return min(instant_of(leader.born) + 0.5, time.time()), digest(text) if text else ""
 
 
 def inherited_environment() -> list[str]:
@@ -2305,15 +2336,6 @@ def restore_process(run: Run) -> None:
 def is_shell_text(args: Sequence[str]) -> bool:
     """Tell whether a command is a lone argument that holds spaces or shell syntax."""
     return len(args) == 1 and any(char in SHELL_SYNTAX for char in args[0])
-
-
-def split_assignments(args: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
-    """Split a command into its leading NAME=value words and the rest, as env(1) does."""
-    variables = {}
-    while len(args) > 1 and "=" in args[0] and args[0].partition("=")[0].isidentifier():
-        name, _, value = args[0].partition("=")
-        variables[name], args = value, args[1:]
-    return variables, args
 
 
 def shell_command(text: str, env: dict[str, str]) -> list[str]:
@@ -3172,6 +3194,14 @@ def needs_pipefail(text: str) -> bool:
             after_pipe = operator in PIPES or (after_pipe and not words)
             has_pipe = has_pipe or after_pipe
     return has_pipe
+
+
+def quote_rest(line: str, first_word: str) -> str:
+    """Rewrite a line so that all from its job's first word on is one argument; or give nothing."""
+    import re
+
+    found = re.fullmatch(rf"(?s)(.*?noexcuses.*?\s)({re.escape(first_word)}\s.*)", line)
+    return found[1] + quote(found[2].strip()) if found else ""
 
 
 def fits(pattern: Sequence[str], words: Sequence[str]) -> bool:
@@ -6389,7 +6419,12 @@ def run_command(words: Sequence[str], console: Console) -> int:
     if options.action in DOCUMENTS:
         show_document(options.action, console)
         return EXIT_FAILED if console.failed else 0
-    options.check()
+    try:
+        options.check()
+    except NotAProgram as error:
+        line = quote_rest(shell_text_of(os.getppid()), error.words[0])
+        line = line.replace("%", "\\%") if cron_origin()[0] else line
+        raise NotAProgram(error.name, error.words, line) from None
     if not os.path.isdir("/proc/self"):
         raise Failure("Linux's /proc is not mounted, so no job can be guarded; mount it")
     console.quiet, console.verbose = "-q" in given, "-v" in given
@@ -6486,7 +6521,8 @@ A lone argument that names no program but holds spaces or shell syntax is shell 
 
 It runs under `$SHELL` if that is a Bourne-type shell, and else under `/bin/sh`. A failure in any
 stage of a pipeline fails it (`pipefail`, through bash if the shell lacks that), unless the text
-pipes into grep or head, or out of yes.
+pipes into grep or head, or out of yes. A word that only the shell knows, such as `cd`, `.`, `exec`
+or `if`, can begin such text, but is refused as the command itself.
 
 After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
 descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no
