@@ -863,6 +863,10 @@ class Run(Controls, Start, Recipe, Progress):
         partial = self.input == "partial" and "only part of its input was saved"
         return "" if self.outcome else self.held or partial or ""
 
+    def folder(self) -> str:
+        """Give the folder by the name that the shell had for it, which may follow a symlink."""
+        return self.pwd or self.cwd
+
     def next_delay(self) -> int:
         """Give the delay after one more failure."""
         doubled = max(self.delay, 1) << min(self.failures, 32)
@@ -1039,17 +1043,23 @@ def entries_for(entry: Entry, run: Run) -> list[Entry]:
     ]
 
 
+def plain(text: str) -> str:
+    """Escape text for a log line, in which << and >> enclose the arguments."""
+    return escape(text).replace("<<", "<\\x3c").replace(">>", ">\\x3e")
+
+
+def logged_command(args: Sequence[str]) -> str:
+    """Write a command as it stands in a log line."""
+    return " cmd=" + " ".join(f"<<{plain(arg)}>>" for arg in args or [""]) + " rc="
+
+
 def encode_entry(entry: Entry) -> bytes:
     """Write a log line: the original's fields, then ours."""
-
-    def plain(text: str) -> str:
-        return escape(text).replace("<<", "<\\x3c").replace(">>", ">\\x3e")
-
     return os.fsencode(
         f"{entry.heading()} host={entry.host}"
         f" user={entry.user} config={plain(entry.config)} delay={entry.delay}"
-        f" cmd={' '.join(f'<<{plain(arg)}>>' for arg in entry.args or ('',))}"
-        f" rc={entry.rc} logtime={local_time(entry.written)} # {pack(entry, ENTRY_FIELDS)}\n"
+        f"{logged_command(entry.args)}{entry.rc}"
+        f" logtime={local_time(entry.written)} # {pack(entry, ENTRY_FIELDS)}\n"
     )
 
 
@@ -2252,7 +2262,9 @@ def notify(run: Run, event: str) -> None:
         "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
     }
     with suppress(Failure, OSError):
-        isolated(lambda: run_helper(["/bin/sh", "-c", run.notify], env, run.cwd), 1, HELPER_TIME)
+        isolated(
+            lambda: run_helper(["/bin/sh", "-c", run.notify], env, run.folder()), 1, HELPER_TIME
+        )
 
 
 class Signals:
@@ -2317,7 +2329,8 @@ def describe_process(run: Run) -> None:
     with suppress(OSError):  # a folder that is already gone: retries fail rather than go elsewhere
         run.cwd = os.getcwd()
         pwd = run.environment().get("PWD", run.cwd)
-        run.pwd = pwd if pwd != run.cwd and os.path.samefile(pwd, ".") else ""
+        if pwd != run.cwd and os.path.isabs(pwd) and os.path.samefile(pwd, "."):
+            run.pwd = pwd
 
 
 def restore_process(run: Run) -> None:
@@ -2330,7 +2343,7 @@ def restore_process(run: Run) -> None:
         for ceiling in (resource.getrlimit(which)[1], int(hard)):
             with suppress(ValueError, OSError):
                 resource.setrlimit(which, (int(soft), ceiling))
-    os.chdir(run.cwd)
+    os.chdir(run.folder())
 
 
 def is_shell_text(args: Sequence[str]) -> bool:
@@ -4072,6 +4085,12 @@ def home_of(run: Run) -> str:
     return run.environment().get("HOME") or find_user(os.geteuid()).pw_dir
 
 
+def is_same_job(run: Run | Entry, other: Run) -> bool:
+    """Tell whether two runs have one command and one folder, by either of its names."""
+    same_name = (run.pwd or run.cwd) == other.folder()
+    return run.args == other.args and (same_name or run.cwd == other.cwd)
+
+
 def is_newer(run: Run | Entry, other: Run) -> bool:
     """Tell whether a run comes after another; within one minute, whether it started later."""
     return (run.scheduled, run.started) > (other.scheduled, other.started)
@@ -4509,7 +4528,7 @@ class Guard(Keeper):
             self.tickets.append(Ticket(self.spool, "lock", run.lock))
             self.queue(self.tickets[-1].has_turn, lambda: self.wait(1), may_skip=True)
         if run.latest:
-            self.tickets.append(Ticket(self.spool, "latest", run.cwd, *run.args))
+            self.tickets.append(Ticket(self.spool, "latest", run.folder(), *run.args))
             self.queue(self.tickets[-1].has_turn, lambda: self.wait(1), may_skip=False)
         if run.lock and run.once:
             key = fleet_key(self.config, self.spool.user, ".lock", run.lock)
@@ -4535,10 +4554,9 @@ class Guard(Keeper):
 
     def twins(self) -> list[State]:
         """List the other outstanding runs of this command in this folder."""
-        job = (self.run.host, self.run.cwd, self.run.args)
         states = self.spool.under(self.run.host).states()
         others = (state for state in states if state.run.id != self.run.id and not state.perl)
-        return [s for s in others if (s.run.host, s.run.cwd, s.run.args) == job]
+        return [s for s in others if s.run.host == self.run.host and is_same_job(s.run, self.run)]
 
     def has_newer(self) -> bool:
         """Tell whether a later run of this command here has been, or will be, attempted."""
@@ -4546,8 +4564,8 @@ class Guard(Keeper):
         others: list[Run | Entry] = [
             twin.run for twin in self.twins() if twin.run.attempts or not twin.run.skip_if_busy
         ]
-        for entry in self.spool.entries(run.scheduled, f" {pack(run, ['cwd'])} "):
-            if entry.args == run.args and entry.event in ("succeeded", "failed", "elsewhere"):
+        for entry in self.spool.entries(run.scheduled, logged_command(run.args)):
+            if is_same_job(entry, run) and entry.event in ("succeeded", "failed", "elsewhere"):
                 others += [entry] if entry.id != run.id else []
         return any(is_newer(other, run) for other in others)
 
@@ -6644,8 +6662,9 @@ or expired is logged as such, and is not a missed run.
 # RETRIES
 
 A retry is the same run again, also after a reboot: the same arguments and environment byte for
-byte, and the same umask, niceness, resource limits and folder. If the folder is gone, the attempt
-fails. Nothing of the restarting admin's environment reaches the job.
+byte, and the same umask, niceness, resource limits and folder. It enters the folder by the name
+that the shell had for it, so after `cd current` it follows that symlink to the newest release. If
+the folder is gone, the attempt fails. Nothing of the restarting admin's environment reaches the job.
 
 ## Input
 
