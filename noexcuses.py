@@ -4650,6 +4650,7 @@ class Guard(Keeper):
             with suppress(OSError):
                 ticket.write(job.pid, job.born)
         watchdog = Watchdog(job, self.last_moment()) if self.holding else None
+        self.signals.pending -= PASSED_ON - {signal.SIGTERM}  # these came before the attempt
         job.start()
         why = self.supervise(job, watchdog)
         if why:
@@ -6707,7 +6708,7 @@ would have: to `MAILTO` or else the owner, unless `MAILTO` is empty or there is 
 
 Ctrl-C at the first attempt cancels the run. SIGTERM, as at shutdown, is passed on to the job, and
 leaves the run outstanding unless the job then exits 0. SIGHUP to a daemon means try now. QUIT, USR1
-and USR2 are passed on to the job.
+and USR2 are passed on to an attempt in progress, and otherwise ignored.
 
 ## Writing jobs
 
