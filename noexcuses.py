@@ -2409,6 +2409,8 @@ class Job:
         self.born = birth(self.pid)
         self.status: int | None = None
         self.problem = ""
+        self.signalled: list[Process] = []  # its family, once we have passed a signal on
+        self.watchdog = 0  # our other child, which is not of that family
 
     def start(self) -> None:
         """Open the gate."""
@@ -2422,9 +2424,20 @@ class Job:
         self.status = NOT_STARTED if self.problem else status
 
     def signal(self, number: int) -> None:
-        """Signal the job, and its group if it leads one. Until it is reaped, the pid is safe."""
-        with suppress(OSError):
-            os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
+        """Signal the job, and its group if it leads one. TERM goes to all its descendants."""
+        self.signalled = family(self.pid, self.born, self.watchdog, self.signalled)
+        if number == signal.SIGTERM:
+            for process in self.signalled:  # a shell that outlived its command would carry on
+                send(process, number)
+        elif self.status is None:  # until it is reaped, the pid is safe
+            with suppress(OSError):
+                os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
+
+    def survivor(self) -> Process | None:
+        """Give a live descendant of a job that a signal from us has ended."""
+        if self.signalled:
+            self.signalled = family(self.pid, self.born, self.watchdog, self.signalled)
+        return self.signalled[0] if self.signalled else None
 
 
 def is_guard(process: Process) -> bool:
@@ -2498,7 +2511,7 @@ class Watchdog:
 
         source, self.sink = os.pipe()
         with closing(source):
-            self.pid = fork(watch)
+            self.pid = job.watchdog = fork(watch)
 
     def extend(self, deadline: float) -> None:
         """Move the deadline, which is on the monotonic clock."""
@@ -4645,18 +4658,20 @@ class Guard(Keeper):
         self.eager = False
         self.run.attempts += 1
         job = self.job = self.spawn()
-        self.state.update(job=job.pid, job_born=job.born, began=time.time(), holder="")
-        for ticket in self.tickets:
-            with suppress(OSError):
-                ticket.write(job.pid, job.born)
+        self.record_job(job.pid, job.born, began=time.time(), holder="")
         watchdog = Watchdog(job, self.last_moment()) if self.holding else None
         self.signals.pending -= PASSED_ON - {signal.SIGTERM}  # these came before the attempt
         job.start()
         why = self.supervise(job, watchdog)
         if why:
             graces = {"cancelled": CANCEL_GRACE, "lease lost": min(GRACE, self.config.lease // 6)}
-            grace, spare = graces.get(why, GRACE), watchdog.pid if watchdog else 0
-            end_family(job.pid, job.born, grace, lambda pause: self.tend(pause, watchdog), spare)
+            end_family(
+                job.pid,
+                job.born,
+                graces.get(why, GRACE),
+                lambda pause: self.tend(pause, watchdog),
+                job.watchdog,
+            )
         while job.status is None:
             self.pause(FOREVER)
         self.job = None
@@ -4686,13 +4701,35 @@ class Guard(Keeper):
             if self.signals.take(number):
                 job.signal(number)
 
+    def has_survivor(self, job: Job) -> bool:
+        """Tell whether an attempt that our signal has ended lives on in a descendant.
+
+        That one is recorded as the job, so that the next attempt waits for it even if we die.
+        """
+        ended_by_signal = self.stopping or os.WIFSIGNALED(job.status or 0)
+        survivor = job.survivor() if ended_by_signal and not self.is_success(job.status) else None
+        if survivor and survivor.pid != self.run.job:
+            self.record_job(survivor.pid, survivor.born)
+        return bool(survivor)
+
+    def record_job(self, pid: int, start: float, **changes: Any) -> None:
+        """Record the process for which later attempts, and the waiters for our locks, must wait."""
+        self.state.update(job=pid, job_born=start, **changes)
+        for ticket in self.tickets:
+            with suppress(OSError):
+                ticket.write(pid, start)
+
+    def is_success(self, status: int | None) -> bool:
+        """Tell whether a wait status is 0, or one that --ok accepts."""
+        return status in (0, *(int(code) << 8 for code in self.run.ok.split(",") if code))
+
     def supervise(self, job: Job, watchdog: Watchdog | None) -> str:
         """Wait until the job ends, or give the reason why it must be ended."""
         run, pending = self.run, self.signals.pending
         deadline, interrupted = time.monotonic() + (run.timeout or FOREVER), FOREVER
         # Should we die, the last sign of life tells who has changed a `>` file since.
         beat = HEARTBEAT if self.first and run.replaces_output() else FOREVER
-        while job.status is None:
+        while job.status is None or self.has_survivor(job):
             self.pass_on_signals(job)
             now = time.monotonic()
             if signal.SIGINT in pending:  # the terminal has told the job, too: let it finish
@@ -4706,14 +4743,14 @@ class Guard(Keeper):
                 return f"timed out after {format_period(run.timeout)}"
             if time.time() > max(run.alive, run.began) + beat:
                 self.state.update(alive=time.time())
-            self.tend(min(deadline - now, interrupted - now, beat), watchdog)
+            poll = FOREVER if job.status is None else 1
+            self.tend(min(deadline - now, interrupted - now, beat, poll), watchdog)
         return "cancelled" if job.status and signal.SIGINT in pending and not run.daemon else ""
 
     def settle(self, status: int, why: str, took: float) -> None:
         """Record how an attempt went. After a failure, see to the next one."""
         run = self.run
-        accepted = [int(code) << 8 for code in run.ok.split(",") if code]
-        if not why and status in (0, *accepted):
+        if not why and self.is_success(status):
             try:
                 self.output.sync()
                 self.state.update(outcome="succeeded", status=status, note="", job=0)
@@ -6706,8 +6743,9 @@ would have: to `MAILTO` or else the owner, unless `MAILTO` is empty or there is 
 
 ## Signals
 
-Ctrl-C at the first attempt cancels the run. SIGTERM, as at shutdown, is passed on to the job, and
-leaves the run outstanding unless the job then exits 0. SIGHUP to a daemon means try now. QUIT, USR1
+Ctrl-C at the first attempt cancels the run. SIGTERM, as at shutdown, is passed on to the job and
+all its descendants, and leaves the run outstanding unless the job then exits 0. The attempt lasts
+until the last of them has gone. SIGHUP to a daemon means try now. QUIT, USR1
 and USR2 are passed on to an attempt in progress, and otherwise ignored.
 
 ## Writing jobs
