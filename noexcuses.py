@@ -2769,6 +2769,13 @@ class Input:
             self.complete()
         self.shared, self.watch = False, -1
 
+    def abandon(self) -> None:
+        """Let go of the caller's stdin once the run has ended."""
+        self.stop_feeding()
+        for fd in {self.source, self.watch} - {-1}:
+            os.close(fd)
+        self.source = self.watch = -1
+
     def load(self) -> None:
         """Open the input that an earlier owner saved, whole or not."""
         run = self.state.run
@@ -4322,7 +4329,9 @@ class Guard(Keeper):
         """Go on as a daemon. The caller gets status once -l shows that daemon."""
         if self.run.daemon:
             return
-        if self.first and not self.run.outcome:
+        if self.run.outcome:
+            self.input.abandon()
+        elif self.first:
             self.leave_caller()
         try:
             source, sink = os.pipe()
