@@ -707,6 +707,8 @@ EVENTS = (
     "recovered",  # -R's shell reached the line's wrapper
     "unreached",  # it did not
     "takeover",  # -A was run for this host
+    "undelivered",  # the notify command or sendmail has failed
+    "crashed",  # the run's owner has met an error that it can't handle
 )
 
 
@@ -2150,6 +2152,10 @@ def readable(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) ->
     return dict(poller.poll(1000 * min(max(timeout, 0), DAY)))
 
 
+class NoAnswer(Failure):
+    """A helper has not finished in time."""
+
+
 def isolated(work: Callable[[], T], patience: float, linger: float = 0) -> T:
     """Do work that may hang in a child that is wholly the current user, and give its result.
 
@@ -2175,7 +2181,7 @@ def isolated(work: Callable[[], T], patience: float, linger: float = 0) -> T:
             if not readable([source], deadline - time.monotonic()):
                 if not linger:
                     os.kill(pid, signal.SIGKILL)  # no wait: a dead mount can outlast even this
-                raise Failure(f"no answer within {patience:.3g} s")
+                raise NoAnswer(f"no answer within {patience:.3g} s")
             pieces.append(os.read(source, MIB))
     os.waitpid(pid, 0)
     try:
@@ -2193,18 +2199,24 @@ def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) ->
         return isolated(lambda: work(*args), patience)
 
 
-def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> None:
-    """Run the notify command or sendmail. Call this through isolated()."""
+def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
+    """Run the notify command or sendmail, and say what went wrong. Call this through isolated()."""
     import subprocess
 
     cwd = cwd if os.access(cwd, os.X_OK) else "/"
-    child = subprocess.Popen(args, stdin=subprocess.PIPE, env=env, cwd=cwd, start_new_session=True)
     try:
+        child = subprocess.Popen(
+            args, stdin=subprocess.PIPE, env=env, cwd=cwd, start_new_session=True
+        )
         child.communicate(data, HELPER_TIME)
+    except OSError as error:
+        return f"could not start: {explain(error)}"
     except subprocess.TimeoutExpired:
         os.killpg(child.pid, signal.SIGKILL)
-    if child.wait():
-        raise Failure(f"{args[0]} ended with status {child.returncode}")
+        return f"timed out after {HELPER_TIME}s"
+    if child.returncode < 0:
+        return f"died of signal {-child.returncode}"
+    return f"ended with status {child.returncode}" if child.returncode else ""
 
 
 def find_program(name: str, path: str, cwd: str = "/") -> str:
@@ -2214,13 +2226,13 @@ def find_program(name: str, path: str, cwd: str = "/") -> str:
     return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), "")
 
 
-def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> None:
-    """Send mail as cron would have."""
+def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> str:
+    """Send mail as cron would have, and say what went wrong."""
     env = run.environment()
     to = env.get("MAILTO", user).strip()
     sendmail = find_program("sendmail", env.get("PATH", "") + ":/usr/sbin:/usr/lib")
     if not to or not sendmail:
-        return
+        return ""
     headers = {
         "From": env.get("MAILFROM") or user,
         "To": to,
@@ -2231,13 +2243,12 @@ def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> None:
         "Content-Transfer-Encoding": env.get("CONTENT_TRANSFER_ENCODING") or "8bit",
     }
     head = "".join(f"{name}: {printable(value)}\n" for name, value in headers.items())
-    with suppress(Failure, OSError):  # the log names the file, and the file stays
-        text = b"".join(itertools.islice(body, LARGEST_MAIL // CHUNK + 2))
-        if len(text) > LARGEST_MAIL:
-            notice = f"\n[cut at 1 MiB; see: noexcuses --output {run.id}]\n".encode()
-            text = text[: LARGEST_MAIL - len(notice)] + notice
-        message = os.fsencode(head) + b"\n" + text
-        isolated(lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1)
+    text = b"".join(itertools.islice(body, LARGEST_MAIL // CHUNK + 2))
+    if len(text) > LARGEST_MAIL:
+        notice = f"\n[cut at 1 MiB; see: noexcuses --output {run.id}]\n".encode()
+        text = text[: LARGEST_MAIL - len(notice)] + notice
+    message = os.fsencode(head) + b"\n" + text
+    return isolated(lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1)
 
 
 def failure_status(status: int) -> int:
@@ -2249,10 +2260,8 @@ def failure_status(status: int) -> int:
     return os.WEXITSTATUS(status) or 1
 
 
-def notify(run: Run, event: str) -> None:
-    """Run the notify command. Past a second it goes on by itself, so it holds nothing up."""
-    if not run.notify:
-        return
+def notify(run: Run, event: str) -> str:
+    """Run the notify command, and say what went wrong. Call this through isolated()."""
     env = run.environment() | {
         "NOEXCUSES_EVENT": event,
         "NOEXCUSES_ID": run.id,
@@ -2261,10 +2270,7 @@ def notify(run: Run, event: str) -> None:
         "NOEXCUSES_SCHEDULED": run.moment,
         "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
     }
-    with suppress(Failure, OSError):
-        isolated(
-            lambda: run_helper(["/bin/sh", "-c", run.notify], env, run.folder()), 1, HELPER_TIME
-        )
+    return run_helper(shell_command(run.notify, {}), env, run.folder())
 
 
 class Signals:
@@ -4177,18 +4183,47 @@ class Keeper:
         entry = self.entry(run.outcome, output=self.output.kept())
         return self.spool.log(*entries_for(entry, run) or [entry])
 
+    def mail(self, subject: str, body: Iterable[bytes]) -> None:
+        """Mail the run's owner. If that fails, the log says so, and the output stays."""
+        try:
+            problem = mail(self.run, self.spool.user, subject, body)
+        except (Failure, OSError) as error:
+            problem = f"could not start: {explain(error)}"
+        if problem:
+            self.spool.log(self.entry("undelivered", reason=f"sendmail {problem}"))
+
+    def notify(self, event: str) -> None:
+        """Run the notify command. Past a second it goes on by itself, so it holds nothing up."""
+
+        def log(problem: str) -> str:
+            reason = problem and f"the notify command {problem}"
+            if reason:
+                self.spool.log(self.entry("undelivered", reason=reason))
+            return reason
+
+        if not self.run.notify:
+            return
+        try:
+            reason = isolated(lambda: log(notify(self.run, event)), 1, HELPER_TIME + 5)
+        except NoAnswer:
+            return
+        except (Failure, OSError) as error:
+            reason = log(f"could not start: {explain(error)}")
+        if reason:
+            self.console.warn(reason)
+
     def tell_ending(self) -> None:
         """Tell those who want to know that the run is over."""
         run, command = self.run, quote_all(self.run.args)
         if run.outcome == "succeeded" and self.output.files:
-            mail(run, self.spool.user, command, self.output.text())
+            self.mail(command, self.output.text())
         if run.outcome == "expired":
             text = f"noexcuses gave up the run of {run.moment} after {run.attempts} attempts"
             text += f", because of --expire {format_period(run.expire)}:\n\n    {command}\n\n"
             body = itertools.chain([os.fsencode(text)], self.output.text())
-            mail(run, self.spool.user, f"expired: {command}", body)
+            self.mail(f"expired: {command}", body)
         if run.outcome in NOTIFIED:
-            notify(run, run.outcome)
+            self.notify(run.outcome)
 
     def remove(self) -> None:
         """Remove the state of a run whose end is in the log."""
@@ -4778,7 +4813,7 @@ class Guard(Keeper):
         self.give_up_turns(0 if self.stopping else pause, failed=True)
         if self.first:
             self.output.replay()
-        notify(run, "failed")
+        self.notify("failed")
         fate = self.sync()
         if fate or self.stopping:
             raise Ended(fate) if fate else Leave(-signal.SIGTERM)
@@ -4963,7 +4998,7 @@ class Recovery(Guard):
             event = "recovered" if trace else "unreached"
             self.spool.log(self.entry(event, output=kept, reason=why))
         if kept:
-            mail(run, self.spool.user, run.args[-1], self.output.text())
+            self.mail(run.args[-1], self.output.text())
         while self.output.files:
             os.close(self.output.files.popitem()[1])
         minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
@@ -4986,7 +5021,7 @@ CRONPATHS = (
 )
 CRON_SLACK = 10  # seconds that cron has to start a run
 HEAD_START = 2  # seconds that -R gives one user before it turns to the next
-NO_RUN = ("unreached", "takeover", "closed")  # events that account for no run
+NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
 
 
 class Admin:
@@ -6686,7 +6721,8 @@ or expired is logged as such, and is not a missed run.
   With `--lock`: if the first attempt would have to wait, skip this run and exit 0.
 - `--notify` command
   Run this through `/bin/sh -c` after each attempt and at each other ending; see ENVIRONMENT. It has
-  30 seconds, of which noexcuses waits for one. Its result changes nothing.
+  30 seconds, of which noexcuses waits for one. A failure is logged, and changes nothing else. If
+  the command is itself guarded, it ignores the `notify` setting.
 - `--once`, `--once=`name
   Succeed on just one of the hosts that have this line. See ONE CRONTAB ON MANY HOSTS.
 
@@ -7055,8 +7091,9 @@ Times are the system's local time. `rc` is the raw wait status, or -1 if the job
 After the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` counts from 1,
 `reason` explains a failure, and `output` names kept output. Bytes that would break a line are
 written as `\xNN`. Besides the notify command's events there are `elsewhere` (another host finished
-it), `adopted`, `forgotten` and `takeover`, and for the launches of `-R`, `recovered`, `unreached`
-and `closed`.
+it), `adopted`, `forgotten`, `takeover`, `undelivered` (the notify command or sendmail failed) and
+`crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for the launches of
+`-R`, `recovered`, `unreached` and `closed`.
 
 # JSON
 
