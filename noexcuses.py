@@ -4836,8 +4836,24 @@ class Guard(Keeper):
                     self.give_up_turns()
                     self.pause(0.1)
             return self.finish()
+        except Leave:
+            raise
+        except Exception as error:  # a daemon has no stderr, so only the log can tell
+            self.crash(error)
+            raise
         finally:
             self.give_up_turns()
+
+    def crash(self, error: Exception) -> None:
+        """Log an unexpected error, and leave no attempt that nobody watches."""
+        trace = error.__traceback__
+        while trace and trace.tb_next:
+            trace = trace.tb_next
+        place = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
+        reason = f"{type(error).__name__}{place}: {explain(error)}"
+        self.spool.log(self.entry("crashed", reason=reason))
+        if self.job and self.job.status is None:
+            end_family(self.job.pid, self.job.born, GRACE, sleep)
 
     def try_once(self) -> None:
         """Go round the loop once. A lack of memory, files or space is a failure like any other."""
