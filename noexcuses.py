@@ -844,6 +844,8 @@ class Progress(Record):
     held = ""  # why it waits until -x names it
     vouched = False  # -x has named it
     cursor = 0  # how many of a claim's minutes are done
+    stopped = False  # the last attempt ended after a SIGTERM to its owner
+    reboots = 0  # how many attempts in a row have ended with the machine
     outcome = ""
 
 
@@ -1815,6 +1817,7 @@ class Mirror:
             with closing(theirs.open_log(self.folder)) as log:
                 append_lines(log, encode_entry(entry))
         run.former, run.machine, run.boot, run.job = copy.pending, this_machine(), "", 0
+        run.stopped = False
         run.serial += 1
         state = State(run)
         if not self.local.files("state", run.id, run.host) and not self.local.ending(run):
@@ -4091,6 +4094,7 @@ CLAIM_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
 HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
+BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
 NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
@@ -4345,7 +4349,7 @@ class Guard(Keeper):
         self.input.load()
         self.output.load()
         if named and run.hold():
-            self.state.update(held="", vouched=True)
+            self.state.update(held="", vouched=True, reboots=0)
             if run.input == "partial":
                 self.input.complete()
         if run.hold():
@@ -4808,6 +4812,7 @@ class Guard(Keeper):
         wait = pause + self.jitter()
         self.due = time.monotonic() + wait
         run.stamps = stamp_outputs(run) if self.first else run.stamps
+        run.stopped, run.reboots = self.stopping, run.reboots if self.stopping else 0
         self.state.update(failures=run.failures + 1, note=why, due=time.time() + wait)
         self.spool.log(self.entry("failed", reason=run.note))
         self.give_up_turns(0 if self.stopping else pause, failed=True)
@@ -5019,7 +5024,7 @@ class Recovery(Guard):
             os.close(self.output.files.popitem()[1])
         minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
         run.scheduled, run.moment, run.mirror_down = minute, iso_time(minute), False
-        self.state.update(cursor=run.cursor + 1, began=0.0, job=0)
+        self.state.update(cursor=run.cursor + 1, began=0.0, job=0, reboots=0)
 
 
 # ==================================================================================================
@@ -5280,6 +5285,18 @@ def cancel(admin: Admin) -> None:
             as_user(state.uid, MINUTE, cancel_job, state, admin.value.lower() != "all")
 
 
+def count_reboot(state: State) -> None:
+    """Note whether a taken run's last attempt ended with the machine, and stop a boot loop."""
+    run = state.run
+    if run.outcome or not (run.job or run.stopped):
+        return
+    if run.boot == this_boot():
+        state.update(stopped=False, reboots=0)
+        return
+    reboots = run.reboots + 1
+    state.update(job=0, stopped=False, reboots=reboots, held=BOOT_LOOP if reboots >= 3 else "")
+
+
 class Starter:
     """Starts or wakes daemons for -x and -R, `stagger` apart, without waiting for that."""
 
@@ -5330,9 +5347,12 @@ class Starter:
                 if not taken and not state.look():
                     return False
             run = state.run
+            if taken:
+                count_reboot(state)
             if taken and run.hold() and not named:
                 state.release()
-                self.admin.console.warn(held_message(run))
+                console = self.admin.console
+                (console.tell if run.held == BOOT_LOOP else console.warn)(held_message(run))
                 return False
             if taken:
                 self.launch(state, named)
@@ -6825,7 +6845,10 @@ Daemons die with the machine, and their runs stay in the spool. Run this at boot
 
     noexcuses -x all; noexcuses -R 1d
 
-Both are safe to repeat. Root serves every user, also those whose `~/.noexcusesrc` names a private
+Both are safe to repeat. If three attempts in a row have ended with the machine, the job may be the
+cause, so the run is held: it is listed, and waits until `-x` names it by pid or id.
+
+Root serves every user, also those whose `~/.noexcusesrc` names a private
 spool. A spool that only a job's `-C` file names needs its own `noexcuses -C file -x all`. Without
 root, put the commands into your crontab:
 
