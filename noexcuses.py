@@ -4095,6 +4095,7 @@ HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
 BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
+CANNOT_START = "cannot start: "
 NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
@@ -4870,7 +4871,7 @@ class Guard(Keeper):
         except (Failure, OSError) as error:
             if self.job and self.job.status is None:
                 end_family(self.job.pid, self.job.born, GRACE, sleep)
-            self.job, status, why = None, NOT_STARTED, f"cannot start: {explain(error)}"
+            self.job, status, why = None, NOT_STARTED, CANNOT_START + explain(error)
             self.console.error(why)
         self.settle(status, why, time.monotonic() - began if began else 0)
 
@@ -4976,7 +4977,17 @@ class Recovery(Guard):
     def settle(self, status: int, why: str, took: float) -> None:
         self.run.status = status
         self.check()
-        self.advance(self.await_trace(), why)
+        if not why.startswith(CANNOT_START):
+            try:
+                self.advance(self.await_trace(), why)
+                return
+            except (Failure, OSError) as error:
+                why = explain(error)
+        # The minute stays owed. If its launch was made after all, admit() finds the trace.
+        self.state.update(note=why)
+        self.due = time.monotonic() + max(self.run.mindelay, 1)
+        while self.until_due() > 0:
+            self.wait(self.until_due())
 
     def goes_first(self, other: State) -> bool:
         """Tell whether another run of this line is still at its first attempt."""
@@ -5024,7 +5035,7 @@ class Recovery(Guard):
             os.close(self.output.files.popitem()[1])
         minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
         run.scheduled, run.moment, run.mirror_down = minute, iso_time(minute), False
-        self.state.update(cursor=run.cursor + 1, began=0.0, job=0, reboots=0)
+        self.state.update(cursor=run.cursor + 1, began=0.0, job=0, reboots=0, note="")
 
 
 # ==================================================================================================
