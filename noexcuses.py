@@ -2304,6 +2304,24 @@ class Signals:
         return came
 
 
+def set_title(title: str) -> None:
+    """Replace the arguments that every user can read in ps."""
+    import ctypes
+
+    fields = read_proc("self/stat").rpartition(b")")[2].split()
+    start, end = map(int, fields[45:47] or (0, 0))
+    if size := end - start:
+        # If the last byte is not NUL, Linux shows only what precedes the first one.
+        ctypes.memmove(start, (os.fsencode(title)[: size - 2] + b"\0").ljust(size), size)
+
+
+def title_of(run: Run) -> str:
+    """Name a run's owner for ps, without any argument: that may be a password."""
+    args = split_assignments(run.args)[1]
+    program = "sh" if is_shell_text(args) else printable(os.path.basename(args[0]))[:40]
+    return f"noexcuses: {'-R' if run.minutes else program} ({run.id})"
+
+
 def daemonize(umask: int, keep: list[int]) -> None:
     """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
     import daemon
@@ -4338,6 +4356,7 @@ class Guard(Keeper):
         self.input.capture(*survey)
         self.own()
         self.secure()
+        set_title(title_of(run))  # until the run was saved, -R could know it only by its arguments
         self.sync()
         self.due += self.jitter()
         return self.serve()
@@ -4345,6 +4364,7 @@ class Guard(Keeper):
     def resume(self, pause: float, named: bool) -> int:
         """Guard a run whose owner is gone, or a claim that -R has saved."""
         run = self.run
+        set_title(title_of(run))
         if self.state.perl:
             self.state.write(self.state.path)
         self.input.load()
@@ -5266,8 +5286,14 @@ def show_processes(admin: Admin) -> None:
     pids, stand_in = [str(owner.pid) for owner in map(owner_of, jobs) if owner], str(os.getpid())
     command = f"{admin.config.psfp} {','.join(pids) or stand_in}"
     env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
+    env.pop("COLUMNS", None)  # ps would cut the titles
     done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
-    lines = os.fsdecode(done.stdout).split("\n")[:-1]
+    commands = {title_of(state.run): invocation(admin, state.run) for state in jobs}
+    lines = []
+    for line in os.fsdecode(done.stdout).split("\n")[:-1]:
+        columns, mark, rest = line.partition("noexcuses: ")
+        command_words = commands.get(mark + rest.rstrip())
+        lines.append(f"{columns}noexcuses {quote_all(command_words)}" if command_words else line)
     if done.returncode and not lines:
         raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
     admin.console.show(*(lines if pids else (x for x in lines[:1] if stand_in not in x.split())))
@@ -5326,14 +5352,14 @@ class Starter:
     def launch(self, state: State, named: bool) -> None:
         """Hand a run that we have taken to a new process.
 
-        That is a fresh program, so that it knows nothing of us, and ps shows the job's command.
+        That is a fresh program, so that it knows nothing of us.
         """
 
         def start() -> None:
             cut_loose(2, state.fd)
             os.set_inheritable(state.fd, True)
             with self.admin.console.carrying_on(state.path):
-                os.execve(sys.executable, [sys.executable, script, "--", *state.run.args], env)
+                os.execve(sys.executable, [sys.executable, script, title_of(state.run)], env)
             raise Failure
 
         script = os.path.abspath(sys.argv[0])
@@ -6709,7 +6735,8 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
   so in a crontab it mails you only when a job is stuck. With `-v` it shows every run, healthy first
   attempts too, with its id and its state: running, waiting, or stopped (it has no daemon).
 - `-p`
-  Run ps(1) on the daemons of the outstanding jobs.
+  Run ps(1) on the daemons of the outstanding jobs, and show their whole commands. A plain ps shows
+  only `noexcuses: PROGRAM (ID)`, as arguments may be secret.
 - `-k` pid|all, `-c` pid|all
   Cancel: end the daemon and any running attempt with all its descendants (TERM, then KILL after 5
   seconds), and log that. The id from `-l -v` can stand for the pid; after a reboot two jobs may

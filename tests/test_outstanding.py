@@ -72,12 +72,12 @@ def test_p_runs_ps_once_on_the_live_daemons(box, host, job):
     assert [line.split() for line in host.nx("-p").out.splitlines()] == [header.split()]
 
 
-def test_ps_shows_the_job_also_after_a_restart(host, job):
+def test_p_shows_the_job_also_after_a_restart(host, job):
     first = host.fail(job, "two words")
-    assert psutil.Process(first).cmdline()[-2:] == [job.path, "two words"]
+    assert host.nx("-p").out.endswith(f" noexcuses {job} 'two words'\n")
     kill(first)
     assert host.nx("-v", "-x", "all").out == f"Executing: {job} 'two words'\n"
-    assert psutil.Process(host.jobs()[0]["pid"]).cmdline()[-2:] == [job.path, "two words"]
+    assert host.nx("-p").out.endswith(f" noexcuses {job} 'two words'\n")
 
 
 @pytest.mark.parametrize("state", ["waiting", "dead", "paused"])
