@@ -799,6 +799,7 @@ class Recipe(Record):
 
     args: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
+    user = ""  # whose run it is, whoever owns the file; the first release left this out
     umask = 0o022
     nice = 0
     limits: tuple[str, ...] = ()  # NAME:soft:hard
@@ -1132,6 +1133,16 @@ def find_user(uid: int) -> pwd.struct_passwd:
         return pwd.struct_passwd((str(uid), "", uid, 65534, "", "/", ""))
 
 
+def user_named(name: str) -> pwd.struct_passwd:
+    """Look up a user by name."""
+    try:
+        return pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        if name == str(os.geteuid()):
+            return find_user(os.geteuid())
+        raise Failure(f"no such user: {quote(name)}") from None
+
+
 def this_machine() -> str:
     """Give the host name up to its first dot."""
     return os.uname().nodename.partition(".")[0]
@@ -1271,6 +1282,30 @@ def fill(fd: int, pieces: Iterable[bytes]) -> None:
     os.fsync(fd)
 
 
+def is_user(name: str, user: pwd.struct_passwd) -> bool:
+    """Tell whether a name stands for a user. Two names can share a uid."""
+    if name in (user.pw_name, str(user.pw_uid)):
+        return True
+    with suppress(Failure):
+        return user_named(name).pw_uid == user.pw_uid
+    return False
+
+
+def rightful_user(run: Run, owner: pwd.struct_passwd) -> str:
+    """Name the user whose run this is, if that is not the owner of its file; or give nothing.
+
+    Without a record of that, the variables must tell. su leaves some of them as they were, so any
+    one that fits will do, and root's say nothing against a user.
+    """
+    if run.user:
+        return "" if is_user(run.user, owner) else run.user
+    env = run.environment()
+    names = [env[name] for name in ("LOGNAME", "USER") if env.get(name, "root") != "root"]
+    if env.get("HOME") == owner.pw_dir or any(is_user(name, owner) for name in names):
+        return ""
+    return names[0] if names else ""
+
+
 class State:
     """A run's state file. We own the run while fd is open."""
 
@@ -1294,6 +1329,9 @@ class State:
                 run = decode_perl_run(data, status.st_mtime, find_user(status.st_uid).pw_dir)
             else:
                 run = decode_run(data)
+            owner = find_user(status.st_uid)
+            if not self.owned and (user := rightful_user(run, owner)):
+                raise Failure(f"it is a run of {user}, but the file belongs to {owner.pw_name}")
         except Failure as error:
             raise Failure(f"{self.path}: {error}; left alone") from None
         host, _, name = parse_name(os.path.basename(self.path))
@@ -1327,8 +1365,12 @@ class State:
         if not (mine and is_linked(fd, self.path)):
             os.close(fd)
             return False
-        self.fd = fd
-        self.read(fd)
+        self.fd, self.owned = fd, False
+        try:
+            self.read(fd)
+        except (Failure, OSError):
+            self.release()
+            raise
         return True
 
     def release(self) -> None:
@@ -1857,16 +1899,6 @@ exec "$0" -c "$1"
 """
 
 # Users
-
-
-def user_named(name: str) -> pwd.struct_passwd:
-    """Look up a user by name."""
-    try:
-        return pwd.getpwnam(name)
-    except (KeyError, ValueError):
-        if name == str(os.geteuid()):
-            return find_user(os.geteuid())
-        raise Failure(f"no such user: {quote(name)}") from None
 
 
 def assume(user: pwd.struct_passwd) -> None:
@@ -6103,7 +6135,7 @@ def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> S
     config, env = audit.sites[line][0].owners_config, line.env
     run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), **values)
     run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
-    run.claim, run.line, run.text = run.id, line.key, line.text
+    run.claim, run.line, run.text, run.user = run.id, line.key, line.text, line.user
     run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
     run.scheduled, run.moment = minutes[0], iso_time(minutes[0])
     with acting_as(audit.owner):
@@ -6566,6 +6598,7 @@ def switch_user(name: str, env: list[str]) -> list[str]:
 def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
     """Describe the run that this invocation starts."""
     run = Run(**config.controls(), id=new_id(), host=host, started=time.time())
+    run.user = find_user(os.geteuid()).pw_name
     run.args = tuple(options.args)
     run.env = tuple(item for item in env if not item.startswith(f"{CLAIM_VARIABLE}="))
     run.scheduled = minute_of(run.started)
@@ -7119,8 +7152,9 @@ that each file and its folder are synced before anything depends on them; power 
 The spool is made full, short of inodes and read-only, and is taken away. State files and log lines
 are cut at every byte. 200 jobs run at once beside random admin actions.
 
-In the shared spool, a file belongs to its owner on disk, whatever it says. Root takes on that
-user's ids and groups before it opens, signals or runs anything for them. Symlinks, hard links,
+Root takes on the ids and groups of a file's owner before it opens, signals or runs anything for
+them. If the run in it is another user's, as after a restore with `cp -r` or when a uid is reused,
+the file is reported and left alone; give it back with chown(1). Symlinks, hard links,
 FIFOs and other users' files under the name of a state file or log are refused with a message. A
 damaged state file, or one of a newer format, is reported and left alone.
 
