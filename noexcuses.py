@@ -1123,6 +1123,7 @@ CHUNK = 128 * 1024
 OUTPUT_ROLES = ("output", "errors")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
+SQUASHED = "it gives our files another owner; on NFS, export it with no_root_squash"
 
 
 def find_user(uid: int) -> pwd.struct_passwd:
@@ -1187,7 +1188,14 @@ def open_own(path: str, flags: int) -> int:
 def create(path: str, flags: int = 0) -> int:
     """Make a new private file."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | flags, 0o600)
-    os.fchmod(fd, 0o600)  # whatever the job's umask
+    try:
+        if os.fstat(fd).st_uid != os.geteuid():
+            raise OSError(errno.EPERM, SQUASHED)
+        os.fchmod(fd, 0o600)  # whatever the job's umask
+    except OSError:
+        remove(path)
+        os.close(fd)
+        raise
     return fd
 
 
@@ -6283,7 +6291,8 @@ def site_problems(config: Config, env: dict[str, str]) -> Iterator[str]:
             if folder:
                 as_user(os.geteuid(), MIRROR_TIME, probe, folder)
         except Failure as error:
-            yield f"the {name} {folder} can't be written ({error}); make it or mount it, mode 1777"
+            remedy = "" if SQUASHED in str(error) else "; make it or mount it, mode 1777"
+            yield f"the {name} {folder} can't be written ({error}){remedy}"
     try:
         if config.once and (weakness := ask_store(config, env, inspect, STORE_TIME)):
             yield weakness
@@ -7026,7 +7035,7 @@ slow to read holds up the next user by 2 seconds at most.
 # MOVING JOBS TO ANOTHER HOST
 
 With `mirror` set, each log line, state file and saved input is also written there. A mirror that
-is unmounted, full or hanging gives one warning and delays a job by at most 5 seconds. A run that
+is unmounted, full or hanging, or that changes the owner of our files (NFS's `root_squash`), gives one warning and delays a job by at most 5 seconds. A run that
 `-R` has queued for later, by `stagger` or behind another, asks it afresh when its turn comes. The
 user's next invocation catches the mirror up, with at most the newest 50,000 log lines. It counts as
 mounted for a host when a log of that host is in it; otherwise `-A` and `-f` change nothing, warn,
