@@ -2242,6 +2242,37 @@ def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) ->
         return isolated(lambda: work(*args), patience)
 
 
+def user_config(user: pwd.struct_passwd, path: str, home: str) -> Config:
+    """Read a user's settings. Another user's home or spool may hang, which raises Failure."""
+
+    def load() -> dict[str, Any]:
+        config = load_config(path, home)
+        os.path.isdir(config.spool)
+        return vars(config)
+
+    if user.pw_uid == os.getuid():
+        return load_config(path, home)
+    try:
+        return Config(**as_user(user.pw_uid, MIRROR_TIME, load))
+    except NoAnswer as error:
+        raise NoAnswer(f"the home, settings or spool of {user.pw_name}: {error}") from None
+
+
+def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> dict[str, T]:
+    """Ask about some paths as a user. Those on a dead mount are left out of the answer."""
+
+    def ask(some: Sequence[str]) -> dict[str, T]:
+        return as_user(uid, MIRROR_TIME / 2, lambda: {path: question(path) for path in some})
+
+    paths, answers = sorted(set(paths)), dict[str, T]()
+    with suppress(NoAnswer):
+        return ask(paths) if paths else {}
+    for path in paths if len(paths) > 1 else ():
+        with suppress(NoAnswer):
+            answers |= ask([path])
+    return answers
+
+
 def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
     """Run the notify command or sendmail, and say what went wrong. Call this through isolated()."""
     import subprocess
@@ -3637,7 +3668,7 @@ class Ledger:
     A line with several wrappers has a seat for each, and has run if any of them is taken.
     """
 
-    def __init__(self, lines: list[Line], start: int, end: int) -> None:
+    def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
         # A run that is too young to be missed must still take its entry, or an older one would.
         self.end, self.horizon = end, end + HOUR
         self.owed = {
@@ -3646,8 +3677,8 @@ class Ledger:
         }
         self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}
         self.doubts: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
-        known = (call for line in lines for call in line.calls if is_known(call.folder))
-        self.folders = {call: os.path.realpath(call.folder) for call in known}
+        calls = (call for line in lines for call in line.calls if call.folder in real_names)
+        self.folders = {call: real_names[call.folder] for call in calls}
         self.matches: dict[tuple[object, ...], list[tuple[Line, int, tuple[int, ...]]]] = {}
         self.index: dict[object, list[Line]] = {}  # by digest, and by the words they begin with
         for line in lines:
@@ -4991,16 +5022,26 @@ def held_message(run: Run) -> str:
 class Site:
     """The user, the settings and the host name with which a line's wrapper will run."""
 
-    def __init__(self, call: Call, owner: pwd.struct_passwd, host: str) -> None:
+    def __init__(
+        self, call: Call, owner: pwd.struct_passwd, host: str, configs: dict[object, Config | None]
+    ) -> None:
+        def load(user: pwd.struct_passwd, home: str) -> Config:
+            key = (user, config_path(call), home)
+            if key not in configs:
+                configs[key] = None
+                configs[key] = user_config(user, config_path(call), home)
+            if not (config := configs[key]):
+                raise NoAnswer(f"the home, settings or spool of {user.pw_name} can't be read")
+            return config.copy()
+
         self.user = user_named(call.user) if call.user else owner
         if self.user != owner and owner.pw_uid:
             raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
         self.host = parse_host(call.options.given.get("-H", host))
-        with acting_as(owner):  # -R's claims are the owner's, whoever runs the job
-            self.config = self.owners_config = load_config(config_path(call), call.env["HOME"])
+        # -R's claims are the owner's, whoever runs the job.
+        self.config = self.owners_config = load(owner, call.env["HOME"])
         if self.user != owner:
-            with acting_as(self.user):
-                self.config = load_config(config_path(call), self.user.pw_dir)
+            self.config = load(self.user, self.user.pw_dir)
         known = Options(["--"])
         known.given = {flag: value for flag, value in call.options.given.items() if is_known(value)}
         self.config.lock = self.config.lock or call.options.given.get("--lock", "")
@@ -5065,7 +5106,7 @@ class Recovery(Guard):
         """Find a run that the present launch has made; if it can, one that names the claim."""
         run, found = self.run, list[Entry]()
         for call in find_calls(run.args[-1], Call(env=run.environment(), folder=run.cwd)):
-            site = Site(call, find_user(os.geteuid()), run.host)
+            site = Site(call, find_user(os.geteuid()), run.host, {})
             with acting_as(site.user):
                 spool = Spool([site.config.spool, *self.spool.folders], site.host)
                 saved = [entry_for(state.run, "", "") for state in spool.states()]
@@ -5136,12 +5177,19 @@ class Admin:
         owners = {*also, *owners_in(self.spool)}
         # A directory service may not list its users, but those who have crontabs can be found.
         users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
-        uids = owners | {user.pw_uid for user in users if may_exist(f"{user.pw_dir}/.noexcusesrc")}
+        rcs = {user.pw_uid: f"{user.pw_dir}/.noexcusesrc" for user in users}
+        has_rc = ask_each(0, may_exist, rcs.values())
+        uids = owners | {uid for uid, rc in rcs.items() if has_rc.get(rc, True)}
         for user in map(find_user, sorted(uids - {0})):
-            # In a user namespace, root can't be every user that has an account.
-            guard = self.console.carrying_on(user.pw_name)
-            with guard if user.pw_uid in owners else suppress(OSError), acting_as(user):
-                found.append((user, personal_config(self.system, user.pw_dir, Console(mute=True))))
+            try:
+                found.append((user, user_config(user, self.system.config, user.pw_dir)))
+            except NoAnswer as error:
+                self.console.error(str(error))
+                found.append((user, self.system))  # their runs in the shared spool can be served
+            except (Failure, OSError) as error:
+                # In a user namespace, root can't be every user that has an account.
+                if user.pw_uid in owners:
+                    self.console.error(f"{user.pw_name}: {explain(error)}")
         return found
 
     def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
@@ -5909,15 +5957,20 @@ class Audit:
         self.admin, self.console, self.start = admin, admin.console, window.start
         self.owner = user_named(lines[0].user)
         self.sites: dict[Line, list[Site]] = {}
+        configs: dict[object, Config | None] = {}
         for line in lines:
             try:
                 if line.problem:
                     raise Failure(line.problem)
-                self.sites[line] = [Site(call, self.owner, admin.host) for call in line.calls]
+                self.sites[line] = [Site(c, self.owner, admin.host, configs) for c in line.calls]
+            except NoAnswer as error:
+                self.console.error(f"{line.where}: left out; {error}")
             except Failure as error:
                 self.console.warn(f"{line.where}: left out, as {error}")
         # A line that is left out still takes its own entries, which another line might fit.
-        self.ledger = Ledger(lines, window.start, window.stop)
+        folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
+        real_names = ask_each(self.owner.pw_uid, os.path.realpath, folders if self.sites else ())
+        self.ledger = Ledger(lines, window.start, window.stop, real_names)
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
         self.evidence = Evidence(self.console, window.start - zoned * DAY)
@@ -5928,7 +5981,8 @@ class Audit:
         ours, sites = self.admin.config, self.sites[line]
         claims = (self.owner, self.admin.host, sites[0].owners_config)
         for user, host, config in (claims, *((s.user, s.host, s.config) for s in sites)):
-            spool = config.spool if os.path.isdir(config.spool) else FALLBACK_SPOOL
+            with acting_as(user):
+                spool = config.spool if os.path.isdir(config.spool) else FALLBACK_SPOOL
             kinds = {FALLBACK_SPOOL: "other", ours.spool: "other", spool: "spool"}
             kinds |= dict.fromkeys(filter(None, (config.mirror, ours.mirror)), "mirror")
             yield from ((user, host, folder, kind) for folder, kind in kinds.items())
@@ -6248,8 +6302,13 @@ def line_problems(line: Line) -> Iterator[str]:
         yield "this schedule never fires; correct its dates, and write ranges from low to high"
     if line.problem and not (line.at_boot and line.calls[0].conditional):
         yield f"-M has to leave it out: {line.problem}"
-    for call in line.calls:
-        yield from call_problems(call)
+    try:
+        uid = user_named(line.user).pw_uid
+        yield from as_user(
+            uid, MIRROR_TIME, lambda: [p for c in line.calls for p in call_problems(c)]
+        )
+    except NoAnswer:
+        yield "its folder or its PATH doesn't answer; is a mount dead?"
 
 
 def call_problems(call: Call) -> Iterator[str]:
@@ -6300,11 +6359,13 @@ def site_problems(config: Config, env: dict[str, str]) -> Iterator[str]:
         yield str(error)
 
 
-def check_sites(line: Line, host: str, checked: set[object]) -> Iterator[str]:
+def check_sites(
+    line: Line, host: str, checked: set[object], configs: dict[object, Config | None]
+) -> Iterator[str]:
     """Say what is wrong with a line's settings and folders, unless they have been checked."""
     for call in () if line.problem else line.calls:
         try:
-            site = Site(call, user_named(line.user), host)
+            site = Site(call, user_named(line.user), host, configs)
         except Failure as error:
             yield f"-M has to leave it out: {error}"
             continue
@@ -6326,9 +6387,9 @@ def check_crontabs(admin: Admin) -> None:
         crontabs.read_all()
     ours = admin.config.copy(once=bool(admin.config.fleet))
     general = crontabs.problems + list(site_problems(ours, dict(os.environ)))
-    rows, checked = [], set[object]()
+    rows, checked, configs = [], set[object](), dict[object, Config | None]()
     for line in crontabs.lines:
-        found = (*line_problems(line), *check_sites(line, admin.host, checked))
+        found = (*line_problems(line), *check_sites(line, admin.host, checked, configs))
         problems = [problem for problem in found if problem not in general]
         starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
         rows.append({**line.facts(), "next": list(map(iso_time, starts)), "problems": problems})
@@ -6929,7 +6990,8 @@ Both are safe to repeat. If three attempts in a row have ended with the machine,
 cause, so the run is held: it is listed, and waits until `-x` names it by pid or id.
 
 Root serves every user, also those whose `~/.noexcusesrc` names a private
-spool. A spool that only a job's `-C` file names needs its own `noexcuses -C file -x all`. Without
+spool. A user's home or spool that hangs costs a few seconds and an error. A spool that only a job's
+`-C` file names needs its own `noexcuses -C file -x all`. Without
 root, put the commands into your crontab:
 
     @reboot $HOME/bin/noexcuses -q -x all; $HOME/bin/noexcuses -R 1d
@@ -7293,9 +7355,6 @@ restarted job a higher priority or hard limit than its own. `-R` doesn't apply P
 
 A command that has replaced or outlived its line's shell is known only by its job's arguments. While
 it runs, it hides the latest missed run of any line with the same job; a later `-R` finds that run.
-
-Root's actions look for each user's `~/.noexcusesrc`, so they wait for a home folder that hangs.
-Only `-R` serves the other users meanwhile.
 
 A `PYTHONHOME` in a crontab reaches noexcuses too, and a bad one stops Python before noexcuses can
 save the run. Set it for the job alone: `noexcuses env PYTHONHOME=... job`.
