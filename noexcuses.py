@@ -229,6 +229,7 @@ UNIT_WORDS = {
 }
 LONGEST_PERIOD = 36500 * DAY
 LONGEST_WINDOW = 400 * DAY
+EARLIEST_TIME = 1_000_000_000  # in 2001. A clock that has not been set begins at 1970 or 2000.
 LARGEST_TEXT = 4 * MIB
 BOM = b"\xef\xbb\xbf"
 SYSTEM_CONFIGS = ("/etc/noexcuses.conf", "/usr/local/etc/noexcuses.conf")
@@ -278,6 +279,11 @@ def format_period(seconds: float) -> str:
 def minute_of(instant: float) -> int:
     """Give the start of the minute in which an instant lies."""
     return int(instant) // MINUTE * MINUTE
+
+
+def is_plausible(instant: float) -> bool:
+    """Tell whether a recorded time can be right: not in the future, and not from an unset clock."""
+    return EARLIEST_TIME < instant < time.time() + 2
 
 
 def local_time(instant: float) -> str:
@@ -1467,7 +1473,7 @@ def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
         lines = (os.pread(fd, end - start, start) + partial).split(b"\n")
         partial, end = lines.pop(0) if start else b"", start
         yield from filter(None, reversed(lines))
-        if b"" < max(map(logtime, lines), default=b"") < oldest:
+        if b"2002" < max(map(logtime, lines), default=b"") < oldest:  # not under an unset clock
             return
 
 
@@ -1665,6 +1671,7 @@ class Spool:
 
     def log_lines(self, path: str, since: float) -> Iterator[bytes]:
         """Read a log's lines, newest first: all written since then, and some from before."""
+        since = since if since < time.time() + HOUR else 0  # a wrong time sets no bound
         oldest = local_time(max(since - 2 * HOUR, 0)).encode()  # local time can go back
         suffix = path.rpartition(".")[2]
         with closing(open_own(path, os.O_RDONLY)) as fd:
@@ -1741,16 +1748,32 @@ class Mirror:
     def last_heard(self, machine: str, before: float = FOREVER) -> float:
         """Find when a machine last wrote to this host's log, or 0."""
         entries = self.far.entries(0, f" machine={escape(machine)} ")
-        return next((entry.written for entry in entries if entry.written < before), 0)
+        times = (entry.written for entry in entries if is_plausible(entry.written))
+        return next((written for written in times if written < before), 0)
 
     def lacking_lines(self) -> list[bytes]:
-        """List the local log lines that are not there yet, oldest first."""
+        """List the local log lines that are not there yet, oldest first.
+
+        Those are the lines of each log below the last one that is there, whatever their times say.
+        Only for a log with no such line must the times decide.
+        """
         since = self.last_heard(this_machine())
         oldest = local_time(max(since - HOUR, 0)).encode()
-        recent = (line for line in self.local.lines(since) if logtime(line) >= oldest)
-        lines = list(itertools.islice(recent, LONGEST_CATCH_UP))[::-1]
-        there = set(self.far.lines(since)) if lines else set()
-        return sorted((line for line in lines if line not in there), key=logtime)
+        there = set(self.far.lines(since))
+        lacking: list[bytes] = []
+        for path in self.local.logs():
+            with suppress(Failure, OSError):
+                is_current = path.endswith(self.local.log_name())
+                lines = self.local.log_lines(path, 0 if is_current else since)
+                tail = []
+                for line in itertools.islice(lines, LONGEST_CATCH_UP - len(lacking)):
+                    if line in there:
+                        break
+                    tail.append(line)
+                else:
+                    tail = [line for line in tail if not b"2002" < logtime(line) < oldest]
+                lacking += filter(logtime, tail)
+        return lacking[::-1]
 
     def fate(self, run: Run, copies: list[State]) -> str:
         """Say how a local run must end because of another host, or nothing."""
@@ -3729,7 +3752,7 @@ class Ledger:
         for line, seat, (known, nearness, *exact) in self.fitting(entry):
             zone = line.env.get("TZ")
             for start in starts.get(zone) or starts.setdefault(zone, start_of(entry, zone)):
-                at = bisect_right(self.owed[line], start) if start < self.horizon else 0
+                at = bisect_right(self.owed[line], start) if is_plausible(start) else 0
                 instant = self.owed[line][at - 1] if at else 0
                 punctual = start - instant < MINUTE
                 # Run by hand outside the folder that the line names, it is another job.
@@ -3784,7 +3807,7 @@ def times_up(entries: Iterable[Entry], present: list[str]) -> list[range]:
     """List the stretches in which the log shows that the host was up."""
     spans: dict[str, tuple[float, float]] = {}
     for entry in entries:
-        if entry.boot and entry.machine == entry.host:
+        if entry.boot and entry.machine == entry.host and is_plausible(entry.written):
             first, last = spans.get(entry.boot, (entry.written, entry.written))
             last = time.time() if entry.boot in present else max(last, entry.written)
             spans[entry.boot] = min(first, entry.written), last
@@ -4560,6 +4583,8 @@ class Guard(Keeper):
         elsewhere = self.lease and self.lease.text and self.lease.mark.state == "running"
         if not self.run.expire or not self.waited or (elsewhere and not self.holding):
             return FOREVER
+        if self.run.scheduled < EARLIEST_TIME < time.time():  # its age is not known
+            return FOREVER
         return self.run.scheduled + self.run.expire - time.time()
 
     def check(self) -> None:
@@ -4607,7 +4632,7 @@ class Guard(Keeper):
         """Wait for an attempt that its owner's death has left running, and see what it left."""
         run, pauses = self.run, growing_pauses(1)
         while process := job_of(run):
-            late = run.timeout and time.time() > run.began + run.timeout
+            late = run.timeout and time.time() > instant_of(run.job_born) + run.timeout
             if late or self.state.request() == "cancelled":
                 end_family(process.pid, run.job_born, GRACE if late else CANCEL_GRACE, self.pause)
             if self.signals.pending & STOP_SIGNALS:
@@ -4714,20 +4739,28 @@ class Guard(Keeper):
     def has_newer(self) -> bool:
         """Tell whether a later run of this command here has been, or will be, attempted."""
         run = self.run
-        others: list[Run | Entry] = [
-            twin.run for twin in self.twins() if twin.run.attempts or not twin.run.skip_if_busy
-        ]
+        if not is_plausible(run.started):
+            return False
+        twins = (twin.run for twin in self.twins())
+        others: list[Run | Entry] = [t for t in twins if t.attempts or not t.skip_if_busy]
+        limit = FOREVER
         for entry in self.spool.entries(run.scheduled, logged_command(run.args)):
-            if is_same_job(entry, run) and entry.event in ("succeeded", "failed", "elsewhere"):
-                others += [entry] if entry.id != run.id else []
-        return any(is_newer(other, run) for other in others)
+            if is_same_job(entry, run) and entry.id != run.id and entry.started < limit:
+                others += [entry] if entry.event in ("succeeded", "failed", "elsewhere") else []
+            # What stands above an entry, with a later time, was logged under a fast clock.
+            if entry.id == run.id and is_plausible(entry.written):
+                limit = min(limit, entry.written + 2)
+        return any(is_plausible(other.started) and is_newer(other, run) for other in others)
 
     def supersede(self, patiently: bool) -> None:
         """Under --latest, give way to a newer run, or else end the older ones."""
+        run = self.run
         if self.has_newer():
             raise Ended("superseded")
         for twin in self.twins():
-            if is_newer(self.run, twin.run):
+            # A run from the future that is already saved is older than one that begins now.
+            misdated = not (self.waited or is_plausible(twin.run.started))
+            if misdated or (is_plausible(run.started) and is_newer(run, twin.run)):
                 pauses = growing_pauses(1)
                 while patiently and twin.look() and job_of(twin.run):
                     self.wait(next(pauses))
@@ -5100,7 +5133,7 @@ class Recovery(Guard):
         if entry.claim or entry.fired:
             return entry.claim == self.run.tag() and entry.id != self.run.id
         # `env -i` and sudo keep the claim from the wrapper.
-        return entry.started >= self.run.began and fits(call.pattern, entry.args)
+        return self.run.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
 
     def find_trace(self) -> Entry | None:
         """Find a run that the present launch has made; if it can, one that names the claim."""
@@ -5789,7 +5822,9 @@ def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
     for notice in far.entries(mirror.last_heard(far.host, before=since), " event=takeover"):
         # The stand-in's own cron counts until this host is seen to start a run again.
         own = far.entries(notice.written, f" machine={escape(far.host)} ")
-        starts = [e.started for e in own if e.started > notice.written and not e.claim]
+        starts = [
+            e.started for e in own if notice.written < e.started < time.time() and not e.claim
+        ]
         saved = (state_entries(state) for state in states if state.run.host == notice.by)
         for entry in itertools.chain(far.under(notice.by).entries(since), *saved):
             if notice.written <= entry.started < min(starts, default=FOREVER) and not entry.wall:
@@ -6009,7 +6044,7 @@ class Audit:
 
         def search(folder: str, host: str) -> bool:
             entries = Spool([folder], host).entries(self.start - LONGEST_WINDOW, word)
-            old = (entry for entry in entries if entry.started < self.start)
+            old = (entry for entry in entries if EARLIEST_TIME < entry.started < self.start)
             return any(likeness[1] >= 0 for e in old for _, likeness in self.ledger.seats(e, line))
 
         words = re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern))
@@ -6411,7 +6446,8 @@ def check_crontabs(admin: Admin) -> None:
 
 def run_facts(entry: Entry, state: State | None) -> dict[str, Any]:
     """Describe a run for --history, from its last entry and, if it still has one, its state."""
-    took = round(entry.written - entry.started) if entry.event == "succeeded" else None
+    measurable = entry.event == "succeeded" and EARLIEST_TIME < entry.started <= entry.written
+    took = round(entry.written - entry.started) if measurable else None
     return {
         "id": entry.id or None,
         "scheduled": iso_time(entry.scheduled),
