@@ -4036,7 +4036,9 @@ def run_key(config: Config, user: str, run: Run) -> str:
     """Name the record of one scheduled run."""
     import hashlib
 
-    job = hashlib.sha256(os.fsencode("\0".join((run.cwd, *run.args)))).hexdigest()[:32]
+    # A run of the first release, which recorded no user, keeps the key that it was saved with.
+    folder = run.folder() if run.user else run.cwd
+    job = hashlib.sha256(os.fsencode("\0".join((folder, *run.args)))).hexdigest()[:32]
     return fleet_key(config, user, run.once_name or job, utc_minute(run.scheduled))
 
 
@@ -6103,8 +6105,14 @@ class Audit:
     def fleet_marks(self, line: Line, instants: list[int]) -> list[Mark]:
         """Read the store's records of some runs of a line."""
         site, call = self.sites[line][0], line.calls[0]
-        job = {"cwd": self.ledger.folders.get(call, ""), "args": call.args}
-        runs = (Run(**job, once_name=site.config.once_name, scheduled=t) for t in instants)
+        # The shell may have begun in HOME by its real name, and older keys have only real names.
+        home = call.env["HOME"]
+        real_home = ask_each(site.user.pw_uid, os.path.realpath, [home]).get(home, home)
+        folders = {call.folder, self.ledger.folders.get(call, call.folder)}
+        if call.folder.startswith(f"{home}/"):
+            folders.add(real_home + call.folder.removeprefix(home))
+        job = Run(args=call.args, once_name=site.config.once_name)
+        runs = (job.copy(scheduled=t, cwd=folder) for t in instants for folder in folders)
         keys = [run_key(site.config, site.user.pw_name, run) for run in runs]
         env = (dict(os.environ) if site.user == self.admin.me else {}) | call.env
 
@@ -6113,7 +6121,11 @@ class Audit:
 
         with acting_as(site.user):
             texts = ask_store(site.config, env, read, STORE_TIME + len(keys) / 20)
-        return list(map(decode_mark, keys, texts))
+        marks = list(map(decode_mark, keys, texts))
+        groups = (marks[at : at + len(folders)] for at in range(0, len(marks), len(folders)))
+        return [
+            max(group, key=lambda mark: (mark.state in FINISHED, mark.state)) for group in groups
+        ]
 
     def drop_fleet(self, line: Line, missing: list[int], recovering: bool) -> list[int]:
         """Leave out the runs that another host has done."""
