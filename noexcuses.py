@@ -3392,7 +3392,6 @@ class Call(Record):
     moved = False  # the line has changed folder
     user = ""  # the line has changed user
     follows = ""  # the operator after it
-    delayed = False  # a sleep comes first
     tainted = False  # a variable holds a command's output
     conditional = False  # a test of a command's output comes first
     problem = ""
@@ -3488,7 +3487,6 @@ def read_command(
     tests = keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
     piped_in = operator == "|" and not has_conditions
     scope.conditional = scope.conditional or (asks and tests and not found and not piped_in)
-    scope.delayed = scope.delayed or name == "sleep"
     return found, scope
 
 
@@ -6376,8 +6374,6 @@ def call_problems(call: Call) -> Iterator[str]:
         yield "what follows && won't run after a successful retry; write noexcuses sh -c 'a && b'"
     if "PYTHONHOME" in call.env:
         yield "PYTHONHOME can keep noexcuses from starting; write noexcuses env PYTHONHOME=... job"
-    if "--once" in call.options.given and call.delayed:
-        yield "with --once, a sleep in front can move the run to another minute; use --jitter"
 
 
 def site_problems(config: Config, env: dict[str, str]) -> Iterator[str]:
@@ -6713,23 +6709,37 @@ def switch_user(name: str, env: list[str]) -> list[str]:
     return [*others, *map("=".join, own.items())]
 
 
+def is_called_again(run: Run, spool: Spool) -> bool:
+    """Tell whether this start of a line has made a run of this job before, as a loop does."""
+    spool.tolerated = OSError
+    saved: list[Run | Entry] = [state.run for state in spool.states()]
+    if run.once_name:  # the log doesn't have the name, so any run of the line may be this job's
+        others = itertools.chain(saved, spool.entries(run.fired))
+        return any(abs(o.fired - run.fired) < 2 and o.args[0] == run.args[0] for o in others)
+    others = itertools.chain(saved, spool.entries(run.fired, logged_command(run.args)))
+    return any(abs(o.fired - run.fired) < 2 and is_same_job(o, run) for o in others)
+
+
 def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
     """Describe the run that this invocation starts."""
     run = Run(**config.controls(), id=new_id(), host=host, started=time.time())
     run.user = find_user(os.geteuid()).pw_name
     run.args = tuple(options.args)
     run.env = tuple(item for item in env if not item.startswith(f"{CLAIM_VARIABLE}="))
-    run.scheduled = minute_of(run.started)
     run.fired, run.line = cron_origin()
+    run.scheduled = minute_of(run.started)
     claim = os.environ.get(CLAIM_VARIABLE, "").split()
     if len(claim) == 5 and is_number(claim[1]) and int(claim[1]) < run.started:
         run.claim, run.scheduled, run.line = claim[0], int(claim[1]), claim[2]
         run.vouched, run.mirror_down = claim[3].startswith("1"), claim[3][1:] == "1"
         run.host = host if "-H" in options.given else parse_host(claim[4])
+    describe_process(run)
+    late = run.fired and not run.claim and minute_of(run.fired) < run.scheduled
+    if late and not is_called_again(run, open_spool(config, host)):
+        run.scheduled = minute_of(run.fired)
     run.moment = iso_time(run.scheduled)
     if "NOEXCUSES_EVENT" in os.environ and "--notify" not in options.given:
         run.notify = ""  # this is the notify command, which must not notify in its turn
-    describe_process(run)
     return run
 
 
@@ -7189,9 +7199,9 @@ It succeeds exactly once when nothing fails. No two attempts overlap, unless a h
 frozen past its lease or the store loses writes. Twice is possible when the holder is cut off just
 as it succeeds.
 
-The record's key is `fleetprefix`, the user, a hash of the folder and the arguments, and the minute
-in which the wrapper started. So use `--jitter` rather than a sleep in front, and give a line with
-expansions in its arguments a name: `--once=invoice`. A command is never read from the store.
+The record's key is `fleetprefix`, the user, a hash of the arguments and the shell's name for the
+folder, and the run's minute. So give a line with expansions in its arguments a name:
+`--once=invoice`. A command is never read from the store.
 
 `--lock` with `--once` holds across the fleet, in no particular order. `-l` hides a standby while
 the run is healthy, and `-l -v` names the holder. `-x` skips a retry delay but never displaces a
@@ -7282,7 +7292,9 @@ damaged state file, or one of a newer format, is reported and left alone.
 The job gets these besides its own variables. noexcuses never reads them.
 
 - `NOEXCUSES_SCHEDULED`
-  The minute that the run belongs to, in ISO 8601 with offset. It is the same on every attempt.
+  The minute that the run belongs to, in ISO 8601 with offset: the one in which cron started its
+  line. By hand, in the background, or when a loop calls one job again, it is the minute of the call.
+  It is the same on every attempt.
 - `NOEXCUSES_ATTEMPT`
   The number of the attempt, from 1.
 
