@@ -3818,6 +3818,7 @@ def times_up(entries: Iterable[Entry], present: list[str]) -> list[range]:
 
 STORE_TIME = 5  # seconds for one exchange with the store
 RECORD_LIFE = 7 * DAY
+UNFINISHED_LIFE = 30 * DAY  # for a record that no host writes any more
 RECORD_MAGIC = "noexcuses 1 "
 FINISHED = ("done", "cancelled")
 
@@ -3916,6 +3917,11 @@ class Mark(Record):
     failures = 0
     tried: tuple[str, ...] = ()  # the holders that have failed in this round
     ended = 0
+    expires = 0
+
+    def life(self) -> int:
+        """Give the seconds for which the store must keep this."""
+        return RECORD_LIFE if self.state in FINISHED else UNFINISHED_LIFE + int(self.patience)
 
 
 MARK_FIELDS = field_kinds(Mark)
@@ -3939,13 +3945,17 @@ class Store:
         """Give a record, or nothing, and the version that swap() needs."""
         raise NotImplementedError
 
-    def swap(self, key: str, version: Any, text: str, finished: bool) -> bool:
-        """Replace a record if it is still that version."""
+    def swap(self, key: str, version: Any, text: str, life: int) -> bool:
+        """Replace a record if it is still that version. It is to last for life seconds."""
         raise NotImplementedError
 
-    def weakness(self) -> str:
-        """Say how this store could forget a record, or nothing."""
-        return ""
+    def probe(self, key: str) -> None:
+        """Write and remove a record, to see that runs could."""
+        raise NotImplementedError
+
+    def inspect(self) -> tuple[str, str]:
+        """Say how this store could lose a record, and what can't be seen of that."""
+        return "", ""
 
 
 class RedisStore(Store):
@@ -3954,7 +3964,7 @@ class RedisStore(Store):
     SWAP = """
         if (redis.call('get', KEYS[1]) or '') ~= ARGV[1] then return 0 end
         redis.call('set', KEYS[1], ARGV[2])
-        if ARGV[3] ~= '0' then redis.call('expire', KEYS[1], ARGV[3]) end
+        redis.call('expire', KEYS[1], ARGV[3])
         return 1
     """
 
@@ -3967,57 +3977,105 @@ class RedisStore(Store):
         value = self.client.get(os.fsencode(key))
         return "?" if value == b"" else os.fsdecode(value or b""), value or b""
 
-    def swap(self, key: str, version: Any, text: str, finished: bool) -> bool:
-        args = (os.fsencode(key), version, os.fsencode(text), RECORD_LIFE if finished else 0)
+    def swap(self, key: str, version: Any, text: str, life: int) -> bool:
+        args = (os.fsencode(key), version, os.fsencode(text), life)
         return bool(self.client.eval(self.SWAP, 1, *args))
 
-    def weakness(self) -> str:
+    def probe(self, key: str) -> None:
+        if self.info().get("cluster_enabled"):
+            raise Failure("it is a node of a Redis Cluster; use a Redis of its own")
+        self.swap(key, self.read(key)[1], "probe", life=0)
+
+    def info(self) -> dict[str, Any]:
+        """Give what INFO shows, if it is allowed."""
+        from redis import ResponseError
+
+        with suppress(ResponseError):
+            return dict(self.client.info())
+        return {}
+
+    def inspect(self) -> tuple[str, str]:
+        from redis import ResponseError
+
+        found, info = {}, self.info()
+        if "aof_enabled" in info:
+            found["appendonly"] = "yes" if info["aof_enabled"] else "no"
+        if "maxmemory_policy" in info:
+            found["maxmemory"] = str(info.get("maxmemory"))
+            found["maxmemory-policy"] = info["maxmemory_policy"]
+        with suppress(ResponseError):  # a managed Redis refuses CONFIG
+            found |= self.client.config_get("append*") | self.client.config_get("maxmemory*")
         wanted = {"appendonly": "yes", "appendfsync": "always"}
-        found = {**self.client.config_get("append*"), **self.client.config_get("maxmemory*")}
         if found.get("maxmemory") != "0":
             wanted["maxmemory-policy"] = "noeviction"
-        wrong = [f"`{name} {value}`" for name, value in wanted.items() if found.get(name) != value]
-        remedy = " and ".join(wrong)
-        return remedy and f"this Redis can forget that a run is done; set {remedy}"
+        wrong, unseen = [], []
+        for name, value in wanted.items():
+            if name not in found:
+                unseen.append(f"`{name} {value}`")
+            elif found[name] != value:
+                wrong.append(f"`{name} {value}`")
+        problem = f"this Redis can forget that a run is done; set {' and '.join(wrong)}"
+        doubt = f"this Redis refuses CONFIG, so can't see whether it has {' and '.join(unseen)}"
+        return problem if wrong else "", doubt if unseen else ""
 
 
 class ConsulStore(Store):
     """Records in Consul's key-value store."""
 
     def __init__(self, url: str) -> None:
-        from urllib.parse import unquote, urlsplit
+        import ssl
+        from urllib.parse import parse_qsl, unquote, urlsplit
 
         import consul
 
-        parts = urlsplit(url)
+        parts, system = urlsplit(url), ssl.get_default_verify_paths()
+        options = dict(parse_qsl(parts.query, keep_blank_values=True))
+        if options.keys() - {"dc"}:
+            raise Failure("its URL has an option other than ?dc=")
+        # The library would let the variable win, even if it is empty.
+        variable = os.environ.pop("CONSUL_HTTP_TOKEN", "")
         self.kv: Any = consul.Consul(
             host=f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname,
             port=parts.port or 8500,
-            token=unquote(parts.password or parts.username or "") or None,
+            token=unquote(parts.password or parts.username or "") or variable or None,
             scheme="https" if parts.scheme == "consuls" else "http",
             consistency="consistent",
-            verify=os.environ.get("CONSUL_CACERT") or True,
+            dc=options.get("dc") or None,
+            verify=os.environ.get("CONSUL_CACERT") or system.cafile or system.capath or True,
         ).kv
 
+    @staticmethod
+    def path(key: str) -> str:
+        """Escape the parts of a key that HTTP would take for steps in a path."""
+        steps = {"": "\\x", ".": "\\x2e", "..": "\\x2e\\x2e"}
+        return "/".join(steps.get(part, part) for part in key.split("/"))
+
     def read(self, key: str) -> tuple[str, Any]:
-        _, item = self.kv.get(key)
+        _, item = self.kv.get(self.path(key))
         return (os.fsdecode(item["Value"] or b"?"), item["ModifyIndex"]) if item else ("", 0)
 
-    def swap(self, key: str, version: Any, text: str, finished: bool) -> bool:
-        swapped = bool(self.kv.put(key, os.fsencode(text), cas=version))
-        if swapped and finished:
+    def swap(self, key: str, version: Any, text: str, life: int) -> bool:
+        swapped = bool(self.kv.put(self.path(key), os.fsencode(text), cas=version))
+        if swapped and decode_mark(key, text).state in FINISHED:
             with suppress(Exception):  # housekeeping must not make a success look unreported
-                self.prune(key.rpartition("/")[0])
+                self.prune(self.path(key).rpartition("/")[0])
         return swapped
 
+    def probe(self, key: str) -> None:
+        self.kv.put(self.path(key), b"probe", cas=0)
+        self.kv.delete(self.path(key))
+
     def prune(self, job: str) -> None:
-        """Delete a few of a job's old finished records, since Consul's keys don't expire."""
-        oldest = time.time() - RECORD_LIFE
+        """Delete a few of a job's old records, since Consul's keys don't expire."""
+        now = time.time()
         keys = self.kv.get(f"{job}/", keys=True)[1] or []
-        for key in [key for key in keys if key < f"{job}/{utc_minute(oldest)}"][-5:]:
-            text, version = self.read(key)
-            if 0 < decode_mark(key, text).ended < oldest:
-                self.kv.delete(key, cas=version)
+        old = [key for key in keys if key < f"{job}/{utc_minute(now - RECORD_LIFE)}"]
+        for key in {*old[:3], *old[-5:]}:
+            with suppress(Failure):
+                text, version = self.read(key)
+                mark = decode_mark(key, text)
+                if 0 < mark.ended < now - RECORD_LIFE or 0 < mark.expires < now:
+                    self.kv.delete(key, cas=version)
 
 
 def utc_minute(instant: float) -> str:
@@ -4059,7 +4117,7 @@ def ask_store(
         __import__(extra)  # once, here, rather than in each helper
     except ImportError:
         raise Failure(f"--once needs noexcuses to be installed with its [{extra}] extra") from None
-    names = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE")
+    names = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE", "SSL_CERT_DIR")
     credentials = {name: env[name] for name in names if name in env}
     try:
         return isolated(connect, patience)
@@ -4106,8 +4164,9 @@ class Lease:
                 if mark.state in FINISHED or not (changes := decide(mark, text)):
                     return text
                 vars(mark).update(changes, serial=mark.serial + 1)
+                mark.expires = int(time.time()) + mark.life()
                 text = RECORD_MAGIC + pack(mark, MARK_FIELDS)
-                if store.swap(self.key, version, text, mark.state in FINISHED):
+                if store.swap(self.key, version, text, mark.life()):
                     return text
 
         try:
@@ -6376,15 +6435,15 @@ def call_problems(call: Call) -> Iterator[str]:
         yield "PYTHONHOME can keep noexcuses from starting; write noexcuses env PYTHONHOME=... job"
 
 
-def site_problems(config: Config, env: dict[str, str]) -> Iterator[str]:
+def site_problems(config: Config, env: dict[str, str], console: Console) -> Iterator[str]:
     """Say what is wrong with the places where the current user's runs are kept."""
 
     def probe(folder: str) -> None:
         remove(Spool([folder], this_machine()).new_file("draft", new_id())[1])
 
-    def inspect(store: Store) -> str:
-        store.read(fleet_key(config, find_user(os.geteuid()).pw_name, ".check"))
-        return store.weakness()
+    def inspect(store: Store) -> tuple[str, str]:
+        store.probe(fleet_key(config, find_user(os.geteuid()).pw_name, ".check", new_id()))
+        return store.inspect()
 
     optional = config.spool == DEFAULT_SPOOL and not os.path.lexists(DEFAULT_SPOOL)
     folders = {"spool": FALLBACK_SPOOL if optional else config.spool, "mirror": config.mirror}
@@ -6396,19 +6455,23 @@ def site_problems(config: Config, env: dict[str, str]) -> Iterator[str]:
             remedy = "" if SQUASHED in str(error) else "; make it or mount it, mode 1777"
             yield f"the {name} {folder} can't be written ({error}){remedy}"
     try:
-        if config.once and (weakness := ask_store(config, env, inspect, STORE_TIME)):
-            yield weakness
+        if config.once:
+            weakness, doubt = ask_store(config, env, inspect, STORE_TIME)
+            if doubt:
+                console.warn(doubt)
+            if weakness:
+                yield weakness
     except Failure as error:
         yield str(error)
 
 
 def check_sites(
-    line: Line, host: str, checked: set[object], configs: dict[object, Config | None]
+    line: Line, admin: Admin, checked: set[object], configs: dict[object, Config | None]
 ) -> Iterator[str]:
     """Say what is wrong with a line's settings and folders, unless they have been checked."""
     for call in () if line.problem else line.calls:
         try:
-            site = Site(call, user_named(line.user), host, configs)
+            site = Site(call, user_named(line.user), admin.host, configs)
         except Failure as error:
             yield f"-M has to leave it out: {error}"
             continue
@@ -6417,7 +6480,7 @@ def check_sites(
         if key not in checked:
             checked.add(key)
             with acting_as(site.user):
-                problems = list(site_problems(config, call.env))
+                problems = list(site_problems(config, call.env, admin.console))
             yield from problems
 
 
@@ -6429,10 +6492,10 @@ def check_crontabs(admin: Admin) -> None:
     else:
         crontabs.read_all()
     ours = admin.config.copy(once=bool(admin.config.fleet))
-    general = crontabs.problems + list(site_problems(ours, dict(os.environ)))
+    general = crontabs.problems + list(site_problems(ours, dict(os.environ), console))
     rows, checked, configs = [], set[object](), dict[object, Config | None]()
     for line in crontabs.lines:
-        found = (*line_problems(line), *check_sites(line, admin.host, checked, configs))
+        found = (*line_problems(line), *check_sites(line, admin, checked, configs))
         problems = [problem for problem in found if problem not in general]
         starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
         rows.append({**line.facts(), "next": list(map(iso_time, starts)), "problems": problems})
@@ -7207,13 +7270,15 @@ folder, and the run's minute. So give a line with expansions in its arguments a 
 the run is healthy, and `-l -v` names the holder. `-x` skips a retry delay but never displaces a
 holder. `-k` with a pid or id cancels on all hosts, and `-k all` only this host's copies. `-M` and
 `-R` leave out what another host has done; for a run that is unfinished elsewhere, `-M` warns and
-`-R` starts a standby. Finished records last 7 days. An older run with no record is reported as
+`-R` starts a standby. Finished records last 7 days, and those that no host works on any more
+30. An older run with no record is reported as
 unknown; `-R` saves it, and it starts only if `-x` names it.
 
 ## The store
 
-Redis must not forget, and by default it does when it crashes. `--check` fails unless it runs like
-this, and evicts no keys:
+Redis must not forget, and by default it does when it crashes. `--check` writes and removes a probe,
+and fails for a replica, a Cluster node or a lack of rights. It also fails unless Redis evicts no
+keys and runs like this; where CONFIG is refused, it says what it couldn't see:
 
     redis-server --appendonly yes --appendfsync always
 
@@ -7221,9 +7286,10 @@ A password goes into the URL, with special characters written as `%XX`, so keep 
 file private. Credentials appear in no message, log or process listing.
 
     fleet = rediss://:password@db:6379/0?ssl_ca_certs=/etc/ssl/db-ca.pem
-    fleet = consuls://:token@consul.example.org:8501
+    fleet = consuls://:token@consul.example.org:8501?dc=west
 
-For Consul, `CONSUL_HTTP_TOKEN` and `CONSUL_CACERT` in the crontab work too.
+If Consul's URL has no token, `CONSUL_HTTP_TOKEN` in the crontab serves. Its certificate is checked
+against `CONSUL_CACERT`, or else `SSL_CERT_FILE`, or else the system's store.
 
 # CONFIGURATION
 
