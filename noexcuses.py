@@ -4725,7 +4725,10 @@ class Guard(Keeper):
                 self.console.warn(f"{trouble}; the run is saved, and starts when that is put right")
                 self.reread_config()
             self.eager = self.eager and (not due or bool(trouble))
-            self.note_fleet(lease.mark, trouble)
+            if lease.held and run.lock:  # the trouble may be with the lock, which comes next
+                self.note_fleet(lease.mark, run.trouble)
+            else:
+                self.note_fleet(lease.mark, trouble)
             self.check()
             if lease.held:
                 return
@@ -4777,9 +4780,21 @@ class Guard(Keeper):
                     lambda: self.sleep(next(pauses)),
                     may_skip=True,
                 )
-            except Failure:
+            except Failure as error:
+                self.await_remedy(str(error), lock.interval())
                 raise Displaced from None
             self.holding.append(lock)
+            if run.trouble:
+                self.state.update(trouble="")
+
+    def await_remedy(self, trouble: str, seconds: float) -> None:
+        """Say why the fleet's lock can't be had, and wait a while without holding anything."""
+        self.give_up_turns()
+        self.console.warn(f"{trouble}; the run is saved, and starts when that is put right")
+        if self.run.trouble != printable(trouble)[:150]:
+            self.state.update(trouble=printable(trouble)[:150])
+        self.detach(EXIT_RETRYING)
+        self.sleep(seconds)
 
     def give_up_turns(self, pause: float = 0, failed: bool = False) -> None:
         """Let go of every lock and lease."""
