@@ -6899,6 +6899,7 @@ def main() -> None:
 # ==================================================================================================
 
 MANUAL = r"""
+
 # NAME
 
 noexcuses - run a cronjob until it succeeds
@@ -7060,7 +7061,8 @@ or expired is logged as such, and is not a missed run.
 A retry is the same run again, also after a reboot: the same arguments and environment byte for
 byte, and the same umask, niceness, resource limits and folder. It enters the folder by the name
 that the shell had for it, so after `cd current` it follows that symlink to the newest release. If
-the folder is gone, the attempt fails. Nothing of the restarting admin's environment reaches the job.
+the folder is gone, the attempt fails. Nothing of the restarting admin's environment reaches the
+job.
 
 ## Input
 
@@ -7125,10 +7127,9 @@ Daemons die with the machine, and their runs stay in the spool. Run this at boot
 Both are safe to repeat. If three attempts in a row have ended with the machine, the job may be the
 cause, so the run is held: it is listed, and waits until `-x` names it by pid or id.
 
-Root serves every user, also those whose `~/.noexcusesrc` names a private
-spool. A user's home or spool that hangs costs a few seconds and an error. A spool that only a job's
-`-C` file names needs its own `noexcuses -C file -x all`. Without
-root, put the commands into your crontab:
+Root serves every user, also those whose `~/.noexcusesrc` names a private spool. A user's home or
+spool that hangs costs a few seconds and an error. A spool that only a job's `-C` file names needs
+its own `noexcuses -C file -x all`. Without root, put the commands into your crontab:
 
     @reboot $HOME/bin/noexcuses -q -x all; $HOME/bin/noexcuses -R 1d
 
@@ -7232,12 +7233,12 @@ slow to read holds up the next user by 2 seconds at most.
 
 # MOVING JOBS TO ANOTHER HOST
 
-With `mirror` set, each log line, state file and saved input is also written there. A mirror that
-is unmounted, full or hanging, or that changes the owner of our files (NFS's `root_squash`), gives one warning and delays a job by at most 5 seconds. A run that
-`-R` has queued for later, by `stagger` or behind another, asks it afresh when its turn comes. The
-user's next invocation catches the mirror up, with at most the newest 50,000 log lines. It counts as
-mounted for a host when a log of that host is in it; otherwise `-A` and `-f` change nothing, warn,
-and exit 1.
+With `mirror` set, each log line, state file and saved input is also written there. A mirror that is
+unmounted, full or hanging, or that changes the owner of our files (NFS's `root_squash`), gives one
+warning and delays a job by at most 5 seconds. A run that `-R` has queued for later, by `stagger` or
+behind another, asks it afresh when its turn comes. The user's next invocation catches the mirror
+up, with at most the newest 50,000 log lines. It counts as mounted for a host when a log of that
+host is in it; otherwise `-A` and `-f` change nothing, warn, and exit 1.
 
 When cron1 has gone down, run this on cron2, which has the same crontabs:
 
@@ -7285,9 +7286,8 @@ folder, and the run's minute. So give a line with expansions in its arguments a 
 the run is healthy, and `-l -v` names the holder. `-x` skips a retry delay but never displaces a
 holder. `-k` with a pid or id cancels on all hosts, and `-k all` only this host's copies. `-M` and
 `-R` leave out what another host has done; for a run that is unfinished elsewhere, `-M` warns and
-`-R` starts a standby. Finished records last 7 days, and those that no host works on any more
-30. An older run with no record is reported as
-unknown; `-R` saves it, and it starts only if `-x` names it.
+`-R` starts a standby. Finished records last 7 days, and those that no host works on any more 30. An
+older run with no record is reported as unknown; `-R` saves it, and it starts only if `-x` names it.
 
 ## The store
 
@@ -7374,8 +7374,8 @@ The job gets these besides its own variables. noexcuses never reads them.
 
 - `NOEXCUSES_SCHEDULED`
   The minute that the run belongs to, in ISO 8601 with offset: the one in which cron started its
-  line. By hand, in the background, or when a loop calls one job again, it is the minute of the call.
-  It is the same on every attempt.
+  line. By hand, in the background, or when a loop calls one job again, it is the minute of the
+  call. It is the same on every attempt.
 - `NOEXCUSES_ATTEMPT`
   The number of the attempt, from 1.
 

@@ -6,7 +6,6 @@ import re
 import signal
 import time
 
-import psutil
 import pytest
 from sandbox import HOLD, NX, alive, kill, lines, until
 
