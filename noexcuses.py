@@ -2287,7 +2287,8 @@ def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> di
     def ask(some: Sequence[str]) -> dict[str, T]:
         return as_user(uid, MIRROR_TIME / 2, lambda: {path: question(path) for path in some})
 
-    paths, answers = sorted(set(paths)), dict[str, T]()
+    paths = sorted(set(paths))
+    answers: dict[str, T] = {}
     with suppress(NoAnswer):
         return ask(paths) if paths else {}
     for path in paths if len(paths) > 1 else ():
