@@ -2299,22 +2299,30 @@ def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> di
 
 def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
     """Run the notify command or sendmail, and say what went wrong. Call this through isolated()."""
-    import subprocess
 
-    cwd = cwd if os.access(cwd, os.X_OK) else "/"
-    try:
-        child = subprocess.Popen(
-            args, stdin=subprocess.PIPE, env=env, cwd=cwd, start_new_session=True
-        )
-        child.communicate(data, HELPER_TIME)
-    except OSError as error:
-        return f"could not start: {explain(error)}"
-    except subprocess.TimeoutExpired:
-        os.killpg(child.pid, signal.SIGKILL)
+    def start() -> None:
+        os.setsid()
+        os.dup2(source, 0)
+        reset_signals()
+        with suppress(OSError):
+            os.chdir(cwd)
+        with suppress(OSError):
+            os.execve(args[0], list(args), env)
+        os._exit(127)
+
+    source, sink = os.pipe()
+    with closing(source):
+        pid = fork(start)
+    signal.signal(signal.SIGALRM, lambda *_: os.killpg(pid, signal.SIGKILL))
+    signal.alarm(HELPER_TIME)
+    with closing(sink), suppress(BrokenPipeError):
+        write_all(sink, data)
+    status = os.waitpid(pid, 0)[1]
+    if not signal.alarm(0):
         return f"timed out after {HELPER_TIME}s"
-    if child.returncode < 0:
-        return f"died of signal {-child.returncode}"
-    return f"ended with status {child.returncode}" if child.returncode else ""
+    if os.WEXITSTATUS(status) in (126, 127):
+        return f"could not start ({describe_status(status)})"
+    return f"ended with {describe_status(status)}" if status else ""
 
 
 def find_program(name: str, path: str, cwd: str = "/") -> str:
@@ -4386,7 +4394,7 @@ class Keeper:
             return
         except (Failure, OSError) as error:
             reason = log(f"could not start: {explain(error)}")
-        if reason:
+        if "could not start" in reason:  # other failures may be meant, as in `test ... && page`
             self.console.warn(reason)
 
     def tell_ending(self) -> None:
@@ -7459,7 +7467,7 @@ and in a crontab:
 
     notify = curl -fsS "https://hc-ping.com/UUID/$NOEXCUSES_STATUS"
 
-    ALERT=test $NOEXCUSES_EVENT$NOEXCUSES_ATTEMPT = failed3 && /opt/jobs/page
+    ALERT=test $NOEXCUSES_EVENT$NOEXCUSES_ATTEMPT != failed3 || /opt/jobs/page
     0 2 * * * noexcuses --notify "$ALERT" /opt/jobs/dump
 
 ## A small server whose jobs must never run together

@@ -365,8 +365,8 @@ def test_a_notify_command_that_fails_or_hangs_changes_nothing(host):
     for command in ("echo noise; exit 1", "sleep 600 & sleep 600"):
         result = host.nx("--notify", command, "true")
         assert result.out + result.err == "" and not host.states()
-    assert host.events() == ["succeeded"] * 2
     until(lambda: not host.processes(), "its 30 seconds to pass", timeout=90)
+    assert host.events() == ["succeeded", "undelivered"] * 2
 
 
 def test_the_manuals_alert_comes_at_the_third_failure(box, host):
