@@ -3904,7 +3904,8 @@ class Ticket:
         """Tell whether a job that called us has the turn. It would wait for us forever."""
         found = self.read(path)
         holder = found and self.process(found[1])
-        return bool(holder and holder.pid in (caller.pid for caller in ancestors()))
+        callers = (os.getpid(), *(caller.pid for caller in ancestors()))
+        return bool(holder and holder.pid in callers)
 
     def release(self) -> None:
         """Leave the queue, and wake the next waiter with a signal that can harm no process."""
