@@ -72,7 +72,6 @@ FOREVER = float("inf")
 # ==================================================================================================
 
 EXIT_FAILED, EXIT_USAGE, EXIT_RETRYING = 1, 2, 75
-MOST_PROBLEMS = 8  # that are shown for one file
 
 
 class Failure(Exception):
@@ -148,11 +147,11 @@ def quote_all(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
 
 
-def first_few(problems: list[str], path: str) -> list[str]:
+def first_few(problems: list[str], path: str, most: int) -> list[str]:
     """Shorten the list of a file's problems, and count the rest."""
-    if len(problems) <= MOST_PROBLEMS + 1:
+    if len(problems) <= most + 1:
         return problems
-    return [*problems[:MOST_PROBLEMS], f"{path}: {len(problems) - MOST_PROBLEMS} more bad lines"]
+    return [*problems[:most], f"{path}: {len(problems) - most} more bad lines"]
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -484,7 +483,7 @@ def apply_file(config: Config, path: str, home: str, console: Console) -> None:
                 apply_setting(config, line, home)
         except Failure as error:
             problems.append(f"{path} line {number}: {error}")
-    for problem in first_few(problems, path):
+    for problem in first_few(problems, path, 5):
         console.warn(problem)
 
 
@@ -5812,7 +5811,7 @@ class Crontabs:
         """Take one file's lines."""
         crontab, me = Crontab(path, user, changed, self.debian), self.me
         crontab.parse(data, self.defaults)
-        self.problems += first_few(crontab.problems, path)
+        self.problems += first_few(crontab.problems, path, 50)
         self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
 
     def read_file(self, path: str, user: str = "") -> None:
