@@ -6871,7 +6871,8 @@ def run_command(words: Sequence[str], console: Console) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
     admin = Admin(options, system, config, host, console)
     COMMANDS[options.action](admin)
-    if config.mirror and options.action not in ("-f", "--check"):
+    refused = options.action == "-A" and console.failed  # the mirror may not be mounted
+    if config.mirror and options.action not in ("-f", "--check") and not refused:
         catch_up(admin.spool, config)
     return EXIT_FAILED if console.failed else 0
 
