@@ -6847,7 +6847,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
         line = line.replace("%", "\\%") if cron_origin()[0] else line
         raise NotAProgram(error.name, error.words, line) from None
     if not os.path.isdir("/proc/self"):
-        raise Failure("Linux's /proc is not mounted, so no job can be guarded; mount it")
+        raise Failure("/proc is not mounted, so no job can be guarded; mount it")
     console.quiet, console.verbose = "-q" in given, "-v" in given
     host = parse_host(given.get("-H") or this_machine())
     path = given.get("-C", "")

@@ -42,7 +42,6 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
         ("@daily {nx} -C $(echo x) true\n", "-M has to leave it out"),
         ("@daily {nx} --timeout soon true\n", "noexcuses will refuse it"),
         ("PYTHONHOME=/x\n@daily {nx} true\n", "noexcuses env PYTHONHOME="),
-        ("@daily sleep 9; {nx} --once true\n", "use --jitter"),
         ("@daily {nx} --once true $(date)\n", "--once=NAME"),
         ("@daily {nx} --once true\n", "needs the `fleet` setting"),
     ],

@@ -101,16 +101,14 @@ def test_a_user_sees_and_touches_only_their_own(box, host, job):
     assert len(list(host.spool.iterdir())) == 4
 
 
-def test_a_copied_state_file_is_its_owners_whatever_it_says(box, host):
+def test_a_copied_state_file_is_never_run_as_the_user_that_it_names(box, host):
     pid = host.fail(f"test $NOEXCUSES_ATTEMPT = 2 && id -un >{box.folder('out')}/who", cwd="/")
-    for flag, name in (("-k", "Forged"), ("-x", "Copied")):
-        forged = host.spool / f"noexcuses.cron1.state.{name}"
-        shutil.copy(host.states()[0], forged)
-        os.chown(forged, USERS["eve"], -1)
-        assert host.nx("-l").out.startswith(f"eve@cron1 pid {pid}: ")
-        host.nx(flag, name)
-        until(lambda: len(host.states()) == 1)
-    assert alive(pid) and host.events() == ["failed"] and lines(box.dir / "out/who") == ["eve"]
+    forged = host.spool / "noexcuses.cron1.state.Forged"
+    shutil.copy(host.states()[0], forged)
+    os.chown(forged, USERS["eve"], -1)
+    for flag in ("-k", "-x"):
+        assert "belongs to eve" in host.nx(flag, "Forged", status=1).err
+    assert alive(pid) and host.events() == ["failed"] and not (box.dir / "out/who").exists()
 
 
 def test_a_forged_log_counts_only_for_its_owner(host):
