@@ -7104,7 +7104,7 @@ job.
   stays `/dev/null`.
 - A pipe, a terminal, or cron's mail
   is kept in the spool. So `noexcuses a | b` can't feed a retry to b; write
-  `noexcuses bash -o pipefail -c 'a | b'`.
+  `noexcuses 'a | b'`.
 
 `2>&1` stays one stream. Of failed attempts only the last one's output is kept. When a retry
 succeeds and leaves kept output, the log entry names the file, and the first 1 MiB is mailed as cron
@@ -7380,7 +7380,7 @@ damaged state file, or one of a newer format, is reported and left alone.
 
 # ENVIRONMENT
 
-The job gets these besides its own variables. noexcuses never reads them.
+The job gets these besides its own variables. noexcuses never reads these two.
 
 - `NOEXCUSES_SCHEDULED`
   The minute that the run belongs to, in ISO 8601 with offset: the one in which cron started its
