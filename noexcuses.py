@@ -5722,7 +5722,10 @@ def adopt(admin: Admin) -> None:
 
     def take_over(mirror: Mirror) -> list[tuple[str, ...]]:
         mirror.seize(old)
-        return mirror.bring_home()
+        commands = mirror.bring_home()
+        for path in mirror.far.files("state", host=old):
+            State(Run(), path).look()  # raises for a file that had to be left behind
+        return commands
 
     old = parse_host(admin.value)
     if old == admin.host:
