@@ -2426,10 +2426,19 @@ def title_of(run: Run) -> str:
 
 def daemonize(umask: int, keep: list[int]) -> None:
     """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
-    import daemon
-
-    daemon.daemon.close_all_open_files = close_others
     gc.enable()
+    try:
+        import daemon
+    except ImportError:  # our installation has been moved or rebuilt during the first attempt
+        os.setsid()
+        if os.fork():
+            os._exit(0)
+        os.chdir("/")
+        signal.set_wakeup_fd(-1)
+        silence(0, 1, 2)
+        close_others(keep)
+        return
+    daemon.daemon.close_all_open_files = close_others
     signal.set_wakeup_fd(-1)
     for fd, name in enumerate(("stdin", "stdout", "stderr")):  # None if the caller closed it
         setattr(sys, name, getattr(sys, name) or open(fd, "rb", closefd=False))  # noqa: SIM115
