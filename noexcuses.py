@@ -5293,6 +5293,7 @@ class Admin:
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.me = find_user(os.geteuid())
         self.spool = open_spool(config, host, console)
+        self.configs: dict[int, Config] = {}  # by uid, so that a dead mount is waited for once
 
     def accounts(self, also: Iterable[int] = ()) -> list[tuple[pwd.struct_passwd, Config]]:
         """List the users whose jobs we serve, with their settings. Root serves all who have any."""
@@ -5303,15 +5304,19 @@ class Admin:
         # A directory service may not list its users, but those who have crontabs can be found.
         users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
         rcs = {user.pw_uid: f"{user.pw_dir}/.noexcusesrc" for user in users}
-        has_rc = ask_each(0, may_exist, rcs.values())
+        has_rc = ask_each(0, may_exist, (rc for uid, rc in rcs.items() if uid not in self.configs))
         uids = owners | {uid for uid, rc in rcs.items() if has_rc.get(rc, True)}
         for user in map(find_user, sorted(uids - {0})):
             try:
-                found.append((user, user_config(user, self.system.config, user.pw_dir)))
+                if user.pw_uid not in self.configs:
+                    self.configs[user.pw_uid] = self.system  # the shared spool can still be served
+                    self.configs[user.pw_uid] = user_config(user, self.system.config, user.pw_dir)
+                found.append((user, self.configs[user.pw_uid]))
             except NoAnswer as error:
                 self.console.error(str(error))
-                found.append((user, self.system))  # their runs in the shared spool can be served
+                found.append((user, self.system))
             except (Failure, OSError) as error:
+                del self.configs[user.pw_uid]
                 # In a user namespace, root can't be every user that has an account.
                 if user.pw_uid in owners:
                     self.console.error(f"{user.pw_name}: {explain(error)}")
