@@ -84,6 +84,18 @@ def test_a_runs_user_is_not_taken_from_its_variables(host, job, env):
     assert host.events("dba") == ["failed", "succeeded"]
 
 
+def test_a_mirrors_copy_with_another_owner_is_not_adopted(box, host, job):
+    mirror, cron2 = box.folder("mirror", 0o1777), box.host("cron2")
+    for each in (host, cron2):
+        each.configure(mirror=mirror)
+    host.fail(job, user="dba")
+    host.reboot()
+    (copy,) = mirror.glob("*.state.*")
+    os.chown(copy, 0, 0)
+    assert copy.name in cron2.nx("-A", "cron1", status=1).err
+    assert copy.exists() and not cron2.states()
+
+
 def install_old_run(host, variables, owner):
     """Put a run that records no user into the spool, with further variables."""
     for source in (DATA / "format-1").glob("*.st*"):
@@ -223,6 +235,8 @@ def test_a_queued_recovery_does_not_show_its_line(host):
 @pytest.mark.parametrize(
     ("place", "action"),
     [
+        ("folder", "-M"),
+        ("folder", "-R"),
         ("spool", "-M"),
         ("spool", "-x"),
         ("-C file", "-M"),
@@ -250,6 +264,7 @@ def test_a_users_dead_mount_does_not_hang_root(box, host, job, place, action):
     argument = {"-M": ["1h"], "-R": ["1h"], "-x": ["all"]}.get(action, [])
     with box.hanging(dead):
         result = host.nx("-v", action, *argument, status=None)
-        assert "dba" in result.err and job.path in result.out
+        assert job.path in result.out
+        assert "dba" in result.err or place == "folder"  # its name is enough to judge the line
         if action in ("-R", "-x"):
             until(lambda: job.successes)

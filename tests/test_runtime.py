@@ -57,6 +57,25 @@ def test_a_daemon_without_its_venv_keeps_the_timeout(box, host, installation):
     assert len(job.successes) == 1 and not job.overlaps
 
 
+def test_a_wrapper_without_its_venv_keeps_the_timeout(box, host, installation):
+    job = box.job(body=HOLD)
+    wrapper = host.start(installation.program, "--timeout", "2s", job)
+    attempt = job.started()
+    installation.move()
+    assert wrapper.wait(30) == 75 and not alive(attempt)
+
+
+def test_a_wrapper_without_its_venv_becomes_a_daemon(box, host, installation):
+    job = box.job(body=f"{HOLD}; test $NOEXCUSES_ATTEMPT = 2 || exit 1", allowed=True)
+    wrapper = host.start(installation.program, "-d0", job)
+    job.started()
+    installation.move()
+    job.release()
+    assert wrapper.wait(30) == 75
+    host.settle()
+    assert host.events() == ["failed", "succeeded"]
+
+
 def test_a_daemon_without_its_venv_waits_for_its_lock(box, host, installation, job):
     holder = box.job("holder", HOLD, allowed=True)
     daemon = installation.fail("--lock", "db", job)

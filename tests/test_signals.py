@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import psutil
 import pytest
 from sandbox import HOLD, NX, alive, kill, minute_ago, schedule, until
 
@@ -107,8 +108,9 @@ def test_the_next_attempt_waits_for_a_descendant_that_tidies_up(box, host, wrapp
 def test_the_next_attempt_waits_when_a_signal_has_killed_only_the_shell(box, host, name):
     job = box.job(body=f"{FIRST} && {HOLD} && sleep 1 && exit 1", allowed=True)
     wrapper = host.start(NX, "-d0", f"{job}; true")
-    job.started()
+    shell = psutil.Process(job.started()).ppid()
     wrapper.send_signal(signal.Signals[name])
+    until(lambda: not alive(shell))
     job.release()
     insist(host, job)
     assert len(job.starts) == 2 and not job.overlaps

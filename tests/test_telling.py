@@ -4,7 +4,7 @@ import email
 import re
 
 import pytest
-from sandbox import HOLD, NX, fake_clock, lines, minute_ago, schedule, until
+from sandbox import HOLD, NX, lines, minute_ago, schedule, until
 
 RECORD = 'echo "$NOEXCUSES_EVENT $NOEXCUSES_STATUS" >>~/told'
 SECOND_TIME = "test $NOEXCUSES_ATTEMPT = 2"
@@ -42,7 +42,6 @@ def test_a_timed_out_job_that_exits_with_an_ok_status_has_not_succeeded(box, hos
     assert 1 <= int(told(box, "failed")) <= 255
 
 
-@pytest.mark.needs("faketime")
 @pytest.mark.parametrize("event", ["skipped", "expired", "cancelled", "superseded"])
 def test_the_status_of_a_run_that_ends_without_an_attempt(box, host, job, event):
     holder = box.job("holder", HOLD)
@@ -52,7 +51,7 @@ def test_the_status_of_a_run_that_ends_without_an_attempt(box, host, job, event)
     if event == "skipped":
         host.nx(*args, "--skip-if-busy", job)
     elif event == "expired":
-        host.start(NX, *args, "--expire", "1m", job, env=fake_clock("@2026-01-01 00:00:58"))
+        host.start(NX, *args, "--expire", "1s", job)
     else:
         wrapper = host.start(NX, *args, "--latest", job)
         until(lambda: len(host.states()) == 2)
@@ -190,12 +189,9 @@ def test_q_is_silent_about_an_empty_mirror(box, host, action):
 
 
 def assert_a_few_and_a_count(text, total):
-    assert 2 <= len(text.splitlines()) <= 20
-    assert any(total - 20 <= int(number.replace(",", "")) <= total for number in counts(text))
-
-
-def counts(text):
-    return re.findall(r"\d[\d,]*", text.splitlines()[-1])
+    *named, summary = text.splitlines()
+    assert 1 <= len(named) <= 50
+    assert str(total - len(named)) in re.findall(r"\d+", summary.replace(",", ""))
 
 
 @pytest.mark.parametrize("row", ["nonsense {}", "colour{} = red", "delay = soon{}"])
