@@ -1,6 +1,7 @@
 """A real Redis and a real Consul on loopback, and a relay that can cut a host off from them."""
 
 import json
+import os
 import select
 import socket
 import subprocess
@@ -17,7 +18,7 @@ SECRET = "s3cret/pass"
 class Server:
     """A store that keeps its records in a folder, across restarts. It has a password and TLS."""
 
-    def __init__(self, folder, spared):
+    def __init__(self, folder, spared, arguments=()):
         self.folder, self.spared = folder, spared
         self.port, self.tls_port = free_port(), free_port()
         self.cert, self.key = folder / "cert.pem", folder / "key.pem"
@@ -25,6 +26,7 @@ class Server:
         request += f" -addext subjectAltName=IP:127.0.0.1 -out {self.cert} -keyout {self.key}"
         subprocess.run(request.split(), check=True, capture_output=True)
         self.configure()
+        self.command += arguments
         self.start()
 
     def start(self):
@@ -40,12 +42,17 @@ class Server:
 
     def is_up(self):
         with suppress(Exception):
-            self.put("probe", "x")
+            self.probe()
             return True
         return False
 
-    def url(self, port=None, secret=SECRET):
-        return f"{self.scheme}://:{secret.replace('/', '%2F')}@127.0.0.1:{port or self.port}"
+    def url(self, port=None, secret=SECRET, user=""):
+        login = f"{user}:{secret.replace('/', '%2F')}"
+        return f"{self.scheme}://{login}@127.0.0.1:{port or self.port}"
+
+    def tls_url(self):
+        """Give the URL for TLS that names no authority."""
+        return self.url(self.tls_port).replace(":", "s:", 1)
 
 
 class Redis(Server):
@@ -58,8 +65,21 @@ class Redis(Server):
         self.command = ["redis-server", *options.split()]
         self.client = redis.Redis.from_url(self.url())
 
+    def probe(self):
+        self.client.ping()
+
     def put(self, key, value):
         self.client.set(key, value)
+
+    def delete(self, key):
+        self.client.delete(key)
+
+    def account(self, rules):
+        """Give the URL of a new user, who may do everything but what these rules take away."""
+        user = os.urandom(4).hex()
+        rights = ("on", f">{SECRET}", "~*", "+@all", *rules.split())
+        self.client.execute_command("ACL", "SETUSER", user, *rights)
+        return self.url(user=user)
 
     def records(self, prefix):
         return {
@@ -68,8 +88,7 @@ class Redis(Server):
 
     def tls(self, trusted):
         """Give the URL and the variables for a TLS connection."""
-        url = self.url(self.tls_port).replace(":", "s:", 1)
-        return url + f"?ssl_ca_certs={self.cert}" * trusted, {}
+        return self.tls_url() + f"?ssl_ca_certs={self.cert}" * trusted, {}
 
 
 class Consul(Server):
@@ -95,8 +114,27 @@ class Consul(Server):
         self.client = consul.Consul("127.0.0.1", self.port, SECRET)
         self.client.http.session.trust_env = False
 
+    def probe(self):
+        self.put("probe", "x")
+
     def put(self, key, value):
         assert self.client.kv.put(key, value)
+
+    def delete(self, key):
+        assert self.client.kv.delete(key)
+
+    def account(self, rules):
+        """Give a URL with a new token, which has these rules."""
+
+        def create(kind, **fields):
+            address = f"http://127.0.0.1:{self.port}/v1/acl/{kind}"
+            headers = {"X-Consul-Token": SECRET}
+            answer = self.client.http.session.put(address, json=fields, headers=headers)
+            return answer.ok and answer.json()
+
+        name = os.urandom(4).hex()
+        until(lambda: create("policy", Name=name, Rules=rules), "Consul to take policies")
+        return self.url(secret=create("token", Policies=[{"Name": name}])["SecretID"])
 
     def records(self, prefix):
         items = self.client.kv.get(prefix, recurse=True)[1] or ()
@@ -113,6 +151,7 @@ class Relay(threading.Thread):
     def __init__(self, target):
         super().__init__(daemon=True)
         self.target, self.mode, self.peers = target, "open", {}
+        self.connections = 0
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
         self.start()
@@ -129,6 +168,7 @@ class Relay(threading.Thread):
 
     def accept(self):
         client, _ = self.listener.accept()
+        self.connections += 1
         try:
             server = socket.create_connection(("127.0.0.1", self.target))
         except OSError:

@@ -7,84 +7,14 @@ import subprocess
 import time
 from contextlib import suppress
 
+import fleets
 import pytest
 import stores
-from sandbox import HOLD, NX, alive, fake_clock, kill, lines, minute_ago, schedule, stamp, until
-
-LEASE = 3
-HOLD_FIRST = (
-    f'test "$NOEXCUSES_ATTEMPT$(uname -n)" != 1h0 || {{ sleep 600 & echo $! >child; {HOLD}; }}'
-)
+from fleets import HOLD_FIRST, LEASE, where
+from sandbox import HOLD, NX, alive, kill, lines, minute_ago, schedule, stamp, until
 
 pytestmark = [pytest.mark.xdist_group("busy"), pytest.mark.needs("openssl", "faketime")]
-
-
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(stores.Redis, marks=pytest.mark.needs("redis-server")),
-        pytest.param(stores.Consul, marks=pytest.mark.needs("consul")),
-    ],
-)
-def server(request, servers, tmp_path_factory):
-    server = request.param(tmp_path_factory.mktemp("store"), servers)
-    yield server
-    server.stop()
-
-
-class Fleet:
-    """Hosts that share a store, each through a relay of its own."""
-
-    def __init__(self, box, server):
-        self.box, self.server, self.hosts = box, server, []
-        self.prefix, self.minute = f"{box.dir.name}/", minute_ago(2)
-
-    def add(self, count):
-        for _ in range(count):
-            host = self.box.host(f"h{len(self.hosts)}")
-            host.relay = stores.Relay(self.server.port)
-            host.configure(fleet=self.server.url(host.relay.port), fleetprefix=self.prefix)
-            host.configure(lease=LEASE, delay="1s")
-            self.hosts.append(host)
-        return self.hosts[-count:]
-
-    def start(self, host, *args, at=0, env=(), **options):
-        """Start a wrapper as cron would have, so many seconds into the fleet's minute."""
-        clock = fake_clock(f"{self.minute + at + 1 - time.time():+.0f}")
-        return host.start(NX, "--once", *args, env=clock | dict(env), **options)
-
-    def run(self, host, *args, status, **options):
-        process = self.start(host, *args, **options)
-        out, err = process.communicate(timeout=60)
-        assert process.returncode == status, err
-        return out + err
-
-    def records(self):
-        return self.server.records(self.prefix)
-
-    def settle(self):
-        for host in self.hosts:
-            host.settle()
-
-    def holder_and_standby(self, job):
-        first, second = self.add(2)
-        wrapper = self.start(first, job)
-        until((job.dir / "child").exists)
-        assert self.run(second, job, status=75) == ""
-        return wrapper, first, second
-
-
-@pytest.fixture
-def fleet(box, server):
-    fleet = Fleet(box, server)
-    yield fleet
-    for host in fleet.hosts:
-        host.relay.mode = "stopped"
-        host.relay.join()
-
-
-def where(job):
-    return [line.split()[1] for line in job.successes]
+server, fleet = fleets.server, fleets.fleet
 
 
 @pytest.mark.parametrize("seconds", [0.01, 3 * LEASE])
@@ -297,7 +227,7 @@ def test_a_fault_is_named_without_the_secret_and_the_run_waits_for_the_remedy(bo
     job, server, env = box.job(allowed=True), fleet.server, {}
     (host,) = fleet.add(1)
     fleet.minute = minute_ago(-1)  # the certificate was made a moment ago
-    key = f"{fleet.prefix}root/x/" + time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(fleet.minute))
+    key = fleet.key("x")
     if fault == "password":
         host.configure(fleet=server.url(secret="wrong/s3cret"))
     elif fault == "certificate":
