@@ -3836,6 +3836,7 @@ def times_up(entries: Iterable[Entry], present: list[str]) -> list[range]:
 STORE_TIME = 5  # seconds for one exchange with the store
 RECORD_LIFE = 7 * DAY
 UNFINISHED_LIFE = 30 * DAY  # for a record that no host writes any more
+STORE_VARIABLES = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE", "SSL_CERT_DIR")
 RECORD_MAGIC = "noexcuses 1 "
 FINISHED = ("done", "cancelled")
 
@@ -4135,8 +4136,7 @@ def ask_store(
         __import__(extra)  # once, here, rather than in each helper
     except ImportError:
         raise Failure(f"--once needs noexcuses to be installed with its [{extra}] extra") from None
-    names = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE", "SSL_CERT_DIR")
-    credentials = {name: env[name] for name in names if name in env}
+    credentials = {name: env[name] for name in STORE_VARIABLES if name in env}
     try:
         return isolated(connect, patience)
     except (Failure, OSError) as error:
@@ -6517,7 +6517,8 @@ def check_sites(
             yield f"-M has to leave it out: {error}"
             continue
         config = site.config
-        key = (site.user, config.spool, config.mirror, config.once and config.fleet)
+        store = (config.fleet, *map(call.env.get, STORE_VARIABLES)) if config.once else ()
+        key = (site.user, config.spool, config.mirror, store)
         if key not in checked:
             checked.add(key)
             with acting_as(site.user):
@@ -6532,7 +6533,9 @@ def check_crontabs(admin: Admin) -> None:
         crontabs.read_named(admin.value)
     else:
         crontabs.read_all()
-    ours = admin.config.copy(once=bool(admin.config.fleet))
+    # A line with --once is checked with its own variables, which may hold the credentials.
+    used = any("--once" in call.options.given for line in crontabs.lines for call in line.calls)
+    ours = admin.config.copy(once=bool(admin.config.fleet) and not used)
     general = crontabs.problems + list(site_problems(ours, dict(os.environ), console))
     rows, checked, configs = [], set[object](), dict[object, Config | None]()
     for line in crontabs.lines:
