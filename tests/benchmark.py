@@ -1,6 +1,7 @@
 """Measure the installed program. Run it with the tests' Python: .venv/bin/python tests/benchmark.py
 
-It prints each figure beside its target, and exits 1 if one is missed.
+It prints each figure beside its target, and exits 1 if one is missed. Arguments name the parts to
+run; by default it runs all of start, missed, listing, fleet and waiting.
 """
 
 import os
@@ -11,13 +12,16 @@ import subprocess
 import sys
 import time
 
+import fleets
 import psutil
 import sandbox
 import stores
+import waits
 from sandbox import HOLD, NX, kill, until
 
 MIB = 2**20
 LEASE = 6
+WINDOW = 30  # seconds for which the waiters are watched
 missed = []
 
 
@@ -130,9 +134,23 @@ def listing(box):
     host.crash()
 
 
-def fleet(box, kind):
-    name = kind.__name__
-    server = kind(box.folder(name), set())
+def servers(box, part):
+    """Start each store that is installed."""
+    for kind, program in ((stores.Redis, "redis-server"), (stores.Consul, "consul")):
+        if shutil.which(program):
+            yield kind(box.folder(f"{part}-{program}"), set())
+        else:
+            print(f"skipped: needs {program}")
+
+
+def fleet(box):
+    for server in servers(box, "fleet"):
+        start_and_takeover(box, server)
+        server.stop()
+
+
+def start_and_takeover(box, server):
+    name = type(server).__name__
     hosts = [box.host(f"{name}{n}") for n in range(2)]
     for host in hosts:
         host.configure(fleet=server.url(), lease=LEASE)
@@ -160,10 +178,49 @@ def fleet(box, kind):
         f"{name}: slowest of 3 takeovers, in leases of {LEASE} s", max(takeovers) / LEASE, "", 1.5
     )
     report(f"{name}: private memory of a standby", memory, " MiB")
-    server.stop()
+
+
+def waiting(box):
+    """Watch every kind of waiting at the same time, under the default settings."""
+    waiters, groups, started = {}, [], list(servers(box, "waiting"))
+    for number, wait in enumerate(waits.LOCAL):
+        host = box.host(f"local{number}")
+        host.conf.write_text("")
+        waiters[wait.__name__] = wait(host)
+    for server in started:
+        for wait in waits.IN_A_FLEET:
+            groups.append(fleets.Fleet(box, server, f"fleet{len(groups)}-", settings={}))
+            waiters[f"{type(server).__name__}: {wait.__name__}"] = wait(groups[-1])
+    began, before = time.monotonic(), {pid: waits.usage(pid) for pid in waiters.values()}
+    time.sleep(WINDOW)
+    used = {name: waits.usage_since(pid, before[pid]) for name, pid in waiters.items()}
+    seconds = time.monotonic() - began
+    for name, usage in used.items():
+        report(
+            f"{name.replace('_', ' ')}: share of a core", usage.all_seconds / seconds * 100, "%", 1
+        )
+        report("  wake-ups a minute", usage.wakeups / seconds * 60, "")
+    for host in box.hosts.values():
+        host.crash()
+    for group in groups:
+        group.close()
+    for server in started:
+        server.stop()
+
+
+PARTS = {
+    "start": start_and_daemon,
+    "missed": missed_runs,
+    "listing": listing,
+    "fleet": fleet,
+    "waiting": waiting,
+}
 
 
 def main():
+    names = sys.argv[1:] or list(PARTS)
+    if not set(names) <= set(PARTS):
+        sys.exit(f"usage: benchmark.py [{' | '.join(PARTS)}]...")
     os.environ["PATH"] += f":{sandbox.REPO}/.tools/bin"
     sandbox.enter_user_namespace()
     sandbox.enter_mount_namespace()
@@ -172,10 +229,8 @@ def main():
     print(f"Python {platform.python_version()}, pip {pip}, {machine}")
     box = sandbox.Box()
     try:
-        for part in (start_and_daemon, missed_runs, listing):
-            part(box)
-        for kind, program in ((stores.Redis, "redis-server"), (stores.Consul, "consul")):
-            fleet(box, kind) if shutil.which(program) else print(f"skipped: needs {program}")
+        for name in names:
+            PARTS[name](box)
     finally:
         box.close()
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
