@@ -211,3 +211,18 @@ def test_check_fails_for_a_managed_redis_that_can_forget(host, managed, argument
 @needs_redis
 def test_check_passes_a_redis_that_refuses_info_as_well(host, redis):
     assert "appendonly" in check(host, redis().account("-config -info"), status=0)
+
+
+def test_check_reaches_the_store_with_the_crontabs_variables(host, server):
+    host.crontab(f"SSL_CERT_FILE={server.cert}", LINE)
+    assert check(host, server.tls_url(), status=0) == ""
+
+
+@needs_consul
+def test_check_tries_each_lines_own_token(host, consul):
+    url = f"consul://127.0.0.1:{consul.port}"
+    rows = (f"CONSUL_HTTP_TOKEN={stores.SECRET}", LINE)
+    host.crontab(*rows)
+    assert check(host, url, status=0) == ""
+    host.crontab(*rows, "CONSUL_HTTP_TOKEN=revoked", LINE)
+    assert "line 5" in check(host, url, status=1)
