@@ -4053,6 +4053,8 @@ class ConsulStore(Store):
             raise Failure("its URL has an option other than ?dc=")
         # The library would let the variable win, even if it is empty.
         variable = os.environ.pop("CONSUL_HTTP_TOKEN", "")
+        named = map(os.environ.get, ("CONSUL_CACERT", "SSL_CERT_FILE", "SSL_CERT_DIR"))
+        authorities = next(filter(None, (*named, system.cafile, system.capath)), True)
         self.kv: Any = consul.Consul(
             host=f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname,
             port=parts.port or 8500,
@@ -4060,7 +4062,7 @@ class ConsulStore(Store):
             scheme="https" if parts.scheme == "consuls" else "http",
             consistency="consistent",
             dc=options.get("dc") or None,
-            verify=os.environ.get("CONSUL_CACERT") or system.cafile or system.capath or True,
+            verify=authorities,
         ).kv
 
     @staticmethod
@@ -7334,7 +7336,7 @@ file private. Credentials appear in no message, log or process listing.
     fleet = consuls://:token@consul.example.org:8501?dc=west
 
 If Consul's URL has no token, `CONSUL_HTTP_TOKEN` in the crontab serves. Its certificate is checked
-against `CONSUL_CACERT`, or else `SSL_CERT_FILE`, or else the system's store.
+against the first of `CONSUL_CACERT`, `SSL_CERT_FILE`, `SSL_CERT_DIR` and the system's store.
 
 # CONFIGURATION
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 import ssl
+import subprocess
 from pathlib import Path
 
 import fleets
@@ -98,7 +99,7 @@ def test_an_unknown_option_of_consuls_url_is_an_error(box, host, consul, option)
     assert "option" in host.nx("--once", job, status=75).err and not job.starts
 
 
-@pytest.mark.parametrize("place", ["system", "SSL_CERT_FILE"])
+@pytest.mark.parametrize("place", ["system", "SSL_CERT_FILE", "SSL_CERT_DIR"])
 def test_an_authority_is_found_where_openssl_looks(box, host, server, place):
     env = {}
     if place == "system":
@@ -106,8 +107,12 @@ def test_an_authority_is_found_where_openssl_looks(box, host, server, place):
         box.overlay(bundle.parent)
         bundle.unlink(missing_ok=True)
         shutil.copy(server.cert, bundle)
-    else:
+    elif place == "SSL_CERT_FILE":
         env[place] = str(server.cert)
+    else:
+        env[place] = str(box.folder("authorities"))
+        shutil.copy(server.cert, env[place])
+        subprocess.run(["openssl", "rehash", env[place]], check=True)
     host.crontab(*map("=".join, env.items()), LINE)
     assert check(host, server.tls_url(), status=0, env=env) == ""
     assert host.nx("--once", "echo", "ran", env=env).out == "ran\n"
