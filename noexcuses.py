@@ -1004,6 +1004,7 @@ class Note(Record):
     boot = ""
     pid = 0
     mirrored = False
+    once_name = ""
     reason = ""
     by = ""  # the host that adopted it
     output: tuple[str, ...] = ()
@@ -1034,7 +1035,7 @@ def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
     entry.id, entry.host, entry.user, entry.event = run.id, run.host, user, event
     entry.config, entry.delay, entry.args = run.config, format_period(run.delay), run.args
     entry.rc, entry.attempt, entry.scheduled = run.status, run.attempts, run.scheduled
-    entry.pid, entry.written = run.pid, time.time()
+    entry.pid, entry.written, entry.once_name = run.pid, time.time(), run.once_name
     if not run.status and event not in ("succeeded", "failed", "recovered", "unreached"):
         entry.rc = NOT_STARTED  # whoever greps for rc=0 wants successes
     if run.minutes:
@@ -6822,9 +6823,9 @@ def is_called_again(run: Run, spool: Spool) -> bool:
     """Tell whether this start of a line has made a run of this job before, as a loop does."""
     spool.tolerated = OSError
     saved: list[Run | Entry] = [state.run for state in spool.states()]
-    if run.once_name:  # the log doesn't have the name, so any run of the line may be this job's
+    if run.once_name:
         others = itertools.chain(saved, spool.entries(run.fired))
-        return any(abs(o.fired - run.fired) < 2 and o.args[0] == run.args[0] for o in others)
+        return any(abs(o.fired - run.fired) < 2 and o.once_name == run.once_name for o in others)
     others = itertools.chain(saved, spool.entries(run.fired, logged_command(run.args)))
     return any(abs(o.fired - run.fired) < 2 and is_same_job(o, run) for o in others)
 
