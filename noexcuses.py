@@ -2392,13 +2392,15 @@ class Signals:
         for number in caught:
             signal.signal(number, lambda number, _: self.pending.add(number))
         self.blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, caught)
-        self.listen()
+        self.fd = -1
 
     def listen(self) -> None:
-        """Make the pipe. A daemon needs one that its parent doesn't share."""
-        self.fd, sink = os.pipe()
-        os.set_blocking(sink, False)
-        signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+        """Make the pipe, unless there is one. That can fail, so it waits until the run is saved."""
+        if self.fd < 0:
+            self.fd, sink = os.pipe()
+            os.set_blocking(sink, False)
+            signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+            os.write(sink, b"\0")  # for whatever has happened so far
 
     def take(self, number: int) -> bool:
         """Tell whether a signal has come, and forget it."""
@@ -3016,7 +3018,8 @@ class Output:
     def sync(self) -> None:
         """Make the attempt's output durable."""
         for fd in self.files.values():
-            os.fsync(fd)
+            if os.fstat(fd).st_size:
+                os.fsync(fd)
 
     def replay(self) -> None:
         """Show what --silent held back."""
@@ -4586,21 +4589,24 @@ class Guard(Keeper):
 
     def become_daemon(self, sink: int, status: int) -> None:
         """Be the child of detach(). The caller's stderr is kept for one last line."""
-        run, stderr = self.run, os.dup(2)
+        run = self.run
         self.signals.pending.clear()
-        keep = [sink, stderr, self.state.fd, self.input.copy, self.input.source]
+        self.signals.fd = -1  # a daemon needs a pipe that its parent doesn't share
+        keep = [sink, self.state.fd, self.input.copy, self.input.source]
         try:
-            daemonize(run.umask, [*keep, *self.output.files.values()])
-            self.signals.listen()
-        except Exception as error:  # python-daemon's own, or its import's
+            with closing(os.dup(2)) as stderr:
+                is_watched = self.console.verbose or os.isatty(2)
+                daemonize(run.umask, [*keep, stderr, *self.output.files.values()])
+                self.signals.listen()
+                if status and run.failures and not run.holder and is_watched:
+                    os.dup2(stderr, 2)
+                    failure = f"{quote_all(run.args)} failed ({run.result()})"
+                    when = local_time(run.due)
+                    self.console.warn(f"{failure}; pid {os.getpid()} tries again at {when}")
+                    os.dup2(1, 2)
+        except Exception as error:  # python-daemon has its own
             self.console.error(f"cannot detach: {explain(error)}")
             os._exit(EXIT_FAILED)
-        with closing(stderr):
-            os.dup2(stderr, 2)
-        if status and run.failures and not run.holder and (self.console.verbose or os.isatty(2)):
-            failure = f"{quote_all(run.args)} failed ({run.result()})"
-            self.console.warn(f"{failure}; pid {os.getpid()} tries again at {local_time(run.due)}")
-        silence(2)
         self.waited = True
         self.own(daemon=True)
         with closing(sink), suppress(BrokenPipeError):
@@ -4646,6 +4652,7 @@ class Guard(Keeper):
         """Sleep until something happens, and see to the input, the children and the leases."""
         for lease in self.holding:
             seconds = min(seconds, lease.renew_at - time.monotonic()) if lease.held else seconds
+        self.signals.listen()
         reading, writing = self.input.wanted()
         ready = readable([self.signals.fd, *reading], seconds, writing)
         if self.signals.fd in ready:
@@ -4923,6 +4930,7 @@ class Guard(Keeper):
 
     def attempt(self) -> tuple[int, str]:
         """Run the job once. Give its wait status and, if that doesn't tell, why it has failed."""
+        self.signals.listen()
         self.eager = False
         self.run.attempts += 1
         job = self.job = self.spawn()
@@ -6903,9 +6911,11 @@ def run_command(words: Sequence[str], console: Console) -> int:
 def main() -> None:
     """The entry point."""
     # A closed 0, 1 or 2 must not go to one of our files. Its stand-in closes again for the job.
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(fd)
+    for fd in (0, 1, 2):
+        try:
+            os.fstat(fd)
+        except OSError:
+            os.open(os.devnull, os.O_RDWR)
     console = Console()
     try:
         status = run_command(sys.argv[1:], console)
