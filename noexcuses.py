@@ -3879,7 +3879,8 @@ class Ticket:
 
         An attempt that has outlived its owner still has the turn.
         """
-        with suppress(Failure, OSError, ValueError), closing(open_own(path, os.O_RDONLY)) as fd:
+        gone = (Failure, FileNotFoundError, PermissionError, ValueError)  # or it never was a ticket
+        with suppress(*gone), closing(open_own(path, os.O_RDONLY)) as fd:
             ownerless = try_lock(fd, fcntl.LOCK_SH)
             number, *job = os.pread(fd, 100, 0).decode().split() or ["0"]
             if not ownerless or self.process(job):
@@ -3894,8 +3895,11 @@ class Ticket:
 
     def others(self) -> list[tuple[int, str]]:
         """List the other live tickets, as number and path."""
-        paths = (path for path in self.spool.files("lock", self.name) if path != self.path)
-        return [(found[0], path) for path in paths if (found := self.read(path))]
+        paths = self.spool.files("lock", self.name)
+        if self.path not in paths and os.path.lexists(self.path):
+            raise OSError(errno.EIO, "the queue for its lock can't be listed")
+        others = (path for path in paths if path != self.path)
+        return [(found[0], path) for path in others if (found := self.read(path))]
 
     def is_before(self, number: int, path: str) -> bool:
         """Tell whether a ticket goes before ours. Two waiters can pick one number."""
