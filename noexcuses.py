@@ -6359,7 +6359,7 @@ def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> S
     run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
     run.claim, run.line, run.text, run.user = run.id, line.key, line.text, line.user
     run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
-    run.scheduled, run.moment = minutes[0], iso_time(minutes[0])
+    run.scheduled, run.moment, run.mindelay = minutes[0], iso_time(minutes[0]), config.mindelay
     with acting_as(audit.owner):
         run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
         state = State(run)
