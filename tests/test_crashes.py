@@ -1,136 +1,282 @@
-"""The crash sweep: kill the program at every state-changing system call, and restart it."""
+"""The crash sweep: kill the program at each system call, or make the call fail, and restart it."""
 
 import json
 import os
-import shutil
 import signal
-import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
 
 import psutil
 import pytest
-from sandbox import NX, REPO, lines, minute_ago, schedule
+import stores
+from sandbox import CRASHED, NX, REPO, fake_clock, iso, lines, minute_ago, schedule, until
 
 SCENARIOS = ["success", "retry", "-x", "-k", "-R", "-A"]
-# Plain runs lose one process and leave its job alive. The others lose the whole machine.
-VARIANTS = {"process": "", "machine": "--lock db --latest"}
+# Plain runs lose one process and leave its job alive, or lose the result of one call. The others
+# lose the whole machine.
+VARIANTS = {"process": "", "machine": "--lock db --latest", "failure": ""}
+OPTIONS = {"retry": "-d0", "--once": "--once"}
+ACTIONS = {"-x": "-x all", "-k": "-k all", "-R": "-R 1h", "-A": "-A cron1"}
+ACCEPTED = ("once", "repeated in the gap", "repeated for its output")
+
+
+def trace(host, point, variant, line):
+    """Run a line up to a point, and give what the tracer has seen. Its stderr goes to a file."""
+    with suppress(ChildProcessError):  # the daemons of earlier trials
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    tracer = (sys.executable, "-S", REPO / "tests/tracer.py", point, variant)
+    errors = host.box.dir / "errors"
+    errors.write_text("")
+    with errors.open("a") as stderr:
+        process = host.start(*tracer, "sh", "-c", line, stderr=stderr)
+    answer = process.stdout.readline()
+    process.stdout.close()
+    assert process.wait(30) == 0, errors.read_text()
+    for survivor in host.processes():  # a new child stops itself for its tracer
+        with suppress(psutil.Error):
+            survivor.send_signal(signal.SIGCONT)
+    return json.loads(answer)
+
+
+def files(host, pattern):
+    """List files in the spool, and in /var/tmp, which stands in for it after a failed call."""
+    return [*host.spool.glob(pattern), *host.tmp.glob(pattern)]
+
+
+def log(host):
+    return [line for path in files(host, "*.log") for line in lines(path)]
+
+
+def clear(*folders):
+    for folder in folders:
+        for path in folder.iterdir():
+            path.unlink()
+
+
+def has_crashed(host):
+    errors = (host.box.dir / "errors").read_text()
+    return "Traceback" in errors or any(map(CRASHED.search, log(host)))
 
 
 class Trial:
     """One scenario, from a clean spool to the end of the run."""
 
-    def __init__(self, box, scenario, variant, program):
+    def __init__(self, box, scenario, variant, program=NX, store=None):
         self.box, self.scenario, self.variant, self.program = box, scenario, variant, program
         self.cron1 = self.host = box.host("cron1")
         if scenario == "-A":
             self.host = box.host("cron2")
         self.job = box.job(body="test -e allowed || { touch allowed; exit 3; }; echo good")
-        self.line = f"{program} {VARIANTS[variant]} {'-d0' * (scenario == 'retry')} {self.job} >out"
-        self.mirror = box.folder("mirror")
+        # One scenario is enough for the calls that the locks can fail in.
+        controls = VARIANTS["machine" if (scenario, variant) == ("success", "failure") else variant]
+        self.line = f"{program} {controls} {OPTIONS.get(scenario, '')} {self.job} >out"
+        self.mirror, self.store = box.folder("mirror"), store
         for host in box.hosts.values():
             host.crontab(f"{schedule(minute_ago(5))} {self.line}")
             host.configure(**{"mirror": self.mirror} if scenario == "-A" else {})
+            host.configure(**{"fleet": store.url()} if store else {})
 
     def prepare(self):
-        """Set the scene, and give the command that is to be killed."""
-        for folder in (
-            self.job.dir,
-            self.mirror,
-            self.box.home(),
-            self.host.spool,
-            self.cron1.spool,
-        ):
-            for path in folder.iterdir():
-                path.unlink()
-        if self.scenario in ("success", "-R"):
+        """Set the scene, and give the command that is to be traced."""
+        clear(self.job.dir, self.mirror, self.box.home())
+        for host in self.box.hosts.values():
+            clear(host.spool, host.tmp)
+        if self.store:
+            self.store.client.flushdb()
+        if self.scenario in ("success", "-R", "--once"):
             self.job.allow()
         elif self.scenario != "retry":
             self.cron1.sh(self.line, status=75)
-            if (self.scenario, self.variant) != ("-k", "process"):
+            if self.scenario != "-k" or self.variant == "machine":
                 self.cron1.reboot()
-        admin = {"-x": "-x all", "-k": "-k all", "-R": "-R 1h", "-A": "-A cron1"}.get(self.scenario)
-        return f"{self.program} {admin}" if admin else self.line
+        action = ACTIONS.get(self.scenario)
+        return f"{self.program} {action}" if action else self.line
 
     def crash(self, point):
-        with suppress(ChildProcessError):  # the daemons of earlier trials
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        tracer = (sys.executable, "-S", REPO / "tests/tracer.py", point, self.variant)
-        process = self.host.start(*tracer, "sh", "-c", self.prepare(), stderr=subprocess.DEVNULL)
-        result = json.loads(process.stdout.readline())
-        process.stdout.close()
-        process.wait(30)
-        for survivor in self.host.processes():  # a new child stops itself for its tracer
-            with suppress(psutil.Error):
-                survivor.send_signal(signal.SIGCONT)
+        result = trace(self.host, point, self.variant, self.prepare())
         if self.variant == "machine":
             self.host.reboot()
         return result
 
+    def wait(self):
+        """Wait until nothing runs. After a fault a daemon may sit out its delay, so wake it."""
+        wake_at = time.monotonic() + 0.5
+
+        def is_quiet():
+            nonlocal wake_at
+            if not self.host.processes():
+                return True
+            if time.monotonic() > wake_at and (self.store or self.variant == "failure"):
+                self.host.run(self.program, "-x", "all")
+                wake_at = time.monotonic() + 0.5
+            return False
+
+        until(is_quiet, "all processes to end")
+
     def restart(self, *args):
         self.host.run(self.program, *args)
-        self.host.quiet()
+        self.wait()
 
-    def verdict(self, in_gap):
+    def is_done_in_store(self):
+        return any("state=done" in record for record in self.store.records("noexcuses/").values())
+
+    def verdict(self, excuse=""):
         """Do what an admin does after a crash, and judge the outcome."""
         job = self.job
+        if self.variant == "failure":
+            self.wait()
+            if self.scenario not in ACTIONS and not job.successes:
+                return "abandoned"
         if self.scenario == "-A" and list(self.mirror.glob("*.cron1.state.*")):
             self.restart("-A", "cron1")  # it was killed before it had taken the job
-        self.restart("-x", "all")
-        cancelled = "cancelled" in self.host.events()
+        if self.variant != "failure" or self.host.states() or not job.successes:
+            self.restart("-x", "all")
+        events = [line.rpartition(" event=")[2] for line in log(self.host)]
+        cancelled = "cancelled" in events
         if job.starts and not job.successes and not cancelled:
             return "lost"  # -R would hide this, but only for a job that is in a crontab
-        self.restart(*["-H", "cron1"] * (self.scenario == "-A"), "-R", "1h")
+        if self.store and job.successes and not self.is_done_in_store():
+            return "unreported"  # so another host would repeat it
+        # To save time, the longer sweeps take a logged success to be enough for -R.
+        if "succeeded" not in events or not (self.store or self.variant == "failure"):
+            self.restart(*["-H", "cron1"] * (self.scenario == "-A"), "-R", "1h")
         if self.scenario == "-A":
             self.cron1.nx("-x", "all")
             self.cron1.settle()
+        if has_crashed(self.host):
+            return "crashed"
         if job.overlaps:
             return "overlapped"
         if self.host.states() or len(job.successes) < (not cancelled):
             return "lost"
         if len(job.successes) > (not cancelled):
-            return "repeated in the gap" if in_gap and len(job.successes) == 2 else "repeated"
-        outputs = [*self.host.spool.glob("*.output.*"), self.box.home() / "out"]
-        delivered = lines(outputs[-1]) == ["good"] or (self.scenario == "-A" and outputs[:-1])
-        return "once" if cancelled or delivered else "lost its output"
+            return f"repeated {excuse}" if excuse and len(job.successes) == 2 else "repeated"
+        # Output that can't be put in its place is kept.
+        places = [self.box.home() / "out"]
+        if self.scenario == "-A" or self.variant == "failure":
+            places += files(self.host, "*.output.*")
+        return "once" if cancelled or ["good"] in map(lines, places) else "lost its output"
 
 
-def sweep(box, scenario, variant, program=NX):
-    """Give each point at which the program was killed, with its call, and the verdict."""
-    trial = Trial(box, scenario, variant, program)
-    for _ in range(2):  # these kill nothing. In the first, Python may write its bytecode.
+def sweep(trial):
+    """Give each point at which the program was hit, with its call and file, and the verdict."""
+    for _ in range(2):  # these hit nothing. In the first, Python may write its bytecode.
         points = trial.crash("none")["reached"]
-        assert trial.verdict(in_gap=False) == "once"
+        assert trial.verdict() == "once"
     for point in points:
         result = trial.crash(point)
-        verdict = trial.verdict(result["gap"])
-        if point in result["reached"]:
-            yield (point, result["reached"][point]), verdict
-        else:  # it was in a loop that has gone round less often this time
-            assert verdict == "once"
+        if point not in result["reached"]:  # its loop has gone round less often this time
+            assert trial.verdict() == "once"
+            continue
+        call, path = result["reached"][point]
+        excuse = "in the gap" if result["gap"] else ""
+        if trial.variant == "failure" and call == "fsync" and ".output." in path:
+            excuse = "for its output"  # which the disk may have lost, so the attempt has failed
+        yield (point, call, path), trial.verdict(excuse)
+
+
+def check(trial, record_property):
+    verdicts = dict(sweep(trial))
+    counts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(verdicts.values()).items())
+    title = f"crash sweep, {trial.scenario}, {trial.variant}"
+    record_property(title, f"{len(verdicts)} points: {counts}")
+    faults = [
+        f"{point}: {verdict}" for point, verdict in verdicts.items() if verdict not in ACCEPTED
+    ]
+    assert not faults, "\n".join(faults)
+    expected = {"pwrite", "fsync", "fork", "openat" if trial.variant == "failure" else "exit"}
+    assert expected <= {call for _, call, _ in verdicts}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_no_crash_loses_or_overlaps_a_run(box, scenario, variant, record_property):
-    verdicts = dict(sweep(box, scenario, variant))
-    counts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(verdicts.values()).items())
-    record_property(f"crash sweep, {scenario}, {variant}", f"{len(verdicts)} points: {counts}")
-    assert {k: v for k, v in verdicts.items() if v not in ("once", "repeated in the gap")} == {}
-    assert {"pwrite", "fsync", "fork", "exit"} <= {call for _, call in verdicts}
+    check(Trial(box, scenario, variant), record_property)
+
+
+@pytest.fixture
+def redis(servers, tmp_path):
+    server = stores.Redis(tmp_path, servers)
+    yield server
+    server.stop()
+
+
+@pytest.mark.needs("redis-server", "openssl")
+@pytest.mark.parametrize("variant", ["process", "failure"])
+def test_no_crash_loses_or_overlaps_a_fleet_run(redis, box, variant, record_property):
+    check(Trial(box, "--once", variant, store=redis), record_property)
+
+
+def test_no_failed_call_lets_a_run_past_a_held_lock(box, host):
+    holder, job = box.job("holder", "exec sleep 600"), box.job(allowed=True)
+    host.start(NX, "--lock", "db", holder)
+    holder.started()
+    holding = set(host.processes())
+    line = f"noexcuses -d0 --lock db --skip-if-busy {job}"
+    trace(host, "none", "failure", line)
+    faults = []
+    for point, call in trace(host, "none", "failure", line)["reached"].items():
+        trace(host, point, "failure", line)
+        until(lambda: set(host.processes()) <= holding, "the wrapper to end")
+        if job.starts or has_crashed(host):
+            faults.append((point, call, "it ran" if job.starts else "crashed"))
+        (job.dir / "starts").unlink(missing_ok=True)
+    assert faults == []
+
+
+@pytest.mark.needs("faketime")
+@pytest.mark.parametrize("ran_before", [False, True])
+@pytest.mark.parametrize("mindelay", ["0", "1h"])
+def test_a_launch_that_cannot_fork_stays_owed_and_is_tried_again(box, host, ran_before, mindelay):
+    job, minute = box.job(), minute_ago(5)
+    host.crontab(f"{schedule(minute)} noexcuses {job}")
+    host.configure(mindelay=mindelay)
+
+    def recover(point):
+        host.settle()
+        clear(host.spool, job.dir)
+        job.allow()
+        if ran_before:
+            host.nx(job, env=fake_clock("-1d"))
+        return trace(host, point, "failure", "noexcuses -R 1h")["reached"]
+
+    recover("none")
+    points = recover("none")
+    shell = next(point for point, call in points.items() if call == ["exec", "/bin/sh"])
+    daemon = shell.rpartition(".")[0]
+    forks = (point for point, (call, _) in points.items() if call == "fork")
+    launch = next(point for point in forks if point.startswith(f"{daemon}:"))
+    assert recover(launch)[launch][0] == "fork"
+    if mindelay == "1h":
+        until(lambda: "cannot start" in host.nx("-l", "-v").out, "the claim to list its failure")
+        assert [claim["scheduled"] for claim in host.jobs()] == [iso(minute)]
+        assert host.events() == ["succeeded"] * ran_before
+        host.nx("-x", "all")
+    host.settle()
+    assert host.events() == ["succeeded"] * (ran_before + 1)
+    assert job.successes[-1].startswith(iso(minute)) and host.missed() == []
 
 
 def test_the_sweep_catches_a_program_that_saves_its_state_after_the_first_attempt(box):
-    source = (REPO / "noexcuses.py").read_text()
-    early = "        self.own()\n        self.secure()\n"
-    late = "        run.status, run.job = status, 0\n"
-    assert source.count(early) == source.count(late) == 1
-    source = source.replace(early, "        self.own()\n").replace(
-        late, late + "        self.secure()\n"
+    program = box.folder("mutant") / "noexcuses"
+    trial = Trial(box, "retry", "machine", program)
+    program.write_text(
+        f"""#!{sys.executable}
+import errno, os, sys
+from noexcuses import main
+
+def refuse_early_state(event, args):
+    names_state = event in ("os.rename", "os.link") and ".state." in os.fsdecode(args[1])
+    if names_state and is_wrapper and not os.path.exists("{trial.job.dir}/starts"):
+        raise OSError(errno.EAGAIN, "not yet")
+
+is_wrapper = sys.argv[-1] == "{trial.job}"
+sys.addaudithook(refuse_early_state)
+main()
+"""
     )
-    folder = box.folder("mutant")
-    (folder / "noexcuses.py").write_text(source)
-    program = shutil.copy(NX, folder)
-    assert any(verdict == "lost" for _, verdict in sweep(box, "retry", "machine", program))
+    program.chmod(0o755)
+    assert any(verdict == "lost" for _, verdict in sweep(trial))
