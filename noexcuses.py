@@ -2922,6 +2922,9 @@ class Input:
         run = self.state.run
         if run.input in ("saved", "partial"):
             whole = self.spool.saved_input(run) if run.input == "saved" else ""
+            for folder, name in () if whole else self.spool.paths():
+                if parse_name(name) == (run.host, "stdin", run.id):  # as after a restore with cp -r
+                    refuse_untrusted(f"{folder}/{name}", os.lstat(f"{folder}/{name}"))
             for path in [whole] if whole else self.spool.files("stdin", run.id, run.host)[:1]:
                 self.copy = open_own(path, os.O_RDONLY)
             run.input = "saved" if whole else "partial"

@@ -268,3 +268,16 @@ def test_a_users_dead_mount_does_not_hang_root(box, host, job, place, action):
         assert "dba" in result.err or place == "folder"  # its name is enough to judge the line
         if action in ("-R", "-x"):
             until(lambda: job.successes)
+
+
+@pytest.mark.needs("root")
+def test_saved_input_with_another_owner_is_named_and_the_run_waits_for_it(box, host):
+    host.sh("echo rows | noexcuses 'test $NOEXCUSES_ATTEMPT = 2 && cat >got'", status=75)
+    host.reboot()
+    (saved,) = host.spool.glob("*.stdin.*")
+    os.chown(saved, USERS["eve"], -1)
+    assert saved.name in host.nx("-x", host.jobs()[0]["id"], status=1).err
+    os.chown(saved, 0, -1)
+    host.nx("-x", "all")
+    host.settle()
+    assert (box.home() / "got").read_text() == "rows\n"
