@@ -3353,6 +3353,17 @@ class Lexer:
         yield words, ""
 
 
+def is_filter(words: list[Word]) -> bool:
+    """Tell whether a pipeline's stage may fail, or leave its input unread, when all is well."""
+    import re
+
+    name, *args = [word.text for word in words] or [""]
+    name, script = os.path.basename(name), " ".join(args)
+    if name == "sed":
+        return bool(re.search(r"(^|[\d/;{\s])[qQ]($|[;}\s])", script))
+    return name in FILTERS or (name.endswith("awk") and "exit" in script)
+
+
 def needs_pipefail(text: str) -> bool:
     """Tell whether shell text has a pipeline, and none in which a healthy stage can fail.
 
@@ -3367,7 +3378,7 @@ def needs_pipefail(text: str) -> bool:
             texts += [inner for word in words for inner in word.inner]
             take_assignments(words, Call(env={}))
             name = os.path.basename(words[0].text) if words else ""
-            if (after_pipe and name in FILTERS) or (operator in PIPES and name == "yes"):
+            if (after_pipe and is_filter(words)) or (operator in PIPES and name == "yes"):
                 return False
             after_pipe = operator in PIPES or (after_pipe and not words)
             has_pipe = has_pipe or after_pipe
@@ -6984,8 +6995,9 @@ A lone argument that names no program but holds spaces or shell syntax is shell 
 
 It runs under `$SHELL` if that is a Bourne-type shell, and else under `/bin/sh`. A failure in any
 stage of a pipeline fails it (`pipefail`, through bash if the shell lacks that), unless the text
-pipes into grep or head, or out of yes. A word that only the shell knows, such as `cd`, `.`, `exec`
-or `if`, can begin such text, but is refused as the command itself.
+anywhere pipes into grep, head, or a sed or awk that quits early, or out of yes. A word that only
+the shell knows, such as `cd`, `.`, `exec` or `if`, can begin such text, but is refused as the
+command itself.
 
 After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
 descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no

@@ -292,3 +292,8 @@ def test_unit_words_in_settings_and_actions(host):
 @pytest.mark.parametrize("period", ["5ms", "1 month", "5mo", "min", "2 hoursx", "1 2"])
 def test_another_word_is_not_taken_for_a_unit(host, job, period):
     assert period in host.nx("--timeout", period, job, status=2).err and not job.starts
+
+
+@pytest.mark.parametrize("reader", ["sed 1q", "sed -n '/1/{p;q}'", "awk '{print; exit}'"])
+def test_a_reader_that_quits_early_is_no_failure(host, reader):
+    assert host.nx(f"seq 1000000 | {reader}").out == "1\n"
