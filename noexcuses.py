@@ -7086,9 +7086,11 @@ or expired is logged as such, and is not a missed run.
   Show or mail output only if the attempt fails. Output that is redirected to a file is data, and
   still goes there.
 - `--latest`
-  Only the newest run of this command in this folder matters. A new run cancels older ones that are
-  waiting, and waits for an older attempt in progress, so that Monday's retry can't overwrite
-  Tuesday's result. `-R` recovers only the last missed run, and none if a later one has run.
+  Only the newest run of this command in this folder matters, whatever its variables, input and
+  output; to tell two jobs apart, write `noexcuses --latest DB=a job`. A new run cancels older ones
+  that are waiting, and waits for an older attempt in progress, so that Monday's retry can't
+  overwrite Tuesday's result. `-R` recovers only the last missed run, and none if a later one has
+  run.
 - `--lock` name
   This user's attempts under this name go one at a time, in order of arrival. The turn is held for
   one attempt, never through a retry delay. A waiter that dies frees its place at once, and so does
@@ -7414,15 +7416,17 @@ Folders are absolute paths, or begin with `~/`.
 
 Once a run has been saved, it is carried through to success or an explicit ending. Two attempts of
 one run never overlap. A success is repeated only if the machine or the wrapper dies during that
-attempt, before the first write after the job's exit. No tool can close that gap: the job's work and
-the record of it are two steps, and a crash can fall between them.
+attempt, before the first write after the job's exit, or if a retry's output can't be saved. No tool
+can close that gap: the job's work and the record of it are two steps, and a crash can fall between
+them.
 
-The tests show this much, on Linux. The program is killed at each system call that changes a file
-or a process, in a first attempt, a retry, `-x`, `-k`, `-R` and `-A`, and then `-x all` and `-R` are
-run: no run is lost, no attempts overlap, and a success is repeated only in that gap. A trace shows
-that each file and its folder are synced before anything depends on them; power is not really cut.
-The spool is made full, short of inodes and read-only, and is taken away. State files and log lines
-are cut at every byte. 200 jobs run at once beside random admin actions.
+The tests show this much, on Linux. The program is killed at each system call that changes a file or
+a process, in a first attempt, a retry, `--once`, `-x`, `-k`, `-R` and `-A`, and then `-x all` and
+`-R` are run: no run is lost, no attempts overlap, and a success is repeated only in that gap. The
+same holds when each call fails instead. A trace shows that each file and its folder are synced
+before anything depends on them; power is not really cut. The spool is made full, short of inodes
+and read-only, and is taken away. State files and log lines are cut at every byte. 200 jobs run at
+once beside random admin actions.
 
 Root takes on the ids and groups of a file's owner before it opens, signals or runs anything for
 them. If the run in it is another user's, as after a restore with `cp -r` or when a uid is reused,

@@ -323,6 +323,7 @@ class Box:
         sendmail = self.script("sendmail", f"cd {self.mailbox}; cat >.$$; mv .$$ $$")
         try:
             self.make_etc()
+            self.mount(self.folder("shm", 0o1777), "/dev/shm", flags=BIND)  # faketime litters it
             self.open_installation()
             for path, stand_in in (("/usr/sbin/sendmail", sendmail), ("/usr/local/etc", None)):
                 if os.path.exists(path):
