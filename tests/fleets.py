@@ -13,7 +13,7 @@ HOLD_FIRST = (
 )
 
 REDIS = pytest.param(stores.Redis, marks=pytest.mark.needs("redis-server"))
-CONSUL = pytest.param(stores.Consul, marks=pytest.mark.needs("consul"))
+CONSUL = pytest.param(stores.Consul, marks=[pytest.mark.needs("consul"), pytest.mark.slow])
 
 
 @pytest.fixture(scope="module", params=[REDIS, CONSUL])

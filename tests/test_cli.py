@@ -146,6 +146,7 @@ def test_a_configuration_that_cannot_be_read_does_not_stop_the_job(box, host):
         assert delay == "1h" and name in warning and cause in warning
 
 
+@pytest.mark.slow
 def test_the_example_holds_every_setting_at_its_default(host):
     import noexcuses
 

@@ -3,7 +3,7 @@
 import pytest
 from sandbox import fake_clock, iso, lines, minute_ago, schedule, stamp, until
 
-pytestmark = pytest.mark.needs("faketime")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("faketime")]
 
 
 @pytest.fixture(params=["+2h", "+3650d", "@1970-01-01 00:10:00"])

@@ -118,6 +118,7 @@ def test_an_assignment_reaches_every_attempt(box, host, retry):
     assert lines(job.dir / "modes") == ["prod", "prod"]
 
 
+@pytest.mark.slow
 def test_a_line_with_an_assignment_is_checked_missed_and_recovered(box, host):
     job, due = box.job(body='echo "$MODE" >>modes', allowed=True), minute_ago(5)
     host.crontab(*(f"{schedule(due)} noexcuses MODE={mode} {job}" for mode in ("prod", "test")))
@@ -204,6 +205,7 @@ def releases(box):
     return Releases(box)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pruned", [False, True])
 @pytest.mark.parametrize("folder", ["current", "current/app"])
 def test_a_retry_enters_the_folder_by_the_shells_name(box, host, releases, retry, folder, pruned):
@@ -241,6 +243,7 @@ def test_a_run_in_the_last_release_is_not_missed(host, releases):
     assert host.missed() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pwd", ["/", "/gone", ".", ""])
 def test_a_pwd_that_is_not_the_folders_name_is_ignored(box, host, job, retry, pwd):
     host.fail(f"{job} && touch done", env={"PWD": pwd}, cwd=box.folder("work"))
@@ -278,6 +281,7 @@ def test_unit_words_in_a_control(host, option):
     assert host.jobs()[0]["options"] == [option, "2h"]
 
 
+@pytest.mark.slow
 def test_unit_words_in_settings_and_actions(host):
     host.configure(delay="2 hours", mindelay="1sec", stagger="0 seconds", keep="4 weeks")
     host.configure(lease="1 minute", timeout="5min", jitter="0sec")

@@ -83,6 +83,7 @@ def test_timeout(host, way):
     assert "timed out after 1s" in [listed["last_result"] for listed in host.jobs()]
 
 
+@pytest.mark.slow
 def test_timeout_kills_a_descendant_that_ignores_term(box, host):
     job = box.job(body="(trap '' TERM; exec setsid sleep 600) & echo $! >pid; sleep 600")
     began = time.monotonic()
@@ -90,6 +91,7 @@ def test_timeout_kills_a_descendant_that_ignores_term(box, host):
     assert time.monotonic() - began >= 11 and not alive(int((job.dir / "pid").read_text()))
 
 
+@pytest.mark.slow
 def test_timeout_holds_for_an_attempt_that_outlived_its_daemon(box, host):
     job = box.job(body="test $NOEXCUSES_ATTEMPT = 2 || sleep 600", allowed=True)
     wrapper = host.start(NX, "--timeout", "2s", job)
@@ -157,6 +159,7 @@ def test_silent_shows_a_failure_and_never_swallows_a_file(box, host):
     assert lines(box.home() / "dump") == ["data"]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("faketime")
 @pytest.mark.parametrize("restarted", [False, True])
 def test_expire_gives_the_run_up_and_mails_its_owner(box, host, job, restarted):
@@ -278,6 +281,7 @@ def test_a_job_may_call_noexcuses_under_its_own_lock(host):
     assert host.nx("noexcuses", "echo", "inner").out == "inner\n"
 
 
+@pytest.mark.slow
 def test_latest_leaves_one_daemon_of_a_hundred(box, host, job):
     host.fail("--latest", job, cwd="/")
     for _ in range(100):
@@ -300,6 +304,7 @@ def test_latest_waits_for_an_older_attempt(box, host, way):
     assert host.missed() == []
 
 
+@pytest.mark.slow
 def test_latest_replaces_a_stopped_run_and_one_that_never_asked_for_it(host, job):
     kill(host.fail("--latest", job))
     host.fail(job)
@@ -318,6 +323,7 @@ def test_latest_never_finishes_an_older_run_after_a_newer(host, job):
     assert host.events() == ["failed", "succeeded", "superseded"]
 
 
+@pytest.mark.slow
 def test_latest_recovers_only_the_last_run_and_none_after_a_later_one(box, host):
     job, due = box.job(allowed=True), minute_ago(5)
     host.crontab(" ".join(schedule(due).split()[:2]) + f" * * * noexcuses --latest {job}")
@@ -339,6 +345,7 @@ def test_notify(box, host, way):
     assert last["COMMAND"] == job.path and f" id={last['ID']} " in host.log_path().read_text()
 
 
+@pytest.mark.slow
 def test_notify_hears_of_every_other_ending(box, host, job):
     host.configure(notify=RECORD)
     host.fail(job)
@@ -361,6 +368,7 @@ def test_arguments_reach_the_notify_command_as_text(box, host):
     assert echoed == "true" + nasty and not (box.home() / "owned").exists()
 
 
+@pytest.mark.slow
 def test_a_notify_command_that_fails_or_hangs_changes_nothing(host):
     for command in ("echo noise; exit 1", "sleep 600 & sleep 600"):
         result = host.nx("--notify", command, "true")
@@ -397,6 +405,7 @@ def test_settings_are_saved_with_the_run_and_listed(host, job):
     )
 
 
+@pytest.mark.slow
 def test_history(host, job):
     host.nx("-d0", "sleep 1; test $NOEXCUSES_ATTEMPT = 2", status=75)
     host.settle()

@@ -13,6 +13,8 @@ import pytest
 import stores
 from sandbox import CRASHED, NX, REPO, fake_clock, iso, lines, minute_ago, schedule, until
 
+pytestmark = pytest.mark.slow
+
 SCENARIOS = ["success", "retry", "-x", "-k", "-R", "-A"]
 # Plain runs lose one process and leave its job alive, or lose the result of one call. The others
 # lose the whole machine.

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.xdist_group("busy"), pytest.mark.needs("openssl", "fak
 server, fleet = fleets.server, fleets.fleet
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.01, 3 * LEASE])
 def test_eight_hosts_race(box, fleet, seconds):
     job = box.job(body=f"sleep {seconds}", allowed=True)
@@ -34,6 +35,7 @@ def test_eight_hosts_race(box, fleet, seconds):
     assert key.endswith(time.strftime("/%Y-%m-%dT%H:%MZ", time.gmtime(fleet.minute)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "frozen", "closed", "black hole"])
 def test_a_lost_holders_job_is_dead_before_another_starts(box, fleet, how):
     job = box.job(body=HOLD_FIRST, allowed=True)
@@ -52,6 +54,7 @@ def test_a_lost_holders_job_is_dead_before_another_starts(box, fleet, how):
     assert where(job) == ["h1"] and first.events()[-1] == "elsewhere"
 
 
+@pytest.mark.slow
 def test_a_holder_that_dies_while_waiting_to_retry(box, fleet):
     job = box.job(body='test "$(uname -n)" = h1 || exit 1', allowed=True)
     first, second = fleet.add(2)
@@ -63,6 +66,7 @@ def test_a_holder_that_dies_while_waiting_to_retry(box, fleet):
     assert [line.split()[::2][:2] for line in job.starts] == [["1", "h0"], ["2", "h1"]]
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_on_two_hosts_reaches_the_third(box, fleet):
     job = box.job(body='test "$(uname -n)" = h2 || exit 1', allowed=True)
     for host in fleet.add(3):
@@ -79,6 +83,7 @@ def test_the_next_minute_is_never_suppressed_and_a_name_joins_different_commands
     assert where(job) == ["h0", "h1"]
 
 
+@pytest.mark.slow
 def test_the_store_is_down_at_the_start(box, fleet):
     job = box.job(allowed=True)
     for host, mode in zip(fleet.add(2), ("closed", "black hole"), strict=True):
@@ -93,6 +98,7 @@ def test_the_store_is_down_at_the_start(box, fleet):
     assert len(job.successes) == 1
 
 
+@pytest.mark.slow
 def test_the_store_is_restarted_midway(box, fleet):
     job = box.job(body=HOLD_FIRST, allowed=True)
     fleet.holder_and_standby(job)
@@ -104,6 +110,7 @@ def test_the_store_is_restarted_midway(box, fleet):
     assert len(job.successes) == 1 and not job.overlaps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reboot", [False, True])
 def test_the_store_is_down_at_the_finish(box, fleet, reboot):
     job = box.job(body=HOLD_FIRST, allowed=True)
@@ -120,6 +127,7 @@ def test_the_store_is_down_at_the_finish(box, fleet, reboot):
     assert len(job.starts) == 1 and first.events() == ["succeeded"]
 
 
+@pytest.mark.slow
 def test_a_job_that_succeeds_during_the_last_failing_renewal_has_succeeded(box, fleet):
     # With a lease of 12 s, the last renewal hangs from 6 s to 8 s after the claim.
     (host,) = fleet.add(1)
@@ -135,6 +143,7 @@ def test_a_job_that_succeeds_during_the_last_failing_renewal_has_succeeded(box, 
     assert len(job.successes) == 1
 
 
+@pytest.mark.slow
 def test_a_standby_is_hidden_and_x_displaces_no_holder(box, fleet):
     job = box.job(body=HOLD_FIRST, allowed=True)
     wrapper, _, second = fleet.holder_and_standby(job)
@@ -173,6 +182,7 @@ def test_a_lock_holds_across_the_fleet(box, fleet):
     assert [line[-1] for line in job.successes] == ["a", "b"] and not job.overlaps
 
 
+@pytest.mark.slow
 def test_two_hosts_recover_a_run_that_all_missed(box, fleet):
     job = box.job(allowed=True)
     first, second, third = fleet.add(3)
@@ -191,6 +201,7 @@ def test_two_hosts_recover_a_run_that_all_missed(box, fleet):
     assert [host.missed() for host in fleet.hosts] == [[]] * 3
 
 
+@pytest.mark.slow
 def test_an_old_run_without_a_record_starts_only_when_named(box, fleet):
     job, old = box.job(allowed=True), minute_ago(8 * 1440)
     (host,) = fleet.add(1)
@@ -212,6 +223,7 @@ def test_an_old_run_without_a_record_starts_only_when_named(box, fleet):
     assert sorted(line.split()[-1] for line in job.successes) == ["missed", "saved"]
 
 
+@pytest.mark.slow
 def test_finished_records_last_seven_days(box, fleet):
     (host,) = fleet.add(1)
     for days in (8, 6, 0):
@@ -222,6 +234,7 @@ def test_finished_records_last_seven_days(box, fleet):
         assert len(fleet.records()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["password", "certificate", "setting", "garbled record"])
 def test_a_fault_is_named_without_the_secret_and_the_run_waits_for_the_remedy(box, fleet, fault):
     job, server, env = box.job(allowed=True), fleet.server, {}
@@ -289,6 +302,7 @@ def until_saved(host, wrapper, argument):
     until(lambda: wrapper.poll() is not None or is_saved())
 
 
+@pytest.mark.slow
 def test_twenty_hosts_and_fifty_runs_with_kills_and_cuts(box, fleet):
     rng, copies = random.Random(1), int(os.environ.get("TEST_FLEET_COPIES", "3"))
     record, hosts = box.folder("record"), fleet.add(20)

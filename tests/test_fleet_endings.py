@@ -10,7 +10,11 @@ import stores
 from fleets import HOLD_FIRST, where
 from sandbox import HOLD, lines, until
 
-pytestmark = [pytest.mark.xdist_group("busy"), pytest.mark.needs("openssl", "faketime")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("busy"),
+    pytest.mark.needs("openssl", "faketime"),
+]
 server, fleet = fleets.server, fleets.fleet
 
 DAY = 86400

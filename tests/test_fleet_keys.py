@@ -33,6 +33,7 @@ def digest(*words):
     return hashlib.sha256("\0".join(words).encode()).hexdigest()[:32]
 
 
+@pytest.mark.slow
 def test_a_folder_goes_by_the_shells_name_for_it(box, fleet):
     job = box.job(allowed=True)
     for host in fleet.add(2, lease=60):
@@ -48,6 +49,7 @@ def test_different_folders_stay_apart_under_a_stale_pwd(box, fleet):
     assert where(job) == ["h0", "h1"]
 
 
+@pytest.mark.slow
 def test_a_run_in_another_release_is_not_missed(box, fleet):
     job = box.job(allowed=True)
     line = f"cd /var/current && noexcuses --once {job}"
@@ -125,6 +127,7 @@ def end_the_minute(fleet):
     return lambda: time.time() + offset > fleet.minute + 60.1
 
 
+@pytest.mark.slow
 @under_cron
 @pytest.mark.parametrize("form", ["CALL", "nice sh -c 'CALL; true'", "CALL 2>&1 | cat"])
 def test_a_line_that_straddles_a_minute_runs_once(box, fleet, form):
@@ -140,6 +143,7 @@ def test_a_line_that_straddles_a_minute_runs_once(box, fleet, form):
     assert [line.split()[:2] for line in job.successes] == [[iso(fleet.minute), "h0"]]
 
 
+@pytest.mark.slow
 @under_cron
 @pytest.mark.parametrize("option", ["--once", "--once=report"])
 def test_a_loop_in_one_line_runs_in_each_of_its_minutes(box, fleet, option):
@@ -157,6 +161,7 @@ def test_a_loop_in_one_line_runs_in_each_of_its_minutes(box, fleet, option):
     assert minutes == [iso(fleet.minute), iso(fleet.minute + 60)]
 
 
+@pytest.mark.slow
 def test_a_shell_that_is_not_crons_does_not_date_a_run(box, fleet):
     job = box.job(allowed=True)
     (host,) = fleet.add(1, lease=60)
@@ -167,6 +172,7 @@ def test_a_shell_that_is_not_crons_does_not_date_a_run(box, fleet):
     assert [line.split()[0] for line in job.successes] == [iso(fleet.minute + 60)]
 
 
+@pytest.mark.slow
 def test_any_name_works_and_no_two_are_confused(box, fleet):
     job = box.job(allowed=True)
     for host in fleet.add(2, lease=60):
@@ -176,6 +182,7 @@ def test_any_name_works_and_no_two_are_confused(box, fleet):
     assert ran == [["h0", str(number)] for number in range(len(NAMES))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lock", ["/var/lock/db", "db/", ".."])
 def test_a_lock_of_any_name_holds_and_is_given_up(box, fleet, lock):
     job = box.job(body=HOLD, allowed=True)
@@ -189,6 +196,7 @@ def test_a_lock_of_any_name_holds_and_is_given_up(box, fleet, lock):
     assert [line.split()[-1] for line in job.successes] == ["a", "c"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["/{}", "{}/", "{}./x/"])
 def test_any_prefix_works(box, fleet, form):
     job = box.job(allowed=True)

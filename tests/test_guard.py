@@ -148,6 +148,7 @@ def test_it_retries_until_the_job_succeeds(box, host):
     ]
 
 
+@pytest.mark.slow
 def test_the_delay_counts_from_the_start_but_mindelay_from_the_end(box, host):
     times = box.dir / "times"
     job = f"date +%s.%N >>{times}; sleep 1; test $NOEXCUSES_ATTEMPT = 2"
@@ -209,6 +210,7 @@ def test_detaching_and_helpers_do_not_try_every_possible_descriptor(box, host):
     assert sum("EBADF" in line for line in lines(box.home() / "trace")) < 100
 
 
+@pytest.mark.slow
 def test_a_waiting_daemon_never_wakes(host, job):
     daemon = psutil.Process(host.fail(job))
     until(lambda: "poll" in open(f"/proc/{daemon.pid}/wchan").read())  # noqa: SIM115
@@ -240,6 +242,7 @@ def test_a_terminal_or_v_gets_one_line(host, job):
     assert re.fullmatch(message, os.read(screen, 999).decode())
 
 
+@pytest.mark.slow
 @pytest.mark.needs("faketime")
 def test_a_step_of_the_wall_clock_does_not_move_the_wait(box, host, job):
     clock = box.dir / "clock"

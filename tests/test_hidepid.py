@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from sandbox import HOLD, NX, alive, fake_clock, minute_ago, schedule, until
 
-pytestmark = pytest.mark.needs("root")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("root")]
 
 
 @pytest.fixture(autouse=True, params=[1, 2])

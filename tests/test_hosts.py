@@ -51,6 +51,7 @@ def test_the_mirror_follows_the_spool(host, mirror, job):
     assert lines(mirror / host.log_path().name) == lines(host.log_path())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["as written", "without -f", "daemons alive", "two adopters"])
 def test_a_takeover_gives_one_success_for_each_run(box, host, cron2, variant):
     job, due = box.job(body='cat >"input.$1"'), minute_ago(5)
@@ -94,6 +95,7 @@ def test_a_takeover_gives_one_success_for_each_run(box, host, cron2, variant):
     assert not list((box.dir / "mirror").glob("*.st*"))
 
 
+@pytest.mark.slow
 @pytest.mark.needs("faketime")
 def test_the_stand_ins_own_cron_counts_until_the_host_is_back(box, host, cron2):
     from sandbox import fake_clock, stamp
@@ -150,6 +152,7 @@ def test_f_keeps_a_job_in_mid_attempt_and_its_success_counts(box, host, cron2):
     assert len(job.starts) == 1
 
 
+@pytest.mark.slow
 def test_f_ends_the_daemon_of_a_job_whose_copy_is_gone(host, mirror, job):
     moved, stays = host.fail(job, "moved"), host.fail(job, "stays")
     next(mirror.glob(f"*.state.{host.jobs()[0]['id']}")).unlink()
@@ -158,6 +161,7 @@ def test_f_ends_the_daemon_of_a_job_whose_copy_is_gone(host, mirror, job):
     assert [listed["pid"] for listed in host.jobs()] == [stays]
 
 
+@pytest.mark.slow
 def test_without_a_mounted_mirror_a_and_f_change_nothing(box, host, job):
     host.fail(job)
     for args in (["-f"], ["-A", "cron2"]):
@@ -180,6 +184,7 @@ def out_of_order(box, mirror, fault):
     box.unmount(mirror)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     ["unmounted", "read-only", "full", pytest.param("hanging", marks=pytest.mark.needs("root"))],
@@ -203,6 +208,7 @@ def test_a_mirror_out_of_order_delays_little_and_is_caught_up(box, host, mirror,
     assert sorted(lines(mirror / host.log_path().name)) == sorted(lines(host.log_path()))
 
 
+@pytest.mark.slow
 @pytest.mark.needs("root", "strace", "faketime")
 @pytest.mark.parametrize("cut_short", [False, True])
 def test_a_recovered_run_waits_for_a_hanging_mirror_only_once(box, host, mirror, cut_short):
@@ -222,6 +228,7 @@ def test_a_recovered_run_waits_for_a_hanging_mirror_only_once(box, host, mirror,
     assert sum(pid != trace[0].split()[0] for pid in killers) == 1 and len(job.successes) == 1
 
 
+@pytest.mark.slow
 def test_catching_up_never_restores_an_adopted_run(host, mirror, cron2, job):
     host.fail(job)
     cron2.nx("-A", "cron1")
@@ -256,6 +263,7 @@ def test_on_a_shared_spool_another_machines_daemon_is_left_alone(box, host, job)
     assert len(job.starts) == 1 and host.jobs() == []
 
 
+@pytest.mark.slow
 def test_a_run_recovered_for_another_host_survives_this_hosts_reboot(box, job):
     host, due = box.host("cron2"), minute_ago(5)
     host.crontab(f"{schedule(due)} noexcuses {job}")

@@ -8,6 +8,8 @@ from collections import Counter
 import pytest
 from sandbox import NX, lines, minute_ago, schedule, until
 
+pytestmark = pytest.mark.slow
+
 WHOLE = re.compile(r"\d{4}-.* cmd=(<<.*>>) rc=-?\d+ logtime=.{19} # id=\w{6} .* event=(\w+)")
 
 

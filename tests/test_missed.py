@@ -48,6 +48,7 @@ def test_debug_shows_the_evidence(host, due):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("faketime")
 def test_the_window_begins_at_a_minute_and_ends_ten_seconds_ago(host, due):
     host.crontab("* * * * * noexcuses true")
@@ -55,6 +56,7 @@ def test_the_window_begins_at_a_minute_and_ends_ten_seconds_ago(host, due):
     assert [row[:19] for row in host.missed("30s", **at(due + 11))] == [stamp(due - 60), stamp(due)]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("faketime")
 def test_a_run_that_has_just_started_does_not_hide_the_one_before(host, due):
     host.crontab("* * * * * noexcuses true")
@@ -115,6 +117,7 @@ def test_nothing_unguarded_is_run_and_m_runs_nothing(box, host, due):
     assert not list(box.home().iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ran", "other"),
     [
@@ -148,6 +151,7 @@ def test_of_two_similar_lines_the_one_that_did_not_run_is_reported(box, host, du
         assert (commands(result.out.splitlines()), result.err) == ([other], "")
 
 
+@pytest.mark.slow
 def test_duplicate_lines_need_an_entry_each_and_retries_count_once(host, due):
     job = "noexcuses -d0 'test $NOEXCUSES_ATTEMPT = 3'"
     host.crontab(*[f"{schedule(due)} {job}"] * 2)
@@ -157,6 +161,7 @@ def test_duplicate_lines_need_an_entry_each_and_retries_count_once(host, due):
         assert len(host.missed()) == left
 
 
+@pytest.mark.slow
 def test_when_it_cannot_be_told_which_line_ran_neither_is_started(host, due):
     host.crontab(f"{schedule(due)} noexcuses true >a", f"{schedule(due)} noexcuses true >b")
     host.nx("true")
@@ -198,6 +203,7 @@ def test_a_condition_about_the_past_is_left_out(host, due):
     assert result.err.count("can't be asked about the past") == 3
 
 
+@pytest.mark.slow
 def test_a_line_is_judged_with_its_own_configuration(box, host, due):
     conf = box.script("conf", f"spool = {box.folder('private')}")
     host.crontab(f"{schedule(due)} noexcuses -C {conf} true")
@@ -206,6 +212,7 @@ def test_a_line_is_judged_with_its_own_configuration(box, host, due):
     assert host.missed() == [] and not host.log_path().exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["{}.1", "{}-20270104", "{}.2.gz", "../tmp/{}"])
 def test_rotated_logs_count_once(host, due, name):
     host.crontab(*[f"{schedule(due)} noexcuses true"] * 2)
@@ -217,6 +224,7 @@ def test_rotated_logs_count_once(host, due, name):
     assert len(host.missed()) == 1
 
 
+@pytest.mark.slow
 def test_a_log_that_cannot_be_read_is_an_error_and_nothing_is_started(host, job, due):
     host.crontab(f"{schedule(due)} noexcuses {job}")
     host.log_path().with_suffix(".log.1.gz").write_bytes(b"not gzip")
@@ -227,6 +235,7 @@ def test_a_log_that_cannot_be_read_is_an_error_and_nothing_is_started(host, job,
     assert not job.starts
 
 
+@pytest.mark.slow
 @pytest.mark.needs("strace", "faketime")
 def test_the_old_part_of_a_log_is_not_read(box, host, due):
     host.crontab(f"{schedule(due)} noexcuses true")
@@ -239,6 +248,7 @@ def test_the_old_part_of_a_log_is_not_read(box, host, due):
     assert result.out == "" and 0 < sum(reads) < 500_000
 
 
+@pytest.mark.slow
 def test_a_torn_log_line_is_named_and_costs_only_itself(host, due):
     host.crontab(f"{schedule(due)} noexcuses true a", f"{schedule(due)} noexcuses true b")
     host.nx("true", "a")
@@ -249,6 +259,7 @@ def test_a_torn_log_line_is_named_and_costs_only_itself(host, due):
     assert "root.log: 1 torn" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -283,6 +294,7 @@ def test_a_crontab_that_cannot_be_read_is_an_error(host, kind):
     assert cause in host.nx("-q", "-M", "1h", status=1).err
 
 
+@pytest.mark.slow
 def test_the_system_crontabs_and_the_files_that_cron_skips(box, host, due):
     folder = box.dir / "cron.d"
     for path in ("/etc/crontab", folder / "a_B-1", folder / "x.dpkg-old", folder / "open"):
@@ -327,15 +339,18 @@ class TestEditedCrontabs:
             host.nx("true", "other", **at(now - minutes * 60 + 1))
         return now
 
+    @pytest.mark.slow
     def test_a_new_line_has_no_missed_past(self, host, now):
         self.install(host, now, changed=2.5)
         assert self.first_missed(host, now) == (2, True)
 
+    @pytest.mark.slow
     def test_an_outage_before_the_edit_still_counts(self, host, now):
         host.reboot()
         self.install(host, now, changed=2.5)
         assert self.first_missed(host, now) == (14, True)
 
+    @pytest.mark.slow
     def test_without_an_edit_or_without_a_log_all_is_missed(self, host, now):
         self.install(host, now, changed=60)
         assert self.first_missed(host, now) == (30, False)
@@ -343,12 +358,14 @@ class TestEditedCrontabs:
         host.log_path().unlink()
         assert self.first_missed(host, now) == (30, False)
 
+    @pytest.mark.slow
     def test_on_the_day_of_installation(self, host, now):
         host.log_path().unlink()
         self.install(host, now, changed=2.5)
         host.nx("true", **at(now - 119))
         assert self.first_missed(host, now) == (1, True)
 
+    @pytest.mark.slow
     def test_a_run_from_before_the_window_shows_that_the_line_is_old(self, host, now):
         host.log_path().unlink()
         host.nx("true", **at(now - 5 * 86400))

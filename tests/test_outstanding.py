@@ -29,6 +29,7 @@ def test_the_list_is_sorted_and_quoted(box, host):
     ]
 
 
+@pytest.mark.slow
 def test_a_healthy_first_attempt_is_not_outstanding(box, host):
     job = box.job(body=HOLD, allowed=True)
     wrapper = host.start(NX, job)
@@ -47,6 +48,7 @@ def test_a_healthy_first_attempt_is_not_outstanding(box, host):
     assert wrapper.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_a_run_is_listed_when_its_wrapper_dies_and_x_waits_for_the_orphan(box, host):
     job = box.job(body=HOLD)
     wrapper = host.start(NX, job)
@@ -61,6 +63,7 @@ def test_a_run_is_listed_when_its_wrapper_dies_and_x_waits_for_the_orphan(box, h
     assert not job.overlaps
 
 
+@pytest.mark.slow
 def test_p_runs_ps_once_on_the_live_daemons(box, host, job):
     pids = [host.fail(job, n) for n in range(3)]
     kill(pids[0])  # it stays a zombie, since nobody reaps it
@@ -71,6 +74,7 @@ def test_p_runs_ps_once_on_the_live_daemons(box, host, job):
     assert [line.split() for line in host.nx("-p").out.splitlines()] == [header.split()]
 
 
+@pytest.mark.slow
 def test_p_shows_the_job_also_after_a_restart(host, job):
     first = host.fail(job, "two words")
     assert host.nx("-p").out.endswith(f" noexcuses {job} 'two words'\n")
@@ -79,6 +83,7 @@ def test_p_shows_the_job_also_after_a_restart(host, job):
     assert host.nx("-p").out.endswith(f" noexcuses {job} 'two words'\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["waiting", "dead", "paused"])
 @pytest.mark.parametrize("name", ["pid", "padded pid", "id", "all"])
 def test_cancel(host, job, state, name):
@@ -91,6 +96,7 @@ def test_cancel(host, job, state, name):
     host.quiet()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attempt", ["first", "retry", "orphaned retry"])
 def test_cancel_ends_all_descendants(box, host, attempt):
     script = STUBBORN if "orphan" not in attempt else STUBBORN.replace("(setsid", "(")
@@ -114,6 +120,7 @@ def test_cancel_spares_the_daemon_of_a_run_that_the_job_started(box, host, job):
     assert [(j["command"], j["state"]) for j in host.jobs()] == [([job.path], "waiting")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["-k", "-x", "--output"])
 @pytest.mark.parametrize("target", ["1", "0", "-1", "9" * 50, "nosuch"])
 def test_an_unknown_pid_is_an_error(host, job, flag, target):
@@ -187,6 +194,7 @@ def test_many_x_at_once_start_one_daemon(box, host):
     assert len(job.starts) == 2 and not job.overlaps
 
 
+@pytest.mark.slow
 def test_stagger_is_spent_in_the_background(box, host):
     host.configure(stagger="1h")
     job = box.job()
@@ -199,6 +207,7 @@ def test_stagger_is_spent_in_the_background(box, host):
     assert [line.split()[-1] for line in job.successes] == ["0"]
 
 
+@pytest.mark.slow
 def test_woken_daemons_go_stagger_apart(box, host):
     host.configure(stagger="1s")
     for name in "ab":

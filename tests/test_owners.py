@@ -44,6 +44,7 @@ def give_to_eve(host):
     os.chown(host.states()[0], USERS["eve"], -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mishap", [restore_with_cp, reuse_the_uid, give_to_eve])
 def test_a_run_whose_file_has_another_owner_is_reported_and_left_alone(host, job, mishap):
     host.fail(job, user="dba", cwd="/")
@@ -59,6 +60,7 @@ def test_a_run_whose_file_has_another_owner_is_reported_and_left_alone(host, job
     assert len(job.starts) == 1 and state.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_its_file_is_given_back(host, job):
     host.fail(job, user="dba")
     host.reboot()
@@ -151,6 +153,7 @@ def squashed(request, box, host):
     server.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.needs("bindfs")
 def test_a_mirror_that_changes_the_owner_is_out_of_order(host, squashed):
     for _ in range(2):
@@ -183,6 +186,7 @@ def seen_by_eve(host):
     return host.run("ps", "-ww", "-o", "args=", "-p", pids, user="eve").out
 
 
+@pytest.mark.slow
 @pytest.mark.needs("ps")
 @pytest.mark.parametrize(
     "words",
@@ -232,6 +236,7 @@ def test_a_queued_recovery_does_not_show_its_line(host):
     assert seen_by_eve(host).strip() == f"noexcuses: -R ({run['id']})"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "action"),
     [

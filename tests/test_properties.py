@@ -132,6 +132,7 @@ def test_the_log_parser_takes_any_bytes(seed):
     assert 0 < refused < 3000
 
 
+@pytest.mark.slow
 def test_the_crontab_and_shell_parsers_take_any_text(seed):
     rng = random.Random(seed)
 

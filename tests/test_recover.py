@@ -51,6 +51,7 @@ def due():
     return minute_ago(5)
 
 
+@pytest.mark.slow
 @pytest.mark.needs("root", "cron", "faketime")
 @pytest.mark.parametrize("shell", ["/bin/dash", "/bin/bash"])
 def test_a_crontab_as_people_write_it(box, host, due, shell):
@@ -143,6 +144,7 @@ def test_three_nights_run_oldest_first_one_after_another(box, host, due):
     assert not job.overlaps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restart", [("-R", "3d"), ("-x", "all")])
 def test_a_reboot_in_the_middle_of_a_recovery_keeps_the_nights_in_order(box, host, due, restart):
     job = box.job(
@@ -162,6 +164,7 @@ def test_a_reboot_in_the_middle_of_a_recovery_keeps_the_nights_in_order(box, hos
     assert [line.split()[0] for line in job.successes] == [iso(due - n * 86400) for n in (2, 1, 0)]
 
 
+@pytest.mark.slow
 def test_lines_start_stagger_apart_in_the_background(box, host, due):
     job = box.job(allowed=True)
     host.configure(stagger="1h")
@@ -174,6 +177,7 @@ def test_lines_start_stagger_apart_in_the_background(box, host, due):
     assert host.missed() == [] and not host.states()
 
 
+@pytest.mark.slow
 def test_cancelling_a_recovery_cancels_the_run_that_it_is_launching(box, host, due):
     job = box.job(body=HOLD)
     host.crontab(" ".join(schedule(due).split()[:2]) + f" * * * noexcuses {job}")
@@ -184,6 +188,7 @@ def test_cancelling_a_recovery_cancels_the_run_that_it_is_launching(box, host, d
     assert len(job.starts) == 1 and host.missed("3d") == []
 
 
+@pytest.mark.slow
 def test_a_line_that_fails_before_its_wrapper_stays_missed_and_harms_no_other(box, host, due):
     job = box.job(allowed=True)
     rows = [f"cd nfs && noexcuses {job} a", f"noexcuses {job} b 'unclosed", f"noexcuses {job} c"]
@@ -198,6 +203,7 @@ def test_a_line_that_fails_before_its_wrapper_stays_missed_and_harms_no_other(bo
     assert [line[-1] for line in job.successes] == ["c", "a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["env -i {nx} {job}", "(sleep 0.5; {nx} {job}) &"])
 def test_a_wrapper_that_is_hard_to_follow_still_runs_once(box, host, due, line):
     job = box.job(allowed=True)
@@ -218,6 +224,7 @@ def test_output_is_kept_and_mailed(box, host, due):
     assert host.nx("--output", run_id).out == "report\n"
 
 
+@pytest.mark.slow
 @pytest.mark.needs("faketime")
 def test_r_waits_out_the_first_seconds_of_a_minute(box, host, due):
     host.crontab(f"{schedule(due)} noexcuses true")
@@ -247,6 +254,7 @@ class TestRecipes:
         host.crontab(*(row.replace("/opt/jobs", str(box.bin)) for row in rows))
         host.nx("--check")
 
+    @pytest.mark.slow
     def test_jobs_that_must_never_run_together(self, box, host):
         job = box.job(body=HOLD, allowed=True)
         for name in ("backup", "reindex", "poll"):
@@ -263,6 +271,7 @@ class TestRecipes:
         assert [line.split()[-1] for line in job.successes] == ["backup", "reindex", "poll"]
         assert not job.overlaps and host.events().count("skipped") == 1
 
+    @pytest.mark.slow
     def test_different_commands_on_different_weekdays(self, box, host):
         for name in ("start", "stop", "load"):
             box.script(name, f'echo $(date -d "$NOEXCUSES_SCHEDULED" "+%a %H") {name} $1 >>ran')

@@ -45,6 +45,7 @@ def installation(box, host):
     return Installation(box, host)
 
 
+@pytest.mark.slow
 def test_a_daemon_without_its_venv_keeps_the_timeout(box, host, installation):
     job = box.job(body=HANG_SECOND)
     daemon = installation.fail("--timeout", "2s", job)
@@ -57,6 +58,7 @@ def test_a_daemon_without_its_venv_keeps_the_timeout(box, host, installation):
     assert len(job.successes) == 1 and not job.overlaps
 
 
+@pytest.mark.slow
 def test_a_wrapper_without_its_venv_keeps_the_timeout(box, host, installation):
     job = box.job(body=HOLD)
     wrapper = host.start(installation.program, "--timeout", "2s", job)
@@ -151,6 +153,7 @@ def test_with_musl_a_shared_pipe_is_saved(box, host, musl):
     assert lines(job.dir / "input.2") == ["rows"]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("gcc")
 def test_with_musl_no_orphan_outlives_the_timeout(box, host, musl):
     job = box.job(body=f"(setsid sleep 600 >/dev/null 2>&1 & echo $! >orphan); {HOLD}")

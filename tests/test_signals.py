@@ -90,6 +90,7 @@ def test_term_does_not_let_the_shell_go_on_to_its_next_command(box, host):
     assert not (box.home() / "went-on").exists() and len(host.states()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper_killed", [False, True])
 def test_the_next_attempt_waits_for_a_descendant_that_tidies_up(box, host, wrapper_killed):
     trap = "trap 'touch tidying; sleep 2; exit 1' TERM"
@@ -104,6 +105,7 @@ def test_the_next_attempt_waits_for_a_descendant_that_tidies_up(box, host, wrapp
     assert len(job.starts) == 2 and not job.overlaps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1"])
 def test_the_next_attempt_waits_when_a_signal_has_killed_only_the_shell(box, host, name):
     job = box.job(body=f"{FIRST} && {HOLD} && sleep 1 && exit 1", allowed=True)
@@ -125,6 +127,7 @@ def shut_down(host):
     host.reboot()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "endings",
     [[lose_power] * 3, [shut_down] * 3, [shut_down, lose_power, shut_down]],
@@ -150,6 +153,7 @@ def test_a_run_that_ends_with_the_machine_three_times_is_held(box, host, endings
     assert len(job.successes) == 1
 
 
+@pytest.mark.slow
 def test_recovery_at_boot_does_not_start_a_held_run_either(box, host):
     job = box.job(body=HOLD)
     host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}")
@@ -163,6 +167,7 @@ def test_recovery_at_boot_does_not_start_a_held_run_either(box, host):
     assert len(job.starts) == 3 and len(host.states()) == 1
 
 
+@pytest.mark.slow
 def test_an_ordinary_failure_begins_the_count_afresh(box, host):
     job = box.job(body=f"test $NOEXCUSES_ATTEMPT = 3 && exit 1; {HOLD}")
     host.start(NX, "-d0", job)
@@ -173,6 +178,7 @@ def test_an_ordinary_failure_begins_the_count_afresh(box, host):
     job.started(6)
 
 
+@pytest.mark.slow
 def test_attempts_that_are_killed_without_a_reboot_are_not_counted(box, host):
     job = box.job(body=HOLD)
     host.start(NX, job)
@@ -183,6 +189,7 @@ def test_attempts_that_are_killed_without_a_reboot_are_not_counted(box, host):
     job.started(5)
 
 
+@pytest.mark.slow
 def test_reboots_between_attempts_are_not_counted(host, job):
     host.fail(job)
     for attempts in (2, 3, 4, 5):

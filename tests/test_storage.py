@@ -97,6 +97,7 @@ def set_fault(disk, fault, on):
         disk.mend()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["full", "no inodes", "read-only"])
 def test_with_no_room_the_job_runs_is_retried_and_is_saved_later(box, host, disk, fault):
     job = box.job(body="cat >input; echo rows")

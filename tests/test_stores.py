@@ -60,6 +60,7 @@ def check(host, url, status, **options):
     return said.lower()
 
 
+@pytest.mark.slow
 @needs_consul
 @pytest.mark.parametrize("token", ["", "the-jobs-own"])
 def test_the_urls_token_wins_and_the_job_keeps_its_own(host, consul, token):
@@ -70,6 +71,7 @@ def test_the_urls_token_wins_and_the_job_keeps_its_own(host, consul, token):
     assert host.nx("--check").err == ""
 
 
+@pytest.mark.slow
 @needs_consul
 def test_the_jobs_other_variables_do_not_change_the_way_to_consul(host, consul):
     host.configure(fleet=consul.url())
@@ -79,6 +81,7 @@ def test_the_jobs_other_variables_do_not_change_the_way_to_consul(host, consul):
     assert host.nx("--once", "echo", "ran", env=env).out == "ran\n"
 
 
+@pytest.mark.slow
 @needs_consul
 def test_the_datacenter_is_the_one_that_the_url_names(box, host, consul):
     job = box.job(allowed=True)
@@ -92,6 +95,7 @@ def test_the_datacenter_is_the_one_that_the_url_names(box, host, consul):
 
 
 @pytest.mark.parametrize("option", ["colour=red", "colour"])
+@pytest.mark.slow
 @needs_consul
 def test_an_unknown_option_of_consuls_url_is_an_error(box, host, consul, option):
     job = box.job(allowed=True)
@@ -99,6 +103,7 @@ def test_an_unknown_option_of_consuls_url_is_an_error(box, host, consul, option)
     assert "option" in host.nx("--once", job, status=75).err and not job.starts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["system", "SSL_CERT_FILE", "SSL_CERT_DIR"])
 def test_an_authority_is_found_where_openssl_looks(box, host, server, place):
     env = {}
@@ -133,12 +138,14 @@ def test_check_needs_no_right_outside_the_prefix_and_leaves_nothing(host, server
     assert server.records(host.prefix) == {}
 
 
+@pytest.mark.slow
 @needs_consul
 def test_check_fails_for_a_token_that_can_only_read(host, consul):
     said = check(host, consul.account('key_prefix "" { policy = "read" }'), status=1)
     assert "permission" in said or "write" in said
 
 
+@pytest.mark.slow
 @needs_redis
 @pytest.mark.parametrize(
     ("rules", "causes"),
@@ -172,6 +179,7 @@ def test_check_fails_for_a_redis_that_takes_no_writes(host, redis, setting, caus
     assert cause in check(host, redis(f"--{setting}", "1").url(), status=1)
 
 
+@pytest.mark.slow
 @needs_redis
 @pytest.mark.parametrize("has_slots", [False, True])
 def test_check_fails_for_a_node_of_a_cluster_even_if_it_has_the_probes_slot(host, redis, has_slots):
@@ -201,6 +209,7 @@ def test_check_says_what_a_managed_redis_hides_and_passes(host, managed):
     assert host.nx("--once", "echo", "ran").out == "ran\n"
 
 
+@pytest.mark.slow
 @needs_redis
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
@@ -223,6 +232,7 @@ def test_check_reaches_the_store_with_the_crontabs_variables(host, server):
     assert check(host, server.tls_url(), status=0) == ""
 
 
+@pytest.mark.slow
 @needs_consul
 def test_check_tries_each_lines_own_token(host, consul):
     url = f"consul://127.0.0.1:{consul.port}"

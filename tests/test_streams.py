@@ -136,6 +136,7 @@ def test_a_shared_pipe_that_is_still_written_holds_the_run(box, host, reader, sc
     assert host.events() == ["failed", "succeeded"]
 
 
+@pytest.mark.slow
 def test_input_past_the_limit_reaches_the_job_and_holds_the_run(box, host):
     size = 2**30 + 1
     result = host.sh(f"head -c {size} /dev/zero | noexcuses 'wc -c; false'", status=75)
@@ -222,6 +223,7 @@ def test_dev_null_stays_dev_null(box, host, writer, retry):
     assert list(host.spool.iterdir()) == [host.log_path()] and not box.mails()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pipe", "terminal", "deleted file"])
 def test_other_output_is_kept_and_mailed(box, host, writer, retry, kind):
     with tempfile.TemporaryFile() as deleted:
@@ -272,6 +274,7 @@ def test_a_file_that_the_next_run_has_emptied_is_left_alone(box, host, writer, r
     assert (box.home() / "out").read_text() == "" and kept(host) == ["good\n"]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("root", "cron", "faketime")
 def test_under_cron_a_late_producer_and_percent_input_reach_the_retry(box, host, reader):
     due, producer = minute_ago(5), "(until test -e begin; do sleep 0.02; done; echo late)"

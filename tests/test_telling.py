@@ -36,6 +36,7 @@ def test_the_status_after_an_attempt(box, host, args, event, status):
     assert told(box, event) == status
 
 
+@pytest.mark.slow
 def test_a_timed_out_job_that_exits_with_an_ok_status_has_not_succeeded(box, host):
     text = "trap 'exit 24' TERM; sleep 600 & wait"
     host.fail("--notify", RECORD, "--ok", "24", "--timeout", "2s", text)
@@ -194,6 +195,7 @@ def assert_a_few_and_a_count(text, total):
     assert str(total - len(named)) in re.findall(r"\d+", summary.replace(",", ""))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ["nonsense {}", "colour{} = red", "delay = soon{}"])
 def test_a_config_file_full_of_bad_lines(box, host, row):
     rows = [row.format(number) for number in range(100_000)]

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from sandbox import NX, alive, fake_clock, kill, lines, minute_ago, schedule, stamp, until
 
-pytestmark = pytest.mark.needs("root", "cron", "faketime")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "cron", "faketime")]
 
 WAIT = "flock -s gate true"
 FORMS = (

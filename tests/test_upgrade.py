@@ -4,6 +4,8 @@ import pytest
 import released
 from sandbox import HOLD, NX, alive, lines, until
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"plain": [], "lock": ["--lock", "db"], "timeout": ["--timeout", "1h"]}
 HOLD_SECOND = f'test "$NOEXCUSES_ATTEMPT" != 2 || {{ {HOLD}; }}'
 

@@ -73,6 +73,7 @@ def test_u_is_for_root_or_ones_own_name(host):
     host.nx("-U", "eve", "true", user="eve")
 
 
+@pytest.mark.slow
 def test_root_serves_a_private_spool_and_repeats_nothing(box, host, job):
     host.sh("mkdir -m 700 spool; echo 'spool = ~/spool' >.noexcusesrc", user="dba")
     host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}", user="dba")
@@ -141,6 +142,7 @@ def plant(host, box, kind, path):
     return victim
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["symlink", "hard link", "fifo", "folder", "foreign"])
 def test_something_planted_under_the_logs_name(box, host, kind):
     job = box.job(allowed=True)
@@ -154,6 +156,7 @@ def test_something_planted_under_the_logs_name(box, host, kind):
     assert host.missed() == [] and len(job.starts) == 1 and victim.read_text() == "precious"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["symlink", "hard link", "fifo", "folder", "oversized", "foreign"])
 def test_something_planted_under_a_states_name(box, host, job, kind):
     host.fail(job, user="dba")
@@ -185,6 +188,7 @@ def test_another_users_lock_of_the_same_name_holds_nobody_up(box, host):
     assert host.events("dba") == ["succeeded"]
 
 
+@pytest.mark.slow
 def test_a_user_who_holds_their_recovery_lock_does_not_hold_up_others(box, host):
     job, due = box.job(allowed=True), minute_ago(5)
     host.crontab(f"{schedule(due)} noexcuses true", user="dba")
@@ -205,6 +209,7 @@ def test_a_user_who_holds_their_recovery_lock_does_not_hold_up_others(box, host)
     assert "succeeded" in host.events("dba")
 
 
+@pytest.mark.slow
 @pytest.mark.needs("crontab")
 def test_a_user_reads_their_crontab_through_the_command(box, host):
     due = minute_ago(5)
@@ -236,6 +241,7 @@ def test_root_does_not_take_settings_from_a_users_home(box, host):
     assert not (box.home() / "owned").exists()
 
 
+@pytest.mark.slow
 def test_a_home_that_hangs_does_not_hold_up_the_recovery_of_others(box, host):
     job, home = box.job(allowed=True), box.folder("remote")
     host.crontab(f"HOME={home}", f"{schedule(minute_ago(5))} noexcuses true", user="dba")
@@ -249,6 +255,7 @@ def test_a_home_that_hangs_does_not_hold_up_the_recovery_of_others(box, host):
     assert host.events("dba") == host.events("eve") == ["succeeded"]
 
 
+@pytest.mark.slow
 def test_the_stagger_goes_on_from_one_user_to_the_next(box, host):
     job = box.job(allowed=True)
     host.configure(stagger="1h")
@@ -260,6 +267,7 @@ def test_the_stagger_goes_on_from_one_user_to_the_next(box, host):
     assert waiting["user"] == "eve" and waiting["next_attempt"] > iso(time.time() + 3000)
 
 
+@pytest.mark.slow
 def test_a_huge_log_without_lines_hangs_nothing(box, host, job):
     host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}", user="dba")
     host.crontab(f"{schedule(minute_ago(5))} noexcuses true", user="eve")
@@ -269,6 +277,7 @@ def test_a_huge_log_without_lines_hangs_nothing(box, host, job):
     host.nx("true", user="eve")
 
 
+@pytest.mark.slow
 def test_a_spool_of_ones_own_that_cannot_be_read_is_an_error(box, host):
     host.sh("mkdir -m 300 spool; echo 'spool = ~/spool' >.noexcusesrc", user="dba")
     host.crontab(f"{schedule(minute_ago(5))} noexcuses true", user="dba")
@@ -276,6 +285,7 @@ def test_a_spool_of_ones_own_that_cannot_be_read_is_an_error(box, host):
     assert "spool: Permission denied" in host.nx("-M", "1h", status=1).err
 
 
+@pytest.mark.slow
 def test_a_users_command_sees_nothing_of_roots_environment(host, job):
     host.sh("echo 'psfp = env; echo' >.noexcusesrc", user="eve")
     host.fail(job, user="eve")

@@ -7,6 +7,8 @@ import pytest
 import waits
 from sandbox import NX, alive
 
+pytestmark = pytest.mark.slow
+
 server = fleets.server
 
 
