@@ -1,5 +1,6 @@
 """Fixtures, and the rule that a test skips for what is missing, except in CI."""
 
+import fcntl
 import os
 import shlex
 import shutil
@@ -61,6 +62,17 @@ def servers():
         lacking(f"needs root or user namespaces: {PROBLEM or error}")
     os.umask(0o022)
     return set()
+
+
+@pytest.fixture(autouse=True)
+def turn(request):
+    """Keep a `heavy` test apart from the fleet tests of other workers, or it starves leases."""
+    with open(__file__) as lock:
+        if request.node.get_closest_marker("heavy"):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        elif request.node.get_closest_marker("xdist_group"):
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture

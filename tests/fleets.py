@@ -13,7 +13,11 @@ HOLD_FIRST = (
 )
 
 REDIS = pytest.param(stores.Redis, marks=pytest.mark.needs("redis-server"))
-CONSUL = pytest.param(stores.Consul, marks=[pytest.mark.needs("consul"), pytest.mark.slow])
+# Consul's tests have a worker of their own, beside that of the other `busy` tests.
+CONSUL_GROUP = pytest.mark.xdist_group("consul")
+CONSUL = pytest.param(
+    stores.Consul, marks=[pytest.mark.needs("consul"), pytest.mark.slow, CONSUL_GROUP]
+)
 
 
 @pytest.fixture(scope="module", params=[REDIS, CONSUL])

@@ -303,6 +303,7 @@ def until_saved(host, wrapper, argument):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_twenty_hosts_and_fifty_runs_with_kills_and_cuts(box, fleet):
     rng, copies = random.Random(1), int(os.environ.get("TEST_FLEET_COPIES", "3"))
     record, hosts = box.folder("record"), fleet.add(20)

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 WHOLE = re.compile(r"\d{4}-.* cmd=(<<.*>>) rc=-?\d+ logtime=.{19} # id=\w{6} .* event=(\w+)")
 
 
-@pytest.mark.xdist_group("busy")  # never beside the fleet tests, whose leases it would starve
+@pytest.mark.heavy
+@pytest.mark.xdist_group("busy")
 @pytest.mark.parametrize("options", ["", "--lock {lock} --latest"])
 def test_every_job_succeeds_once_or_is_cancelled(box, host, options):
     rng, record = random.Random(1), box.folder("record")

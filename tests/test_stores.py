@@ -61,6 +61,7 @@ def check(host, url, status, **options):
 
 
 @pytest.mark.slow
+@fleets.CONSUL_GROUP
 @needs_consul
 @pytest.mark.parametrize("token", ["", "the-jobs-own"])
 def test_the_urls_token_wins_and_the_job_keeps_its_own(host, consul, token):
@@ -72,6 +73,7 @@ def test_the_urls_token_wins_and_the_job_keeps_its_own(host, consul, token):
 
 
 @pytest.mark.slow
+@fleets.CONSUL_GROUP
 @needs_consul
 def test_the_jobs_other_variables_do_not_change_the_way_to_consul(host, consul):
     host.configure(fleet=consul.url())
@@ -82,6 +84,7 @@ def test_the_jobs_other_variables_do_not_change_the_way_to_consul(host, consul):
 
 
 @pytest.mark.slow
+@fleets.CONSUL_GROUP
 @needs_consul
 def test_the_datacenter_is_the_one_that_the_url_names(box, host, consul):
     job = box.job(allowed=True)
@@ -96,6 +99,7 @@ def test_the_datacenter_is_the_one_that_the_url_names(box, host, consul):
 
 @pytest.mark.parametrize("option", ["colour=red", "colour"])
 @pytest.mark.slow
+@fleets.CONSUL_GROUP
 @needs_consul
 def test_an_unknown_option_of_consuls_url_is_an_error(box, host, consul, option):
     job = box.job(allowed=True)
@@ -139,6 +143,7 @@ def test_check_needs_no_right_outside_the_prefix_and_leaves_nothing(host, server
 
 
 @pytest.mark.slow
+@fleets.CONSUL_GROUP
 @needs_consul
 def test_check_fails_for_a_token_that_can_only_read(host, consul):
     said = check(host, consul.account('key_prefix "" { policy = "read" }'), status=1)
@@ -233,6 +238,7 @@ def test_check_reaches_the_store_with_the_crontabs_variables(host, server):
 
 
 @pytest.mark.slow
+@fleets.CONSUL_GROUP
 @needs_consul
 def test_check_tries_each_lines_own_token(host, consul):
     url = f"consul://127.0.0.1:{consul.port}"
