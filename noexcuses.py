@@ -742,51 +742,6 @@ def unescape(text: str) -> str:
     return os.fsdecode(first + b"".join(bytes([int(part[:2], 16)]) + part[2:] for part in others))
 
 
-def pack(record: Record, names: Iterable[str]) -> str:
-    """Write fields as `name=value` words. A tuple repeats its name.
-
-    A value that is the default is left out, so the defaults are part of the file formats.
-    """
-    words, values = [], vars(record)
-    for name in names:
-        if name in values and (value := values[name]) != getattr(type(record), name):
-            for item in value if isinstance(value, tuple) else (value,):
-                text = f"{item:.3f}" if isinstance(item, float) else str(item)
-                words.append(name + "=" + escape(text).replace(" ", "\\x20"))
-    return " ".join(words)
-
-
-def unpack(record: Record, text: str, kinds: dict[str, type]) -> None:
-    """Undo pack(), for the fields in kinds. Raise ValueError for a value that we never write."""
-    values = vars(record)
-    lists: dict[str, list[str]] = {}
-    for word in text.split(" "):
-        name, _, value = word.partition("=")
-        kind = kinds.get(name)
-        if kind is str:
-            values[name] = unescape(value)
-        elif kind is tuple:
-            lists.setdefault(name, []).append(unescape(value))
-        elif kind is bool:
-            values[name] = value == "True"
-        elif kind:
-            values[name] = number = kind(value)
-            if not -100 < number < 2e11:  # every time in this range has a date
-                raise ValueError(word)
-    for name, items in lists.items():
-        values[name] = tuple(items)
-
-
-def field_kinds(*classes: type) -> dict[str, type]:
-    """Map the fields that these classes declare to their types."""
-    return {
-        name: type(default)
-        for cls in classes
-        for name, default in vars(cls).items()
-        if not name.startswith("_") and isinstance(default, (str, int, float, tuple))
-    }
-
-
 class Start(Record):
     """Which run this is. The state file and every log entry carry it."""
 
@@ -895,104 +850,6 @@ class Run(Controls, Start, Recipe, Progress):
         return self.trouble or self.note or (describe_status(self.status) if self.failures else "")
 
 
-def describe_status(status: int) -> str:
-    """Put a wait status into words."""
-    if status <= 0:  # a failure on another host, or under the Perl tool, has none
-        return "not started" if status else "failed"
-    return f"signal {status & 127}" if status & 127 else f"exit {status >> 8}"
-
-
-# A state file is this header, a request, two slots and the fixed fields, a line each. Progress is
-# written to the slots in turn, in place: a torn write leaves the other slot, a full disk can't
-# refuse it, and the file never grows. The fixed fields come last, so a cut file fails its checksum.
-STATE_MAGIC, STATE_VERSION = b"noexcuses state ", 1
-STATE_HEADER = STATE_MAGIC + b"%d\n" % STATE_VERSION
-REQUEST_AT, REQUEST_SIZE = len(STATE_HEADER), 16
-SLOTS_AT, SLOT_SIZE = REQUEST_AT + REQUEST_SIZE, 2048
-FIXED_AT = SLOTS_AT + 2 * SLOT_SIZE
-LARGEST_STATE = 16 * MIB
-FIXED_FIELDS = field_kinds(Controls, Start, Recipe)
-PROGRESS_FIELDS = field_kinds(Progress)
-
-
-def seal(text: str, size: int = 0) -> bytes:
-    """Make a line with a checksum, padded to size."""
-    data = os.fsencode(text)
-    return (b"%08x %s" % (zlib.crc32(data), data)).ljust(size - 1) + b"\n"
-
-
-def unseal(line: bytes) -> str:
-    """Undo seal(), or give nothing if the line is not whole."""
-    data = line[9:-1].rstrip(b" ")
-    whole = line.endswith(b"\n") and line[:9] == b"%08x " % zlib.crc32(data)
-    return os.fsdecode(data) if whole else ""
-
-
-def encode_progress(run: Run) -> bytes:
-    """Fill one slot. Texts for people are shortened until it fits; the rest always does."""
-    while len(slot := seal(pack(run, PROGRESS_FIELDS), SLOT_SIZE)) > SLOT_SIZE:
-        longest = max(("note", "trouble", "held", "holder"), key=lambda n: len(getattr(run, n)))
-        text = getattr(run, longest)
-        if len(text) < 2:
-            raise OSError(errno.EOVERFLOW, "the run's progress doesn't fit into its state file")
-        run = run.copy(**{longest: text[: len(text) // 2]})
-    return slot
-
-
-def encode_request(outcome: str) -> bytes:
-    """Fill the line through which others ask a run's owner to end it."""
-    return outcome.encode().ljust(REQUEST_SIZE - 1) + b"\n"
-
-
-def encode_run(run: Run) -> bytes:
-    """Make a whole state file."""
-    fixed = seal(pack(run, FIXED_FIELDS))
-    return STATE_HEADER + encode_request("") + 2 * encode_progress(run) + fixed
-
-
-def decode_run(data: bytes) -> Run:
-    """Undo encode_run()."""
-    version = data[:40].partition(b"\n")[0].removeprefix(STATE_MAGIC)
-    if data.startswith(STATE_MAGIC) and version.isdigit() and int(version) > STATE_VERSION:
-        raise Failure(f"written by a newer noexcuses (format {int(version)})")
-    fixed = unseal(data[FIXED_AT : data.find(b"\n", FIXED_AT) + 1])
-    runs = []
-    for at in (SLOTS_AT, SLOTS_AT + SLOT_SIZE):
-        with suppress(ValueError):
-            if slot := unseal(data[at : at + SLOT_SIZE]):
-                run = Run()
-                unpack(run, slot, PROGRESS_FIELDS)
-                runs.append(run)
-    with suppress(ValueError):
-        if runs and data.startswith(STATE_HEADER):
-            run = max(runs, key=lambda run: run.serial)
-            unpack(run, fixed, FIXED_FIELDS)
-            if run.args and all(is_number(word) and len(word) < 12 for word in run.minutes):
-                return run
-    raise Failure("damaged state file")
-
-
-def decode_perl_run(data: bytes, written: float, home: str) -> Run:
-    """Read a state file of the Perl noexcuses, 0.2 or 1.0."""
-    *lines, unfinished = os.fsdecode(data).split("\n")
-    fields = {}
-    for name in ("host", "pid", "config", "delay"):
-        if lines and lines[0].startswith(f"{name} "):
-            fields[name] = lines.pop(0).partition(" ")[2]
-    env = [line[4:] for line in itertools.takewhile(lambda line: line.startswith("env "), lines)]
-    pid, delay, args = fields.get("pid", ""), fields.get("delay", ""), lines[len(env) :]
-    if unfinished or not args or not all(is_number(n) and len(n) < 10 for n in (pid, delay)):
-        raise Failure("damaged state file")
-    run = Run(args=tuple(args), env=tuple(env), cwd=home, delay=int(delay), inherited=True)
-    run.config, run.pid = fields.get("config", run.config), int(pid)
-    run.host = run.machine = fields["host"][:64]
-    run.started = min(max(written, 0), time.time())
-    run.scheduled = minute_of(run.started)
-    run.moment, run.attempts, run.failures = iso_time(run.scheduled), 1, 1
-    run.daemon = True
-    return run
-
-
 class Note(Record):
     """Our own fields of a log entry, besides those of Start."""
 
@@ -1024,9 +881,279 @@ class Entry(Start, Note):
         return self.wall or local_time(self.scheduled if self.claim else self.started)
 
 
-# The event comes last: a line that ends in a known one is whole.
-ENTRY_FIELDS = {"id": str, **field_kinds(Start), **field_kinds(Note)}
-ENTRY_FIELDS["event"] = ENTRY_FIELDS.pop("event")
+class Mark(Record):
+    """What the store holds for one fleet run, or for one fleet lock. Never a command."""
+
+    state = ""  # running | waiting | done | cancelled
+    holder = ""  # host:id
+    serial = 0
+    patience = 0.0  # how long others must see it unchanged before they may claim it
+    attempts = 0
+    failures = 0
+    tried: tuple[str, ...] = ()  # the holders that have failed in this round
+    ended = 0
+    expires = 0
+
+    def life(self) -> int:
+        """Give the seconds for which the store must keep this."""
+        return RECORD_LIFE if self.state in FINISHED else UNFINISHED_LIFE + int(self.patience)
+
+
+class Codec:
+    """Writes a record's fields as `name=value` words, and reads them back.
+
+    Each row of its table is a wire name, an attribute and a default. A value that equals the
+    default is left out, a tuple repeats its name, and a reader skips names that it doesn't know.
+    """
+
+    def __init__(self, cls: type, *rows: tuple[str, str, object]) -> None:
+        self.rows = rows
+        self.kinds = {wire: (attribute, type(default)) for wire, attribute, default in rows}
+        # Where the class has another default than the format, a missing word means the format's.
+        self.defaults = {name: value for _, name, value in rows if getattr(cls, name) != value}
+
+    def pack(self, record: Record) -> str:
+        """Return the words for a record."""
+        words = []
+        for wire, attribute, default in self.rows:
+            value = getattr(record, attribute)
+            if value == default:
+                continue
+            items = value if isinstance(value, tuple) else (value,)
+            for item in items:
+                text = f"{item:.3f}" if isinstance(item, float) else str(item)
+                words.append(wire + "=" + escape(text).replace(" ", "\\x20"))
+        return " ".join(words)
+
+    def unpack(self, record: Record, text: str) -> None:
+        """Set a record's fields from words. Raise ValueError for a value that we never write."""
+        values = vars(record)
+        values.update(self.defaults)
+        lists: dict[str, list[str]] = {}
+        for word in text.split(" "):
+            wire, _, value = word.partition("=")
+            attribute, kind = self.kinds.get(wire, ("", None))
+            if kind is str:
+                values[attribute] = unescape(value)
+            elif kind is tuple:
+                lists.setdefault(attribute, []).append(unescape(value))
+            elif kind is bool:
+                values[attribute] = value == "True"
+            elif kind:
+                values[attribute] = kind(value)  # type: ignore[call-arg]
+                if not -100 < values[attribute] < 2e11:  # every time in this range has a date
+                    raise ValueError(word)
+        for attribute, items in lists.items():
+            values[attribute] = tuple(items)
+
+
+# Format 1. Stored files depend on these wire names and defaults, so they never change. An attribute
+# may be renamed, and a row may be added.
+FIXED_CODEC = Codec(
+    Run,
+    ("delay", "delay", 3600),
+    ("mindelay", "mindelay", 60),
+    ("timeout", "timeout", 0),
+    ("backoff", "backoff", 0),
+    ("expire", "expire", 0),
+    ("ok", "ok", ""),
+    ("jitter", "jitter", 0),
+    ("silent", "silent", False),
+    ("latest", "latest", False),
+    ("lock", "lock", ""),
+    ("skip_if_busy", "skip_if_busy", False),
+    ("notify", "notify", ""),
+    ("once", "once", False),
+    ("once_name", "once_name", ""),
+    ("mirror", "mirror", ""),
+    ("config", "config", "/etc/noexcuses.conf"),
+    ("started", "started", 0.0),
+    ("fired", "fired", 0.0),
+    ("cwd", "cwd", ""),
+    ("pwd", "pwd", ""),
+    ("line", "line", ""),
+    ("claim", "claim", ""),
+    ("inherited", "inherited", False),
+    ("args", "args", ()),
+    ("env", "env", ()),
+    ("user", "user", ""),
+    ("umask", "umask", 0o022),
+    ("nice", "nice", 0),
+    ("limits", "limits", ()),
+    ("ignored", "ignored", ()),
+    ("stdin_path", "stdin_path", ""),
+    ("stdin_offset", "stdin_offset", ""),
+    ("stdout", "stdout", ("keep",)),
+    ("stderr", "stderr", ("stdout",)),
+    ("minutes", "minutes", ()),
+    ("text", "text", ""),
+    ("after", "after", ()),
+)
+PROGRESS_CODEC = Codec(
+    Run,
+    ("serial", "serial", 0),
+    ("id", "id", ""),
+    ("host", "host", ""),
+    ("former", "former", ()),
+    ("scheduled", "scheduled", 0),
+    ("moment", "moment", ""),
+    ("machine", "machine", ""),
+    ("boot", "boot", ""),
+    ("pid", "pid", 0),
+    ("born", "born", 0.0),
+    ("daemon", "daemon", False),
+    ("job", "job", 0),
+    ("job_born", "job_born", 0.0),
+    ("began", "began", 0.0),
+    ("alive", "alive", 0.0),
+    ("attempts", "attempts", 0),
+    ("failures", "failures", 0),
+    ("status", "status", 0),
+    ("note", "note", ""),
+    ("due", "due", 0.0),
+    ("input", "input", ""),
+    ("input_size", "input_size", 0),
+    ("stamps", "stamps", ()),
+    ("holder", "holder", ""),
+    ("trouble", "trouble", ""),
+    ("held", "held", ""),
+    ("vouched", "vouched", False),
+    ("cursor", "cursor", 0),
+    ("stopped", "stopped", False),
+    ("reboots", "reboots", 0),
+    ("outcome", "outcome", ""),
+)
+ENTRY_CODEC = Codec(
+    Entry,
+    ("id", "id", ""),
+    ("started", "started", 0.0),
+    ("fired", "fired", 0.0),
+    ("cwd", "cwd", ""),
+    ("pwd", "pwd", ""),
+    ("line", "line", ""),
+    ("claim", "claim", ""),
+    ("inherited", "inherited", False),
+    ("attempt", "attempt", 0),
+    ("scheduled", "scheduled", 0),
+    ("written", "written", 0.0),
+    ("machine", "machine", ""),
+    ("boot", "boot", ""),
+    ("pid", "pid", 0),
+    ("mirrored", "mirrored", False),
+    ("once_name", "once_name", ""),
+    ("reason", "reason", ""),
+    ("by", "by", ""),
+    ("output", "output", ()),
+    ("event", "event", ""),  # last, so that a line which ends in a known event is whole
+)
+FLEET_CODEC = Codec(
+    Mark,
+    ("state", "state", ""),
+    ("holder", "holder", ""),
+    ("serial", "serial", 0),
+    ("patience", "patience", 0.0),
+    ("attempts", "attempts", 0),
+    ("failures", "failures", 0),
+    ("tried", "tried", ()),
+    ("ended", "ended", 0),
+    ("expires", "expires", 0),
+)
+
+
+def describe_status(status: int) -> str:
+    """Put a wait status into words."""
+    if status <= 0:  # a failure on another host, or under the Perl tool, has none
+        return "not started" if status else "failed"
+    return f"signal {status & 127}" if status & 127 else f"exit {status >> 8}"
+
+
+# A state file is this header, a request, two slots and the fixed fields, a line each. Progress is
+# written to the slots in turn, in place: a torn write leaves the other slot, a full disk can't
+# refuse it, and the file never grows. The fixed fields come last, so a cut file fails its checksum.
+STATE_MAGIC, STATE_VERSION = b"noexcuses state ", 1
+STATE_HEADER = STATE_MAGIC + b"%d\n" % STATE_VERSION
+REQUEST_AT, REQUEST_SIZE = len(STATE_HEADER), 16
+SLOTS_AT, SLOT_SIZE = REQUEST_AT + REQUEST_SIZE, 2048
+FIXED_AT = SLOTS_AT + 2 * SLOT_SIZE
+LARGEST_STATE = 16 * MIB
+
+
+def seal(text: str, size: int = 0) -> bytes:
+    """Make a line with a checksum, padded to size."""
+    data = os.fsencode(text)
+    return (b"%08x %s" % (zlib.crc32(data), data)).ljust(size - 1) + b"\n"
+
+
+def unseal(line: bytes) -> str:
+    """Undo seal(), or give nothing if the line is not whole."""
+    data = line[9:-1].rstrip(b" ")
+    whole = line.endswith(b"\n") and line[:9] == b"%08x " % zlib.crc32(data)
+    return os.fsdecode(data) if whole else ""
+
+
+def encode_progress(run: Run) -> bytes:
+    """Fill one slot. Texts for people are shortened until it fits; the rest always does."""
+    while len(slot := seal(PROGRESS_CODEC.pack(run), SLOT_SIZE)) > SLOT_SIZE:
+        longest = max(("note", "trouble", "held", "holder"), key=lambda n: len(getattr(run, n)))
+        text = getattr(run, longest)
+        if len(text) < 2:
+            raise OSError(errno.EOVERFLOW, "the run's progress doesn't fit into its state file")
+        run = run.copy(**{longest: text[: len(text) // 2]})
+    return slot
+
+
+def encode_request(outcome: str) -> bytes:
+    """Fill the line through which others ask a run's owner to end it."""
+    return outcome.encode().ljust(REQUEST_SIZE - 1) + b"\n"
+
+
+def encode_run(run: Run) -> bytes:
+    """Make a whole state file."""
+    fixed = seal(FIXED_CODEC.pack(run))
+    return STATE_HEADER + encode_request("") + 2 * encode_progress(run) + fixed
+
+
+def decode_run(data: bytes) -> Run:
+    """Undo encode_run()."""
+    version = data[:40].partition(b"\n")[0].removeprefix(STATE_MAGIC)
+    if data.startswith(STATE_MAGIC) and version.isdigit() and int(version) > STATE_VERSION:
+        raise Failure(f"written by a newer noexcuses (format {int(version)})")
+    fixed = unseal(data[FIXED_AT : data.find(b"\n", FIXED_AT) + 1])
+    runs = []
+    for at in (SLOTS_AT, SLOTS_AT + SLOT_SIZE):
+        with suppress(ValueError):
+            if slot := unseal(data[at : at + SLOT_SIZE]):
+                run = Run()
+                PROGRESS_CODEC.unpack(run, slot)
+                runs.append(run)
+    with suppress(ValueError):
+        if runs and data.startswith(STATE_HEADER):
+            run = max(runs, key=lambda run: run.serial)
+            FIXED_CODEC.unpack(run, fixed)
+            if run.args and all(is_number(word) and len(word) < 12 for word in run.minutes):
+                return run
+    raise Failure("damaged state file")
+
+
+def decode_perl_run(data: bytes, written: float, home: str) -> Run:
+    """Read a state file of the Perl noexcuses, 0.2 or 1.0."""
+    *lines, unfinished = os.fsdecode(data).split("\n")
+    fields = {}
+    for name in ("host", "pid", "config", "delay"):
+        if lines and lines[0].startswith(f"{name} "):
+            fields[name] = lines.pop(0).partition(" ")[2]
+    env = [line[4:] for line in itertools.takewhile(lambda line: line.startswith("env "), lines)]
+    pid, delay, args = fields.get("pid", ""), fields.get("delay", ""), lines[len(env) :]
+    if unfinished or not args or not all(is_number(n) and len(n) < 10 for n in (pid, delay)):
+        raise Failure("damaged state file")
+    run = Run(args=tuple(args), env=tuple(env), cwd=home, delay=int(delay), inherited=True)
+    run.config, run.pid = fields.get("config", run.config), int(pid)
+    run.host = run.machine = fields["host"][:64]
+    run.started = min(max(written, 0), time.time())
+    run.scheduled = minute_of(run.started)
+    run.moment, run.attempts, run.failures = iso_time(run.scheduled), 1, 1
+    run.daemon = True
+    return run
 
 
 def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
@@ -1070,7 +1197,7 @@ def encode_entry(entry: Entry) -> bytes:
         f"{entry.heading()} host={entry.host}"
         f" user={entry.user} config={plain(entry.config)} delay={entry.delay}"
         f"{logged_command(entry.args)}{entry.rc}"
-        f" logtime={local_time(entry.written)} # {pack(entry, ENTRY_FIELDS)}\n"
+        f" logtime={local_time(entry.written)} # {ENTRY_CODEC.pack(entry)}\n"
     )
 
 
@@ -1097,7 +1224,7 @@ def decode_entry(line: bytes) -> Entry:
     before, _, entry.user = before.partition(" user=")
     before, _, entry.host = before.partition(" host=")
     if ours:
-        unpack(entry, comment, ENTRY_FIELDS)
+        ENTRY_CODEC.unpack(entry, comment)
         if entry.event not in EVENTS or not command.endswith(b">>"):
             raise ValueError(comment)
         entry.args = tuple(map(unescape, os.fsdecode(command[:-2]).split(">> <<")))
@@ -3947,32 +4074,11 @@ class Ticket:
                 send(self.process(found[1]), signal.SIGCHLD)
 
 
-class Mark(Record):
-    """What the store holds for one fleet run, or for one fleet lock. Never a command."""
-
-    state = ""  # running | waiting | done | cancelled
-    holder = ""  # host:id
-    serial = 0
-    patience = 0.0  # how long others must see it unchanged before they may claim it
-    attempts = 0
-    failures = 0
-    tried: tuple[str, ...] = ()  # the holders that have failed in this round
-    ended = 0
-    expires = 0
-
-    def life(self) -> int:
-        """Give the seconds for which the store must keep this."""
-        return RECORD_LIFE if self.state in FINISHED else UNFINISHED_LIFE + int(self.patience)
-
-
-MARK_FIELDS = field_kinds(Mark)
-
-
 def decode_mark(key: str, text: str) -> Mark:
     """Read a record. A missing one has no state."""
     mark = Mark()
     with suppress(ValueError):
-        unpack(mark, text, MARK_FIELDS)
+        FLEET_CODEC.unpack(mark, text)
         known = mark.state in ("running", "waiting", *FINISHED)
         if not text or (known and text.startswith(RECORD_MAGIC)):
             return mark
@@ -4207,7 +4313,7 @@ class Lease:
                     return text
                 vars(mark).update(changes, serial=mark.serial + 1)
                 mark.expires = int(time.time()) + mark.life()
-                text = RECORD_MAGIC + pack(mark, MARK_FIELDS)
+                text = RECORD_MAGIC + FLEET_CODEC.pack(mark)
                 if store.swap(self.key, version, text, mark.life()):
                     return text
 
