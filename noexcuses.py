@@ -89,7 +89,7 @@ class Leave(Exception):
         self.status = status
 
 
-class suppress:
+class ignoring:
     """Ignore these errors in a block, or hand them to then(). contextlib costs a job 3 ms."""
 
     def __init__(self, *kinds: type[Exception], then: Callable[[Exception], object] = id) -> None:
@@ -195,7 +195,7 @@ class Console:
         """Put a message on stderr, once."""
         if not self.mute and message not in self.told:
             self.told.add(message)
-            with suppress(OSError):
+            with ignoring(OSError):
                 self.speak(os.fsencode(f"noexcuses: {printable(message)}\n"))
 
     def warn(self, message: str) -> None:
@@ -208,10 +208,10 @@ class Console:
         self.failed = True
         self.tell(message)
 
-    def carrying_on(self, subject: str = "") -> suppress:
+    def carrying_on(self, subject: str = "") -> ignoring:
         """Turn a failure of a block into an error message, so that the other items are served."""
         prefix = f"{subject}: " if subject else ""
-        return suppress(Failure, OSError, then=lambda error: self.error(prefix + explain(error)))
+        return ignoring(Failure, OSError, then=lambda error: self.error(prefix + explain(error)))
 
 
 # ==================================================================================================
@@ -435,8 +435,8 @@ def strip_comment(line: str) -> str:
     """Cut a line at the first # that is not between quotes."""
     at = 0
     while at < len(line) and line[at] != "#":
-        closing = line.find(line[at], at + 1) if line[at] in "'\"" else at
-        at = max(at, closing) + 1
+        end = line.find(line[at], at + 1) if line[at] in "'\"" else at
+        at = max(at, end) + 1
     return line[:at]
 
 
@@ -746,11 +746,11 @@ class Start(Record):
     """Which run this is. The state file and every log entry carry it."""
 
     started = 0.0  # when the wrapper started
-    fired = 0.0  # when cron started its line, if cron did
+    cron_started = 0.0  # when cron started its line, if cron did
     cwd = ""
     pwd = ""  # the shell's name for that folder, if a symlink makes it differ
     line = ""  # the digest of its crontab line, if known
-    claim = ""  # which launch by -R it comes from
+    launch = ""  # the tag of the launch that it comes from; in a claim, the stem of those tags
     inherited = False  # from the Perl tool, whose own log accounts for it
 
 
@@ -780,16 +780,16 @@ class Progress(Record):
     serial = 0
     id = ""
     host = ""
-    former: tuple[str, ...] = ()  # its host and id before it was adopted
+    adopted_from: tuple[str, ...] = ()  # its host and id before it was adopted
     scheduled = 0
-    moment = ""  # the same as the job sees it
+    scheduled_text = ""  # the same as the job sees it
     machine = ""  # where its last owner ran; -H does not change this
     boot = ""
     pid = 0
     born = 0.0
     daemon = False
-    job = 0  # the attempt in progress
-    job_born = 0.0
+    attempt_pid = 0  # the attempt in progress
+    attempt_born = 0.0
     began = 0.0
     alive = 0.0  # when the first attempt was last seen running
     attempts = 0
@@ -800,10 +800,10 @@ class Progress(Record):
     input = ""  # none | file | saved | partial
     input_size = 0
     stamps: tuple[str, ...] = ()  # of the `>` files, as the first attempt left them
-    holder = ""  # the host that has this fleet run
+    fleet_host = ""  # the host that has this fleet run
     trouble = ""  # why the fleet's store can't be used
     held = ""  # why it waits until -x names it
-    vouched = False  # -x has named it
+    forced = False  # -x has named it
     cursor = 0  # how many of a claim's minutes are done
     stopped = False  # the last attempt ended after a SIGTERM to its owner
     reboots = 0  # how many attempts in a row have ended with the machine
@@ -823,7 +823,7 @@ class Run(Controls, Start, Recipe, Progress):
                 found.setdefault(name, value)
         return found
 
-    def hold(self) -> str:
+    def hold_reason(self) -> str:
         """Say why no attempt may start unless -x names this run; or nothing."""
         partial = self.input == "partial" and "only part of its input was saved"
         return "" if self.outcome else self.held or partial or ""
@@ -843,14 +843,14 @@ class Run(Controls, Start, Recipe, Progress):
 
     def tag(self) -> str:
         """Name this run's output files. Each launch of a claim has its own."""
-        return f"{self.claim}-{self.cursor}" if self.minutes else self.id
+        return f"{self.launch}-{self.cursor}" if self.minutes else self.id
 
     def result(self) -> str:
         """Describe the last attempt."""
         return self.trouble or self.note or (describe_status(self.status) if self.failures else "")
 
 
-class Note(Record):
+class EntryFields(Record):
     """Our own fields of a log entry, besides those of Start."""
 
     id = ""
@@ -868,7 +868,7 @@ class Note(Record):
     event = ""
 
 
-class Entry(Start, Note):
+class Entry(Start, EntryFields):
     """One line of a log."""
 
     host = user = config = delay = ""
@@ -878,13 +878,13 @@ class Entry(Start, Note):
 
     def heading(self) -> str:
         """Give the time that its line begins with. A recovered run goes by its missed minute."""
-        return self.wall or local_time(self.scheduled if self.claim else self.started)
+        return self.wall or local_time(self.scheduled if self.launch else self.started)
 
 
-class Mark(Record):
+class FleetRecord(Record):
     """What the store holds for one fleet run, or for one fleet lock. Never a command."""
 
-    state = ""  # running | waiting | done | cancelled
+    stage = ""  # running | waiting | done | cancelled
     holder = ""  # host:id
     serial = 0
     patience = 0.0  # how long others must see it unchanged before they may claim it
@@ -896,7 +896,7 @@ class Mark(Record):
 
     def life(self) -> int:
         """Give the seconds for which the store must keep this."""
-        return RECORD_LIFE if self.state in FINISHED else UNFINISHED_LIFE + int(self.patience)
+        return RECORD_LIFE if self.stage in FINISHED else UNFINISHED_LIFE + int(self.patience)
 
 
 class Codec:
@@ -968,11 +968,11 @@ FIXED_CODEC = Codec(
     ("mirror", "mirror", ""),
     ("config", "config", "/etc/noexcuses.conf"),
     ("started", "started", 0.0),
-    ("fired", "fired", 0.0),
+    ("fired", "cron_started", 0.0),
     ("cwd", "cwd", ""),
     ("pwd", "pwd", ""),
     ("line", "line", ""),
-    ("claim", "claim", ""),
+    ("claim", "launch", ""),
     ("inherited", "inherited", False),
     ("args", "args", ()),
     ("env", "env", ()),
@@ -994,16 +994,16 @@ PROGRESS_CODEC = Codec(
     ("serial", "serial", 0),
     ("id", "id", ""),
     ("host", "host", ""),
-    ("former", "former", ()),
+    ("former", "adopted_from", ()),
     ("scheduled", "scheduled", 0),
-    ("moment", "moment", ""),
+    ("moment", "scheduled_text", ""),
     ("machine", "machine", ""),
     ("boot", "boot", ""),
     ("pid", "pid", 0),
     ("born", "born", 0.0),
     ("daemon", "daemon", False),
-    ("job", "job", 0),
-    ("job_born", "job_born", 0.0),
+    ("job", "attempt_pid", 0),
+    ("job_born", "attempt_born", 0.0),
     ("began", "began", 0.0),
     ("alive", "alive", 0.0),
     ("attempts", "attempts", 0),
@@ -1014,10 +1014,10 @@ PROGRESS_CODEC = Codec(
     ("input", "input", ""),
     ("input_size", "input_size", 0),
     ("stamps", "stamps", ()),
-    ("holder", "holder", ""),
+    ("holder", "fleet_host", ""),
     ("trouble", "trouble", ""),
     ("held", "held", ""),
-    ("vouched", "vouched", False),
+    ("vouched", "forced", False),
     ("cursor", "cursor", 0),
     ("stopped", "stopped", False),
     ("reboots", "reboots", 0),
@@ -1027,11 +1027,11 @@ ENTRY_CODEC = Codec(
     Entry,
     ("id", "id", ""),
     ("started", "started", 0.0),
-    ("fired", "fired", 0.0),
+    ("fired", "cron_started", 0.0),
     ("cwd", "cwd", ""),
     ("pwd", "pwd", ""),
     ("line", "line", ""),
-    ("claim", "claim", ""),
+    ("claim", "launch", ""),
     ("inherited", "inherited", False),
     ("attempt", "attempt", 0),
     ("scheduled", "scheduled", 0),
@@ -1047,8 +1047,8 @@ ENTRY_CODEC = Codec(
     ("event", "event", ""),  # last, so that a line which ends in a known event is whole
 )
 FLEET_CODEC = Codec(
-    Mark,
-    ("state", "state", ""),
+    FleetRecord,
+    ("state", "stage", ""),
     ("holder", "holder", ""),
     ("serial", "serial", 0),
     ("patience", "patience", 0.0),
@@ -1094,7 +1094,7 @@ def unseal(line: bytes) -> str:
 def encode_progress(run: Run) -> bytes:
     """Fill one slot. Texts for people are shortened until it fits; the rest always does."""
     while len(slot := seal(PROGRESS_CODEC.pack(run), SLOT_SIZE)) > SLOT_SIZE:
-        longest = max(("note", "trouble", "held", "holder"), key=lambda n: len(getattr(run, n)))
+        longest = max(("note", "trouble", "held", "fleet_host"), key=lambda n: len(getattr(run, n)))
         text = getattr(run, longest)
         if len(text) < 2:
             raise OSError(errno.EOVERFLOW, "the run's progress doesn't fit into its state file")
@@ -1121,12 +1121,12 @@ def decode_run(data: bytes) -> Run:
     fixed = unseal(data[FIXED_AT : data.find(b"\n", FIXED_AT) + 1])
     runs = []
     for at in (SLOTS_AT, SLOTS_AT + SLOT_SIZE):
-        with suppress(ValueError):
+        with ignoring(ValueError):
             if slot := unseal(data[at : at + SLOT_SIZE]):
                 run = Run()
                 PROGRESS_CODEC.unpack(run, slot)
                 runs.append(run)
-    with suppress(ValueError):
+    with ignoring(ValueError):
         if runs and data.startswith(STATE_HEADER):
             run = max(runs, key=lambda run: run.serial)
             FIXED_CODEC.unpack(run, fixed)
@@ -1151,7 +1151,7 @@ def decode_perl_run(data: bytes, written: float, home: str) -> Run:
     run.host = run.machine = fields["host"][:64]
     run.started = min(max(written, 0), time.time())
     run.scheduled = minute_of(run.started)
-    run.moment, run.attempts, run.failures = iso_time(run.scheduled), 1, 1
+    run.scheduled_text, run.attempts, run.failures = iso_time(run.scheduled), 1, 1
     run.daemon = True
     return run
 
@@ -1166,17 +1166,17 @@ def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
     if not run.status and event not in ("succeeded", "failed", "recovered", "unreached"):
         entry.rc = NOT_STARTED  # whoever greps for rc=0 wants successes
     if run.minutes:
-        entry.claim = run.tag()
+        entry.launch = run.tag()
     vars(entry).update(values)
     return entry
 
 
-def entries_for(entry: Entry, run: Run) -> list[Entry]:
+def for_each_minute(entry: Entry, run: Run) -> list[Entry]:
     """Repeat an entry about a claim for each of its minutes that is left."""
     if not run.minutes:
         return [entry]
     return [
-        entry.copy(claim=f"{run.claim}-{cursor}", scheduled=int(minute))
+        entry.copy(launch=f"{run.launch}-{cursor}", scheduled=int(minute))
         for cursor, minute in itertools.islice(enumerate(run.minutes), max(run.cursor, 0), None)
     ]
 
@@ -1332,7 +1332,7 @@ def create(path: str, flags: int = 0) -> int:
     return fd
 
 
-class closing:
+class auto_close:
     """Close a descriptor after a block."""
 
     def __init__(self, fd: int) -> None:
@@ -1347,20 +1347,20 @@ class closing:
 
 def is_own(path: str) -> bool:
     """Tell whether something belongs to the current user."""
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+    with ignoring(FileNotFoundError, NotADirectoryError, PermissionError):
         return os.lstat(path).st_uid == os.geteuid()
     return False
 
 
 def remove(path: str) -> None:
     """Remove a file if that can be done. What stays is tidied later, or does no harm."""
-    with suppress(OSError):
+    with ignoring(OSError):
         os.unlink(path)
 
 
 def sync_folder(path: str) -> None:
     """Make the name of a new file durable."""
-    with closing(os.open(os.path.dirname(path), os.O_RDONLY)) as fd:
+    with auto_close(os.open(os.path.dirname(path), os.O_RDONLY)) as fd:
         try:
             os.fsync(fd)
         except OSError as error:
@@ -1416,7 +1416,7 @@ def chunks(fd: int, offset: int = 0) -> Iterator[bytes]:
         yield data
 
 
-def fill(fd: int, pieces: Iterable[bytes]) -> None:
+def write_durably(fd: int, pieces: Iterable[bytes]) -> None:
     """Write pieces, and make them durable."""
     for piece in pieces:
         write_all(fd, piece)
@@ -1427,7 +1427,7 @@ def is_user(name: str, user: pwd.struct_passwd) -> bool:
     """Tell whether a name stands for a user. Two names can share a uid."""
     if name in (user.pw_name, str(user.pw_uid)):
         return True
-    with suppress(Failure):
+    with ignoring(Failure):
         return user_named(name).pw_uid == user.pw_uid
     return False
 
@@ -1447,7 +1447,7 @@ def rightful_user(run: Run, owner: pwd.struct_passwd) -> str:
     return names[0] if names else ""
 
 
-class State:
+class StateFile:
     """A run's state file. We own the run while fd is open."""
 
     def __init__(self, run: Run, path: str = "") -> None:
@@ -1483,7 +1483,7 @@ class State:
     def look(self) -> bool:
         """Load the file without taking it. Say whether it is still there."""
         try:
-            with closing(open_own(self.path, os.O_RDONLY)) as fd:
+            with auto_close(open_own(self.path, os.O_RDONLY)) as fd:
                 self.owned = is_locked(fd)
                 self.read(fd)
                 # An owner unlinks and then unlocks, which must not pass for an owner that died.
@@ -1533,7 +1533,7 @@ class State:
         fd = create(draft)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
-            fill(fd, [data])
+            write_durably(fd, [data])
             os.rename(draft, path)
             draft = path
             sync_folder(path)
@@ -1568,14 +1568,14 @@ class State:
 
     def ask(self, outcome: str) -> None:
         """Ask the owner, present or future, to end the run."""
-        with suppress(FileNotFoundError), closing(open_own(self.path, os.O_RDWR)) as fd:
+        with ignoring(FileNotFoundError), auto_close(open_own(self.path, os.O_RDWR)) as fd:
             if os.pread(fd, REQUEST_AT, 0) == STATE_HEADER:
                 os.pwrite(fd, encode_request(outcome), REQUEST_AT)
                 os.fsync(fd)
 
     def request(self) -> str:
         """Give the ending that was asked for, if any."""
-        with suppress(OSError):
+        with ignoring(OSError):
             outcome = os.fsdecode(os.pread(self.fd, REQUEST_SIZE, REQUEST_AT)).strip()
             return outcome if outcome in ENDINGS else ""
         return ""
@@ -1617,7 +1617,7 @@ def lines_compressed(fd: int, suffix: str, oldest: bytes) -> Iterator[bytes]:
 def append_lines(fd: int, data: bytes) -> None:
     """Append to a log durably, on a new line even if the last writer was cut short."""
     size = os.fstat(fd).st_size
-    fill(fd, [data if not size or os.pread(fd, 1, size - 1) == b"\n" else b"\n" + data])
+    write_durably(fd, [data if not size or os.pread(fd, 1, size - 1) == b"\n" else b"\n" + data])
 
 
 class Spool:
@@ -1633,7 +1633,7 @@ class Spool:
         """List anyone's noexcuses files, as folder and name."""
         seen = set()
         for folder in self.folders:
-            with suppress(NotADirectoryError, self.tolerated):
+            with ignoring(NotADirectoryError, self.tolerated):
                 # One that we can't read holds nothing of ours, unless it is ours and broken.
                 if not (os.access(folder, os.R_OK, effective_ids=True) or is_own(folder)):
                     continue
@@ -1658,12 +1658,12 @@ class Spool:
                     found.append(f"{folder}/{name}")
         return list(filter(is_own, found))
 
-    def states(self) -> list[State]:
+    def states(self) -> list[StateFile]:
         """Read our own runs, of any host. A bad file is reported and left alone."""
         found = []
         for path in self.files("state"):
             with self.console.carrying_on():
-                state = State(Run(), path)
+                state = StateFile(Run(), path)
                 if state.look():
                     found.append(state)
         return found
@@ -1684,7 +1684,7 @@ class Spool:
                 return result
         raise Failure("; ".join(problems))
 
-    def save(self, state: State) -> None:
+    def save(self, state: StateFile) -> None:
         """Give a run a state file."""
 
         def write(folder: str) -> None:
@@ -1706,7 +1706,7 @@ class Spool:
             fd = create(path)
             try:
                 if source >= 0:
-                    fill(fd, chunks(source))
+                    write_durably(fd, chunks(source))
                 sync_folder(path)
             except OSError:
                 remove(path)
@@ -1718,7 +1718,7 @@ class Spool:
 
     def copy_input(self, run: Run, path: str) -> None:
         """Save a run's input from another spool's file."""
-        with closing(open_own(path, os.O_RDONLY)) as source:
+        with auto_close(open_own(path, os.O_RDONLY)) as source:
             os.close(self.new_file("stdin", run.id, source)[0])
 
     def saved_input(self, run: Run) -> str:
@@ -1730,7 +1730,7 @@ class Spool:
         """List a run's output files."""
         return [path for role in OUTPUT_ROLES for path in self.files(role, tag, self.host)]
 
-    def discard(self, state: State) -> None:
+    def discard(self, state: StateFile) -> None:
         """Remove an ended run's state file, and the input that it no longer needs."""
         for path in self.files("stdin", state.run.id, state.run.host):
             remove(path)
@@ -1743,7 +1743,7 @@ class Spool:
         live = {tag for _, _, role, tag in names if role == "state"}
         for path, _, role, tag in names:
             if role in ("stdin", "draft", *OUTPUT_ROLES) and tag[:6] not in live:
-                with suppress(OSError):
+                with ignoring(OSError):
                     status = os.lstat(path)
                     age = keep if role in OUTPUT_ROLES else DAY
                     if status.st_uid == os.geteuid() and time.time() - status.st_mtime > age:
@@ -1756,7 +1756,7 @@ class Spool:
     def open_log(self, folder: str) -> int:
         """Open our log for appending. If something else has its name, use a spare beside it."""
         path, flags = f"{folder}/{self.log_name()}", os.O_RDWR | os.O_APPEND
-        with suppress(FileExistsError):
+        with ignoring(FileExistsError):
             if not os.path.lexists(path):
                 os.close(create(path))
         try:
@@ -1765,7 +1765,7 @@ class Spool:
             self.console.warn(f"{error}; logging to {self.log_name()}.spare-* instead")
             spares = [p for p in self.logs() if p.startswith(f"{path}.spare-")]
             for spare in spares:
-                with suppress(Failure):
+                with ignoring(Failure):
                     return open_own(spare, flags)
             fd = create(f"{path}.spare-{new_id()}", flags)
         if not os.fstat(fd).st_size:
@@ -1776,7 +1776,7 @@ class Spool:
         """Append entries, and say whether they are durable."""
 
         def write(folder: str) -> None:
-            with closing(self.open_log(folder)) as fd:
+            with auto_close(self.open_log(folder)) as fd:
                 try_lock(fd, fcntl.LOCK_EX, 2)  # worth a short wait, not a job
                 append_lines(fd, b"".join(map(encode_entry, entries)))
 
@@ -1801,7 +1801,7 @@ class Spool:
         since = since if since < time.time() + HOUR else 0  # a wrong time sets no bound
         oldest = local_time(max(since - 2 * HOUR, 0)).encode()  # local time can go back
         suffix = path.rpartition(".")[2]
-        with closing(open_own(path, os.O_RDONLY)) as fd:
+        with auto_close(open_own(path, os.O_RDONLY)) as fd:
             try:
                 if suffix not in ("gz", "bz2", "xz", "zst", "lz4", "Z"):
                     yield from lines_backwards(fd, oldest)
@@ -1813,7 +1813,7 @@ class Spool:
     def lines(self, since: float) -> Iterator[bytes]:
         """Read all our logs that can be read."""
         for path in self.logs():
-            with suppress(Failure, OSError):
+            with ignoring(Failure, OSError):
                 yield from self.log_lines(path, since)
 
     def entries(self, since: float, word: str = "") -> Iterator[Entry]:
@@ -1821,7 +1821,7 @@ class Spool:
         wanted = os.fsencode(word)
         for line in self.lines(since):
             if wanted in line:
-                with suppress(ValueError):
+                with ignoring(ValueError):
                     yield decode_entry(line)
 
     def events(self, run_id: str, since: float) -> list[str]:
@@ -1854,27 +1854,27 @@ class Mirror:
 
     def __init__(self, local: Spool, config: Config) -> None:
         self.config, self.host, self.folder = config, local.host, config.mirror
-        self.local, self.far = local.under(local.host), Spool([config.mirror], local.host)
+        self.local, self.remote = local.under(local.host), Spool([config.mirror], local.host)
 
     def hosts(self) -> list[str]:
         """List the hosts that this mirror counts as mounted for: those that have a log in it."""
-        names = (name for _, name in self.far.paths() if not parse_name(name)[1])
+        names = (name for _, name in self.remote.paths() if not parse_name(name)[1])
         return [name.split(".")[1] for name in names if ".log" in name]
 
     def covers(self, run: Run) -> bool:
         """Tell whether a run belongs here: only then does its daemon look for an adoption."""
         configured = run.mirror == self.folder or run.config == self.config.config
-        return run.host == self.host and (configured or bool(run.former))
+        return run.host == self.host and (configured or bool(run.adopted_from))
 
-    def locked_log(self, host: str) -> closing:
+    def locked_log(self, host: str) -> auto_close:
         """Open a host's log, and keep others from changing that host's files meanwhile."""
-        fd = self.far.under(host).open_log(self.folder)
+        fd = self.remote.under(host).open_log(self.folder)
         fcntl.flock(fd, fcntl.LOCK_EX)
-        return closing(fd)
+        return auto_close(fd)
 
     def last_heard(self, machine: str, before: float = FOREVER) -> float:
         """Find when a machine last wrote to this host's log, or 0."""
-        entries = self.far.entries(0, f" machine={escape(machine)} ")
+        entries = self.remote.entries(0, f" machine={escape(machine)} ")
         times = (entry.written for entry in entries if is_plausible(entry.written))
         return next((written for written in times if written < before), 0)
 
@@ -1886,10 +1886,10 @@ class Mirror:
         """
         since = self.last_heard(this_machine())
         oldest = local_time(max(since - HOUR, 0)).encode()
-        there = set(self.far.lines(since))
+        there = set(self.remote.lines(since))
         lacking: list[bytes] = []
         for path in self.local.logs():
-            with suppress(Failure, OSError):
+            with ignoring(Failure, OSError):
                 is_current = path.endswith(self.local.log_name())
                 lines = self.local.log_lines(path, 0 if is_current else since)
                 tail = []
@@ -1902,32 +1902,32 @@ class Mirror:
                 lacking += filter(logtime, tail)
         return lacking[::-1]
 
-    def fate(self, run: Run, copies: list[State]) -> str:
+    def remote_ending(self, run: Run, copies: list[StateFile]) -> str:
         """Say how a local run must end because of another host, or nothing."""
         if not any((copy.run.host, copy.run.id) == (run.host, run.id) for copy in copies):
             # An adopter renames the copy first, and logs that next.
             renamed = any(copy.pending == (run.host, run.id) for copy in copies)
-            if renamed or "adopted" in self.far.events(run.id, run.started):
+            if renamed or "adopted" in self.remote.events(run.id, run.started):
                 return "forgotten"
-        if len(run.former) == 2:  # its first host may have been alive, and in mid-attempt
-            host, run_id = run.former
-            if "succeeded" in self.far.under(host).events(run_id, run.started):
+        if len(run.adopted_from) == 2:  # its first host may have been alive, and in mid-attempt
+            host, run_id = run.adopted_from
+            if "succeeded" in self.remote.under(host).events(run_id, run.started):
                 return "elsewhere"
         return ""
 
-    def put(self, state: State, copy: State | None, largest: float) -> None:
+    def put(self, state: StateFile, copy: StateFile | None, largest: float) -> None:
         """Bring one run's copy up to date."""
         run = state.run
-        if run.input == "saved" and run.input_size <= largest and not self.far.saved_input(run):
-            with suppress(FileNotFoundError):  # the run has just ended
-                self.far.copy_input(run, self.local.saved_input(run))
+        if run.input == "saved" and run.input_size <= largest and not self.remote.saved_input(run):
+            with ignoring(FileNotFoundError):  # the run has just ended
+                self.remote.copy_input(run, self.local.saved_input(run))
         if not copy or copy.perl:
             path = copy.path if copy else f"{self.folder}/noexcuses.{run.host}.state.{run.id}"
-            twin = State(run)
+            twin = StateFile(run)
             twin.write(path)
             twin.release()
         elif copy.pending or copy.run.serial < run.serial:
-            with closing(open_own(copy.path, os.O_RDWR)) as fd:
+            with auto_close(open_own(copy.path, os.O_RDWR)) as fd:
                 state.write_slot(fd)
 
     def catch_up(self, largest: float) -> tuple[dict[str, str], bool]:
@@ -1937,17 +1937,17 @@ class Mirror:
         """
         if not self.local.logs() and not self.local.files("state", host=self.host):
             return {}, False
-        bare = self.host not in self.hosts()
+        log_missing = self.host not in self.hosts()
         with self.locked_log(self.host) as log:
             lacking = self.lacking_lines()  # before the states, so that none of them is left out
-            copies = self.far.states()
+            copies = self.remote.states()
             mine = {copy.run.id: copy for copy in copies if copy.run.host == self.host}
-            fates = {}
+            remote_endings = {}
             for state in self.local.states():
                 run = state.run
                 if self.covers(run) and not run.outcome:
-                    if fate := self.fate(run, copies):
-                        fates[run.id] = fate
+                    if remote_ending := self.remote_ending(run, copies):
+                        remote_endings[run.id] = remote_ending
                     elif not state.perl:
                         self.put(state, mine.get(run.id), largest)
                     mine.pop(run.id, None)
@@ -1955,38 +1955,40 @@ class Mirror:
             if lacking:
                 append_lines(log, b"\n".join(lacking) + b"\n")
             for copy in ended:
-                self.far.discard(copy)
-        return fates, bare and any(b" mirrored=" in line for line in lacking)
+                self.remote.discard(copy)
+        return remote_endings, log_missing and any(b" mirrored=" in line for line in lacking)
 
     def moved_away(self) -> list[str]:
         """List the local runs that the mirror has known and no longer has."""
         # In this order: a run that is being copied right now has its state there before its lines.
         runs = [state.run for state in self.local.states() if self.covers(state.run)]
-        known = {run.id for run in runs if self.far.events(run.id, run.started)}
-        copies = self.far.states()
+        known = {run.id for run in runs if self.remote.events(run.id, run.started)}
+        copies = self.remote.states()
         return [
             run.id
             for run in runs
-            if (run.id in known or self.fate(run, copies) == "forgotten")
-            and not self.far.files("state", run.id, run.host)
+            if (run.id in known or self.remote_ending(run, copies) == "forgotten")
+            and not self.remote.files("state", run.id, run.host)
         ]
 
     def seize(self, old: str) -> None:
         """Rename another host's runs to this host. Of several adopters, one gets each."""
-        theirs = self.far.under(old)
+        theirs = self.remote.under(old)
         if not theirs.logs() and not theirs.files("state", host=old):
             return
         with self.locked_log(old) as log:
             now = time.time()
             notice = entry_for(Run(host=old, started=now), theirs.user, "takeover", by=self.host)
             append_lines(log, encode_entry(notice))
-            for copy in self.far.states():
+            for copy in self.remote.states():
                 run = copy.run
                 if run.host != old or theirs.ending(run):
                     continue
                 # A run that comes back needs a new id, or the record of its adoption would end it.
-                name = f"noexcuses.{self.host}.state.{new_id() if run.former else run.id}"
-                while any(name == taken for _, taken in (*self.far.paths(), *self.local.paths())):
+                name = f"noexcuses.{self.host}.state.{new_id() if run.adopted_from else run.id}"
+                while any(
+                    name == taken for _, taken in (*self.remote.paths(), *self.local.paths())
+                ):
                     name = f"noexcuses.{self.host}.state.{new_id()}"
                 os.rename(copy.path, f"{self.folder}/{name}")
                 sync_folder(copy.path)
@@ -1998,7 +2000,7 @@ class Mirror:
         marks the adoption as done.
         """
         commands = []
-        for found in self.far.states():
+        for found in self.remote.states():
             if found.run.host != self.host or not found.pending:
                 continue
             with self.locked_log(self.host):
@@ -2007,26 +2009,31 @@ class Mirror:
                     commands.append(found.run.args)
         return commands
 
-    def adopt(self, copy: State) -> None:
+    def adopt(self, copy: StateFile) -> None:
         """Log one renamed run under its old host, and copy it to the spool."""
         run, (host, run_id) = copy.run, copy.pending
         old = run.copy(host=parse_host(host), id=run_id)
-        theirs = self.far.under(old.host)
+        theirs = self.remote.under(old.host)
         if "adopted" not in theirs.events(run_id, run.started):
             entry = entry_for(old, theirs.user, "adopted", by=self.host)
-            with closing(theirs.open_log(self.folder)) as log:
+            with auto_close(theirs.open_log(self.folder)) as log:
                 append_lines(log, encode_entry(entry))
-        run.former, run.machine, run.boot, run.job = copy.pending, this_machine(), "", 0
+        run.adopted_from, run.machine, run.boot, run.attempt_pid = (
+            copy.pending,
+            this_machine(),
+            "",
+            0,
+        )
         run.stopped = False
         run.serial += 1
-        state = State(run)
+        state = StateFile(run)
         if not self.local.files("state", run.id, run.host) and not self.local.ending(run):
-            if source := self.far.saved_input(old):
+            if source := self.remote.saved_input(old):
                 self.local.copy_input(run, source)
             self.local.save(state)
             state.release()
         self.put(state, copy, FOREVER)
-        for path in self.far.files("stdin", old.id, old.host):
+        for path in self.remote.files("stdin", old.id, old.host):
             remove(path)
 
 
@@ -2038,7 +2045,7 @@ GRACE = 10  # seconds between TERM and KILL
 LARGEST_INPUT = 1 << 30
 LARGEST_MAIL = MIB
 HELPER_TIME = 30  # seconds for the notify command and for sendmail
-MIRROR_TIME = 4
+MOUNT_TIME = 4
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
 CATCHABLE = sorted(set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP})
@@ -2059,7 +2066,7 @@ exec "$0" -c "$1"
 # Users
 
 
-def assume(user: pwd.struct_passwd) -> None:
+def set_effective_user(user: pwd.struct_passwd) -> None:
     """Take on a user's effective ids and groups."""
     os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))
     os.setegid(user.pw_gid)
@@ -2081,7 +2088,7 @@ def commit_identity() -> None:
 def become(user: pwd.struct_passwd) -> None:
     """Become a user for good."""
     if user.pw_uid != os.geteuid():
-        assume(user)
+        set_effective_user(user)
         commit_identity()
 
 
@@ -2089,7 +2096,7 @@ class acting_as:
     """Have only a user's rights to files during a block.
 
     The real id stays root's, so that the user can't stop this process while it serves others. To
-    signal or to run anything, use isolated() inside the block: its child is wholly the user.
+    signal or to run anything, use call_in_child() inside the block: its child is wholly the user.
     """
 
     def __init__(self, user: pwd.struct_passwd) -> None:
@@ -2098,7 +2105,7 @@ class acting_as:
 
     def __enter__(self) -> None:
         if self.user.pw_uid != self.uid:
-            assume(self.user)
+            set_effective_user(self.user)
 
     def __exit__(self, *_: object) -> None:
         if self.user.pw_uid != self.uid:
@@ -2167,7 +2174,7 @@ def instant_of(start: float) -> float:
 
 def this_boot() -> str:
     """Name the machine, boot and pid namespace: the scope in which a pid means something."""
-    with suppress(OSError):
+    with ignoring(OSError):
         boot_id = os.fsdecode(read_proc("sys/kernel/random/boot_id"))
         return digest(this_machine(), boot_id, os.readlink("/proc/self/ns/pid"))[:8]
     return digest(this_machine(), str(round(instant_of(0))))[:8]
@@ -2185,7 +2192,7 @@ def parent_of(process: psutil.Process) -> psutil.Process | None:
     """Give a process's parent, unless /proc hides it as another user's."""
     import psutil
 
-    with suppress(psutil.Error):
+    with ignoring(psutil.Error):
         parent = psutil.Process(process.ppid())
         return parent if parent.pid and parent.status() else None  # status() fails if it is hidden
     return None
@@ -2199,12 +2206,12 @@ def confirm(pid: int, start: float, boot: str) -> Process | None:
     return process if process.alive and process.is_born_at(start) else None
 
 
-def perl_daemon(state: State) -> Process | None:
+def perl_daemon(state: StateFile) -> Process | None:
     """Find the Perl tool's daemon, which holds no lock, by its pid, owner and command line."""
     import psutil
 
     run = state.run
-    with suppress(psutil.Error, OverflowError, ValueError):
+    with ignoring(psutil.Error, OverflowError, ValueError):
         process = psutil.Process(run.pid)
         title = " ".join(process.cmdline())
         names = [os.path.basename(word) for word in title.split() if not word.startswith("-")]
@@ -2217,21 +2224,21 @@ def perl_daemon(state: State) -> Process | None:
     return None
 
 
-def owner_of(state: State) -> Process | None:
+def live_owner(state: StateFile) -> Process | None:
     """Give the process that owns a run, if it is alive on this machine."""
     run = state.run
     return perl_daemon(state) if state.perl else confirm(run.pid, run.born, run.boot)
 
 
-def job_of(run: Run) -> Process | None:
+def live_attempt(run: Run) -> Process | None:
     """Give the process of the attempt in progress, which may have outlived its owner."""
-    return confirm(run.job, run.job_born, run.boot)
+    return confirm(run.attempt_pid, run.attempt_born, run.boot)
 
 
 def send(process: Process | None, number: int) -> None:
     """Signal a process, unless it has gone."""
     if process and process.is_running():
-        with suppress(OSError):
+        with ignoring(OSError):
             os.kill(process.pid, number)
 
 
@@ -2304,7 +2311,7 @@ def reset_signals(ignored: Iterable[int] = (), blocked: Iterable[int] = ()) -> N
 
 def silence(*fds: int) -> None:
     """Point descriptors at /dev/null."""
-    with closing(os.open(os.devnull, os.O_RDWR)) as null:
+    with auto_close(os.open(os.devnull, os.O_RDWR)) as null:
         for fd in fds:
             os.dup2(null, fd)
 
@@ -2322,11 +2329,11 @@ def close_others(exclude: Iterable[int]) -> None:
     keep = {0, 1, 2, *exclude}
     for fd in fds:
         if fd not in keep:
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.close(fd)
 
 
-def cut_loose(*keep: int) -> None:
+def drop_inherited(*keep: int) -> None:
     """Make this child hold nothing of its parent's: no lock, no pipe, no terminal, no folder."""
     os.setsid()
     os.chdir("/")
@@ -2335,7 +2342,7 @@ def cut_loose(*keep: int) -> None:
     close_others(keep)
 
 
-def readable(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) -> dict[int, int]:
+def poll_fds(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) -> dict[int, int]:
     """Wait until one of fds can be read, or one of writing written. Give their events."""
     poller = select.poll()
     for fd in fds:
@@ -2349,14 +2356,14 @@ class NoAnswer(Failure):
     """A helper has not finished in time."""
 
 
-def isolated(work: Callable[[], T], patience: float, linger: float = 0) -> T:
+def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> T:
     """Do work that may hang in a child that is wholly the current user, and give its result.
 
     After patience seconds this raises Failure, and the child has linger seconds more to live.
     """
 
     def serve() -> None:
-        cut_loose(sink)
+        drop_inherited(sink)
         commit_identity()
         signal.setitimer(signal.ITIMER_REAL, patience + linger + 1)  # in case we are killed
         try:
@@ -2366,12 +2373,12 @@ def isolated(work: Callable[[], T], patience: float, linger: float = 0) -> T:
         write_all(sink, marshal.dumps(answer))
 
     source, sink = os.pipe()
-    with closing(source):
-        with closing(sink):
+    with auto_close(source):
+        with auto_close(sink):
             pid = fork(serve)
         deadline, pieces = time.monotonic() + patience, [b""]
         while len(pieces) == 1 or pieces[-1]:
-            if not readable([source], deadline - time.monotonic()):
+            if not poll_fds([source], deadline - time.monotonic()):
                 if not linger:
                     os.kill(pid, signal.SIGKILL)  # no wait: a dead mount can outlast even this
                 raise NoAnswer(f"no answer within {patience:.3g} s")
@@ -2389,7 +2396,7 @@ def isolated(work: Callable[[], T], patience: float, linger: float = 0) -> T:
 def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) -> T:
     """Do work wholly as a user, in a helper that can't hold us up for longer than patience."""
     with acting_as(find_user(uid)):
-        return isolated(lambda: work(*args), patience)
+        return call_in_child(lambda: work(*args), patience)
 
 
 def user_config(user: pwd.struct_passwd, path: str, home: str) -> Config:
@@ -2403,7 +2410,7 @@ def user_config(user: pwd.struct_passwd, path: str, home: str) -> Config:
     if user.pw_uid == os.getuid():
         return load_config(path, home)
     try:
-        return Config(**as_user(user.pw_uid, MIRROR_TIME, load))
+        return Config(**as_user(user.pw_uid, MOUNT_TIME, load))
     except NoAnswer as error:
         raise NoAnswer(f"the home, settings or spool of {user.pw_name}: {error}") from None
 
@@ -2412,37 +2419,37 @@ def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> di
     """Ask about some paths as a user. Those on a dead mount are left out of the answer."""
 
     def ask(some: Sequence[str]) -> dict[str, T]:
-        return as_user(uid, MIRROR_TIME / 2, lambda: {path: question(path) for path in some})
+        return as_user(uid, MOUNT_TIME / 2, lambda: {path: question(path) for path in some})
 
     paths = sorted(set(paths))
     answers: dict[str, T] = {}
-    with suppress(NoAnswer):
+    with ignoring(NoAnswer):
         return ask(paths) if paths else {}
     for path in paths if len(paths) > 1 else ():
-        with suppress(NoAnswer):
+        with ignoring(NoAnswer):
             answers |= ask([path])
     return answers
 
 
 def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
-    """Run the notify command or sendmail, and say what went wrong. Call this through isolated()."""
+    """Run the notify command or sendmail, and say what went wrong. Call this through call_in_child()."""
 
     def start() -> None:
         os.setsid()
         os.dup2(source, 0)
         reset_signals()
-        with suppress(OSError):
+        with ignoring(OSError):
             os.chdir(cwd)
-        with suppress(OSError):
+        with ignoring(OSError):
             os.execve(args[0], list(args), env)
         os._exit(127)
 
     source, sink = os.pipe()
-    with closing(source):
+    with auto_close(source):
         pid = fork(start)
     signal.signal(signal.SIGALRM, lambda *_: os.killpg(pid, signal.SIGKILL))
     signal.alarm(HELPER_TIME)
-    with closing(sink), suppress(BrokenPipeError):
+    with auto_close(sink), ignoring(BrokenPipeError):
         write_all(sink, data)
     status = os.waitpid(pid, 0)[1]
     if not signal.alarm(0):
@@ -2481,7 +2488,9 @@ def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> str:
         notice = f"\n[cut at 1 MiB; see: noexcuses --output {run.id}]\n".encode()
         text = text[: LARGEST_MAIL - len(notice)] + notice
     message = os.fsencode(head) + b"\n" + text
-    return isolated(lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1)
+    return call_in_child(
+        lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1
+    )
 
 
 def failure_status(status: int) -> int:
@@ -2494,13 +2503,13 @@ def failure_status(status: int) -> int:
 
 
 def notify(run: Run, event: str) -> str:
-    """Run the notify command, and say what went wrong. Call this through isolated()."""
+    """Run the notify command, and say what went wrong. Call this through call_in_child()."""
     env = run.environment() | {
         "NOEXCUSES_EVENT": event,
         "NOEXCUSES_ID": run.id,
         "NOEXCUSES_ATTEMPT": str(run.attempts),
         "NOEXCUSES_STATUS": "0" if event == "succeeded" else str(failure_status(run.status)),
-        "NOEXCUSES_SCHEDULED": run.moment,
+        "NOEXCUSES_SCHEDULED": run.scheduled_text,
         "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
     }
     return run_helper(shell_command(run.notify, {}), env, run.folder())
@@ -2594,7 +2603,7 @@ def describe_process(run: Run) -> None:
     run.nice = os.getpriority(os.PRIO_PROCESS, 0)
     limits = ((name, resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))) for name in LIMITS)
     run.limits = tuple(f"{name}:{soft}:{hard}" for name, (soft, hard) in limits)
-    with suppress(OSError):  # a folder that is already gone: retries fail rather than go elsewhere
+    with ignoring(OSError):  # a folder that is already gone: retries fail rather than go elsewhere
         run.cwd = os.getcwd()
         pwd = run.environment().get("PWD", run.cwd)
         if pwd != run.cwd and os.path.isabs(pwd) and os.path.samefile(pwd, "."):
@@ -2604,12 +2613,12 @@ def describe_process(run: Run) -> None:
 def restore_process(run: Run) -> None:
     """Undo describe_process(). Only root can raise a priority or a hard limit."""
     os.umask(run.umask)
-    with suppress(OSError):
+    with ignoring(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, run.nice)
     for name, soft, hard in (limit.split(":") for limit in run.limits):
         which = getattr(resource, f"RLIMIT_{name}")
         for ceiling in (resource.getrlimit(which)[1], int(hard)):
-            with suppress(ValueError, OSError):
+            with ignoring(ValueError, OSError):
                 resource.setrlimit(which, (int(soft), ceiling))
     os.chdir(run.folder())
 
@@ -2653,7 +2662,7 @@ def execute(command: Sequence[str], env: dict[str, str], gate: int) -> None:
     os.execve("/bin/sh", ["sh", program, *args[1:]], env)  # a script without #!
 
 
-class Job:
+class JobProcess:
     """The process of one attempt. It waits at a gate until its pid has been recorded."""
 
     def __init__(
@@ -2672,7 +2681,7 @@ class Job:
         linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans stay findable
         gate, self.gate = os.pipe()
         self.report, report = os.pipe()
-        with closing(gate), closing(report):
+        with auto_close(gate), auto_close(report):
             self.pid = fork(start)
         self.born = birth(self.pid)
         self.status: int | None = None
@@ -2682,12 +2691,12 @@ class Job:
 
     def start(self) -> None:
         """Open the gate."""
-        with closing(self.gate), suppress(BrokenPipeError):
+        with auto_close(self.gate), ignoring(BrokenPipeError):
             os.write(self.gate, b"!")
 
     def ended(self, status: int) -> None:
         """Take the wait status."""
-        with closing(self.report):
+        with auto_close(self.report):
             self.problem = os.fsdecode(os.read(self.report, 4096))
         self.status = NOT_STARTED if self.problem else status
 
@@ -2698,7 +2707,7 @@ class Job:
             for process in self.signalled:  # a shell that outlived its command would carry on
                 send(process, number)
         elif self.status is None:  # until it is reaped, the pid is safe
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
 
     def survivor(self) -> Process | None:
@@ -2711,9 +2720,9 @@ class Job:
 def is_guard(process: Process) -> bool:
     """Tell whether a process owns a run."""
     folder = f"/proc/{process.pid}/fd"
-    with suppress(OSError):
+    with ignoring(OSError):
         for fd in os.listdir(folder):
-            with suppress(OSError):
+            with ignoring(OSError):
                 if parse_name(os.path.basename(os.readlink(f"{folder}/{fd}")))[1] == "state":
                     return True
     return False
@@ -2764,11 +2773,11 @@ def end_family(
 class Watchdog:
     """Kills a fleet job if its owner dies, or stops renewing the lease."""
 
-    def __init__(self, job: Job, deadline: float) -> None:
+    def __init__(self, job: JobProcess, deadline: float) -> None:
         def watch() -> None:
-            cut_loose(source)
+            drop_inherited(source)
             until, known = deadline, list[Process]()
-            while readable([source], min(until - time.monotonic(), DAY)):
+            while poll_fds([source], min(until - time.monotonic(), DAY)):
                 news = os.read(source, 4096)
                 if not news:
                     break
@@ -2778,17 +2787,17 @@ class Watchdog:
             end_family(job.pid, job.born, 0, sleep)
 
         source, self.sink = os.pipe()
-        with closing(source):
+        with auto_close(source):
             self.pid = job.watchdog = fork(watch)
 
     def extend(self, deadline: float) -> None:
         """Move the deadline, which is on the monotonic clock."""
-        with suppress(BrokenPipeError):
+        with ignoring(BrokenPipeError):
             os.write(self.sink, b"%f\n" % deadline)
 
     def dismiss(self) -> None:
         """Call it off."""
-        with closing(self.sink), suppress(ChildProcessError):
+        with auto_close(self.sink), ignoring(ChildProcessError):
             if not os.waitpid(self.pid, os.WNOHANG)[0]:
                 os.kill(self.pid, signal.SIGKILL)
                 os.waitpid(self.pid, 0)
@@ -2799,7 +2808,7 @@ class Watchdog:
 
 def path_of(fd: int, access: int) -> str:
     """Give the path by which a retry can open this file again, or nothing."""
-    with suppress(OSError):
+    with ignoring(OSError):
         path = os.readlink(f"/proc/self/fd/{fd}")
         # A spool file was given to us by another run, and goes with that run.
         if is_linked(fd, path) and os.access(path, access):
@@ -2829,7 +2838,7 @@ def unread(fd: int) -> int:
     """Count the bytes that wait in a pipe."""
     import termios
 
-    with suppress(OSError):
+    with ignoring(OSError):
         return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
     return 0
 
@@ -2838,7 +2847,7 @@ def peek(fd: int) -> bytes | None:
     """Copy what waits in a pipe without consuming it, if the system can."""
     size = unread(fd)
     source, sink = os.pipe()
-    with closing(source), closing(sink), suppress(OSError, AttributeError):
+    with auto_close(source), auto_close(sink), ignoring(OSError, AttributeError):
         fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ))
         if linux_call("tee", fd, sink, size, 2) == size:  # SPLICE_F_NONBLOCK
             return os.read(source, size)
@@ -2853,9 +2862,9 @@ def survey_stdin() -> tuple[bool, bool]:
     shared = written = False
     for caller in ancestors():
         pid, name = caller.pid, caller.name
-        with suppress(OSError):
+        with ignoring(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(OSError):
+                with ignoring(OSError):
                     if os.readlink(f"/proc/{pid}/fd/{fd}") == pipe:
                         shared = shared or (fd == "0" and name not in NON_READERS)
                         written = written or bool(os.lstat(f"/proc/{pid}/fd/{fd}").st_mode & 0o200)
@@ -2875,7 +2884,7 @@ def scratch_file(spool: Spool, role: str, tag: str) -> int:
 class Input:
     """Keeps what the first attempt's stdin carries, so that a retry gets the same bytes."""
 
-    def __init__(self, state: State, spool: Spool) -> None:
+    def __init__(self, state: StateFile, spool: Spool) -> None:
         self.state, self.spool = state, spool
         self.copy = -1  # the bytes so far
         self.source = -1  # a pipe that we read for the job, until its end
@@ -2893,8 +2902,8 @@ class Input:
         if not is_stream(0):
             self.capture_file()
             return
-        if shared and (unread(0) or run.fired):  # a short input's writer is about to finish
-            is_finished(0, 2 if run.fired else 0.2)
+        if shared and (unread(0) or run.cron_started):  # a short input's writer is about to finish
+            is_finished(0, 2 if run.cron_started else 0.2)
         if is_finished(0) and not unread(0):
             return
         if is_finished(0) and (data := peek(0)) is not None:
@@ -2912,13 +2921,13 @@ class Input:
     def capture_file(self) -> None:
         """Remember a file by its path or, if it has none (a here-document), copy it."""
         run, offset = self.state.run, 0
-        with suppress(OSError):
+        with ignoring(OSError):
             offset = os.lseek(0, 0, os.SEEK_CUR)
         if path := path_of(0, os.R_OK):
             run.input, run.stdin_path, run.stdin_offset = "file", path, str(offset)
             return
         run.input = "partial"
-        with suppress(OSError):  # what the job can't read, a retry doesn't get
+        with ignoring(OSError):  # what the job can't read, a retry doesn't get
             for piece in chunks(0, offset):
                 if not self.keep(piece):
                     break
@@ -2948,7 +2957,7 @@ class Input:
         if self.copy < 0 and not self.lost:
             self.state.update(input="")
         elif not self.lost:
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.fsync(self.copy)
                 self.state.update(input="saved", input_size=os.fstat(self.copy).st_size)
 
@@ -2965,7 +2974,7 @@ class Input:
         run = self.state.run
         if run.minutes:  # a line's % input comes through a pipe, as from cron
             fd, sink = os.pipe()
-            with closing(sink):
+            with auto_close(sink):
                 write_all(sink, os.fsencode(run.text))
             return fd
         if run.input == "file":
@@ -2973,7 +2982,7 @@ class Input:
             os.set_blocking(fd, True)
         else:
             fd = os.open(f"/dev/fd/{self.copy}" if self.copy >= 0 else os.devnull, os.O_RDONLY)
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             os.lseek(fd, int(run.stdin_offset or 0), os.SEEK_SET)
         return fd
 
@@ -2995,7 +3004,7 @@ class Input:
             self.state.update(input="partial")
         if self.source in ready:
             data = b""
-            with suppress(OSError):
+            with ignoring(OSError):
                 data = os.read(self.source, CHUNK)
             self.backlog = data if self.sink >= 0 else b""
             if not data or (not self.keep(data) and self.sink < 0):
@@ -3018,7 +3027,7 @@ class Input:
 
     def is_flowing(self) -> bool:
         """Tell whether a pipe has carried data, and has not ended yet."""
-        return self.source >= 0 and (self.copy >= 0 or bool(readable([self.source], 0)))
+        return self.source >= 0 and (self.copy >= 0 or bool(poll_fds([self.source], 0)))
 
     def drain(self) -> None:
         """From now on, read the pipe only to keep it."""
@@ -3027,7 +3036,7 @@ class Input:
 
     def leave_caller(self) -> None:
         """Let go of the caller's stdin. Only a producer that has yet to begin is listened to."""
-        self.move(readable([self.watch] if self.watch >= 0 else [], 0))
+        self.move(poll_fds([self.watch] if self.watch >= 0 else [], 0))
         if self.shared and (self.state.run.input or unread(0)):
             self.lost = "its input, a pipe that the calling shell shares, was still being written"
             self.state.update(input="partial")
@@ -3079,7 +3088,7 @@ def describe_output(fd: int) -> tuple[str, ...]:
 
 def stamp(path: str) -> str:
     """Sum up a file, so that any later change to it shows."""
-    with suppress(OSError):
+    with ignoring(OSError):
         status = os.stat(path)
         return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
     return "gone"
@@ -3121,7 +3130,7 @@ class Output:
             elif plan[0] == "null":
                 streams[fd] = os.open(os.devnull, os.O_WRONLY)
             elif plan[0] == "append":
-                with suppress(OSError):  # then it is kept, like other output with nowhere to go
+                with ignoring(OSError):  # then it is kept, like other output with nowhere to go
                     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
                     streams[fd] = os.open(plan[1], flags, 0o666)
                     os.set_blocking(streams[fd], True)
@@ -3134,7 +3143,7 @@ class Output:
         """Open the files that an earlier owner's attempt wrote."""
         for role in OUTPUT_ROLES:
             for path in self.spool.files(role, self.run.tag(), self.run.host)[:1]:
-                with suppress(Failure, OSError):
+                with ignoring(Failure, OSError):
                     self.files[role] = open_own(path, os.O_RDONLY)
 
     def drop(self, *roles: str) -> None:
@@ -3154,7 +3163,7 @@ class Output:
     def replay(self) -> None:
         """Show what --silent held back."""
         for fd, role, _ in self.plans():
-            with suppress(OSError):
+            with ignoring(OSError):
                 for piece in chunks(self.files[role]) if role in self.files else ():
                     write_all(fd, piece)
 
@@ -3162,7 +3171,7 @@ class Output:
         """Copy a successful retry's output over what the first attempt wrote to a `>` file."""
         for fd, role, plan in self.plans():
             if role in self.files and plan[0] == "replace":
-                with suppress(OSError):  # then it is kept
+                with ignoring(OSError):  # then it is kept
                     if self.replace(self.files[role], plan, self.run.stamps[fd - 1 : fd], resumed):
                         self.drop(role)
             elif role in self.files and plan[0] == "keep" and self.run.silent:
@@ -3174,8 +3183,8 @@ class Output:
         """Fill one file, unless someone has touched it."""
         path, offset = plan[1], int(plan[2])
         flags = (os.O_RDWR if resumed else os.O_WRONLY) | os.O_NONBLOCK | os.O_NOCTTY
-        new = self.run.former and not os.path.lexists(path)  # it was on the run's first host
-        with closing(os.open(path, flags | (os.O_CREAT | os.O_EXCL if new else 0), 0o666)) as fd:
+        new = self.run.adopted_from and not os.path.lexists(path)  # it was on the run's first host
+        with auto_close(os.open(path, flags | (os.O_CREAT | os.O_EXCL if new else 0), 0o666)) as fd:
             if not new and left != (stamp(path),):
                 # A copy that a crash cut short has left a beginning of this very output.
                 same_file = resumed and left and left[0].startswith(f"{os.fstat(fd).st_ino}:")
@@ -3185,7 +3194,7 @@ class Output:
                     return False
             os.ftruncate(fd, offset)
             os.lseek(fd, offset, os.SEEK_SET)
-            fill(fd, chunks(source))
+            write_durably(fd, chunks(source))
         return True
 
     def kept(self) -> tuple[str, ...]:
@@ -3194,7 +3203,7 @@ class Output:
             self.drop(role)
         paths = self.spool.outputs(self.run.tag()) if self.files else []
         for path in paths:
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.utime(path)
         return tuple(paths)
 
@@ -3292,7 +3301,7 @@ class Schedule:
         epoch, found = datetime(1970, 1, 1), set()
         for expression in self.dates:
             dates = croniter(expression, epoch + timedelta(seconds=start), day_or=False)
-            with suppress(CroniterBadDateError):  # 31 February
+            with ignoring(CroniterBadDateError):  # 31 February
                 while (day := int((dates.get_next(datetime) - epoch).total_seconds())) < end:
                     found.add(day)
         return sorted(found)
@@ -3792,12 +3801,12 @@ class Crontab:
         line.env = defaults(line.user) | self.env | {"LOGNAME": line.user}
         line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
         line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
-        line.problem = line.problem or next(filter(None, map(call_problem, line.calls)), "")
+        line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
         if line.calls:
             self.lines.append(line)
 
 
-def call_problem(call: Call) -> str:
+def why_unjudgeable(call: Call) -> str:
     """Say why it can't be told whether a call's runs were missed, or nothing."""
     given = call.options.given
     if call.conditional:
@@ -3831,7 +3840,7 @@ def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
     A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
     """
     if not entry.wall:
-        return [entry.scheduled if entry.claim else entry.fired or entry.started]
+        return [entry.scheduled if entry.launch else entry.cron_started or entry.started]
     import calendar
 
     wall = calendar.timegm(wall_clock(entry.wall))
@@ -3859,7 +3868,7 @@ class Ledger:
             for line in lines
         }
         self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}
-        self.doubts: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
+        self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
         calls = (call for line in lines for call in line.calls if call.folder in real_names)
         self.folders = {call: real_names[call.folder] for call in calls}
         self.matches: dict[tuple[object, ...], list[tuple[Line, int, tuple[int, ...]]]] = {}
@@ -3871,7 +3880,7 @@ class Ledger:
                 self.index.setdefault(key, []).append(line)
         self.lengths = sorted({len(key) for key in self.index if isinstance(key, tuple)})
 
-    def nearness(self, entry: Entry, call: Call) -> int:
+    def folder_match(self, entry: Entry, call: Call) -> int:
         """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
         names = (entry.cwd, entry.pwd)
         if call.folder in names or self.folders.get(call) == entry.cwd:
@@ -3884,11 +3893,11 @@ class Ledger:
         known = (line.key == entry.line) + (line.key.split(".")[0] == entry.line.split(".")[0])
         known += entry.event == "recovered" and list(entry.args) == line.written.split()
         found: list[tuple[int, tuple[int, ...]]] = []
-        for seat, call in enumerate(line.calls):
+        for call_index, call in enumerate(line.calls):
             if entry.user == (call.user or line.user) and fits(call.pattern, entry.args):
                 configs = [config_path(call)] if config_path(call) else SYSTEM_CONFIGS
                 exact = (call.args == entry.args, entry.config in configs)
-                found.append((seat, (known, self.nearness(entry, call), *exact)))
+                found.append((call_index, (known, self.folder_match(entry, call), *exact)))
         return found or ([(0, (known, 2, 0, 0))] if known else [])
 
     def fitting(self, entry: Entry) -> list[tuple[Line, int, tuple[int, ...]]]:
@@ -3909,17 +3918,21 @@ class Ledger:
         from bisect import bisect_right
 
         found, starts = [], dict[str | None, "Sequence[float]"]()
-        for line, seat, (known, nearness, *exact) in self.fitting(entry):
+        for line, call_index, (known, folder_match, *exact) in self.fitting(entry):
             zone = line.env.get("TZ")
             for start in starts.get(zone) or starts.setdefault(zone, start_of(entry, zone)):
                 at = bisect_right(self.owed[line], start) if is_plausible(start) else 0
                 instant = self.owed[line][at - 1] if at else 0
                 punctual = start - instant < MINUTE
                 # Run by hand outside the folder that the line names, it is another job.
-                if at and (instant == start or not entry.claim) and (punctual or nearness >= 0):
+                if (
+                    at
+                    and (instant == start or not entry.launch)
+                    and (punctual or folder_match >= 0)
+                ):
                     recency = 0 if entry.wall and punctual else instant  # autumn's passes tie
-                    rank = (known, punctual, nearness, *exact, recency)
-                    found.append((rank, line, instant, seat))
+                    rank = (known, punctual, folder_match, *exact, recency)
+                    found.append((rank, line, instant, call_index))
         found.sort(key=lambda choice: choice[0], reverse=True)
         # A late start gives way to the runs that began while it waited, and those are few.
         return found[: sum(choice[0] == found[0][0] for choice in found) + 10]
@@ -3930,10 +3943,12 @@ class Ledger:
 
         return bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
 
-    def is_free(self, line: Line, instant: int, seat: int) -> bool:
+    def is_free(self, line: Line, instant: int, call_index: int) -> bool:
         """Tell whether a run still lacks an entry for one of its wrappers."""
         taken = self.taken.get((line, instant))
-        return not taken or sum(other == seat for other, _ in taken) < self.wanted(line, instant)
+        return not taken or sum(other == call_index for other, _ in taken) < self.wanted(
+            line, instant
+        )
 
     def account(self, entries: Iterable[Entry]) -> None:
         """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
@@ -3942,13 +3957,13 @@ class Ledger:
         for choices, entry in ranked:
             free = [choice for choice in choices if self.is_free(*choice[1:])]
             # With real cron's word on when it started a line, there is no late start to allow for.
-            if not free or (entry.fired and free[0][2] != choices[0][2]):
+            if not free or (entry.cron_started and free[0][2] != choices[0][2]):
                 continue
-            rank, line, instant, seat = free[0]
-            self.taken.setdefault((line, instant), []).append((seat, entry))
+            rank, line, instant, call_index = free[0]
+            self.taken.setdefault((line, instant), []).append((call_index, entry))
             for other_rank, other, other_instant, _ in free[1:]:
                 if other_rank == rank and other.key != line.key:
-                    self.doubts[other, other_instant] = line
+                    self.ambiguous[other, other_instant] = line
 
     def due(self, line: Line) -> list[int]:
         """List the runs of a line that cron should have started by now."""
@@ -3958,7 +3973,7 @@ class Ledger:
         """List the instants of a line's runs that nothing accounts for."""
         missing = []
         for instant, repeats in itertools.groupby(self.due(line)):
-            seats = [seat for seat, _ in self.taken.get((line, instant), ())]
+            seats = [call_index for call_index, _ in self.taken.get((line, instant), ())]
             missing += list(repeats)[max(map(seats.count, seats), default=0) :]
         return missing
 
@@ -4021,7 +4036,7 @@ class Ticket:
         An attempt that has outlived its owner still has the turn.
         """
         gone = (Failure, FileNotFoundError, PermissionError, ValueError)  # or it never was a ticket
-        with suppress(*gone), closing(open_own(path, os.O_RDONLY)) as fd:
+        with ignoring(*gone), auto_close(open_own(path, os.O_RDONLY)) as fd:
             ownerless = try_lock(fd, fcntl.LOCK_SH)
             number, *job = os.pread(fd, 100, 0).decode().split() or ["0"]
             if not ownerless or self.process(job):
@@ -4069,19 +4084,19 @@ class Ticket:
         """Leave the queue, and wake the next waiter with a signal that can harm no process."""
         remove(self.path)
         os.close(self.fd)
-        with suppress(OSError):
+        with ignoring(OSError):
             if (queue := self.others()) and (found := self.read(min(queue)[1])):
                 send(self.process(found[1]), signal.SIGCHLD)
 
 
-def decode_mark(key: str, text: str) -> Mark:
+def decode_record(key: str, text: str) -> FleetRecord:
     """Read a record. A missing one has no state."""
-    mark = Mark()
-    with suppress(ValueError):
-        FLEET_CODEC.unpack(mark, text)
-        known = mark.state in ("running", "waiting", *FINISHED)
+    record = FleetRecord()
+    with ignoring(ValueError):
+        FLEET_CODEC.unpack(record, text)
+        known = record.stage in ("running", "waiting", *FINISHED)
         if not text or (known and text.startswith(RECORD_MAGIC)):
-            return mark
+            return record
     raise Failure(f"the record {quote(key)} is garbled; correct or delete it")
 
 
@@ -4137,7 +4152,7 @@ class RedisStore(Store):
         """Give what INFO shows, if it is allowed."""
         from redis import ResponseError
 
-        with suppress(ResponseError):
+        with ignoring(ResponseError):
             return dict(self.client.info())
         return {}
 
@@ -4150,7 +4165,7 @@ class RedisStore(Store):
         if "maxmemory_policy" in info:
             found["maxmemory"] = str(info.get("maxmemory"))
             found["maxmemory-policy"] = info["maxmemory_policy"]
-        with suppress(ResponseError):  # a managed Redis refuses CONFIG
+        with ignoring(ResponseError):  # a managed Redis refuses CONFIG
             found |= self.client.config_get("append*") | self.client.config_get("maxmemory*")
         wanted = {"appendonly": "yes", "appendfsync": "always"}
         if found.get("maxmemory") != "0":
@@ -4205,8 +4220,8 @@ class ConsulStore(Store):
 
     def swap(self, key: str, version: Any, text: str, life: int) -> bool:
         swapped = bool(self.kv.put(self.path(key), os.fsencode(text), cas=version))
-        if swapped and decode_mark(key, text).state in FINISHED:
-            with suppress(Exception):  # housekeeping must not make a success look unreported
+        if swapped and decode_record(key, text).stage in FINISHED:
+            with ignoring(Exception):  # housekeeping must not make a success look unreported
                 self.prune(self.path(key).rpartition("/")[0])
         return swapped
 
@@ -4220,10 +4235,10 @@ class ConsulStore(Store):
         keys = self.kv.get(f"{job}/", keys=True)[1] or []
         old = [key for key in keys if key < f"{job}/{utc_minute(now - RECORD_LIFE)}"]
         for key in {*old[:3], *old[-5:]}:
-            with suppress(Failure):
+            with ignoring(Failure):
                 text, version = self.read(key)
-                mark = decode_mark(key, text)
-                if 0 < mark.ended < now - RECORD_LIFE or 0 < mark.expires < now:
+                record = decode_record(key, text)
+                if 0 < record.ended < now - RECORD_LIFE or 0 < record.expires < now:
                     self.kv.delete(key, cas=version)
 
 
@@ -4268,7 +4283,7 @@ def ask_store(
         raise Failure(f"--once needs noexcuses to be installed with its [{extra}] extra") from None
     credentials = {name: env[name] for name in STORE_VARIABLES if name in env}
     try:
-        return isolated(connect, patience)
+        return call_in_child(connect, patience)
     except (Failure, OSError) as error:
         login, _, address = rest.rpartition("@")
         address, _, query = address.partition("?")
@@ -4288,9 +4303,9 @@ class Lease:
     def __init__(self, config: Config, run: Run, key: str) -> None:
         self.config, self.run, self.key = config, run, key
         self.me = f"{this_machine()}:{run.id}"
-        self.mark, self.text, self.seen_at = Mark(), "", 0.0
+        self.record, self.text, self.seen_at = FleetRecord(), "", 0.0
         self.renewed = self.renew_at = 0.0
-        self.held = False
+        self.is_ours = False
 
     def interval(self) -> float:
         """Give the time between two looks at the record."""
@@ -4301,20 +4316,20 @@ class Lease:
         return self.renewed + self.config.lease * 2 / 3
 
     def change(
-        self, decide: Callable[[Mark, str], dict[str, Any]], patience: float = STORE_TIME
+        self, decide: Callable[[FleetRecord, str], dict[str, Any]], patience: float = STORE_TIME
     ) -> None:
         """Read the record, and swap in the changes that decide() gives for it, if any."""
 
         def exchange(store: Store) -> str:
             while True:
                 text, version = store.read(self.key)
-                mark = decode_mark(self.key, text)
-                if mark.state in FINISHED or not (changes := decide(mark, text)):
+                record = decode_record(self.key, text)
+                if record.stage in FINISHED or not (changes := decide(record, text)):
                     return text
-                vars(mark).update(changes, serial=mark.serial + 1)
-                mark.expires = int(time.time()) + mark.life()
-                text = RECORD_MAGIC + FLEET_CODEC.pack(mark)
-                if store.swap(self.key, version, text, mark.life()):
+                vars(record).update(changes, serial=record.serial + 1)
+                record.expires = int(time.time()) + record.life()
+                text = RECORD_MAGIC + FLEET_CODEC.pack(record)
+                if store.swap(self.key, version, text, record.life()):
                     return text
 
         try:
@@ -4324,79 +4339,79 @@ class Lease:
             raise
         if text != self.text:
             self.seen_at = time.monotonic()
-        self.mark, self.text = decode_mark(self.key, text), text
+        self.record, self.text = decode_record(self.key, text), text
 
-    def is_mine(self, mark: Mark) -> bool:
+    def is_mine(self, record: FleetRecord) -> bool:
         """Tell whether a record says that we hold it."""
-        return mark.state == "running" and mark.holder == self.me
+        return record.stage == "running" and record.holder == self.me
 
-    def ripe_at(self) -> float:
+    def free_at(self) -> float:
         """Give the moment from which the record, if unchanged, may be claimed."""
         # Hosts that have failed give way to the others, or the job might never leave a broken host.
-        yielding = self.mark.state == "waiting" and self.me in self.mark.tried
-        return self.seen_at + self.mark.patience + yielding * 3 * self.interval()
+        yielding = self.record.stage == "waiting" and self.me in self.record.tried
+        return self.seen_at + self.record.patience + yielding * 3 * self.interval()
 
-    def claim(self, due: bool, eager: bool, create: bool = True) -> bool:
+    def look(self, due: bool, eager: bool, create: bool = True) -> bool:
         """Look at the record, and take it if we are due and it is free. Eager skips a delay."""
 
-        def decide(mark: Mark, text: str) -> dict[str, Any]:
-            free = text == ripe or self.is_mine(mark) or (eager and mark.state == "waiting")
+        def decide(record: FleetRecord, text: str) -> dict[str, Any]:
+            free = text == ripe or self.is_mine(record) or (eager and record.stage == "waiting")
             if not due or not (free if text else create):
                 return {}
-            tried = () if self.me in mark.tried else mark.tried
+            tried = () if self.me in record.tried else record.tried
             return {
-                "state": "running",
+                "stage": "running",
                 "holder": self.me,
                 "patience": float(self.config.lease),
                 "tried": tried,
             }
 
         asked = time.monotonic()
-        ripe = self.text if asked >= self.ripe_at() else ""
+        ripe = self.text if asked >= self.free_at() else ""
         self.change(decide)
         self.renewed, self.renew_at = asked, asked + self.config.lease / 6
         prompt = time.monotonic() < asked + self.config.lease / 3
-        self.held = due and prompt and self.is_mine(self.mark)
-        return self.held
+        self.is_ours = due and prompt and self.is_mine(self.record)
+        return self.is_ours
 
     def renew(self) -> None:
         """Keep the hold, if that is due. It is lost to another host, or when the time runs out."""
 
-        def decide(mark: Mark, _: str) -> dict[str, Any]:
-            return {"holder": self.me} if self.is_mine(mark) else {}  # a write raises the serial
+        def decide(record: FleetRecord, _: str) -> dict[str, Any]:
+            return {"holder": self.me} if self.is_mine(record) else {}  # a write raises the serial
 
         asked = time.monotonic()
-        if self.held and self.renew_at <= asked < self.deadline():
+        if self.is_ours and self.renew_at <= asked < self.deadline():
             self.renew_at = min(asked + self.config.lease / 6, self.deadline())
             patience = min(STORE_TIME, self.config.lease / 3, self.deadline() - asked)
-            with suppress(Failure):
+            with ignoring(Failure):
                 self.change(decide, patience)
-                self.held, self.renewed = self.is_mine(self.mark), asked
-        self.held = self.held and time.monotonic() < self.deadline()
+                self.is_ours, self.renewed = self.is_mine(self.record), asked
+        self.is_ours = self.is_ours and time.monotonic() < self.deadline()
 
     def release(self, pause: float, failed: bool) -> None:
         """Let any host go next, after pause. If the store can't be told, the lease runs out."""
 
-        def decide(mark: Mark, _: str) -> dict[str, Any]:
-            changes: dict[str, Any] = {"state": "waiting", "patience": float(pause)}
+        def decide(record: FleetRecord, _: str) -> dict[str, Any]:
+            changes: dict[str, Any] = {"stage": "waiting", "patience": float(pause)}
             if failed:
                 changes |= {"attempts": self.run.attempts, "failures": self.run.failures}
-                changes["tried"] = (*mark.tried[-99:], self.me)
-            return changes if self.is_mine(mark) else {}
+                changes["tried"] = (*record.tried[-99:], self.me)
+            return changes if self.is_mine(record) else {}
 
-        self.held = False
-        if self.is_mine(self.mark):
-            with suppress(Failure):
+        self.is_ours = False
+        if self.is_mine(self.record):
+            with ignoring(Failure):
                 self.change(decide)
 
     def finish(self, state: str, displace: bool = True) -> None:
         """End the run on all hosts; without displace, only if no other host is running it."""
 
-        def decide(mark: Mark, _: str) -> dict[str, Any]:
-            spared = not displace and mark.state == "running" and mark.holder != self.me
-            return {} if spared else {"state": state, "holder": self.me, "ended": int(time.time())}
+        def decide(record: FleetRecord, _: str) -> dict[str, Any]:
+            spared = not displace and record.stage == "running" and record.holder != self.me
+            return {} if spared else {"stage": state, "holder": self.me, "ended": int(time.time())}
 
-        self.held = False
+        self.is_ours = False
         self.change(decide)
 
 
@@ -4446,7 +4461,7 @@ def is_newer(run: Run | Entry, other: Run) -> bool:
     return (run.scheduled, run.started) > (other.scheduled, other.started)
 
 
-def reopen(state: State, console: Console | None = None) -> tuple[Config, Spool]:
+def reopen(state: StateFile, console: Console | None = None) -> tuple[Config, Spool]:
     """Give the settings and the spool of a run that another process saved."""
     config = load_config(state.run.config, home_of(state.run))
     config.mirror = config.mirror or state.run.mirror
@@ -4457,20 +4472,22 @@ def reopen(state: State, console: Console | None = None) -> tuple[Config, Spool]
 def catch_up(spool: Spool, config: Config, largest: int = SMALL_INPUT) -> dict[str, str] | None:
     """Catch the mirror up, and give the fates of local runs; or None if it is out of order."""
     try:
-        patience = MIRROR_TIME + (largest - SMALL_INPUT) / MIB
-        fates, bare = isolated(lambda: Mirror(spool, config).catch_up(largest), patience)
+        patience = MOUNT_TIME + (largest - SMALL_INPUT) / MIB
+        remote_endings, log_missing = call_in_child(
+            lambda: Mirror(spool, config).catch_up(largest), patience
+        )
     except (Failure, OSError) as error:
         spool.console.warn(f"cannot write the mirror {config.mirror}: {explain(error)}")
         return None
-    if bare:
+    if log_missing:
         spool.console.warn(f"the mirror {config.mirror} has lost this host's log; is it mounted?")
-    return fates
+    return remote_endings
 
 
-class Keeper:
+class Books:
     """Owns a run and keeps its books: the state file, the log and the mirror."""
 
-    def __init__(self, state: State, config: Config, spool: Spool) -> None:
+    def __init__(self, state: StateFile, config: Config, spool: Spool) -> None:
         self.state, self.run, self.config, self.spool = state, state.run, config, spool
         self.console = spool.console
         spool.tolerated = OSError  # a broken folder must not stop a job
@@ -4486,9 +4503,9 @@ class Keeper:
         """Catch the mirror up, unless it has just failed. Give this run's fate, if it has one."""
         if not self.config.mirror or self.run.mirror_down:
             return ""
-        fates = catch_up(self.spool, self.config, largest)
-        self.run.mirror_down = fates is None
-        return (fates or {}).get(self.run.id, "")
+        remote_endings = catch_up(self.spool, self.config, largest)
+        self.run.mirror_down = remote_endings is None
+        return (remote_endings or {}).get(self.run.id, "")
 
     def log_ending(self, resumed: bool) -> bool:
         """Deliver the output and log the run's end. Say whether the log has it for good."""
@@ -4499,13 +4516,13 @@ class Keeper:
             self.output.deliver(resumed)
         if run.outcome == "cancelled" and run.minutes:  # with it goes the run that it is launching
             for state in self.spool.under(run.host).states():
-                if state.run.claim == run.tag():
-                    with suppress(Failure, OSError):
+                if state.run.launch == run.tag():
+                    with ignoring(Failure, OSError):
                         end_run(state, "cancelled")
         if run.outcome == "closed" and not self.config.mirror:  # only a mirror needs to be told
             return True
         entry = self.entry(run.outcome, output=self.output.kept())
-        return self.spool.log(*entries_for(entry, run) or [entry])
+        return self.spool.log(*for_each_minute(entry, run) or [entry])
 
     def mail(self, subject: str, body: Iterable[bytes]) -> None:
         """Mail the run's owner. If that fails, the log says so, and the output stays."""
@@ -4528,7 +4545,7 @@ class Keeper:
         if not self.run.notify:
             return
         try:
-            reason = isolated(lambda: log(notify(self.run, event)), 1, HELPER_TIME + 5)
+            reason = call_in_child(lambda: log(notify(self.run, event)), 1, HELPER_TIME + 5)
         except NoAnswer:
             return
         except (Failure, OSError) as error:
@@ -4542,7 +4559,9 @@ class Keeper:
         if run.outcome == "succeeded" and self.output.files:
             self.mail(command, self.output.text())
         if run.outcome == "expired":
-            text = f"noexcuses gave up the run of {run.moment} after {run.attempts} attempts"
+            text = (
+                f"noexcuses gave up the run of {run.scheduled_text} after {run.attempts} attempts"
+            )
             text += f", because of --expire {format_period(run.expire)}:\n\n    {command}\n\n"
             body = itertools.chain([os.fsencode(text)], self.output.text())
             self.mail(f"expired: {command}", body)
@@ -4553,11 +4572,11 @@ class Keeper:
         """Remove the state of a run whose end is in the log."""
         self.sync()
         self.spool.discard(self.state)
-        with suppress(OSError):
+        with ignoring(OSError):
             self.spool.tidy(self.config.keep)
 
 
-def take_to_end(state: State, outcome: str, wait: bool) -> bool:
+def take_to_end(state: StateFile, outcome: str, wait: bool) -> bool:
     """Have a run's owner end it. Say whether the run has no owner and is now ours instead."""
     state.ask(outcome)
     deadline = time.monotonic() + 2 * CANCEL_GRACE + 2
@@ -4570,14 +4589,14 @@ def take_to_end(state: State, outcome: str, wait: bool) -> bool:
         late = time.monotonic() - deadline
         if late > CANCEL_GRACE:
             raise Failure("its owner does not let go of it")
-        send(owner_of(state), signal.SIGKILL if late > 0 else signal.SIGCONT)
-        if not wait or (outcome != "cancelled" and job_of(state.run)):
+        send(live_owner(state), signal.SIGKILL if late > 0 else signal.SIGCONT)
+        if not wait or (outcome != "cancelled" and live_attempt(state.run)):
             return False
         sleep(0.02)
     return True
 
 
-def end_run(state: State, outcome: str, wait: bool = True) -> None:
+def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
     """End one of our own runs that another process owns, or that none does.
 
     Only a cancel ends an attempt in progress. Other endings come about after it.
@@ -4588,15 +4607,15 @@ def end_run(state: State, outcome: str, wait: bool = True) -> None:
         if not take_to_end(state, outcome, wait):
             return
         run = state.run
-        if job_of(run) and outcome != "cancelled":
+        if live_attempt(run) and outcome != "cancelled":
             return
-        if job_of(run):
-            end_family(run.job, run.job_born, CANCEL_GRACE, sleep)
+        if live_attempt(run):
+            end_family(run.attempt_pid, run.attempt_born, CANCEL_GRACE, sleep)
         if state.perl:
             state.write(state.path)
-        keeper = Keeper(state, *reopen(state))
+        keeper = Books(state, *reopen(state))
         keeper.output.load()
-        state.update(outcome=run.outcome or outcome, boot=this_boot(), job=0)
+        state.update(outcome=run.outcome or outcome, boot=this_boot(), attempt_pid=0)
         if not keeper.log_ending(resumed=True):
             raise Failure("cannot write the log")
         keeper.tell_ending()
@@ -4605,23 +4624,23 @@ def end_run(state: State, outcome: str, wait: bool = True) -> None:
         state.release()
 
 
-class Guard(Keeper):
+class Guard(Books):
     """Carries a run through to its end, whichever way it was started."""
 
-    def __init__(self, state: State, config: Config, spool: Spool, first: bool) -> None:
+    def __init__(self, state: StateFile, config: Config, spool: Spool, first: bool) -> None:
         super().__init__(state, config, spool)
         self.first = first  # the next attempt gets the caller's descriptors and terminal
         self.resumed = not first
         self.ended_before = bool(self.run.outcome)  # so its last owner may have half finished
         self.signals = Signals()
         self.input = Input(state, spool)
-        self.job: Job | None = None
+        self.job: JobProcess | None = None
         self.tickets: list[Ticket] = []
         self.lease: Lease | None = None  # on the run
         self.holding: list[Lease] = []  # that one and the fleet's lock, for one attempt
         self.due = time.monotonic()
         self.eager = not first  # -x has asked for an attempt
-        self.waited = not first or bool(self.run.claim)
+        self.waited = not first or bool(self.run.launch)
         self.stopping = False
         self.console.speak = self.speak
 
@@ -4635,8 +4654,8 @@ class Guard(Keeper):
         """
         linux_call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
         boot = this_boot()
-        job = self.run.job if self.run.boot == boot else 0
-        changes |= {"pid": os.getpid(), "born": birth(os.getpid()), "job": job}
+        job = self.run.attempt_pid if self.run.boot == boot else 0
+        changes |= {"pid": os.getpid(), "born": birth(os.getpid()), "attempt_pid": job}
         self.state.update(machine=this_machine(), boot=boot, **changes)
 
     def secure(self) -> None:
@@ -4670,12 +4689,12 @@ class Guard(Keeper):
             self.state.write(self.state.path)
         self.input.load()
         self.output.load()
-        if named and run.hold():
-            self.state.update(held="", vouched=True, reboots=0)
+        if named and run.hold_reason():
+            self.state.update(held="", forced=True, reboots=0)
             if run.input == "partial":
                 self.input.complete()
-        if run.hold():
-            self.state.update(held=run.hold())
+        if run.hold_reason():
+            self.state.update(held=run.hold_reason())
             raise Failure(held_message(run))
         if not (run.failures or run.minutes or run.once):
             run.note = "cut short"
@@ -4704,7 +4723,7 @@ class Guard(Keeper):
             self.become_daemon(sink, status)
             return
         os.close(sink)
-        with closing(source):
+        with auto_close(source):
             is_up = os.read(source, 1)
         os.waitpid(child, 0)
         if is_up:
@@ -4718,11 +4737,11 @@ class Guard(Keeper):
         self.signals.fd = -1  # a daemon needs a pipe that its parent doesn't share
         keep = [sink, self.state.fd, self.input.copy, self.input.source]
         try:
-            with closing(os.dup(2)) as stderr:
+            with auto_close(os.dup(2)) as stderr:
                 is_watched = self.console.verbose or os.isatty(2)
                 daemonize(run.umask, [*keep, stderr, *self.output.files.values()])
                 self.signals.listen()
-                if status and run.failures and not run.holder and is_watched:
+                if status and run.failures and not run.fleet_host and is_watched:
                     os.dup2(stderr, 2)
                     failure = f"{quote_all(run.args)} failed ({run.result()})"
                     when = local_time(run.due)
@@ -4733,7 +4752,7 @@ class Guard(Keeper):
             os._exit(EXIT_FAILED)
         self.waited = True
         self.own(daemon=True)
-        with closing(sink), suppress(BrokenPipeError):
+        with auto_close(sink), ignoring(BrokenPipeError):
             os.write(sink, b".")
 
     def speak(self, message: bytes) -> None:
@@ -4765,7 +4784,7 @@ class Guard(Keeper):
 
     def reap(self) -> bool:
         """Collect the children that have ended, and say whether the job is one of them."""
-        with suppress(ChildProcessError):
+        with ignoring(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if self.job and ended[0] == self.job.pid:
                     self.job.ended(ended[1])
@@ -4775,10 +4794,10 @@ class Guard(Keeper):
     def pause(self, seconds: float) -> None:
         """Sleep until something happens, and see to the input, the children and the leases."""
         for lease in self.holding:
-            seconds = min(seconds, lease.renew_at - time.monotonic()) if lease.held else seconds
+            seconds = min(seconds, lease.renew_at - time.monotonic()) if lease.is_ours else seconds
         self.signals.listen()
         reading, writing = self.input.wanted()
-        ready = readable([self.signals.fd, *reading], seconds, writing)
+        ready = poll_fds([self.signals.fd, *reading], seconds, writing)
         if self.signals.fd in ready:
             os.read(self.signals.fd, 4096)
         self.input.move(ready)
@@ -4791,7 +4810,7 @@ class Guard(Keeper):
 
     def time_left(self) -> float:
         """Give the seconds until --expire. An attempt that can start at once is always made."""
-        elsewhere = self.lease and self.lease.text and self.lease.mark.state == "running"
+        elsewhere = self.lease and self.lease.text and self.lease.record.stage == "running"
         if not self.run.expire or not self.waited or (elsewhere and not self.holding):
             return FOREVER
         if self.run.scheduled < EARLIEST_TIME < time.time():  # its age is not known
@@ -4807,11 +4826,11 @@ class Guard(Keeper):
             raise Ended("cancelled")
         if self.stopping or pending & STOP_SIGNALS:
             raise Leave(-signal.SIGTERM)
-        if self.lease and self.lease.mark.state in FINISHED:
-            raise Ended("elsewhere" if self.lease.mark.state == "done" else "cancelled")
+        if self.lease and self.lease.record.stage in FINISHED:
+            raise Ended("elsewhere" if self.lease.record.stage == "done" else "cancelled")
         if self.time_left() <= 0:
             raise Ended("expired")
-        if not all(lease.held for lease in self.holding):
+        if not all(lease.is_ours for lease in self.holding):
             raise Displaced
 
     def wait(self, seconds: float) -> None:
@@ -4842,10 +4861,12 @@ class Guard(Keeper):
     def outlive_orphan(self) -> None:
         """Wait for an attempt that its owner's death has left running, and see what it left."""
         run, pauses = self.run, growing_pauses(1)
-        while process := job_of(run):
-            late = run.timeout and time.time() > instant_of(run.job_born) + run.timeout
+        while process := live_attempt(run):
+            late = run.timeout and time.time() > instant_of(run.attempt_born) + run.timeout
             if late or self.state.request() == "cancelled":
-                end_family(process.pid, run.job_born, GRACE if late else CANCEL_GRACE, self.pause)
+                end_family(
+                    process.pid, run.attempt_born, GRACE if late else CANCEL_GRACE, self.pause
+                )
             if self.signals.pending & STOP_SIGNALS:
                 raise Leave(-signal.SIGTERM)
             self.pause(next(pauses))
@@ -4867,39 +4888,39 @@ class Guard(Keeper):
             self.wait(self.until_due())
         while True:
             lease = self.lease = self.lease or run_lease(self.config, run)
-            known = run.vouched or time.time() - run.scheduled < RECORD_LIFE
+            known = run.forced or time.time() - run.scheduled < RECORD_LIFE
             due, trouble = self.until_due() <= 0, ""
             try:
-                if lease.claim(due, self.eager, known):
+                if lease.look(due, self.eager, known):
                     self.holding.append(lease)
             except Failure as error:
                 trouble, self.lease = str(error), None
                 self.console.warn(f"{trouble}; the run is saved, and starts when that is put right")
                 self.reread_config()
             self.eager = self.eager and (not due or bool(trouble))
-            if lease.held and run.lock:  # the trouble may be with the lock, which comes next
-                self.note_fleet(lease.mark, run.trouble)
+            if lease.is_ours and run.lock:  # the trouble may be with the lock, which comes next
+                self.note_fleet(lease.record, run.trouble)
             else:
-                self.note_fleet(lease.mark, trouble)
+                self.note_fleet(lease.record, trouble)
             self.check()
-            if lease.held:
+            if lease.is_ours:
                 return
-            if due and not trouble and lease.is_mine(lease.mark):
+            if due and not trouble and lease.is_mine(lease.record):
                 continue  # the answer was too slow to leave enough of the lease
             if not trouble and not lease.text and not known:
                 self.hold(UNKNOWN)
             self.detach(EXIT_RETRYING)
-            soonest = max(self.until_due(), lease.ripe_at() - time.monotonic())
+            soonest = max(self.until_due(), lease.free_at() - time.monotonic())
             self.sleep(min(lease.interval(), soonest) if soonest > 0 else lease.interval())
 
-    def note_fleet(self, mark: Mark, trouble: str) -> None:
+    def note_fleet(self, record: FleetRecord, trouble: str) -> None:
         """Keep what -l shows of a fleet run up to date."""
         run = self.run
-        ours = not self.lease or mark.holder == self.lease.me
+        ours = not self.lease or record.holder == self.lease.me
         news = {
-            "attempts": max(run.attempts, mark.attempts),
-            "failures": max(run.failures, mark.failures),
-            "holder": "" if ours else mark.holder.rpartition(":")[0][:64],
+            "attempts": max(run.attempts, record.attempts),
+            "failures": max(run.failures, record.failures),
+            "fleet_host": "" if ours else record.holder.rpartition(":")[0][:64],
             "trouble": printable(trouble)[:150],
         }
         if any(getattr(run, name) != value for name, value in news.items()):
@@ -4928,7 +4949,7 @@ class Guard(Keeper):
             try:
                 pauses = growing_pauses(min(lock.interval(), 5))
                 self.queue(
-                    lambda: lock.claim(due=True, eager=True),
+                    lambda: lock.look(due=True, eager=True),
                     lambda: self.sleep(next(pauses)),
                     may_skip=True,
                 )
@@ -4956,7 +4977,7 @@ class Guard(Keeper):
         while self.tickets:
             self.tickets.pop().release()
 
-    def twins(self) -> list[State]:
+    def twins(self) -> list[StateFile]:
         """List the other outstanding runs of this command in this folder."""
         states = self.spool.under(self.run.host).states()
         others = (state for state in states if state.run.id != self.run.id and not state.perl)
@@ -4988,9 +5009,9 @@ class Guard(Keeper):
             misdated = not (self.waited or is_plausible(twin.run.started))
             if misdated or (is_plausible(run.started) and is_newer(run, twin.run)):
                 pauses = growing_pauses(1)
-                while patiently and twin.look() and job_of(twin.run):
+                while patiently and twin.look() and live_attempt(twin.run):
                     self.wait(next(pauses))
-                with suppress(Failure, OSError):
+                with ignoring(Failure, OSError):
                     end_run(twin, "superseded", wait=False)
 
     def admit(self) -> None:
@@ -5014,8 +5035,8 @@ class Guard(Keeper):
         self.take_turns()
         if run.latest:
             self.supersede(patiently=True)
-        if self.waited and not run.once and (fate := self.sync()):
-            raise Ended(fate)
+        if self.waited and not run.once and (remote_ending := self.sync()):
+            raise Ended(remote_ending)
         self.check()
 
     # Attempting
@@ -5026,11 +5047,11 @@ class Guard(Keeper):
         if self.resumed:
             env.setdefault("PATH", self.config.path if os.geteuid() else self.config.supath)
         return env | {
-            "NOEXCUSES_SCHEDULED": self.run.moment,
+            "NOEXCUSES_SCHEDULED": self.run.scheduled_text,
             "NOEXCUSES_ATTEMPT": str(self.run.attempts),
         }
 
-    def spawn(self) -> Job:
+    def spawn(self) -> JobProcess:
         """Make the job's process. A first attempt inherits what a retry gets from the state."""
 
         def prepare() -> None:
@@ -5047,7 +5068,7 @@ class Guard(Keeper):
         try:
             stdin = self.input.for_first_attempt() if self.first else self.input.for_retry()
             streams |= {0: stdin} if stdin >= 0 else {}
-            return Job(run.args, self.environment(), prepare)
+            return JobProcess(run.args, self.environment(), prepare)
         finally:
             for stream in streams.values():
                 os.close(stream)
@@ -5058,7 +5079,7 @@ class Guard(Keeper):
         self.eager = False
         self.run.attempts += 1
         job = self.job = self.spawn()
-        self.record_job(job.pid, job.born, began=time.time(), holder="")
+        self.record_job(job.pid, job.born, began=time.time(), fleet_host="")
         watchdog = Watchdog(job, self.last_moment()) if self.holding else None
         self.signals.pending -= PASSED_ON - {signal.SIGTERM}  # these came before the attempt
         job.start()
@@ -5092,7 +5113,7 @@ class Guard(Keeper):
         if watchdog and self.last_moment() > before:
             watchdog.extend(self.last_moment())
 
-    def pass_on_signals(self, job: Job) -> None:
+    def pass_on_signals(self, job: JobProcess) -> None:
         """Give the job the signals that were meant for it. To a daemon, INT is as TERM."""
         if self.run.daemon and self.signals.take(signal.SIGINT):
             self.signals.pending.add(signal.SIGTERM)
@@ -5101,29 +5122,29 @@ class Guard(Keeper):
             if self.signals.take(number):
                 job.signal(number)
 
-    def has_survivor(self, job: Job) -> bool:
+    def has_survivor(self, job: JobProcess) -> bool:
         """Tell whether an attempt that our signal has ended lives on in a descendant.
 
         That one is recorded as the job, so that the next attempt waits for it even if we die.
         """
         ended_by_signal = self.stopping or os.WIFSIGNALED(job.status or 0)
         survivor = job.survivor() if ended_by_signal and not self.is_success(job.status) else None
-        if survivor and survivor.pid != self.run.job:
+        if survivor and survivor.pid != self.run.attempt_pid:
             self.record_job(survivor.pid, survivor.born)
         return bool(survivor)
 
     def record_job(self, pid: int, start: float, **changes: Any) -> None:
         """Record the process for which later attempts, and the waiters for our locks, must wait."""
-        self.state.update(job=pid, job_born=start, **changes)
+        self.state.update(attempt_pid=pid, attempt_born=start, **changes)
         for ticket in self.tickets:
-            with suppress(OSError):
+            with ignoring(OSError):
                 ticket.write(pid, start)
 
     def is_success(self, status: int | None) -> bool:
         """Tell whether a wait status is 0, or one that --ok accepts."""
         return status in (0, *(int(code) << 8 for code in self.run.ok.split(",") if code))
 
-    def supervise(self, job: Job, watchdog: Watchdog | None) -> str:
+    def supervise(self, job: JobProcess, watchdog: Watchdog | None) -> str:
         """Wait until the job ends, or give the reason why it must be ended."""
         run, pending = self.run, self.signals.pending
         deadline, interrupted = time.monotonic() + (run.timeout or FOREVER), FOREVER
@@ -5134,10 +5155,10 @@ class Guard(Keeper):
             now = time.monotonic()
             if signal.SIGINT in pending:  # the terminal has told the job, too: let it finish
                 interrupted = min(interrupted, now + 2)
-            everywhere = self.lease and self.lease.mark.state == "cancelled"
+            everywhere = self.lease and self.lease.record.stage == "cancelled"
             if self.state.request() == "cancelled" or everywhere or now >= interrupted:
                 return "cancelled"
-            if not all(lease.held for lease in self.holding):
+            if not all(lease.is_ours for lease in self.holding):
                 return "lease lost"
             if now >= deadline:
                 return f"timed out after {format_period(run.timeout)}"
@@ -5153,11 +5174,11 @@ class Guard(Keeper):
         if not why and self.is_success(status):
             try:
                 self.output.sync()
-                self.state.update(outcome="succeeded", status=status, note="", job=0)
+                self.state.update(outcome="succeeded", status=status, note="", attempt_pid=0)
                 return
             except OSError as error:
                 why = f"its output could not be saved: {explain(error)}"
-        run.status, run.job = status, 0
+        run.status, run.attempt_pid = status, 0
         if why == "cancelled":
             raise Ended(why)
         pause = max(run.next_delay() - took, run.mindelay)
@@ -5171,9 +5192,9 @@ class Guard(Keeper):
         if self.first:
             self.output.replay()
         self.notify("failed")
-        fate = self.sync()
-        if fate or self.stopping:
-            raise Ended(fate) if fate else Leave(-signal.SIGTERM)
+        remote_ending = self.sync()
+        if remote_ending or self.stopping:
+            raise Ended(remote_ending) if remote_ending else Leave(-signal.SIGTERM)
         self.detach(EXIT_RETRYING)
         if run.input_size > SMALL_INPUT:
             self.sync(largest=run.input_size)
@@ -5261,7 +5282,7 @@ class Guard(Keeper):
         self.give_up_turns()
         self.tell_ending()
         # A run that the fleet had cancelled before this host began is no failure of this host's.
-        moot = self.lease and self.lease.mark.holder != self.lease.me and not self.waited
+        moot = self.lease and self.lease.record.holder != self.lease.me and not self.waited
         status = 0 if moot and not self.run.began else EXIT_STATUSES.get(self.run.outcome, 0)
         while not reported or not (logged or self.state.fd < 0 or self.state.update()):
             self.detach(status)
@@ -5276,7 +5297,7 @@ class Guard(Keeper):
 def held_message(run: Run) -> str:
     """Say why a run waits, and how to start it."""
     remedy = f"to start it anyway: noexcuses -x {run.id}"
-    return f"{quote_all(run.args)} is held, as {run.hold()}; {remedy}"
+    return f"{quote_all(run.args)} is held, as {run.hold_reason()}; {remedy}"
 
 
 class Site:
@@ -5320,9 +5341,12 @@ class Recovery(Guard):
 
     def environment(self) -> dict[str, str]:
         run = self.run
-        flags = f"{run.vouched:d}{run.mirror_down:d}"
+        flags = f"{run.forced:d}{run.mirror_down:d}"
         claim = f"{run.tag()} {run.scheduled} {run.line} {flags} {run.host}"
-        return run.environment() | {"NOEXCUSES_SCHEDULED": run.moment, CLAIM_VARIABLE: claim}
+        return run.environment() | {
+            "NOEXCUSES_SCHEDULED": run.scheduled_text,
+            CLAIM_VARIABLE: claim,
+        }
 
     def admit(self) -> None:
         run = self.run
@@ -5350,15 +5374,17 @@ class Recovery(Guard):
         while self.until_due() > 0:
             self.wait(self.until_due())
 
-    def goes_first(self, other: State) -> bool:
+    def goes_first(self, other: StateFile) -> bool:
         """Tell whether another run of this line is still at its first attempt."""
-        earlier = other.run.id in self.run.after or other.run.claim.startswith(f"{self.run.claim}-")
+        earlier = other.run.id in self.run.after or other.run.launch.startswith(
+            f"{self.run.launch}-"
+        )
         return earlier and other.owned and not other.run.failures
 
     def is_launched(self, entry: Entry, call: Call) -> bool:
         """Tell whether a run comes from the present launch."""
-        if entry.claim or entry.fired:
-            return entry.claim == self.run.tag() and entry.id != self.run.id
+        if entry.launch or entry.cron_started:
+            return entry.launch == self.run.tag() and entry.id != self.run.id
         # `env -i` and sudo keep the claim from the wrapper.
         return self.run.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
 
@@ -5372,14 +5398,14 @@ class Recovery(Guard):
                 saved = [entry_for(state.run, "", "") for state in spool.states()]
                 entries = itertools.chain(saved, spool.entries(run.began))
                 found += [entry for entry in entries if self.is_launched(entry, call)]
-        return max(found, key=lambda entry: entry.claim, default=None)
+        return max(found, key=lambda entry: entry.launch, default=None)
 
     def await_trace(self) -> Entry | None:
         """Find that run, waiting for whatever the launch has left in the background."""
-        job, deadline = self.run.job, time.monotonic() + HOUR
+        job, deadline = self.run.attempt_pid, time.monotonic() + HOUR
         pauses = growing_pauses(5)
         while True:
-            lingering = job and time.monotonic() < deadline and family(job, self.run.job_born)
+            lingering = job and time.monotonic() < deadline and family(job, self.run.attempt_born)
             if (trace := self.find_trace()) or not lingering:
                 return trace
             self.wait(next(pauses))
@@ -5387,7 +5413,7 @@ class Recovery(Guard):
     def advance(self, trace: Entry | None, why: str = "") -> None:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
         run, kept = self.run, self.output.kept()
-        if kept or not (trace and trace.claim):
+        if kept or not (trace and trace.launch):
             event = "recovered" if trace else "unreached"
             self.spool.log(self.entry(event, output=kept, reason=why))
         if kept:
@@ -5395,8 +5421,8 @@ class Recovery(Guard):
         while self.output.files:
             os.close(self.output.files.popitem()[1])
         minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
-        run.scheduled, run.moment, run.mirror_down = minute, iso_time(minute), False
-        self.state.update(cursor=run.cursor + 1, began=0.0, job=0, reboots=0, note="")
+        run.scheduled, run.scheduled_text, run.mirror_down = minute, iso_time(minute), False
+        self.state.update(cursor=run.cursor + 1, began=0.0, attempt_pid=0, reboots=0, note="")
 
 
 # ==================================================================================================
@@ -5466,25 +5492,25 @@ class Admin:
                 found += work(Spool(folders, self.host, self.console))
         return found
 
-    def jobs(self) -> list[State]:
+    def runs(self) -> list[StateFile]:
         """List all runs, by user and command."""
         states = self.collect(Spool.states)
         return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
 
-    def is_ours(self, state: State) -> bool:
+    def is_ours(self, state: StateFile) -> bool:
         """Tell whether a run is this host's, or one that was started here under -H."""
         return self.host in (state.run.host, state.run.machine)
 
-    def pick(self) -> list[State]:
+    def pick(self) -> list[StateFile]:
         """Give the runs that -k or -x means."""
-        target, jobs = self.value, self.jobs()
+        target, runs = self.value, self.runs()
         if target.lower() == "all":
-            ours = filter(self.is_ours, jobs)
+            ours = filter(self.is_ours, runs)
             picked = [s for s in ours if s.is_outstanding() or (s.run.once and s.run.daemon)]
             if not picked:
                 self.console.warn("no outstanding jobs")
             return picked
-        named = [state for state in jobs if is_named(target, state.run.id, state.run.pid)]
+        named = [state for state in runs if is_named(target, state.run.id, state.run.pid)]
         picked = list(filter(self.is_ours, named))
         if len(picked) > 1:
             ids = ", ".join(state.run.id for state in picked)
@@ -5529,7 +5555,7 @@ def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
     """List the users after whom a file in that folder is named."""
     users = []
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        with suppress(Failure):
+        with ignoring(Failure):
             users.append(user_named(name))
     return users
 
@@ -5547,12 +5573,12 @@ def owners_in(spool: Spool) -> list[int]:
     """List the users who have files in a spool."""
     owners = set()
     for folder, name in spool.paths():
-        with suppress(FileNotFoundError):
+        with ignoring(FileNotFoundError):
             owners.add(os.lstat(f"{folder}/{name}").st_uid)
     return list(owners)
 
 
-def name_of(state: State) -> str:
+def name_of(state: StateFile) -> str:
     """Name the user who owns a run's file."""
     return find_user(state.uid).pw_name
 
@@ -5565,19 +5591,19 @@ def is_named(target: str, run_id: str, pid: int) -> bool:
 # -l and -p
 
 
-def run_state(state: State) -> str:
+def run_state(state: StateFile) -> str:
     """Say whether a run is running, waiting or stopped."""
     if not (perl_daemon(state) if state.perl else state.owned):
         return "stopped"
-    return "running" if state.run.job else "waiting"
+    return "running" if state.run.attempt_pid else "waiting"
 
 
-def job_facts(state: State) -> dict[str, Any]:
+def state_facts(state: StateFile) -> dict[str, Any]:
     """Describe a run for -l -v and -l --json."""
     run, now = state.run, run_state(state)
-    held = now == "stopped" and run.hold()
+    held = now == "stopped" and run.hold_reason()
     result = f"held: {held}" if held else run.outcome or run.result()
-    planned = now == "waiting" and run.due and not run.holder
+    planned = now == "waiting" and run.due and not run.fleet_host
     return {
         "id": run.id,
         "pid": run.pid,
@@ -5590,7 +5616,7 @@ def job_facts(state: State) -> dict[str, Any]:
         "attempts": run.attempts,
         "last_result": result or None,
         "next_attempt": iso_time(run.due) if planned else None,
-        "holder": run.holder or None,
+        "holder": run.fleet_host or None,
         "config": run.config,
         "delay": run.delay,
         "options": show_controls(run),
@@ -5606,18 +5632,18 @@ def invocation(admin: Admin, run: Run) -> list[str]:
     return [*words, *run.args]
 
 
-def list_jobs(admin: Admin) -> None:
+def list_runs(admin: Admin) -> None:
     """-l"""
-    jobs = [state for state in admin.jobs() if admin.console.verbose or state.is_outstanding()]
+    runs = [state for state in admin.runs() if admin.console.verbose or state.is_outstanding()]
     if not (admin.json or admin.console.verbose):
-        for state in jobs:
+        for state in runs:
             run = state.run
             foreign = state.uid != admin.me.pw_uid or run.host != admin.host
             prefix = f"{name_of(state)}@{run.host} " if foreign else ""
             command = quote_all(invocation(admin, run))
             admin.console.show(f"{prefix}pid {run.pid}: noexcuses {command}")
         return
-    rows = list(map(job_facts, jobs))
+    rows = list(map(state_facts, runs))
     if admin.json:
         admin.show_json(rows)
         return
@@ -5632,20 +5658,20 @@ def show_processes(admin: Admin) -> None:
     """-p"""
     import subprocess
 
-    jobs = [state for state in admin.jobs() if state.is_outstanding()]
-    if not jobs:
+    runs = [state for state in admin.runs() if state.is_outstanding()]
+    if not runs:
         return
     # ps needs a pid to print its header, so without a daemon it gets ours.
-    pids, stand_in = [str(owner.pid) for owner in map(owner_of, jobs) if owner], str(os.getpid())
+    pids, stand_in = [str(owner.pid) for owner in map(live_owner, runs) if owner], str(os.getpid())
     command = f"{admin.config.psfp} {','.join(pids) or stand_in}"
     env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
     env.pop("COLUMNS", None)  # ps would cut the titles
     done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
-    commands = {title_of(state.run): invocation(admin, state.run) for state in jobs}
+    commands = {title_of(state.run): invocation(admin, state.run) for state in runs}
     lines = []
     for line in os.fsdecode(done.stdout).split("\n")[:-1]:
-        columns, mark, rest = line.partition("noexcuses: ")
-        command_words = commands.get(mark + rest.rstrip())
+        columns, prefix, rest = line.partition("noexcuses: ")
+        command_words = commands.get(prefix + rest.rstrip())
         lines.append(f"{columns}noexcuses {quote_all(command_words)}" if command_words else line)
     if done.returncode and not lines:
         raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
@@ -5655,7 +5681,7 @@ def show_processes(admin: Admin) -> None:
 # -k and -x
 
 
-def cancel_job(state: State, everywhere: bool) -> None:
+def cancel_run(state: StateFile, everywhere: bool) -> None:
     """Cancel one of our own runs."""
     run = state.run
     if run.once and everywhere and not run.outcome:
@@ -5672,19 +5698,21 @@ def cancel(admin: Admin) -> None:
     for state in admin.pick():
         admin.console.announce(f"Cancelling: {state.run.pid}")
         with admin.console.carrying_on(f"pid {state.run.pid}"):
-            as_user(state.uid, MINUTE, cancel_job, state, admin.value.lower() != "all")
+            as_user(state.uid, MINUTE, cancel_run, state, admin.value.lower() != "all")
 
 
-def count_reboot(state: State) -> None:
+def count_reboot(state: StateFile) -> None:
     """Note whether a taken run's last attempt ended with the machine, and stop a boot loop."""
     run = state.run
-    if run.outcome or not (run.job or run.stopped):
+    if run.outcome or not (run.attempt_pid or run.stopped):
         return
     if run.boot == this_boot():
         state.update(stopped=False, reboots=0)
         return
     reboots = run.reboots + 1
-    state.update(job=0, stopped=False, reboots=reboots, held=BOOT_LOOP if reboots >= 3 else "")
+    state.update(
+        attempt_pid=0, stopped=False, reboots=reboots, held=BOOT_LOOP if reboots >= 3 else ""
+    )
 
 
 class Starter:
@@ -5695,21 +5723,21 @@ class Starter:
         self.pause = 0
         self.mirror_down = False  # -R has just waited for it in vain
         self.children: list[int] = []
-        self.sleepers: list[tuple[int, State]] = []
+        self.sleepers: list[tuple[int, StateFile]] = []
 
     def next_pause(self) -> int:
         """Give the next job's place in time."""
         self.pause += self.admin.config.stagger
         return self.pause - self.admin.config.stagger
 
-    def launch(self, state: State, named: bool) -> None:
+    def launch(self, state: StateFile, named: bool) -> None:
         """Hand a run that we have taken to a new process.
 
         That is a fresh program, so that it knows nothing of us.
         """
 
         def start() -> None:
-            cut_loose(2, state.fd)
+            drop_inherited(2, state.fd)
             os.set_inheritable(state.fd, True)
             with self.admin.console.carrying_on(state.path):
                 os.execve(sys.executable, [sys.executable, script, title_of(state.run)], env)
@@ -5719,14 +5747,14 @@ class Starter:
         finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME")  # the job never sees these
         env = {name: os.environ[name] for name in finding_us if name in os.environ}
         pause = self.next_pause()
-        down = self.mirror_down and pause < MIRROR_TIME  # later, it may be back with an adoption
+        down = self.mirror_down and pause < MOUNT_TIME  # later, it may be back with an adoption
         env[RESUME_VARIABLE] = f"{state.fd} {pause} {named:d}{down:d} {state.path}"
         try:
             self.children.append(fork(start))
         finally:
             state.release()
 
-    def start(self, state: State, named: bool = False, wake: bool = False) -> bool:
+    def start(self, state: StateFile, named: bool = False, wake: bool = False) -> bool:
         """Get a run going if it has no owner, or wake its daemon. Say whether anything was done."""
         user, was_owned = find_user(state.uid), state.owned
         deadline = time.monotonic() + 2
@@ -5739,7 +5767,7 @@ class Starter:
             run = state.run
             if taken:
                 count_reboot(state)
-            if taken and run.hold() and not named:
+            if taken and run.hold_reason() and not named:
                 state.release()
                 console = self.admin.console
                 (console.tell if run.held == BOOT_LOOP else console.warn)(held_message(run))
@@ -5751,7 +5779,7 @@ class Starter:
                 return False  # another -x or -R has just taken it
             if run.machine != this_machine():
                 raise Failure(f"its daemon is alive on {run.machine}")
-            owner = owner_of(state)
+            owner = live_owner(state)
             if owner and run.daemon:
                 self.sleepers.append((self.next_pause(), state))
                 return True
@@ -5761,16 +5789,16 @@ class Starter:
                 return False
             sleep(0.02)
 
-    def wake(self, state: State) -> None:
+    def wake(self, state: StateFile) -> None:
         """Tell a daemon to try now."""
-        with suppress(Failure):
-            as_user(state.uid, 5, lambda: send(owner_of(state), signal.SIGHUP))
+        with ignoring(Failure):
+            as_user(state.uid, 5, lambda: send(live_owner(state), signal.SIGHUP))
 
     def finish(self) -> None:
         """Wake the sleepers, and wait a little for the new daemons to be up."""
 
         def wake_later() -> None:
-            cut_loose()
+            drop_inherited()
             begun = time.monotonic()
             for pause, state in later:
                 sleep(begun + pause - time.monotonic())
@@ -5789,7 +5817,7 @@ class Starter:
             self.admin.console.failed |= bool(ended[1])
 
 
-def claims_last(states: Iterable[State]) -> list[State]:
+def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     """Put claims after runs. A claim waits for its line's earlier runs only once they are owned."""
     return sorted(states, key=lambda state: bool(state.run.minutes))
 
@@ -5797,13 +5825,13 @@ def claims_last(states: Iterable[State]) -> list[State]:
 def resume(instruction: list[str], console: Console) -> int:
     """Be the process that Starter.launch() has started."""
     fd, pause, flags, path = instruction
-    with suppress(OSError):
+    with ignoring(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
     user = find_user(os.fstat(int(fd)).st_uid)
     if not user.pw_shell and user.pw_name == str(user.pw_uid) and user.pw_uid != os.geteuid():
         raise Failure(f"{path}: its owner has no account")
     become(user)
-    state = State(Run(), path)
+    state = StateFile(Run(), path)
     state.fd = int(fd)
     state.read(state.fd)
     os.set_inheritable(state.fd, False)
@@ -5812,7 +5840,7 @@ def resume(instruction: list[str], console: Console) -> int:
     return kind(state, *reopen(state, console), first=False).resume(int(pause), named)
 
 
-def execute_jobs(admin: Admin) -> None:
+def execute_runs(admin: Admin) -> None:
     """-x"""
     finish_adoptions(admin)
     starter = Starter(admin)
@@ -5836,7 +5864,7 @@ def reachable_mirrors(
         if mirror.folder not in answers:
             answers[mirror.folder] = None
             with console.carrying_on(f"the mirror {mirror.folder}"):
-                look = isolated(lambda: (owners_in(mirror.far), mirror.hosts()), patience)
+                look = call_in_child(lambda: (owners_in(mirror.remote), mirror.hosts()), patience)
                 answers[mirror.folder] = look
         return answers[mirror.folder]
 
@@ -5852,7 +5880,7 @@ def reachable_mirrors(
 
 def in_mirrors(admin: Admin, host: str, work: Callable[[Mirror], list[T]]) -> list[tuple[int, T]]:
     """Do work, as each user, in the mirrors that are mounted for a host. Fail if none is."""
-    mirrors, results = reachable_mirrors(admin, MIRROR_TIME, admin.console), []
+    mirrors, results = reachable_mirrors(admin, MOUNT_TIME, admin.console), []
     if not mirrors and not admin.console.failed:
         raise Failure("no mirror is set; see the `mirror` setting")
     if mirrors and not any(host in hosts for _, _, hosts in mirrors):
@@ -5872,8 +5900,8 @@ def adopt(admin: Admin) -> None:
     def take_over(mirror: Mirror) -> list[tuple[str, ...]]:
         mirror.seize(old)
         commands = mirror.bring_home()
-        for path in mirror.far.files("state", host=old):
-            State(Run(), path).look()  # raises for a file that had to be left behind
+        for path in mirror.remote.files("state", host=old):
+            StateFile(Run(), path).look()  # raises for a file that had to be left behind
         return commands
 
     old = parse_host(admin.value)
@@ -5886,18 +5914,18 @@ def adopt(admin: Admin) -> None:
 def finish_adoptions(admin: Admin) -> None:
     """Finish what a killed -A has left half done, if the mirror answers promptly."""
     for uid, mirror, _ in reachable_mirrors(admin, 0.7, Console(mute=True)):
-        with suppress(Failure):
+        with ignoring(Failure):
             as_user(uid, MINUTE, Mirror.bring_home, mirror)
 
 
 def forget(admin: Admin) -> None:
     """-f"""
     moved = set(in_mirrors(admin, admin.host, Mirror.moved_away))
-    for state in admin.jobs():
+    for state in admin.runs():
         run = state.run
         if (state.uid, run.id) not in moved or run.host != admin.host:
             continue
-        if job_of(run):
+        if live_attempt(run):
             admin.console.warn(f"pid {run.pid} is kept, as its attempt is running here")
             continue
         admin.console.announce(f"Forgetting: {quote_all(run.args)}")
@@ -5912,7 +5940,7 @@ def pam_environment() -> dict[str, str]:
     """Give the variables that cron gets from PAM, such as LANG."""
 
     def rows(path: str) -> list[str]:
-        with suppress(Failure, OSError):
+        with ignoring(Failure, OSError):
             text = os.fsdecode(read_text_file(path)[0])
             return [strip_comment(row).strip() for row in text.splitlines()]
         return []
@@ -5933,13 +5961,13 @@ def cron_zone() -> str | None:
     for process in processes():
         pid = process.pid
         if is_cron(pid) and not is_cron(process.parent):
-            with suppress(psutil.Error, OSError):
+            with ignoring(psutil.Error, OSError):
                 if os.path.samefile(f"/proc/{pid}/root", "/"):
                     return psutil.Process(pid).environ().get("TZ")
     return None
 
 
-class Crontabs:
+class CrontabReader:
     """Reads the crontabs that cron would run, as far as they are ours to serve."""
 
     def __init__(self, admin: Admin) -> None:
@@ -5968,7 +5996,7 @@ class Crontabs:
 
     def read_file(self, path: str, user: str = "") -> None:
         """Read a user's crontab, or one of the system's, unless cron would refuse it."""
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with ignoring(FileNotFoundError, NotADirectoryError):
             status = os.lstat(path) if user else os.stat(path)
             owner = user_named(user) if user else self.me
             if user and (stat.S_ISLNK(status.st_mode) or status.st_nlink > 1):
@@ -5989,7 +6017,7 @@ class Crontabs:
         data, changed = done.stdout, os.stat(self.folder).st_mtime
         if data.startswith(b"# DO NOT EDIT THIS FILE") and data.count(b"\n") > 2:
             _, installed, _, data = data.split(b"\n", 3)
-            with suppress(ValueError):
+            with ignoring(ValueError):
                 changed = time.mktime(time.strptime(os.fsdecode(installed[-25:-1])))
         self.parse("crontab -l", self.me.pw_name, data, changed)
 
@@ -6041,39 +6069,39 @@ class Crontabs:
 # -M and -R
 
 
-def state_entries(state: State) -> list[Entry]:
+def state_entries(state: StateFile) -> list[Entry]:
     """Describe a saved run as log entries would. Its event is `cut` if it was cut short."""
     run = state.run
     stopped = not (state.owned or run.failures or run.outcome or run.held)
-    return entries_for(entry_for(run, name_of(state), "cut" if stopped else "failed"), run)
+    return for_each_minute(entry_for(run, name_of(state), "cut" if stopped else "failed"), run)
 
 
 def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
     """Give the mirror's saved runs of a host, and the runs that its stand-ins made in its place."""
-    far, states = mirror.far, mirror.far.states()
+    remote, states = mirror.remote, mirror.remote.states()
     for state in states:
-        if far.host in (state.run.host, *state.run.former[:1], *state.pending[:1]):
+        if remote.host in (state.run.host, *state.run.adopted_from[:1], *state.pending[:1]):
             yield from state_entries(state)
-    for notice in far.entries(mirror.last_heard(far.host, before=since), " event=takeover"):
+    for notice in remote.entries(mirror.last_heard(remote.host, before=since), " event=takeover"):
         # The stand-in's own cron counts until this host is seen to start a run again.
-        own = far.entries(notice.written, f" machine={escape(far.host)} ")
+        own = remote.entries(notice.written, f" machine={escape(remote.host)} ")
         starts = [
-            e.started for e in own if notice.written < e.started < time.time() and not e.claim
+            e.started for e in own if notice.written < e.started < time.time() and not e.launch
         ]
         saved = (state_entries(state) for state in states if state.run.host == notice.by)
-        for entry in itertools.chain(far.under(notice.by).entries(since), *saved):
+        for entry in itertools.chain(remote.under(notice.by).entries(since), *saved):
             if notice.written <= entry.started < min(starts, default=FOREVER) and not entry.wall:
                 yield entry
 
 
 def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]], list[bytes]]:
     """Read a host's logs in a mirror, and make log lines of all else that it knows of that host."""
-    far, others = mirror.far, []
+    remote, others = mirror.remote, []
     for entry in stand_in_entries(mirror, since):
         entry.event = "failed" if entry.event == "cut" else entry.event  # it is not ours to resume
         others.append(encode_entry(entry).rstrip(b"\n"))
-    paths = filter(is_own, far.logs())
-    return {path: list(far.log_lines(path, since)) for path in paths}, others
+    paths = filter(is_own, remote.logs())
+    return {path: list(remote.log_lines(path, since)) for path in paths}, others
 
 
 class Evidence:
@@ -6081,7 +6109,7 @@ class Evidence:
 
     def __init__(self, console: Console, since: float) -> None:
         self.console, self.since = console, since
-        self.states: dict[str, State] = {}
+        self.states: dict[str, StateFile] = {}
         self.logs: dict[str, list[Entry]] = {}
         self.mirror_down = False
 
@@ -6109,7 +6137,7 @@ class Evidence:
             return
         paths = spool.logs()
         for path in paths:
-            with suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 # Anyone can plant a file. Only where the log belongs may that stop a recovery.
                 vital = kind == "spool" and path.endswith(spool.log_name())
                 if os.lstat(path).st_uid not in (0, os.geteuid()) and not vital:
@@ -6122,11 +6150,11 @@ class Evidence:
 
     def read_mirror(self, mirror: Mirror) -> None:
         """Read a mirror, if it answers. A recovery that waited for it could lose its runs."""
-        patience, answered = MIRROR_TIME + (time.time() - self.since) / DAY / 4, False
+        patience, answered = MOUNT_TIME + (time.time() - self.since) / DAY / 4, False
         try:
-            isolated(lambda: len(os.listdir(mirror.folder)), MIRROR_TIME)
+            call_in_child(lambda: len(os.listdir(mirror.folder)), MOUNT_TIME)
             answered = True
-            logs, others = isolated(lambda: mirrored_lines(mirror, self.since), patience)
+            logs, others = call_in_child(lambda: mirrored_lines(mirror, self.since), patience)
         except Failure as error:
             self.mirror_down = self.mirror_down or not answered
             self.console.warn(f"cannot read the mirror {mirror.folder}: {error}")
@@ -6135,7 +6163,7 @@ class Evidence:
             self.add_log(path, lines)
         here = {state.run.id for state in self.states.values()}
         if others := [line for line in others if decode_entry(line).id not in here]:
-            self.add_log(f"{mirror.folder} (other runs of {mirror.far.user})", others)
+            self.add_log(f"{mirror.folder} (other runs of {mirror.remote.user})", others)
 
     def runs(self) -> Iterator[Entry]:
         """Give one entry for each run."""
@@ -6143,7 +6171,7 @@ class Evidence:
         for entries in self.logs.values():
             repeats: dict[object, int] = {}
             for entry in entries:
-                key: object = entry.claim or entry.id
+                key: object = entry.launch or entry.id
                 # The Perl tool's entries have no id: only copies in other files are the same run.
                 if entry.wall:
                     key = (entry.wall, entry.written, entry.args, entry.event)
@@ -6154,7 +6182,7 @@ class Evidence:
         # A wrapper's state says more than the claim that launched it.
         for state in claims_last(self.states.values()):
             for entry in state_entries(state):
-                runs.setdefault(entry.claim or entry.id, entry)
+                runs.setdefault(entry.launch or entry.id, entry)
         return (entry for entry in runs.values() if not entry.inherited)
 
 
@@ -6180,7 +6208,7 @@ def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
     for _ in range(2):
         for pid in sorted(set(psutil.pids()) - looked):
             looked.add(pid)
-            with suppress(psutil.Error, OSError):
+            with ignoring(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 # It has no arguments in the middle of an exec. A kernel thread has no session.
                 while not (words := process.cmdline()) and os.getsid(pid) and patience:
@@ -6205,7 +6233,7 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
 
     found = []
     for process, words in command_lines():
-        with suppress(psutil.Error, OSError):
+        with ignoring(psutil.Error, OSError):
             parent = parent_of(process)
             is_shell = words[1:-1] == ["-c"] and words[2] in commands
             if is_shell and not (parent and parent.cmdline() == words):
@@ -6284,7 +6312,7 @@ class Audit:
 
         words = re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern))
         word = max(words, key=len, default="")
-        with suppress(Failure):
+        with ignoring(Failure):
             return any(
                 as_user(user.pw_uid, HELPER_TIME, search, folder, host)
                 for user, host, folder, _ in set(self.places(line))
@@ -6328,14 +6356,14 @@ class Audit:
     def drop_doubtful(self, line: Line, missing: list[int]) -> list[int]:
         """Leave out the runs that may be the ones that ran."""
         for instant in missing:
-            if other := self.ledger.doubts.get((line, instant)):
+            if other := self.ledger.ambiguous.get((line, instant)):
                 lines = f"{other.where} or {line.where}"
                 self.console.warn(
                     f"can't tell whether {lines} ran at {local_time(instant)}; neither is started"
                 )
-        return [instant for instant in missing if (line, instant) not in self.ledger.doubts]
+        return [instant for instant in missing if (line, instant) not in self.ledger.ambiguous]
 
-    def fleet_marks(self, line: Line, instants: list[int]) -> list[Mark]:
+    def fleet_records(self, line: Line, instants: list[int]) -> list[FleetRecord]:
         """Read the store's records of some runs of a line."""
         site, call = self.sites[line][0], line.calls[0]
         # The shell may have begun in HOME by its real name, and older keys have only real names.
@@ -6354,10 +6382,11 @@ class Audit:
 
         with acting_as(site.user):
             texts = ask_store(site.config, env, read, STORE_TIME + len(keys) / 20)
-        marks = list(map(decode_mark, keys, texts))
-        groups = (marks[at : at + len(folders)] for at in range(0, len(marks), len(folders)))
+        records = list(map(decode_record, keys, texts))
+        groups = (records[at : at + len(folders)] for at in range(0, len(records), len(folders)))
         return [
-            max(group, key=lambda mark: (mark.state in FINISHED, mark.state)) for group in groups
+            max(group, key=lambda record: (record.stage in FINISHED, record.stage))
+            for group in groups
         ]
 
     def drop_fleet(self, line: Line, missing: list[int], recovering: bool) -> list[int]:
@@ -6365,19 +6394,19 @@ class Audit:
         if not missing or not all(site.config.once for site in self.sites[line]):
             return missing
         try:
-            marks = self.fleet_marks(line, missing)
+            records = self.fleet_records(line, missing)
         except Failure as error:
             self.console.error(f"{line.where}: {error}")
             return missing if recovering else []  # each wrapper asks again, and waits for it
         left = []
-        for instant, mark in zip(missing, marks, strict=True):
+        for instant, record in zip(missing, records, strict=True):
             subject = f"{line.where}: the run of {local_time(instant)}"
-            if not mark.state and time.time() - instant >= RECORD_LIFE:
+            if not record.stage and time.time() - instant >= RECORD_LIFE:
                 self.unknown.setdefault(line, []).append(instant)
                 self.console.warn(f"{subject} is unknown, as the store keeps 7 days")
-            elif mark.state in ("running", "waiting") and not recovering:
-                self.console.warn(f"{subject} is unfinished on {mark.holder.rpartition(':')[0]}")
-            elif mark.state not in FINISHED:
+            elif record.stage in ("running", "waiting") and not recovering:
+                self.console.warn(f"{subject} is unfinished on {record.holder.rpartition(':')[0]}")
+            elif record.stage not in FINISHED:
                 left.append(instant)
         return left
 
@@ -6436,7 +6465,7 @@ def window_start(admin: Admin) -> int:
 
 def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range, list[UnderWay]]:
     """Read the crontabs. Give each user's lines, the window, and the lines that are under way."""
-    start, crontabs = window_start(admin), Crontabs(admin)
+    start, crontabs = window_start(admin), CrontabReader(admin)
     crontabs.read_all()
     for problem in crontabs.problems:
         admin.console.warn(problem)
@@ -6472,17 +6501,21 @@ def show_missed(admin: Admin) -> None:
         admin.console.show(*(run_line(t, admin.host, line) for t, line, _ in missed))
 
 
-def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> State:
+def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> StateFile:
     """Save -R's promise to launch a line for these minutes, as cron would have."""
     config, env = audit.sites[line][0].owners_config, line.env
     run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), **values)
     run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
-    run.claim, run.line, run.text, run.user = run.id, line.key, line.text, line.user
+    run.launch, run.line, run.text, run.user = run.id, line.key, line.text, line.user
     run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
-    run.scheduled, run.moment, run.mindelay = minutes[0], iso_time(minutes[0]), config.mindelay
+    run.scheduled, run.scheduled_text, run.mindelay = (
+        minutes[0],
+        iso_time(minutes[0]),
+        config.mindelay,
+    )
     with acting_as(audit.owner):
         run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
-        state = State(run)
+        state = StateFile(run)
         open_spool(config, run.host, audit.console).save(state)
     state.release()
     return state
@@ -6545,7 +6578,7 @@ def recover(admin: Admin) -> None:
             recover_user(Audit(admin, lines, window), seen, starter)
         except Exception as error:  # such as MemoryError, which fork() would keep silent about
             admin.console.error(f"{lines[0].user}: {explain(error)}")
-        with suppress(BrokenPipeError):  # the next user's stagger goes on from here
+        with ignoring(BrokenPipeError):  # the next user's stagger goes on from here
             os.write(sink, b"%d" % starter.pause)
         starter.finish()
         if admin.console.failed:
@@ -6555,10 +6588,10 @@ def recover(admin: Admin) -> None:
     starter, children = Starter(admin), {}
     for lines in by_user:
         source, sink = os.pipe()
-        with closing(source):
-            with closing(sink):
+        with auto_close(source):
+            with auto_close(sink):
                 children[fork(serve)] = lines[0].user
-            if readable([source], HEAD_START):
+            if poll_fds([source], HEAD_START):
                 starter.pause = int(os.read(source, 100) or starter.pause)
     for child, user in children.items():
         status = os.waitpid(child, 0)[1]
@@ -6585,7 +6618,7 @@ def line_problems(line: Line) -> Iterator[str]:
     try:
         uid = user_named(line.user).pw_uid
         yield from as_user(
-            uid, MIRROR_TIME, lambda: [p for c in line.calls for p in call_problems(c)]
+            uid, MOUNT_TIME, lambda: [p for c in line.calls for p in call_problems(c)]
         )
     except NoAnswer:
         yield "its folder or its PATH doesn't answer; is a mount dead?"
@@ -6626,7 +6659,7 @@ def site_problems(config: Config, env: dict[str, str], console: Console) -> Iter
     for name, folder in folders.items():
         try:
             if folder:
-                as_user(os.geteuid(), MIRROR_TIME, probe, folder)
+                as_user(os.geteuid(), MOUNT_TIME, probe, folder)
         except Failure as error:
             remedy = "" if SQUASHED in str(error) else "; make it or mount it, mode 1777"
             yield f"the {name} {folder} can't be written ({error}){remedy}"
@@ -6663,7 +6696,7 @@ def check_sites(
 
 def check_crontabs(admin: Admin) -> None:
     """--check"""
-    crontabs, console = Crontabs(admin), admin.console
+    crontabs, console = CrontabReader(admin), admin.console
     if admin.value:
         crontabs.read_named(admin.value)
     else:
@@ -6694,7 +6727,7 @@ def check_crontabs(admin: Admin) -> None:
 # --history and --output
 
 
-def run_facts(entry: Entry, state: State | None) -> dict[str, Any]:
+def run_facts(entry: Entry, state: StateFile | None) -> dict[str, Any]:
     """Describe a run for --history, from its last entry and, if it still has one, its state."""
     measurable = entry.event == "succeeded" and EARLIEST_TIME < entry.started <= entry.written
     took = round(entry.written - entry.started) if measurable else None
@@ -6710,14 +6743,14 @@ def run_facts(entry: Entry, state: State | None) -> dict[str, Any]:
     }
 
 
-def history_of(spool: Spool, since: int) -> list[tuple[Entry, State | None]]:
+def history_of(spool: Spool, since: int) -> list[tuple[Entry, StateFile | None]]:
     """List one user's runs that were scheduled since then, each with its last entry."""
     states = {state.run.id: state for state in spool.states() if state.run.host == spool.host}
     entries = [entry_for(s.run, spool.user, "") for s in states.values() if not s.run.minutes]
     entries += sorted(spool.entries(since), key=lambda entry: entry.written)
     runs: dict[object, Entry] = {}
     for entry in entries:
-        key = (entry.wall, entry.args) if entry.wall else (entry.id, entry.claim)
+        key = (entry.wall, entry.args) if entry.wall else (entry.id, entry.launch)
         ended = key in runs and runs[key].event in ENDINGS
         if entry.scheduled >= since and entry.event not in (*NO_RUN, "recovered") and not ended:
             runs[key], entry.user = entry, spool.user
@@ -6748,7 +6781,7 @@ def show_output(admin: Admin) -> None:
         logged = spool.entries(time.time() - admin.config.keep - DAY, admin.value.lstrip("0"))
         for run in itertools.chain(runs, logged):
             if is_named(admin.value, run.id, run.pid):
-                tags = {run.tag() if isinstance(run, Run) else run.id, run.claim} - {""}
+                tags = {run.tag() if isinstance(run, Run) else run.id, run.launch} - {""}
                 paths = itertools.chain(*map(spool.under(run.host).outputs, sorted(tags)))
                 return [(run.started, [open_own(path, os.O_RDONLY) for path in paths])]
         return []
@@ -6917,10 +6950,10 @@ def show_document(flag: str, console: Console) -> None:
 # ==================================================================================================
 
 COMMANDS: dict[str, Callable[[Admin], None]] = {
-    "-l": list_jobs,
+    "-l": list_runs,
     "-p": show_processes,
     "-k": cancel,
-    "-x": execute_jobs,
+    "-x": execute_runs,
     "-M": show_missed,
     "-R": recover,
     "-A": adopt,
@@ -6939,7 +6972,7 @@ def switch_user(name: str, env: list[str]) -> list[str]:
     if os.geteuid():
         raise Failure(f"only root can act as {name}")
     become(user)
-    with suppress(OSError):
+    with ignoring(OSError):
         if not os.access(os.getcwd(), os.X_OK):  # a retry could never get back there
             os.chdir(user.pw_dir if os.access(user.pw_dir, os.X_OK) else "/")
     own = {"HOME": user.pw_dir, "LOGNAME": name, "USER": name}
@@ -6956,10 +6989,13 @@ def is_called_again(run: Run, spool: Spool) -> bool:
     spool.tolerated = OSError
     saved: list[Run | Entry] = [state.run for state in spool.states()]
     if run.once_name:
-        others = itertools.chain(saved, spool.entries(run.fired))
-        return any(abs(o.fired - run.fired) < 2 and o.once_name == run.once_name for o in others)
-    others = itertools.chain(saved, spool.entries(run.fired, logged_command(run.args)))
-    return any(abs(o.fired - run.fired) < 2 and is_same_job(o, run) for o in others)
+        others = itertools.chain(saved, spool.entries(run.cron_started))
+        return any(
+            abs(o.cron_started - run.cron_started) < 2 and o.once_name == run.once_name
+            for o in others
+        )
+    others = itertools.chain(saved, spool.entries(run.cron_started, logged_command(run.args)))
+    return any(abs(o.cron_started - run.cron_started) < 2 and is_same_job(o, run) for o in others)
 
 
 def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
@@ -6968,18 +7004,18 @@ def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
     run.user = find_user(os.geteuid()).pw_name
     run.args = tuple(options.args)
     run.env = tuple(item for item in env if not item.startswith(f"{CLAIM_VARIABLE}="))
-    run.fired, run.line = cron_origin()
+    run.cron_started, run.line = cron_origin()
     run.scheduled = minute_of(run.started)
     claim = os.environ.get(CLAIM_VARIABLE, "").split()
     if len(claim) == 5 and is_number(claim[1]) and int(claim[1]) < run.started:
-        run.claim, run.scheduled, run.line = claim[0], int(claim[1]), claim[2]
-        run.vouched, run.mirror_down = claim[3].startswith("1"), claim[3][1:] == "1"
+        run.launch, run.scheduled, run.line = claim[0], int(claim[1]), claim[2]
+        run.forced, run.mirror_down = claim[3].startswith("1"), claim[3][1:] == "1"
         run.host = host if "-H" in options.given else parse_host(claim[4])
     describe_process(run)
-    late = run.fired and not run.claim and minute_of(run.fired) < run.scheduled
+    late = run.cron_started and not run.launch and minute_of(run.cron_started) < run.scheduled
     if late and not is_called_again(run, open_spool(config, host)):
-        run.scheduled = minute_of(run.fired)
-    run.moment = iso_time(run.scheduled)
+        run.scheduled = minute_of(run.cron_started)
+    run.scheduled_text = iso_time(run.scheduled)
     if "NOEXCUSES_EVENT" in os.environ and "--notify" not in options.given:
         run.notify = ""  # this is the notify command, which must not notify in its turn
     return run
@@ -7006,7 +7042,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     console.quiet, console.verbose = "-q" in given, "-v" in given
     host = parse_host(given.get("-H") or this_machine())
     path = given.get("-C", "")
-    with suppress(OSError):  # the current folder may be gone
+    with ignoring(OSError):  # the current folder may be gone
         path = path and os.path.abspath(path)
     # After -U, what our callers and we ourselves show in /proc is closed to us.
     env = inherited_environment()
@@ -7022,7 +7058,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     if not options.action:
         run = new_run(options, config, host, env)
         spool = open_spool(config, run.host, console)
-        return Guard(State(run), config, spool, first=True).begin(survey)
+        return Guard(StateFile(run), config, spool, first=True).begin(survey)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
     admin = Admin(options, system, config, host, console)
     COMMANDS[options.action](admin)
@@ -7047,7 +7083,7 @@ def main() -> None:
         status = leave.status
     except UsageError as error:
         console.error(str(error))
-        with suppress(OSError):
+        with ignoring(OSError):
             write_all(2, f"{USAGE}\n".encode())
         status = EXIT_USAGE
     except (Failure, OSError, ImportError) as error:

@@ -191,7 +191,7 @@ def test_an_unexpected_error_is_logged_and_loses_no_run(box, host, victim):
 
 
 @pytest.mark.parametrize("letter", ["x", " ", "\N{BANANA}", "\udcff"], ids=ascii)
-@pytest.mark.parametrize("names", ["note", "trouble", "held", "note trouble held holder"])
+@pytest.mark.parametrize("names", ["note", "trouble", "held", "note trouble held fleet_host"])
 def test_progress_that_is_too_long_stays_in_its_slot(names, letter):
     from noexcuses import Run, decode_run, encode_run
 
