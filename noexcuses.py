@@ -359,58 +359,101 @@ class Record:
         return type(self)(**vars(self) | changes)
 
 
-class Controls(Record):
-    """What decides how a run is carried out. These are saved with the run."""
+class Setting:
+    """A row of the table of settings, which is the two classes below.
 
-    delay = HOUR
-    mindelay = MINUTE
-    timeout = 0
-    backoff = 0
-    expire = 0
-    ok = ""
-    jitter = 0
-    silent = False
-    latest = False
-    lock = ""
-    skip_if_busy = False
-    notify = ""
-    once = False
-    once_name = ""
-    mirror = ""
-    config = SYSTEM_CONFIGS[0]
+    In a class body it registers itself in SETTINGS, and leaves its default in its place.
+    """
+
+    def __init__(
+        self, default: object, parse: Callable[[str], object], option: str, help: str, in_file: bool
+    ) -> None:
+        self.default, self.parse = default, parse
+        self.flag, _, self.value_name = option.partition(" ")
+        self.help = help
+        self.in_file = in_file  # a configuration file may set it
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        SETTINGS[name] = self
+        setattr(owner, name, self.default)
+
+
+def setting(
+    default: T, parse: Callable[[str], T], option: str = "", help: str = "", in_file: bool = True
+) -> T:
+    """Declare a setting. option is its flag and the name of its value, as -h shows them."""
+    return Setting(default, parse, option, help, in_file)  # type: ignore[return-value]
+
+
+SETTINGS: dict[str, Setting] = {}  # filled as the two classes are defined
+
+
+class Controls(Record):
+    """The settings that decide how a run is carried out. They are saved with the run.
+
+    A new control needs a line here, a row in FIXED_CODEC, an item in the manual, and its effect:
+    in Guard.wait_until_allowed if it decides when an attempt may start, in Attempt if it acts
+    during one, and in Guard.record_failure if it decides what follows.
+    """
+
+    delay: int = setting(HOUR, parse_period)
+    mindelay: int = setting(MINUTE, parse_period)
+    timeout: int = setting(0, parse_span, "--timeout period", "end an attempt that runs longer")
+    backoff: int = setting(
+        0, parse_span, "--backoff period", "double the delay after each failure, up to this"
+    )
+    expire: int = setting(
+        0, parse_span, "--expire period", "give up this long after the scheduled time"
+    )
+    ok: str = setting(
+        "", parse_statuses, "--ok codes", "exit statuses that count as success besides 0"
+    )
+    jitter: int = setting(
+        0, parse_period, "--jitter period", "wait up to this long before each attempt"
+    )
+    silent: bool = setting(False, parse_switch, "--silent", "show output only if the attempt fails")
+    latest: bool = setting(
+        False, parse_switch, "--latest", "let a new run of this command replace older ones", False
+    )
+    lock: str = setting("", parse_text, "--lock name", "take turns with other jobs under this name")
+    skip_if_busy: bool = setting(
+        False, parse_switch, "--skip-if-busy", "with --lock: skip this run rather than wait", False
+    )
+    notify: str = setting(
+        "", parse_text, "--notify command", "run this after each attempt and each other ending"
+    )
+    once: bool = setting(
+        False, parse_switch, "--once [=name]", "succeed on just one host of a fleet", False
+    )
+    once_name: str = ""
+    mirror: str = setting("", parse_folder)
+    config: str = SYSTEM_CONFIGS[0]  # the file that -C named
 
 
 class Config(Controls):
-    """The settings in force."""
+    """All the settings in force. Those added here are not saved: each process reads them anew."""
 
-    stagger = 1
-    spool = DEFAULT_SPOOL
-    cronpath = ""
-    syscron: tuple[str, ...] = ("/etc/crontab", "/etc/cron.d")
-    path = "/usr/bin:/bin"
-    supath = "/usr/bin:/bin"
-    psfp = "ps -fp"
-    keep = 30 * DAY
-    fleet = ""
-    fleetprefix = "noexcuses/"
-    lease = MINUTE
+    stagger: int = setting(1, parse_period)
+    spool: str = setting(DEFAULT_SPOOL, parse_folder)
+    cronpath: str = setting("", parse_folder)
+    syscron: tuple[str, ...] = setting(("/etc/crontab", "/etc/cron.d"), parse_paths)
+    path: str = setting("/usr/bin:/bin", parse_text)
+    supath: str = setting("/usr/bin:/bin", parse_text)
+    psfp: str = setting("ps -fp", parse_text)
+    pslp: str = setting("", str)  # the Perl tool's; it has no effect
+    keep: int = setting(30 * DAY, parse_period)
+    fleet: str = setting("", parse_fleet)
+    fleetprefix: str = setting("noexcuses/", parse_text)
+    lease: int = setting(MINUTE, parse_span)
 
     def controls(self) -> dict[str, Any]:
-        """Pick the values that a run takes with it."""
+        """Return the values that a run takes with it."""
         return {name: value for name, value in vars(self).items() if hasattr(Controls, name)}
 
 
-SETTINGS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(("delay", "mindelay", "stagger", "keep", "jitter"), parse_period),
-    **dict.fromkeys(("timeout", "backoff", "expire", "lease"), parse_span),
-    **dict.fromkeys(("spool", "mirror", "cronpath"), parse_folder),
-    **dict.fromkeys(("path", "supath", "psfp", "lock", "notify", "fleetprefix"), parse_text),
-    "pslp": str,
-    "syscron": parse_paths,
-    "ok": parse_statuses,
-    "silent": parse_switch,
-    "fleet": parse_fleet,
-}
+CONTROLS = [each for each in SETTINGS.values() if each.flag]
+
 SYNONYMS = {"psfull": "psfp", "pslong": "pslp"}
 
 
@@ -451,16 +494,16 @@ def apply_setting(config: Config, line: str, home: str) -> None:
     name = SYNONYMS.get(name.lower(), name.lower())
     if not found or not name.replace("-", "_").isidentifier():
         raise Failure("expected `name = value`")
-    if name not in SETTINGS:
+    if name not in SETTINGS or not SETTINGS[name].in_file:
         raise Failure(f"unknown setting {quote(name)}")
     value = value[1:-1] if is_quoted(value) else value
-    if SETTINGS[name] is parse_folder and value.startswith("~/"):
+    if SETTINGS[name].parse is parse_folder and value.startswith("~/"):
         value = home + value[1:]
     if not value and name != "syscron":
         vars(config).pop(name, None)
         return
     try:
-        setattr(config, name, SETTINGS[name](value))
+        setattr(config, name, SETTINGS[name].parse(value))
     except Failure as error:
         raise Failure(f"{name}: {error}") from None
 
@@ -537,29 +580,16 @@ ADMIN_OPTIONS = (
     ("-A", "host", "adopt this host's jobs from the mirror"),
     ("-f -F", "", "forget the jobs that another host has adopted"),
 )
-CONTROL_OPTIONS = (
-    ("--timeout", "period", "end an attempt that runs longer"),
-    ("--backoff", "period", "double the delay after each failure, up to this"),
-    ("--expire", "period", "give up this long after the scheduled time"),
-    ("--ok", "codes", "exit statuses that count as success besides 0"),
-    ("--jitter", "period", "wait up to this long before each attempt"),
-    ("--silent", "", "show output only if the attempt fails"),
-    ("--latest", "", "let a new run of this command replace older ones"),
-    ("--lock", "name", "take turns with other jobs under this name"),
-    ("--skip-if-busy", "", "with --lock: skip this run rather than wait"),
-    ("--notify", "command", "run this after each attempt and each other ending"),
-    ("--once", "[=name]", "succeed on just one host of a fleet"),
-)
 REPORT_OPTIONS = (
     ("--check", "[file]", "look for what will go wrong in the crontabs"),
     ("--history", "period", "show the runs of this period"),
     ("--output", "id|pid", "show a run's kept output"),
     ("--json", "", "with -l, -M, --history or --check: print JSON"),
 )
-OPTION_GROUPS = (
+OPTION_GROUPS: Sequence[tuple[str, Sequence[tuple[str, str, str]]]] = (
     ("Options", EVERYDAY_OPTIONS),
     ("Administration", ADMIN_OPTIONS),
-    ("Controls for a job", CONTROL_OPTIONS),
+    ("Controls for a job", [(each.flag, each.value_name, each.help) for each in CONTROLS]),
     ("Reports", REPORT_OPTIONS),
 )
 FLAGS = {
@@ -640,7 +670,7 @@ class Options:
         """Refuse options that make no sense together."""
         given = self.given
         actions = [flag for flag in ACTIONS if flag in given]
-        controls = [flag for flag, _, _ in CONTROL_OPTIONS if flag in given]
+        controls = [control.flag for control in CONTROLS if control.flag in given]
         if len(actions) > 1:
             raise UsageError(f"{actions[0]} and {actions[1]} exclude one another")
         if "-D" in given and (self.action not in ("-M", "-R") or "--json" in given):
@@ -660,14 +690,13 @@ class Options:
 
     def apply(self, config: Config, console: Console) -> None:
         """Lay the options over the settings."""
-        for flag, wanted, _ in CONTROL_OPTIONS:
-            name = flag[2:].replace("-", "_")
-            if flag in self.given:
-                parse = SETTINGS.get(name) if wanted else None
+        for control in CONTROLS:
+            if control.flag in self.given:
+                text = "yes" if control.parse is parse_switch else self.given[control.flag]
                 try:
-                    setattr(config, name, parse(self.given[flag]) if parse else True)
+                    setattr(config, control.name, control.parse(text))
                 except Failure as error:
-                    raise UsageError(f"{flag}: {error}") from None
+                    raise UsageError(f"{control.flag}: {error}") from None
         config.once_name = self.given.get("--once", "")
         if config.skip_if_busy and not config.lock:
             raise UsageError("--skip-if-busy needs --lock")
@@ -678,15 +707,16 @@ class Options:
 
 
 def show_controls(controls: Controls) -> list[str]:
-    """Write the controls in force as the options that ask for them."""
+    """Return the options that ask for the controls in force."""
     words = []
-    for flag, wanted, _ in CONTROL_OPTIONS:
-        value = getattr(controls, flag[2:].replace("-", "_"))
-        if value is True:
-            named = flag == "--once" and controls.once_name
-            words.append(f"{flag}={controls.once_name}" if named else flag)
+    for control in CONTROLS:
+        value = getattr(controls, control.name)
+        if control.name == "once" and controls.once_name:
+            words.append(f"--once={controls.once_name}")
+        elif value is True:
+            words.append(control.flag)
         elif value:
-            words += [flag, format_period(value) if wanted == "period" else value]
+            words += [control.flag, format_period(value) if isinstance(value, int) else value]
     return words
 
 

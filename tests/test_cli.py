@@ -151,13 +151,14 @@ def test_the_example_holds_every_setting_at_its_default(host):
     import noexcuses
 
     text = re.sub(r"(?m)^#(?=\w)", "", (REPO / "noexcuses.conf.example").read_text())
-    assert set(re.findall(r"(?m)^(\w+) =", text)) == set(noexcuses.SETTINGS)
+    names = {name for name, setting in noexcuses.SETTINGS.items() if setting.in_file}
+    assert set(re.findall(r"(?m)^(\w+) =", text)) == names
     host.conf.write_text(text)
     assert delay_of(host) == ("1h", "")
     config = noexcuses.system_config(str(host.conf), "/", noexcuses.Console())
     changed = {k for k, v in vars(config).items() if v != getattr(noexcuses.Config, k, v)}
     assert changed == {"config"}
-    assert all(name in host.nx("-m").out for name in noexcuses.SETTINGS)
+    assert all(name in host.nx("-m").out for name in names)
 
 
 def test_help_and_version(host):
