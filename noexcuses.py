@@ -51,7 +51,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     from collections.abc import Callable, Iterable, Iterator, Sequence
-    from typing import Any, TypeVar
+    from typing import Any, Literal, TypeVar
 
     import psutil
 
@@ -1411,25 +1411,50 @@ def sleep(seconds: float) -> None:
     select.select([], [], [], max(seconds, 0))
 
 
-def growing_pauses(longest: float) -> Iterator[float]:
+def growing_pauses(longest: float, first: float = 0.05) -> Iterator[float]:
     """Yield the pauses of a poll: short while the wait is young, and cheap once it is old."""
-    pause = 0.05
+    pause = first
     while True:
         yield min(pause, longest)
         pause = min(pause * 1.5, longest)
 
 
-def try_lock(fd: int, kind: int, patience: float = 0) -> bool:
-    """Take a flock, waiting at most patience seconds."""
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            fcntl.flock(fd, kind | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            sleep(0.005)
+class Deadline:
+    """A moment on the monotonic clock, which no step of the wall clock moves."""
+
+    def __init__(self, seconds: float = FOREVER) -> None:
+        self.reset(seconds)
+
+    def reset(self, seconds: float) -> None:
+        """Move it to so many seconds from now."""
+        self.at = time.monotonic() + seconds
+
+    def left(self) -> float:
+        """Return the seconds that remain, which are negative once it has passed."""
+        return self.at - time.monotonic()
+
+    def has_passed(self) -> bool:
+        """Tell whether its time has come."""
+        return self.left() <= 0
+
+
+def poll_until(condition: Callable[[], object], seconds: float) -> bool:
+    """Wait briefly for another process, deaf to events. Return whether the condition came true."""
+    deadline, pauses = Deadline(seconds), growing_pauses(0.05, first=0.001)
+    while not condition():
+        if deadline.has_passed():
+            return False
+        sleep(next(pauses))
+    return True
+
+
+def try_lock(fd: int, kind: int) -> bool:
+    """Take a flock without waiting, and return whether that worked."""
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def is_locked(fd: int) -> bool:
@@ -1527,13 +1552,10 @@ class StateFile:
             fd = open_own(self.path, os.O_RDWR)
         except FileNotFoundError:
             return False
-        deadline = time.monotonic() + 2
         # A lister holds the shared lock for an instant; only an exclusive one means an owner.
-        while not (mine := try_lock(fd, fcntl.LOCK_EX)):
-            if is_locked(fd) or time.monotonic() > deadline:
-                break
-            sleep(0.002)
-        if not (mine and is_linked(fd, self.path)):
+        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX) or is_locked(fd), 2)
+        # An owner unlinks and then unlocks, so the lock that we get may be a finished run's.
+        if not (try_lock(fd, fcntl.LOCK_EX) and is_linked(fd, self.path)):
             os.close(fd)
             return False
         self.fd, self.owned = fd, False
@@ -1807,7 +1829,7 @@ class Spool:
 
         def write(folder: str) -> None:
             with auto_close(self.open_log(folder)) as fd:
-                try_lock(fd, fcntl.LOCK_EX, 2)  # worth a short wait, not a job
+                poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 2)  # worth a short wait, not a job
                 append_lines(fd, b"".join(map(encode_entry, entries)))
 
         try:
@@ -2382,17 +2404,71 @@ def poll_fds(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) ->
     return dict(poller.poll(1000 * min(max(timeout, 0), DAY)))
 
 
+class Child:
+    """A forked helper, with a pipe that runs up from it or down to it, if it needs one.
+
+    work gets the child's end of that pipe. The child exits with 1 if work raises, else with 0.
+    """
+
+    def __init__(self, work: Callable[[int], object], pipe: Literal["", "up", "down"] = "") -> None:
+        source, sink = os.pipe() if pipe else (-1, -1)
+        self.fd, theirs = (source, sink) if pipe == "up" else (sink, source)
+        self.status: int | None = None
+        try:
+            self.pid = fork(lambda: work(theirs))
+        except OSError:
+            self.close()
+            raise
+        finally:
+            if pipe:
+                os.close(theirs)
+
+    def read(self, seconds: float) -> bytes | None:
+        """Return all that it writes, or None if that takes longer. Either way the pipe is closed."""
+        deadline, pieces = Deadline(seconds), []
+        try:
+            while poll_fds([self.fd], deadline.left()):
+                pieces.append(os.read(self.fd, MIB))
+                if not pieces[-1]:
+                    return b"".join(pieces)
+            return None
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Close our end of the pipe."""
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
+
+    def has_ended(self, wait: bool = False) -> bool:
+        """Reap it if it has exited, which sets status."""
+        if self.status is None:
+            try:
+                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+            except ChildProcessError:  # Waiter reaps whichever child ends
+                pid, status = self.pid, 0
+            self.status = status if pid else None
+        return self.status is not None
+
+    def kill(self) -> None:
+        """Send it SIGKILL, unless it has ended."""
+        if not self.has_ended():
+            os.kill(self.pid, signal.SIGKILL)
+
+
 class NoAnswer(Failure):
     """A helper has not finished in time."""
 
 
 def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> T:
-    """Do work that may hang in a child that is wholly the current user, and give its result.
+    """Return the result of work that may hang, done in a child that is wholly the effective user.
 
-    After patience seconds this raises Failure, and the child has linger seconds more to live.
+    Only a process can put a bound on a dead mount or a black hole. After patience seconds this
+    raises NoAnswer, and the child has linger seconds more to live.
     """
 
-    def serve() -> None:
+    def serve(sink: int) -> None:
         drop_inherited(sink)
         commit_identity()
         signal.setitimer(signal.ITIMER_REAL, patience + linger + 1)  # in case we are killed
@@ -2402,22 +2478,17 @@ def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> 
             answer = None, explain(error)
         write_all(sink, marshal.dumps(answer))
 
-    source, sink = os.pipe()
-    with auto_close(source):
-        with auto_close(sink):
-            pid = fork(serve)
-        deadline, pieces = time.monotonic() + patience, [b""]
-        while len(pieces) == 1 or pieces[-1]:
-            if not poll_fds([source], deadline - time.monotonic()):
-                if not linger:
-                    os.kill(pid, signal.SIGKILL)  # no wait: a dead mount can outlast even this
-                raise NoAnswer(f"no answer within {patience:.3g} s")
-            pieces.append(os.read(source, MIB))
-    os.waitpid(pid, 0)
+    child = Child(serve, "up")
+    data = child.read(patience)
+    if data is None:
+        if not linger:
+            child.kill()  # no wait: a dead mount can outlast even this
+        raise NoAnswer(f"no answer within {patience:.3g} s")
+    child.has_ended(wait=True)
     try:
-        result, problem = marshal.loads(b"".join(pieces))
+        result, problem = marshal.loads(data)
     except (EOFError, ValueError):
-        problem = "the helper process was killed"
+        raise Failure("the helper process was killed") from None
     if problem:
         raise Failure(problem)
     return result  # type: ignore[no-any-return]
@@ -2464,7 +2535,7 @@ def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> di
 def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
     """Run the notify command or sendmail, and say what went wrong. Call this through call_in_child()."""
 
-    def start() -> None:
+    def start(source: int) -> None:
         os.setsid()
         os.dup2(source, 0)
         reset_signals()
@@ -2474,14 +2545,14 @@ def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes =
             os.execve(args[0], list(args), env)
         os._exit(127)
 
-    source, sink = os.pipe()
-    with auto_close(source):
-        pid = fork(start)
-    signal.signal(signal.SIGALRM, lambda *_: os.killpg(pid, signal.SIGKILL))
+    child = Child(start, "down")
+    signal.signal(signal.SIGALRM, lambda *_: os.killpg(child.pid, signal.SIGKILL))
     signal.alarm(HELPER_TIME)
-    with auto_close(sink), ignoring(BrokenPipeError):
-        write_all(sink, data)
-    status = os.waitpid(pid, 0)[1]
+    with ignoring(BrokenPipeError):
+        write_all(child.fd, data)
+    child.close()
+    child.has_ended(wait=True)
+    status = child.status or 0
     if not signal.alarm(0):
         return f"timed out after {HELPER_TIME}s"
     if os.WEXITSTATUS(status) in (126, 127):
@@ -4096,9 +4167,13 @@ class Ticket:
         found = self.ahead and self.read(self.ahead)
         if found and self.is_before(found[0], self.ahead):
             return False
-        deadline = time.monotonic() + 1
-        while (queue := sorted(self.others())) and not queue[0][0] and time.monotonic() < deadline:
-            sleep(0.005)  # a newcomer is picking its number, which takes an instant
+        queue: list[tuple[int, str]] = []
+
+        def all_have_numbers() -> bool:
+            queue[:] = sorted(self.others())
+            return all(number for number, _ in queue)
+
+        poll_until(all_have_numbers, 1)  # a newcomer picks its number in an instant
         ahead = [path for number, path in queue if self.is_before(number, path)]
         self.ahead = ahead[-1] if ahead else ""
         return not ahead or self.is_inside(ahead[0])
@@ -5752,7 +5827,7 @@ class Starter:
         self.admin = admin
         self.pause = 0
         self.mirror_down = False  # -R has just waited for it in vain
-        self.children: list[int] = []
+        self.children: list[Child] = []
         self.sleepers: list[tuple[int, StateFile]] = []
 
     def next_pause(self) -> int:
@@ -5766,7 +5841,7 @@ class Starter:
         That is a fresh program, so that it knows nothing of us.
         """
 
-        def start() -> None:
+        def start(_: int) -> None:
             drop_inherited(2, state.fd)
             os.set_inheritable(state.fd, True)
             with self.admin.console.carrying_on(state.path):
@@ -5780,7 +5855,7 @@ class Starter:
         down = self.mirror_down and pause < MOUNT_TIME  # later, it may be back with an adoption
         env[RESUME_VARIABLE] = f"{state.fd} {pause} {named:d}{down:d} {state.path}"
         try:
-            self.children.append(fork(start))
+            self.children.append(Child(start))
         finally:
             state.release()
 
@@ -5827,24 +5902,21 @@ class Starter:
     def finish(self) -> None:
         """Wake the sleepers, and wait a little for the new daemons to be up."""
 
-        def wake_later() -> None:
+        def wake_later(_: int) -> None:
             drop_inherited()
-            begun = time.monotonic()
-            for pause, state in later:
-                sleep(begun + pause - time.monotonic())
+            for due, state in later:
+                sleep(due.left())
                 self.wake(state)
 
-        later = [(pause, state) for pause, state in self.sleepers if pause]
+        later = [(Deadline(pause), state) for pause, state in self.sleepers if pause]
         for pause, state in self.sleepers:
             if not pause:
                 self.wake(state)
         if later:
-            fork(wake_later)
-        deadline = time.monotonic() + 10
-        for child in self.children:
-            while not (ended := os.waitpid(child, os.WNOHANG))[0] and time.monotonic() < deadline:
-                sleep(0.005)
-            self.admin.console.failed |= bool(ended[1])
+            Child(wake_later)
+        poll_until(lambda: all(child.has_ended() for child in self.children), 10)
+        if any(child.has_ended() and child.status for child in self.children):
+            self.admin.console.failed = True
 
 
 def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
@@ -6234,16 +6306,18 @@ def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
     """List the processes with their arguments, also those that fork or exec as we look."""
     import psutil
 
-    looked, patience = set[int](), 2000
+    looked = set[int]()
+    patience = Deadline(2)
     for _ in range(2):
         for pid in sorted(set(psutil.pids()) - looked):
             looked.add(pid)
             with ignoring(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 # It has no arguments in the middle of an exec. A kernel thread has no session.
-                while not (words := process.cmdline()) and os.getsid(pid) and patience:
+                while not (words := process.cmdline()) and os.getsid(pid):
+                    if patience.has_passed():
+                        break
                     sleep(0.001)
-                    patience -= 1
                 yield process, words
 
 
@@ -6584,12 +6658,9 @@ def recover_user(audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
     with acting_as(audit.owner):
         ticket = Ticket(open_spool(sites[0].owners_config, admin.host), "recover", admin.host)
     try:
-        deadline = time.monotonic() + MINUTE
         with acting_as(audit.owner):
-            while not ticket.has_turn():
-                if time.monotonic() > deadline:
-                    raise Failure("another -R has been busy for a minute; nothing is started")
-                sleep(0.02)
+            if not poll_until(ticket.has_turn, MINUTE):
+                raise Failure("another -R has been busy for a minute; nothing is started")
         missed = audit.missed(seen, recovering=True)
         if admin.debug:
             show_evidence(admin, [audit])
@@ -6602,14 +6673,14 @@ def recover_user(audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
 def recover(admin: Admin) -> None:
     """-R. Each user gets a process, so that one's huge log or hanging home holds up no other."""
 
-    def serve() -> None:
+    def serve(sink: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
             recover_user(Audit(admin, lines, window), seen, starter)
         except Exception as error:  # such as MemoryError, which fork() would keep silent about
             admin.console.error(f"{lines[0].user}: {explain(error)}")
-        with ignoring(BrokenPipeError):  # the next user's stagger goes on from here
-            os.write(sink, b"%d" % starter.pause)
+        with auto_close(sink), ignoring(BrokenPipeError):
+            os.write(sink, b"%d" % starter.pause)  # the next user's stagger goes on from here
         starter.finish()
         if admin.console.failed:
             raise Failure
@@ -6617,17 +6688,16 @@ def recover(admin: Admin) -> None:
     by_user, window, seen = guarded_lines(admin, patient=True)
     starter, children = Starter(admin), {}
     for lines in by_user:
-        source, sink = os.pipe()
-        with auto_close(source):
-            with auto_close(sink):
-                children[fork(serve)] = lines[0].user
-            if poll_fds([source], HEAD_START):
-                starter.pause = int(os.read(source, 100) or starter.pause)
-    for child, user in children.items():
-        status = os.waitpid(child, 0)[1]
-        admin.console.failed |= bool(status)
-        if os.WIFSIGNALED(status):
-            admin.console.error(f"{user}: the recovery ended with {describe_status(status)}")
+        child = children[lines[0].user] = Child(serve, "up")
+        starter.pause = int(child.read(HEAD_START) or starter.pause)
+    for user, child in children.items():
+        child.has_ended(wait=True)
+        if child.status:
+            admin.console.failed = True
+            if os.WIFSIGNALED(child.status):
+                admin.console.error(
+                    f"{user}: the recovery ended with {describe_status(child.status)}"
+                )
 
 
 # --check
