@@ -929,6 +929,45 @@ class FleetRecord(Record):
         return RECORD_LIFE if self.stage in FINISHED else UNFINISHED_LIFE + int(self.patience)
 
 
+class Phase:
+    """Where a run is in its life. This is never stored: phase_of() derives it."""
+
+    # The run has an owner. REACTIONS says what each event means to it.
+    STARTING = "starting"  # no attempt yet, and nothing is wrong
+    RUNNING = "running"  # an attempt is in progress, and nothing is wrong
+    STANDBY = "standby"  # another host of the fleet has the run, and nothing is wrong
+    WAITING = "waiting"  # it has failed or is stuck, and waits for its next attempt
+    RETRYING = "retrying"  # that attempt is in progress
+    ORPHANED = "orphaned"  # an attempt of an earlier owner is still in progress
+    ENDING = "ending"  # it has an outcome, and the records of that are being made
+    # The run has no owner, so no process to take a signal. -x gives it one, and -k ends it.
+    CUT_SHORT = "cut short"  # its owner died before any attempt had ended
+    STOPPED = "stopped"  # its owner died, or was stopped, later than that
+    HELD = "held"  # it starts only if -x names it
+
+    OWNED = (STARTING, RUNNING, STANDBY, WAITING, RETRYING, ORPHANED, ENDING)
+    ATTEMPTING = (RUNNING, RETRYING, ORPHANED)
+    OUTSTANDING = (WAITING, RETRYING, ORPHANED, CUT_SHORT, STOPPED, HELD)  # it needs attention
+
+
+def phase_of(run: Run, owned: bool) -> str:
+    """Return a run's Phase, from its state file and from whether that is locked."""
+    if run.outcome:
+        return Phase.ENDING if owned else Phase.STOPPED
+    if not owned:
+        if run.hold_reason():
+            return Phase.HELD
+        return Phase.STOPPED if run.failures else Phase.CUT_SHORT
+    is_healthy = not (run.failures or run.note or run.trouble)
+    if run.attempt_pid and run.attempt_born < run.born:
+        return Phase.ORPHANED
+    if run.attempt_pid:
+        return Phase.RUNNING if is_healthy else Phase.RETRYING
+    if not is_healthy:
+        return Phase.WAITING
+    return Phase.STANDBY if run.once and run.daemon else Phase.STARTING
+
+
 class Codec:
     """Writes a record's fields as `name=value` words, and reads them back.
 
@@ -1525,6 +1564,8 @@ class StateFile:
                 run = decode_perl_run(data, status.st_mtime, find_user(status.st_uid).pw_dir)
             else:
                 run = decode_run(data)
+            if self.perl:  # its daemon holds no lock
+                self.owned = bool(perl_daemon(run, status.st_uid))
             owner = find_user(status.st_uid)
             if not self.owned and (user := rightful_user(run, owner)):
                 raise Failure(f"it is a run of {user}, but the file belongs to {owner.pw_name}")
@@ -1571,6 +1612,10 @@ class StateFile:
         if self.fd >= 0:
             os.close(self.fd)
         self.fd = -1
+
+    def phase(self) -> str:
+        """Return the run's Phase, as of the last look() or as our own."""
+        return phase_of(self.run, self.owned or self.fd >= 0)
 
     def is_saved(self) -> bool:
         """Tell whether a reboot would find this run."""
@@ -1631,12 +1676,6 @@ class StateFile:
             outcome = os.fsdecode(os.pread(self.fd, REQUEST_SIZE, REQUEST_AT)).strip()
             return outcome if outcome in ENDINGS else ""
         return ""
-
-    def is_outstanding(self) -> bool:
-        """Tell whether the run needs attention: it has failed or is stuck, or its owner died."""
-        run = self.run
-        failing = (run.failures or run.note) and not run.outcome
-        return bool(failing or run.trouble or not self.owned)
 
 
 def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
@@ -2258,28 +2297,28 @@ def confirm(pid: int, start: float, boot: str) -> Process | None:
     return process if process.alive and process.is_born_at(start) else None
 
 
-def perl_daemon(state: StateFile) -> Process | None:
-    """Find the Perl tool's daemon, which holds no lock, by its pid, owner and command line."""
+def perl_daemon(run: Run, uid: int) -> Process | None:
+    """Find the Perl tool's daemon for a run, by its pid, owner and command line."""
     import psutil
 
-    run = state.run
     with ignoring(psutil.Error, OverflowError, ValueError):
         process = psutil.Process(run.pid)
         title = " ".join(process.cmdline())
         names = [os.path.basename(word) for word in title.split() if not word.startswith("-")]
-        named = any(name.startswith("noexcuses") for name in names[:2])
+        is_named = any(name.startswith("noexcuses") for name in names[:2])
         # One that the Perl tool's -x started has that command line, not the job's.
-        same = title.endswith(" ".join(run.args)) or (names and names[0].startswith("perl"))
-        older = process.create_time() < run.started + MINUTE
-        if named and same and older and run.host == this_machine():
-            return Process(run.pid) if process.uids().real == state.uid else None
+        has_command = title.endswith(" ".join(run.args)) or "".join(names).startswith("perl")
+        is_older = process.create_time() < run.started + MINUTE
+        is_here = run.host == this_machine() and process.uids().real == uid
+        if is_named and has_command and is_older and is_here:
+            return Process(run.pid)
     return None
 
 
 def live_owner(state: StateFile) -> Process | None:
     """Give the process that owns a run, if it is alive on this machine."""
     run = state.run
-    return perl_daemon(state) if state.perl else confirm(run.pid, run.born, run.boot)
+    return perl_daemon(state.run, state.uid) if state.perl else confirm(run.pid, run.born, run.boot)
 
 
 def live_attempt(run: Run) -> Process | None:
@@ -4706,7 +4745,7 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
 
     Only a cancel ends an attempt in progress. Other endings come about after it.
     """
-    if daemon := state.perl and perl_daemon(state):
+    if daemon := state.perl and perl_daemon(state.run, state.uid):
         end_family(daemon.pid, daemon.born, CANCEL_GRACE, sleep)
     try:
         if not take_to_end(state, outcome, wait):
@@ -5611,7 +5650,9 @@ class Admin:
         target, runs = self.value, self.runs()
         if target.lower() == "all":
             ours = filter(self.is_ours, runs)
-            picked = [s for s in ours if s.is_outstanding() or (s.run.once and s.run.daemon)]
+            picked = [
+                s for s in ours if s.phase() in Phase.OUTSTANDING or (s.run.once and s.run.daemon)
+            ]
             if not picked:
                 self.console.warn("no outstanding jobs")
             return picked
@@ -5697,17 +5738,18 @@ def is_named(target: str, run_id: str, pid: int) -> bool:
 
 
 def run_state(state: StateFile) -> str:
-    """Say whether a run is running, waiting or stopped."""
-    if not (perl_daemon(state) if state.perl else state.owned):
+    """Return the word that -l shows for a run's phase."""
+    if state.phase() not in Phase.OWNED:
         return "stopped"
-    return "running" if state.run.attempt_pid else "waiting"
+    return "running" if state.phase() in Phase.ATTEMPTING else "waiting"
 
 
 def state_facts(state: StateFile) -> dict[str, Any]:
     """Describe a run for -l -v and -l --json."""
     run, now = state.run, run_state(state)
-    held = now == "stopped" and run.hold_reason()
-    result = f"held: {held}" if held else run.outcome or run.result()
+    result = run.outcome or run.result()
+    if state.phase() == Phase.HELD:
+        result = f"held: {run.hold_reason()}"
     planned = now == "waiting" and run.due and not run.fleet_host
     return {
         "id": run.id,
@@ -5715,7 +5757,7 @@ def state_facts(state: StateFile) -> dict[str, Any]:
         "user": name_of(state),
         "host": run.host,
         "state": now,
-        "outstanding": state.is_outstanding(),
+        "outstanding": state.phase() in Phase.OUTSTANDING,
         "scheduled": iso_time(run.scheduled),
         "age": max(0, int(time.time() - run.started)),
         "attempts": run.attempts,
@@ -5739,7 +5781,11 @@ def invocation(admin: Admin, run: Run) -> list[str]:
 
 def list_runs(admin: Admin) -> None:
     """-l"""
-    runs = [state for state in admin.runs() if admin.console.verbose or state.is_outstanding()]
+    runs = [
+        state
+        for state in admin.runs()
+        if admin.console.verbose or state.phase() in Phase.OUTSTANDING
+    ]
     if not (admin.json or admin.console.verbose):
         for state in runs:
             run = state.run
@@ -5763,7 +5809,7 @@ def show_processes(admin: Admin) -> None:
     """-p"""
     import subprocess
 
-    runs = [state for state in admin.runs() if state.is_outstanding()]
+    runs = [state for state in admin.runs() if state.phase() in Phase.OUTSTANDING]
     if not runs:
         return
     # ps needs a pid to print its header, so without a daemon it gets ours.
@@ -5865,7 +5911,7 @@ class Starter:
         deadline = time.monotonic() + 2
         while True:
             with acting_as(user):
-                alive = state.perl and perl_daemon(state)
+                alive = state.perl and perl_daemon(state.run, state.uid)
                 taken = not alive and state.take()
                 if not taken and not state.look():
                     return False
@@ -5889,7 +5935,7 @@ class Starter:
                 self.sleepers.append((self.next_pause(), state))
                 return True
             # Otherwise a failed first attempt is handing over to its daemon, or the owner is dying.
-            if (owner and not state.is_outstanding()) or time.monotonic() > deadline:
+            if (owner and state.phase() not in Phase.OUTSTANDING) or time.monotonic() > deadline:
                 self.admin.console.warn(f"pid {run.pid} is still busy with its first attempt")
                 return False
             sleep(0.02)
@@ -6174,7 +6220,7 @@ class CrontabReader:
 def state_entries(state: StateFile) -> list[Entry]:
     """Describe a saved run as log entries would. Its event is `cut` if it was cut short."""
     run = state.run
-    stopped = not (state.owned or run.failures or run.outcome or run.held)
+    stopped = state.phase() == Phase.CUT_SHORT
     return for_each_minute(entry_for(run, name_of(state), "cut" if stopped else "failed"), run)
 
 
