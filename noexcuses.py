@@ -747,6 +747,9 @@ EVENTS = (
 )
 
 
+NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
+
+
 def new_id() -> str:
     """Make six random letters and digits, a letter first so that no id looks like a pid."""
     letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
@@ -843,8 +846,6 @@ class Progress(Record):
 class Run(Controls, Start, Recipe, Progress):
     """One scheduled start of a command."""
 
-    mirror_down = False  # it has failed once for this attempt, which is enough; never saved
-
     def environment(self) -> dict[str, str]:
         """Give the job's variables. Of two with one name the first counts, as for getenv(3)."""
         found: dict[str, str] = {}
@@ -857,6 +858,10 @@ class Run(Controls, Start, Recipe, Progress):
         """Say why no attempt may start unless -x names this run; or nothing."""
         partial = self.input == "partial" and "only part of its input was saved"
         return "" if self.outcome else self.held or partial or ""
+
+    def home(self) -> str:
+        """Return the folder whose .noexcusesrc the run has read."""
+        return self.environment().get("HOME") or effective_user().pw_dir
 
     def folder(self) -> str:
         """Give the folder by the name that the shell had for it, which may follow a symlink."""
@@ -1336,6 +1341,11 @@ def find_user(uid: int) -> pwd.struct_passwd:
         return pwd.struct_passwd((str(uid), "", uid, 65534, "", "/", ""))
 
 
+def effective_user() -> pwd.struct_passwd:
+    """Look up the user whose rights we have."""
+    return find_user(os.geteuid())
+
+
 def user_named(name: str) -> pwd.struct_passwd:
     """Look up a user by name."""
     try:
@@ -1714,17 +1724,25 @@ def append_lines(fd: int, data: bytes) -> None:
 class Spool:
     """The current user's files in some folders, the first of which is preferred for writing."""
 
-    def __init__(self, folders: Iterable[str], host: str, console: Console | None = None) -> None:
+    def __init__(
+        self,
+        folders: Iterable[str],
+        host: str,
+        user: str,
+        console: Console | None = None,
+        lenient: bool = False,
+    ) -> None:
         self.folders = list(dict.fromkeys(folders))
-        self.host, self.console = host, console or Console(mute=True)
-        self.tolerated: type[OSError] = FileNotFoundError  # when a folder is listed
-        self.user = find_user(os.geteuid()).pw_name
+        self.host, self.user = host, user
+        self.console = console or Console(mute=True)
+        self.lenient = lenient  # a folder that can't be listed counts as empty: a job must go on
+        self.log = Log(self)
 
     def paths(self) -> Iterator[tuple[str, str]]:
         """List anyone's noexcuses files, as folder and name."""
         seen = set()
         for folder in self.folders:
-            with ignoring(NotADirectoryError, self.tolerated):
+            with ignoring(NotADirectoryError, OSError if self.lenient else FileNotFoundError):
                 # One that we can't read holds nothing of ours, unless it is ours and broken.
                 if not (os.access(folder, os.R_OK, effective_ids=True) or is_own(folder)):
                     continue
@@ -1840,21 +1858,29 @@ class Spool:
                     if status.st_uid == os.geteuid() and time.time() - status.st_mtime > age:
                         os.unlink(path)
 
-    def log_name(self) -> str:
-        """Name the current log."""
-        return f"noexcuses.{self.host}.{self.user}.log"
+    def under(self, host: str) -> Spool:
+        """Return the same folders under a host's name, without any messages."""
+        return Spool(self.folders, host, self.user, lenient=self.lenient)
 
-    def open_log(self, folder: str) -> int:
-        """Open our log for appending. If something else has its name, use a spare beside it."""
-        path, flags = f"{folder}/{self.log_name()}", os.O_RDWR | os.O_APPEND
+
+class Log:
+    """One user's log under one host name: its current file in each folder, and rotated ones."""
+
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+        self.name = f"noexcuses.{spool.host}.{spool.user}.log"
+
+    def open(self, folder: str) -> int:
+        """Open it for appending. If something else has its name, use a spare beside it."""
+        path, flags = f"{folder}/{self.name}", os.O_RDWR | os.O_APPEND
         with ignoring(FileExistsError):
             if not os.path.lexists(path):
                 os.close(create(path))
         try:
             fd = open_own(path, flags)
         except Failure as error:
-            self.console.warn(f"{error}; logging to {self.log_name()}.spare-* instead")
-            spares = [p for p in self.logs() if p.startswith(f"{path}.spare-")]
+            self.spool.console.warn(f"{error}; logging to {self.name}.spare-* instead")
+            spares = [other for other in self.paths() if other.startswith(f"{path}.spare-")]
             for spare in spares:
                 with ignoring(Failure):
                     return open_own(spare, flags)
@@ -1863,32 +1889,31 @@ class Spool:
             sync_folder(path)
         return fd
 
-    def log(self, *entries: Entry) -> bool:
-        """Append entries, and say whether they are durable."""
+    def append(self, *entries: Entry) -> bool:
+        """Append entries, and return whether they are durable."""
 
         def write(folder: str) -> None:
-            with auto_close(self.open_log(folder)) as fd:
+            with auto_close(self.open(folder)) as fd:
                 poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 2)  # worth a short wait, not a job
                 append_lines(fd, b"".join(map(encode_entry, entries)))
 
         try:
-            self.in_first_folder(write)
+            self.spool.in_first_folder(write)
         except Failure as error:
-            self.console.error(f"cannot write the log: {error}")
+            self.spool.console.error(f"cannot write the log: {error}")
             return False
         return True
 
-    def logs(self) -> list[str]:
-        """List what is named like our logs, rotated ones included."""
-        current = self.log_name()
+    def paths(self) -> list[str]:
+        """List the files that are named like it, whoever owns them."""
         return [
             f"{folder}/{name}"
-            for folder, name in self.paths()
-            if name == current or name.startswith((f"{current}.", f"{current}-"))
+            for folder, name in self.spool.paths()
+            if name == self.name or name.startswith((f"{self.name}.", f"{self.name}-"))
         ]
 
-    def log_lines(self, path: str, since: float) -> Iterator[bytes]:
-        """Read a log's lines, newest first: all written since then, and some from before."""
+    def lines_of(self, path: str, since: float) -> Iterator[bytes]:
+        """Read one file's lines, newest first: all written since then, and some from before."""
         since = since if since < time.time() + HOUR else 0  # a wrong time sets no bound
         oldest = local_time(max(since - 2 * HOUR, 0)).encode()  # local time can go back
         suffix = path.rpartition(".")[2]
@@ -1902,13 +1927,13 @@ class Spool:
                 raise Failure(f"{path}: {explain(error)}") from None
 
     def lines(self, since: float) -> Iterator[bytes]:
-        """Read all our logs that can be read."""
-        for path in self.logs():
+        """Read the lines of all its files that can be read."""
+        for path in self.paths():
             with ignoring(Failure, OSError):
-                yield from self.log_lines(path, since)
+                yield from self.lines_of(path, since)
 
     def entries(self, since: float, word: str = "") -> Iterator[Entry]:
-        """Read the entries that hold word, skipping whatever can't be read."""
+        """Read the entries that hold word, newest first, skipping whatever can't be read."""
         wanted = os.fsencode(word)
         for line in self.lines(since):
             if wanted in line:
@@ -1916,24 +1941,13 @@ class Spool:
                     yield decode_entry(line)
 
     def events(self, run_id: str, since: float) -> list[str]:
-        """List what the logs know of a run, newest first."""
+        """List the events of a run, newest first."""
         entries = self.entries(since, f" id={run_id} ")
         return [entry.event for entry in entries if entry.id == run_id]
 
     def ending(self, run: Run) -> str:
-        """Say how a run ended, if the logs know."""
+        """Return the event with which a run ended, or nothing."""
         return next((event for event in self.events(run.id, run.started) if event in ENDINGS), "")
-
-    def under(self, host: str) -> Spool:
-        """Give the same folders under a host's name, without any messages."""
-        spool = Spool(self.folders, host)
-        spool.tolerated = self.tolerated
-        return spool
-
-
-def open_spool(config: Config, host: str, console: Console | None = None) -> Spool:
-    """Give the configured spool, with /var/tmp behind it."""
-    return Spool([config.spool, FALLBACK_SPOOL], host, console)
 
 
 class Mirror:
@@ -1945,7 +1959,8 @@ class Mirror:
 
     def __init__(self, local: Spool, config: Config) -> None:
         self.config, self.host, self.folder = config, local.host, config.mirror
-        self.local, self.remote = local.under(local.host), Spool([config.mirror], local.host)
+        self.local = local.under(local.host)
+        self.remote = Spool([config.mirror], local.host, local.user)
 
     def hosts(self) -> list[str]:
         """List the hosts that this mirror counts as mounted for: those that have a log in it."""
@@ -1959,13 +1974,13 @@ class Mirror:
 
     def locked_log(self, host: str) -> auto_close:
         """Open a host's log, and keep others from changing that host's files meanwhile."""
-        fd = self.remote.under(host).open_log(self.folder)
+        fd = self.remote.under(host).log.open(self.folder)
         fcntl.flock(fd, fcntl.LOCK_EX)
         return auto_close(fd)
 
     def last_heard(self, machine: str, before: float = FOREVER) -> float:
         """Find when a machine last wrote to this host's log, or 0."""
-        entries = self.remote.entries(0, f" machine={escape(machine)} ")
+        entries = self.remote.log.entries(0, f" machine={escape(machine)} ")
         times = (entry.written for entry in entries if is_plausible(entry.written))
         return next((written for written in times if written < before), 0)
 
@@ -1977,12 +1992,12 @@ class Mirror:
         """
         since = self.last_heard(this_machine())
         oldest = local_time(max(since - HOUR, 0)).encode()
-        there = set(self.remote.lines(since))
+        there = set(self.remote.log.lines(since))
         lacking: list[bytes] = []
-        for path in self.local.logs():
+        for path in self.local.log.paths():
             with ignoring(Failure, OSError):
-                is_current = path.endswith(self.local.log_name())
-                lines = self.local.log_lines(path, 0 if is_current else since)
+                is_current = path.endswith(self.local.log.name)
+                lines = self.local.log.lines_of(path, 0 if is_current else since)
                 tail = []
                 for line in itertools.islice(lines, LONGEST_CATCH_UP - len(lacking)):
                     if line in there:
@@ -1998,11 +2013,11 @@ class Mirror:
         if not any((copy.run.host, copy.run.id) == (run.host, run.id) for copy in copies):
             # An adopter renames the copy first, and logs that next.
             renamed = any(copy.pending == (run.host, run.id) for copy in copies)
-            if renamed or "adopted" in self.remote.events(run.id, run.started):
+            if renamed or "adopted" in self.remote.log.events(run.id, run.started):
                 return "forgotten"
         if len(run.adopted_from) == 2:  # its first host may have been alive, and in mid-attempt
             host, run_id = run.adopted_from
-            if "succeeded" in self.remote.under(host).events(run_id, run.started):
+            if "succeeded" in self.remote.under(host).log.events(run_id, run.started):
                 return "elsewhere"
         return ""
 
@@ -2026,7 +2041,7 @@ class Mirror:
 
         Return the fates of local runs, and whether the mirror has lost a log that it once had.
         """
-        if not self.local.logs() and not self.local.files("state", host=self.host):
+        if not self.local.log.paths() and not self.local.files("state", host=self.host):
             return {}, False
         log_missing = self.host not in self.hosts()
         with self.locked_log(self.host) as log:
@@ -2042,7 +2057,7 @@ class Mirror:
                     elif not state.perl:
                         self.put(state, mine.get(run.id), largest)
                     mine.pop(run.id, None)
-            ended = [copy for copy in mine.values() if self.local.ending(copy.run)]
+            ended = [copy for copy in mine.values() if self.local.log.ending(copy.run)]
             if lacking:
                 append_lines(log, b"\n".join(lacking) + b"\n")
             for copy in ended:
@@ -2053,7 +2068,7 @@ class Mirror:
         """List the local runs that the mirror has known and no longer has."""
         # In this order: a run that is being copied right now has its state there before its lines.
         runs = [state.run for state in self.local.states() if self.covers(state.run)]
-        known = {run.id for run in runs if self.remote.events(run.id, run.started)}
+        known = {run.id for run in runs if self.remote.log.events(run.id, run.started)}
         copies = self.remote.states()
         return [
             run.id
@@ -2065,7 +2080,7 @@ class Mirror:
     def seize(self, old: str) -> None:
         """Rename another host's runs to this host. Of several adopters, one gets each."""
         theirs = self.remote.under(old)
-        if not theirs.logs() and not theirs.files("state", host=old):
+        if not theirs.log.paths() and not theirs.files("state", host=old):
             return
         with self.locked_log(old) as log:
             now = time.time()
@@ -2073,7 +2088,7 @@ class Mirror:
             append_lines(log, encode_entry(notice))
             for copy in self.remote.states():
                 run = copy.run
-                if run.host != old or theirs.ending(run):
+                if run.host != old or theirs.log.ending(run):
                     continue
                 # A run that comes back needs a new id, or the record of its adoption would end it.
                 name = f"noexcuses.{self.host}.state.{new_id() if run.adopted_from else run.id}"
@@ -2105,9 +2120,9 @@ class Mirror:
         run, (host, run_id) = copy.run, copy.pending
         old = run.copy(host=parse_host(host), id=run_id)
         theirs = self.remote.under(old.host)
-        if "adopted" not in theirs.events(run_id, run.started):
+        if "adopted" not in theirs.log.events(run_id, run.started):
             entry = entry_for(old, theirs.user, "adopted", by=self.host)
-            with auto_close(theirs.open_log(self.folder)) as log:
+            with auto_close(theirs.log.open(self.folder)) as log:
                 append_lines(log, encode_entry(entry))
         run.adopted_from, run.machine, run.boot, run.attempt_pid = (
             copy.pending,
@@ -2118,7 +2133,7 @@ class Mirror:
         run.stopped = False
         run.serial += 1
         state = StateFile(run)
-        if not self.local.files("state", run.id, run.host) and not self.local.ending(run):
+        if not self.local.files("state", run.id, run.host) and not self.local.log.ending(run):
             if source := self.remote.saved_input(old):
                 self.local.copy_input(run, source)
             self.local.save(state)
@@ -2131,6 +2146,154 @@ class Mirror:
 # ==================================================================================================
 # 5. Processes
 # ==================================================================================================
+
+
+class Account:
+    """A user, with their settings and the folders that hold their files, under one host name.
+
+    Root opens those files inside `with account.acting()`, and does all else through call().
+    """
+
+    def __init__(
+        self,
+        user: pwd.struct_passwd,
+        config: Config,
+        host: str,
+        console: Console | None = None,
+        first: str = "",
+        last: str = "",
+        lenient: bool = False,
+    ) -> None:
+        self.user, self.config, self.host = user, config, host
+        folders = filter(None, (first, config.spool, FALLBACK_SPOOL, last))
+        self.spool = Spool(folders, host, user.pw_name, console, lenient)
+        self.mirror_down = False  # it has failed once for this attempt, which is enough
+
+    @staticmethod
+    def of_saved_run(state: StateFile, console: Console | None = None) -> Account:
+        """Return the effective user's account as one of their runs has known it."""
+        run = state.run
+        config = load_config(run.config, run.home())
+        config.mirror = config.mirror or run.mirror
+        folder = os.path.dirname(state.path)
+        return Account(effective_user(), config, run.host, console, first=folder, lenient=True)
+
+    def acting(self) -> acting_as:
+        """Have only this user's rights to files during a block."""
+        return acting_as(self.user)
+
+    def call(self, work: Callable[[], T], patience: float) -> T:
+        """Do work wholly as this user, in a child that can't hold us up longer than patience."""
+        return as_user(self.user.pw_uid, patience, work)
+
+    def mirror(self) -> Mirror:
+        """Return the mirror, which must be used through call() only."""
+        return Mirror(self.spool, self.config)
+
+    def catch_up_mirror(self, largest: int = SMALL_INPUT) -> dict[str, str]:
+        """Bring the mirror up to date, if there is one. Return Mirror.catch_up's endings."""
+        if not self.config.mirror or self.mirror_down:
+            return {}
+        folder, console = self.config.mirror, self.spool.console
+        patience = MOUNT_TIME + (largest - SMALL_INPUT) / MIB
+        try:
+            endings, log_missing = call_in_child(lambda: self.mirror().catch_up(largest), patience)
+        except (Failure, OSError) as error:
+            self.mirror_down = True
+            console.warn(f"cannot write the mirror {folder}: {explain(error)}")
+            return {}
+        if log_missing:
+            console.warn(f"the mirror {folder} has lost this host's log; is it mounted?")
+        return endings
+
+
+class Accounts:
+    """Loads other users' accounts. A home or a spool that hangs is waited for only once."""
+
+    def __init__(self, console: Console | None = None, last: str = "") -> None:
+        self.console = console
+        self.last = last  # a folder in which every user may have files
+        self.configs: dict[tuple[int, str, str], Config | str] = {}  # or why there is none
+
+    def get(self, user: pwd.struct_passwd, host: str, path: str, home: str) -> Account:
+        """Return a user's account under the file path and home's rc file, or raise NoAnswer."""
+
+        def load() -> dict[str, Any]:
+            config = load_config(path, home)
+            os.path.isdir(config.spool)  # it is better to hang here than in the parent
+            return vars(config)
+
+        key = (user.pw_uid, path, home)
+        if key not in self.configs:
+            try:
+                is_us = user.pw_uid == os.getuid()
+                values = load() if is_us else as_user(user.pw_uid, MOUNT_TIME, load)
+                self.configs[key] = Config(**values)
+            except NoAnswer as error:
+                self.configs[key] = f"the home, settings or spool of {user.pw_name}: {error}"
+        config = self.configs[key]
+        if isinstance(config, str):
+            raise NoAnswer(config)
+        return Account(user, config.copy(), host, self.console, last=self.last)
+
+
+class KnownRun:
+    """What the logs and the state files say of one run."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.first = self.last = entry
+        self.state: StateFile | None = None
+
+    def is_real(self) -> bool:
+        """Tell whether a wrapper was started, or a claim has promised that."""
+        return self.last.event not in NO_RUN
+
+
+class History:
+    """Log entries and state files, folded into runs. The runs keep the order of the log."""
+
+    def __init__(self) -> None:
+        self.runs: dict[object, KnownRun] = {}
+
+    @staticmethod
+    def read(spool: Spool, since: float, word: str = "", claims: bool = False) -> History:
+        """Return a spool's saved runs, and the logged ones whose entries hold word."""
+        history = History()
+        states = spool.states()  # first, so that a run which ends meanwhile is in the log
+        history.add_log(list(spool.log.entries(since, word))[::-1])
+        for state in states:
+            if state.run.host == spool.host and (claims or not state.run.minutes):
+                history.add_state(state, spool.user)
+        return history
+
+    def add(self, entry: Entry, key: object = None) -> KnownRun:
+        """Take one entry. Only a later step in the run's life replaces the last one."""
+        key = key or (entry.id, entry.launch)
+        known = self.runs.get(key)
+        if not known:
+            known = self.runs[key] = KnownRun(entry)
+        elif entry.event not in NO_RUN and known.last.event not in ENDINGS:
+            known.last = entry if entry.attempt >= known.last.attempt else known.last
+        return known
+
+    def add_log(self, entries: Iterable[Entry]) -> None:
+        """Take one file's entries, oldest first."""
+        copies: dict[object, int] = {}
+        for entry in entries:
+            if entry.wall:  # the Perl tool's has no id: only a copy in another file is the same
+                text = (entry.wall, entry.written, entry.args, entry.event)
+                copies[text] = copies.get(text, 0) + 1
+                self.add(entry, (text, copies[text]))
+            else:
+                self.add(entry)
+
+    def add_state(self, state: StateFile, user: str) -> None:
+        """Take a saved run or, for a claim, the runs that it has yet to launch."""
+        for entry in for_each_minute(entry_for(state.run, user, ""), state.run):
+            known = self.runs.setdefault((entry.id, entry.launch), KnownRun(entry))
+            known.last = known.last if known.is_real() else entry
+            known.state = state
+
 
 GRACE = 10  # seconds between TERM and KILL
 LARGEST_INPUT = 1 << 30
@@ -2463,7 +2626,7 @@ class Child:
                 os.close(theirs)
 
     def read(self, seconds: float) -> bytes | None:
-        """Return all that it writes, or None if that takes longer. Either way the pipe is closed."""
+        """Return all that it writes, or None if that takes longer. Then close the pipe."""
         deadline, pieces = Deadline(seconds), []
         try:
             while poll_fds([self.fd], deadline.left()):
@@ -2537,22 +2700,6 @@ def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) ->
     """Do work wholly as a user, in a helper that can't hold us up for longer than patience."""
     with acting_as(find_user(uid)):
         return call_in_child(lambda: work(*args), patience)
-
-
-def user_config(user: pwd.struct_passwd, path: str, home: str) -> Config:
-    """Read a user's settings. Another user's home or spool may hang, which raises Failure."""
-
-    def load() -> dict[str, Any]:
-        config = load_config(path, home)
-        os.path.isdir(config.spool)
-        return vars(config)
-
-    if user.pw_uid == os.getuid():
-        return load_config(path, home)
-    try:
-        return Config(**as_user(user.pw_uid, MOUNT_TIME, load))
-    except NoAnswer as error:
-        raise NoAnswer(f"the home, settings or spool of {user.pw_name}: {error}") from None
 
 
 def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> dict[str, T]:
@@ -2857,15 +3004,20 @@ class JobProcess:
         return self.signalled[0] if self.signalled else None
 
 
-def is_guard(process: Process) -> bool:
-    """Tell whether a process owns a run."""
-    folder = f"/proc/{process.pid}/fd"
+def open_files(pid: int) -> dict[str, str]:
+    """Map the links in /proc/PID/fd to what they name, as far as we may see that."""
+    folder, found = f"/proc/{pid}/fd", {}
     with ignoring(OSError):
         for fd in os.listdir(folder):
             with ignoring(OSError):
-                if parse_name(os.path.basename(os.readlink(f"{folder}/{fd}")))[1] == "state":
-                    return True
-    return False
+                found[f"{folder}/{fd}"] = os.readlink(f"{folder}/{fd}")
+    return found
+
+
+def is_guard(process: Process) -> bool:
+    """Tell whether a process owns a run."""
+    names = map(os.path.basename, open_files(process.pid).values())
+    return any(parse_name(name)[1] == "state" for name in names)
 
 
 def family(pid: int, start: float, spare: int = 0, known: Iterable[Process] = ()) -> list[Process]:
@@ -2994,21 +3146,26 @@ def peek(fd: int) -> bytes | None:
     return None
 
 
-def survey_stdin() -> tuple[bool, bool]:
-    """Tell whether a calling shell shares our pipe, and whether a caller is its writer."""
-    if not is_stream(0) or (is_finished(0) and stat.S_ISFIFO(os.fstat(0).st_mode)):
-        return True, False
-    pipe = os.readlink("/proc/self/fd/0")
-    shared = written = False
-    for caller in ancestors():
-        pid, name = caller.pid, caller.name
+class StdinUsers:
+    """What our callers have to do with the pipe on our stdin."""
+
+    def __init__(self) -> None:
+        is_live = is_stream(0) and not (is_finished(0) and stat.S_ISFIFO(os.fstat(0).st_mode))
+        self.shared = not is_live  # a calling shell may read from it after us
+        self.written = False  # a caller is its writer
+        if is_live:
+            pipe = os.readlink("/proc/self/fd/0")
+            for caller in ancestors():
+                for link, target in open_files(caller.pid).items():
+                    if target == pipe:
+                        self.add(caller, link)
+
+    def add(self, caller: Process, link: str) -> None:
+        """Take note of one descriptor for the pipe, given as its link in /proc."""
+        if link.endswith("/0") and caller.name not in NON_READERS:
+            self.shared = True
         with ignoring(OSError):
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                with ignoring(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{fd}") == pipe:
-                        shared = shared or (fd == "0" and name not in NON_READERS)
-                        written = written or bool(os.lstat(f"/proc/{pid}/fd/{fd}").st_mode & 0o200)
-    return shared, written
+            self.written = self.written or bool(os.lstat(link).st_mode & stat.S_IWUSR)
 
 
 def scratch_file(spool: Spool, role: str, tag: str) -> int:
@@ -3034,7 +3191,7 @@ class Input:
         self.shared = self.expected = self.draining = False
         self.lost = ""
 
-    def capture(self, shared: bool, written_by_caller: bool) -> None:
+    def capture(self, users: StdinUsers) -> None:
         """Decide how stdin is kept, and keep what can be kept before the job starts."""
         run = self.state.run
         if is_null(0) or os.isatty(0):
@@ -3042,20 +3199,22 @@ class Input:
         if not is_stream(0):
             self.capture_file()
             return
-        if shared and (unread(0) or run.cron_started):  # a short input's writer is about to finish
+        if users.shared and (
+            unread(0) or run.cron_started
+        ):  # a short input's writer is about to finish
             is_finished(0, 2 if run.cron_started else 0.2)
         if is_finished(0) and not unread(0):
             return
         if is_finished(0) and (data := peek(0)) is not None:
             self.keep(data)
             self.complete()
-        elif shared:
+        elif users.shared:
             self.shared, run.input = True, "partial" if unread(0) else ""
             self.watch = linux_call("inotify_init1", os.O_CLOEXEC)
             linux_call("inotify_add_watch", self.watch, b"/proc/self/fd/0", 2)  # IN_MODIFY
         else:
             # If we die before a producer's first byte, the run must not go on with no input.
-            self.source, self.expected = os.dup(0), not written_by_caller
+            self.source, self.expected = os.dup(0), not users.written
             run.input = "partial" if self.expected or unread(0) else ""
 
     def capture_file(self) -> None:
@@ -4561,14 +4720,14 @@ class Lease:
 
 def run_lease(config: Config, run: Run) -> Lease:
     """Give the current user's view of a run's record."""
-    return Lease(config, run, run_key(config, find_user(os.geteuid()).pw_name, run))
+    return Lease(config, run, run_key(config, effective_user().pw_name, run))
 
 
 # ==================================================================================================
 # 8. Guarding a run
 # ==================================================================================================
 
-CLAIM_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
+LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
 HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
@@ -4589,11 +4748,6 @@ class Displaced(Exception):
     """A fleet lease was lost before the attempt could start."""
 
 
-def home_of(run: Run) -> str:
-    """Give the folder whose .noexcusesrc a run has read."""
-    return run.environment().get("HOME") or find_user(os.geteuid()).pw_dir
-
-
 def is_same_job(run: Run | Entry, other: Run) -> bool:
     """Tell whether two runs have one command and one folder, by either of its names."""
     same_name = (run.pwd or run.cwd) == other.folder()
@@ -4605,37 +4759,13 @@ def is_newer(run: Run | Entry, other: Run) -> bool:
     return (run.scheduled, run.started) > (other.scheduled, other.started)
 
 
-def reopen(state: StateFile, console: Console | None = None) -> tuple[Config, Spool]:
-    """Give the settings and the spool of a run that another process saved."""
-    config = load_config(state.run.config, home_of(state.run))
-    config.mirror = config.mirror or state.run.mirror
-    folders = [os.path.dirname(state.path), config.spool, FALLBACK_SPOOL]
-    return config, Spool(folders, state.run.host, console)
-
-
-def catch_up(spool: Spool, config: Config, largest: int = SMALL_INPUT) -> dict[str, str] | None:
-    """Catch the mirror up, and give the fates of local runs; or None if it is out of order."""
-    try:
-        patience = MOUNT_TIME + (largest - SMALL_INPUT) / MIB
-        remote_endings, log_missing = call_in_child(
-            lambda: Mirror(spool, config).catch_up(largest), patience
-        )
-    except (Failure, OSError) as error:
-        spool.console.warn(f"cannot write the mirror {config.mirror}: {explain(error)}")
-        return None
-    if log_missing:
-        spool.console.warn(f"the mirror {config.mirror} has lost this host's log; is it mounted?")
-    return remote_endings
-
-
 class Books:
     """Owns a run and keeps its books: the state file, the log and the mirror."""
 
-    def __init__(self, state: StateFile, config: Config, spool: Spool) -> None:
-        self.state, self.run, self.config, self.spool = state, state.run, config, spool
-        self.console = spool.console
-        spool.tolerated = OSError  # a broken folder must not stop a job
-        self.output = Output(self.run, spool)
+    def __init__(self, state: StateFile, account: Account) -> None:
+        self.state, self.run, self.account = state, state.run, account
+        self.config, self.spool, self.console = account.config, account.spool, account.spool.console
+        self.output = Output(self.run, self.spool)
 
     def entry(self, event: str, **values: Any) -> Entry:
         """Describe something that happens to the run now."""
@@ -4645,16 +4775,12 @@ class Books:
 
     def sync(self, largest: int = SMALL_INPUT) -> str:
         """Catch the mirror up, unless it has just failed. Give this run's fate, if it has one."""
-        if not self.config.mirror or self.run.mirror_down:
-            return ""
-        remote_endings = catch_up(self.spool, self.config, largest)
-        self.run.mirror_down = remote_endings is None
-        return (remote_endings or {}).get(self.run.id, "")
+        return self.account.catch_up_mirror(largest).get(self.run.id, "")
 
     def log_ending(self, resumed: bool) -> bool:
         """Deliver the output and log the run's end. Say whether the log has it for good."""
         run = self.run
-        if resumed and self.spool.ending(run):
+        if resumed and self.spool.log.ending(run):
             return True
         if run.outcome == "succeeded":
             self.output.deliver(resumed)
@@ -4666,7 +4792,7 @@ class Books:
         if run.outcome == "closed" and not self.config.mirror:  # only a mirror needs to be told
             return True
         entry = self.entry(run.outcome, output=self.output.kept())
-        return self.spool.log(*for_each_minute(entry, run) or [entry])
+        return self.spool.log.append(*for_each_minute(entry, run) or [entry])
 
     def mail(self, subject: str, body: Iterable[bytes]) -> None:
         """Mail the run's owner. If that fails, the log says so, and the output stays."""
@@ -4675,7 +4801,7 @@ class Books:
         except (Failure, OSError) as error:
             problem = f"could not start: {explain(error)}"
         if problem:
-            self.spool.log(self.entry("undelivered", reason=f"sendmail {problem}"))
+            self.spool.log.append(self.entry("undelivered", reason=f"sendmail {problem}"))
 
     def notify(self, event: str) -> None:
         """Run the notify command. Past a second it goes on by itself, so it holds nothing up."""
@@ -4683,7 +4809,7 @@ class Books:
         def log(problem: str) -> str:
             reason = problem and f"the notify command {problem}"
             if reason:
-                self.spool.log(self.entry("undelivered", reason=reason))
+                self.spool.log.append(self.entry("undelivered", reason=reason))
             return reason
 
         if not self.run.notify:
@@ -4757,7 +4883,7 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
             end_family(run.attempt_pid, run.attempt_born, CANCEL_GRACE, sleep)
         if state.perl:
             state.write(state.path)
-        keeper = Books(state, *reopen(state))
+        keeper = Books(state, Account.of_saved_run(state))
         keeper.output.load()
         state.update(outcome=run.outcome or outcome, boot=this_boot(), attempt_pid=0)
         if not keeper.log_ending(resumed=True):
@@ -4771,13 +4897,13 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
 class Guard(Books):
     """Carries a run through to its end, whichever way it was started."""
 
-    def __init__(self, state: StateFile, config: Config, spool: Spool, first: bool) -> None:
-        super().__init__(state, config, spool)
+    def __init__(self, state: StateFile, account: Account, first: bool) -> None:
+        super().__init__(state, account)
         self.first = first  # the next attempt gets the caller's descriptors and terminal
         self.resumed = not first
         self.ended_before = bool(self.run.outcome)  # so its last owner may have half finished
         self.signals = Signals()
-        self.input = Input(state, spool)
+        self.input = Input(state, self.spool)
         self.job: JobProcess | None = None
         self.tickets: list[Ticket] = []
         self.lease: Lease | None = None  # on the run
@@ -4811,13 +4937,13 @@ class Guard(Books):
         except Failure as error:
             self.console.error(f"cannot save the run ({error}); it would not survive a reboot")
 
-    def begin(self, survey: tuple[bool, bool]) -> int:
+    def begin(self, stdin: StdinUsers) -> int:
         """Guard a new run."""
         run = self.run
         run.ignored = tuple(map(str, sorted(self.signals.ignored)))
         run.stdout = describe_output(1)
         run.stderr = ("stdout",) if os.path.sameopenfile(1, 2) else describe_output(2)
-        self.input.capture(*survey)
+        self.input.capture(stdin)
         self.own()
         self.secure()
         set_title(title_of(run))  # until the run was saved, -R could know it only by its arguments
@@ -4844,7 +4970,7 @@ class Guard(Books):
             run.note = "cut short"
         run.daemon, run.due, self.due = False, time.time() + pause, self.due + pause
         self.detach(0)
-        if not run.outcome and (ending := self.spool.ending(run)):
+        if not run.outcome and (ending := self.spool.log.ending(run)):
             self.state.update(outcome=ending)  # the state could not be written when it ended
             self.ended_before = True
         return self.serve()
@@ -5022,7 +5148,7 @@ class Guard(Books):
 
     def reread_config(self) -> None:
         """Pick up a mirror or a store that has been set, or corrected, since the run began."""
-        fresh = load_config(self.run.config, home_of(self.run))
+        fresh = load_config(self.run.config, self.run.home())
         vars(self.config).update(vars(fresh))
 
     def await_lease(self) -> None:
@@ -5135,7 +5261,7 @@ class Guard(Books):
         twins = (twin.run for twin in self.twins())
         others: list[Run | Entry] = [t for t in twins if t.attempts or not t.skip_if_busy]
         limit = FOREVER
-        for entry in self.spool.entries(run.scheduled, logged_command(run.args)):
+        for entry in self.spool.log.entries(run.scheduled, logged_command(run.args)):
             if is_same_job(entry, run) and entry.id != run.id and entry.started < limit:
                 others += [entry] if entry.event in ("succeeded", "failed", "elsewhere") else []
             # What stands above an entry, with a later time, was logged under a fast clock.
@@ -5331,7 +5457,7 @@ class Guard(Books):
         run.stamps = stamp_outputs(run) if self.first else run.stamps
         run.stopped, run.reboots = self.stopping, run.reboots if self.stopping else 0
         self.state.update(failures=run.failures + 1, note=why, due=time.time() + wait)
-        self.spool.log(self.entry("failed", reason=run.note))
+        self.spool.log.append(self.entry("failed", reason=run.note))
         self.give_up_turns(0 if self.stopping else pause, failed=True)
         if self.first:
             self.output.replay()
@@ -5342,7 +5468,7 @@ class Guard(Books):
         self.detach(EXIT_RETRYING)
         if run.input_size > SMALL_INPUT:
             self.sync(largest=run.input_size)
-        run.mirror_down = False
+        self.account.mirror_down = False
 
     def serve(self) -> int:
         """The retry loop. Give the exit status."""
@@ -5373,7 +5499,7 @@ class Guard(Books):
             trace = trace.tb_next
         place = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
         reason = f"{type(error).__name__}{place}: {explain(error)}"
-        self.spool.log(self.entry("crashed", reason=reason))
+        self.spool.log.append(self.entry("crashed", reason=reason))
         if self.job and self.job.status is None:
             end_family(self.job.pid, self.job.born, GRACE, sleep)
 
@@ -5444,36 +5570,28 @@ def held_message(run: Run) -> str:
     return f"{quote_all(run.args)} is held, as {run.hold_reason()}; {remedy}"
 
 
-class Site:
-    """The user, the settings and the host name with which a line's wrapper will run."""
+def line_account(line: Line, host: str, accounts: Accounts) -> Account:
+    """Return the account of a line's owner, which keeps -R's claims whoever runs the job."""
+    call = line.calls[0]
+    return accounts.get(user_named(line.user), host, config_path(call), call.env["HOME"])
 
-    def __init__(
-        self, call: Call, owner: pwd.struct_passwd, host: str, configs: dict[object, Config | None]
-    ) -> None:
-        def load(user: pwd.struct_passwd, home: str) -> Config:
-            key = (user, config_path(call), home)
-            if key not in configs:
-                configs[key] = None
-                configs[key] = user_config(user, config_path(call), home)
-            if not (config := configs[key]):
-                raise NoAnswer(f"the home, settings or spool of {user.pw_name} can't be read")
-            return config.copy()
 
-        self.user = user_named(call.user) if call.user else owner
-        if self.user != owner and owner.pw_uid:
-            raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
-        self.host = parse_host(call.options.given.get("-H", host))
-        # -R's claims are the owner's, whoever runs the job.
-        self.config = self.owners_config = load(owner, call.env["HOME"])
-        if self.user != owner:
-            self.config = load(self.user, self.user.pw_dir)
-        known = Options(["--"])
-        known.given = {flag: value for flag, value in call.options.given.items() if is_known(value)}
-        self.config.lock = self.config.lock or call.options.given.get("--lock", "")
-        try:
-            known.apply(self.config, Console(mute=True))
-        except UsageError as error:
-            raise Failure(f"noexcuses will refuse it: {error}") from None
+def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Accounts) -> Account:
+    """Return the account, with the call's options applied, under which its wrapper will run."""
+    user = user_named(call.user) if call.user else owner
+    if user != owner and owner.pw_uid:
+        raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
+    given = call.options.given
+    home = call.env["HOME"] if user == owner else user.pw_dir
+    account = accounts.get(user, parse_host(given.get("-H", host)), config_path(call), home)
+    known = Options(["--"])
+    known.given = {flag: value for flag, value in given.items() if is_known(value)}
+    account.config.lock = account.config.lock or given.get("--lock", "")
+    try:
+        known.apply(account.config, Console(mute=True))
+    except UsageError as error:
+        raise Failure(f"noexcuses will refuse it: {error}") from None
+    return account
 
 
 class Recovery(Guard):
@@ -5485,11 +5603,11 @@ class Recovery(Guard):
 
     def environment(self) -> dict[str, str]:
         run = self.run
-        flags = f"{run.forced:d}{run.mirror_down:d}"
+        flags = f"{run.forced:d}{self.account.mirror_down:d}"
         claim = f"{run.tag()} {run.scheduled} {run.line} {flags} {run.host}"
         return run.environment() | {
             "NOEXCUSES_SCHEDULED": run.scheduled_text,
-            CLAIM_VARIABLE: claim,
+            LAUNCH_VARIABLE: claim,
         }
 
     def admit(self) -> None:
@@ -5536,11 +5654,12 @@ class Recovery(Guard):
         """Find a run that the present launch has made; if it can, one that names the claim."""
         run, found = self.run, list[Entry]()
         for call in find_calls(run.args[-1], Call(env=run.environment(), folder=run.cwd)):
-            site = Site(call, find_user(os.geteuid()), run.host, {})
-            with acting_as(site.user):
-                spool = Spool([site.config.spool, *self.spool.folders], site.host)
+            accounts = Accounts(last=self.spool.folders[0])
+            account = call_account(call, effective_user(), run.host, accounts)
+            with account.acting():
+                spool = account.spool
                 saved = [entry_for(state.run, "", "") for state in spool.states()]
-                entries = itertools.chain(saved, spool.entries(run.began))
+                entries = itertools.chain(saved, spool.log.entries(run.began))
                 found += [entry for entry in entries if self.is_launched(entry, call)]
         return max(found, key=lambda entry: entry.launch, default=None)
 
@@ -5559,13 +5678,17 @@ class Recovery(Guard):
         run, kept = self.run, self.output.kept()
         if kept or not (trace and trace.launch):
             event = "recovered" if trace else "unreached"
-            self.spool.log(self.entry(event, output=kept, reason=why))
+            self.spool.log.append(self.entry(event, output=kept, reason=why))
         if kept:
             self.mail(run.args[-1], self.output.text())
         while self.output.files:
             os.close(self.output.files.popitem()[1])
         minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
-        run.scheduled, run.scheduled_text, run.mirror_down = minute, iso_time(minute), False
+        run.scheduled, run.scheduled_text, self.account.mirror_down = (
+            minute,
+            iso_time(minute),
+            False,
+        )
         self.state.update(cursor=run.cursor + 1, began=0.0, attempt_pid=0, reboots=0, note="")
 
 
@@ -5584,60 +5707,57 @@ CRONPATHS = (
 )
 CRON_SLACK = 10  # seconds that cron has to start a run
 HEAD_START = 2  # seconds that -R gives one user before it turns to the next
-NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
 
 
 class Admin:
     """Who runs an admin action, and how."""
 
-    def __init__(
-        self, options: Options, system: Config, config: Config, host: str, console: Console
-    ) -> None:
-        self.system, self.config, self.host, self.console = system, config, host, console
+    def __init__(self, options: Options, system: Config, account: Account) -> None:
+        self.system = system  # the settings without our own rc file
+        self.account, self.me, self.host = account, account.user, account.host
+        self.config, self.console = account.config, account.spool.console
         self.value = options.given[options.action]
         self.json, self.debug = "--json" in options.given, "-D" in options.given
-        self.me = find_user(os.geteuid())
-        self.spool = open_spool(config, host, console)
-        self.configs: dict[int, Config] = {}  # by uid, so that a dead mount is waited for once
+        self.others = Accounts(self.console, last=self.config.spool)
+        self.rc_owners: set[int] | None = None
 
-    def accounts(self, also: Iterable[int] = ()) -> list[tuple[pwd.struct_passwd, Config]]:
-        """List the users whose jobs we serve, with their settings. Root serves all who have any."""
-        found = [(self.me, self.config)]
+    def users_with_settings(self) -> set[int]:
+        """Return the uids that may have an rc file, and so a private spool."""
+        if self.rc_owners is None:
+            # A directory service may not list its users, but those who have crontabs can be found.
+            users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
+            paths = {user.pw_uid: f"{user.pw_dir}/.noexcusesrc" for user in users}
+            exists = ask_each(0, may_exist, paths.values())
+            self.rc_owners = {uid for uid, path in paths.items() if exists.get(path, True)}
+        return self.rc_owners
+
+    def accounts(self, also: Iterable[int] = ()) -> list[Account]:
+        """List the accounts that we serve. Root serves all that may have files."""
+        found = [self.account]
         if self.me.pw_uid:
             return found
-        owners = {*also, *owners_in(self.spool)}
-        # A directory service may not list its users, but those who have crontabs can be found.
-        users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
-        rcs = {user.pw_uid: f"{user.pw_dir}/.noexcusesrc" for user in users}
-        has_rc = ask_each(0, may_exist, (rc for uid, rc in rcs.items() if uid not in self.configs))
-        uids = owners | {uid for uid, rc in rcs.items() if has_rc.get(rc, True)}
-        for user in map(find_user, sorted(uids - {0})):
+        owners = {*also, *owners_in(self.account.spool)}
+        for user in map(find_user, sorted((owners | self.users_with_settings()) - {0})):
             try:
-                if user.pw_uid not in self.configs:
-                    self.configs[user.pw_uid] = self.system  # the shared spool can still be served
-                    self.configs[user.pw_uid] = user_config(user, self.system.config, user.pw_dir)
-                found.append((user, self.configs[user.pw_uid]))
-            except NoAnswer as error:
+                found.append(self.others.get(user, self.host, self.system.config, user.pw_dir))
+            except NoAnswer as error:  # their runs in the shared spool can still be served
                 self.console.error(str(error))
-                found.append((user, self.system))
+                found.append(Account(user, self.system, self.host, self.console))
             except (Failure, OSError) as error:
-                del self.configs[user.pw_uid]
-                # In a user namespace, root can't be every user that has an account.
-                if user.pw_uid in owners:
+                if user.pw_uid in owners:  # in a user namespace, root can't be every user
                     self.console.error(f"{user.pw_name}: {explain(error)}")
         return found
 
     def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
         """Gather something from each user's spool, as that user."""
         found: list[T] = []
-        for user, config in self.accounts():
-            with self.console.carrying_on(user.pw_name), acting_as(user):
-                folders = [config.spool, FALLBACK_SPOOL, self.config.spool]
-                found += work(Spool(folders, self.host, self.console))
+        for account in self.accounts():
+            with self.console.carrying_on(account.user.pw_name), account.acting():
+                found += work(account.spool)
         return found
 
-    def runs(self) -> list[StateFile]:
-        """List all runs, by user and command."""
+    def states(self) -> list[StateFile]:
+        """List all saved runs, by user and command."""
         states = self.collect(Spool.states)
         return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
 
@@ -5646,17 +5766,14 @@ class Admin:
         return self.host in (state.run.host, state.run.machine)
 
     def pick(self) -> list[StateFile]:
-        """Give the runs that -k or -x means."""
-        target, runs = self.value, self.runs()
+        """Return the runs that -k or -x means."""
+        target, states = self.value, self.states()
         if target.lower() == "all":
-            ours = filter(self.is_ours, runs)
-            picked = [
-                s for s in ours if s.phase() in Phase.OUTSTANDING or (s.run.once and s.run.daemon)
-            ]
+            picked = [state for state in states if self.is_ours(state) and is_among_all(state)]
             if not picked:
                 self.console.warn("no outstanding jobs")
             return picked
-        named = [state for state in runs if is_named(target, state.run.id, state.run.pid)]
+        named = [state for state in states if is_named(target, state.run.id, state.run.pid)]
         picked = list(filter(self.is_ours, named))
         if len(picked) > 1:
             ids = ", ".join(state.run.id for state in picked)
@@ -5667,18 +5784,23 @@ class Admin:
         return picked
 
     def show_json(self, rows: Iterable[dict[str, Any]]) -> None:
-        """Print facts as JSON."""
+        """Print rows as JSON."""
         import json
 
         self.console.write(json.dumps(list(rows), indent=1).encode() + b"\n")
 
     def show_table(self, rows: list[dict[str, Any]], columns: str) -> None:
-        """Print some of those facts for people."""
+        """Print some columns of those rows for people."""
         table = [[name.upper().replace("_", " ") for name in columns.split()]]
         table += [[table_cell(name, row[name]) for name in columns.split()] for row in rows]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         if rows:
             self.console.show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+
+
+def is_among_all(state: StateFile) -> bool:
+    """Tell whether `all` means a run: an outstanding one, or this host's copy of a fleet's."""
+    return state.phase() in Phase.OUTSTANDING or (state.run.once and state.run.daemon)
 
 
 def table_cell(name: str, value: Any) -> str:
@@ -5783,7 +5905,7 @@ def list_runs(admin: Admin) -> None:
     """-l"""
     runs = [
         state
-        for state in admin.runs()
+        for state in admin.states()
         if admin.console.verbose or state.phase() in Phase.OUTSTANDING
     ]
     if not (admin.json or admin.console.verbose):
@@ -5809,7 +5931,7 @@ def show_processes(admin: Admin) -> None:
     """-p"""
     import subprocess
 
-    runs = [state for state in admin.runs() if state.phase() in Phase.OUTSTANDING]
+    runs = [state for state in admin.states() if state.phase() in Phase.OUTSTANDING]
     if not runs:
         return
     # ps needs a pid to print its header, so without a daemon it gets ours.
@@ -5837,7 +5959,7 @@ def cancel_run(state: StateFile, everywhere: bool) -> None:
     run = state.run
     if run.once and everywhere and not run.outcome:
         try:
-            run_lease(reopen(state)[0], run).finish("cancelled")
+            run_lease(Account.of_saved_run(state).config, run).finish("cancelled")
         except Failure as error:
             remedy = "`-k all` cancels this host's copies only"
             raise Failure(f"{error}; not cancelled ({remedy})") from None
@@ -5983,9 +6105,10 @@ def resume(instruction: list[str], console: Console) -> int:
     state.fd = int(fd)
     state.read(state.fd)
     os.set_inheritable(state.fd, False)
-    named, state.run.mirror_down = flags.startswith("1"), flags[1:] == "1"
+    account = Account.of_saved_run(state, console)
+    named, account.mirror_down = flags.startswith("1"), flags[1:] == "1"
     kind = Recovery if state.run.minutes else Guard
-    return kind(state, *reopen(state, console), first=False).resume(int(pause), named)
+    return kind(state, account, first=False).resume(int(pause), named)
 
 
 def execute_runs(admin: Admin) -> None:
@@ -6016,13 +6139,12 @@ def reachable_mirrors(
                 answers[mirror.folder] = look
         return answers[mirror.folder]
 
-    ours = survey(Mirror(admin.spool, admin.config)) if admin.config.mirror else None
+    ours = survey(admin.account.mirror()) if admin.config.mirror else None
     found = []
-    for user, config in admin.accounts(also=ours[0] if ours else ()):
-        with acting_as(user):
-            mirror = Mirror(open_spool(config, admin.host), config)
-            if config.mirror and (answer := survey(mirror)):
-                found.append((user.pw_uid, mirror, answer[1]))
+    for account in admin.accounts(also=ours[0] if ours else ()):
+        with account.acting():
+            if account.config.mirror and (answer := survey(account.mirror())):
+                found.append((account.user.pw_uid, account.mirror(), answer[1]))
     return found
 
 
@@ -6069,7 +6191,7 @@ def finish_adoptions(admin: Admin) -> None:
 def forget(admin: Admin) -> None:
     """-f"""
     moved = set(in_mirrors(admin, admin.host, Mirror.moved_away))
-    for state in admin.runs():
+    for state in admin.states():
         run = state.run
         if (state.uid, run.id) not in moved or run.host != admin.host:
             continue
@@ -6217,39 +6339,34 @@ class CrontabReader:
 # -M and -R
 
 
-def state_entries(state: StateFile) -> list[Entry]:
-    """Describe a saved run as log entries would. Its event is `cut` if it was cut short."""
-    run = state.run
-    stopped = state.phase() == Phase.CUT_SHORT
-    return for_each_minute(entry_for(run, name_of(state), "cut" if stopped else "failed"), run)
-
-
 def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
-    """Give the mirror's saved runs of a host, and the runs that its stand-ins made in its place."""
+    """Yield the mirror's saved runs of a host, and the runs that stand-ins made in its place."""
     remote, states = mirror.remote, mirror.remote.states()
+    saved, host = History(), remote.host
     for state in states:
-        if remote.host in (state.run.host, *state.run.adopted_from[:1], *state.pending[:1]):
-            yield from state_entries(state)
-    for notice in remote.entries(mirror.last_heard(remote.host, before=since), " event=takeover"):
+        saved.add_state(state, remote.user)
+    for known in saved.runs.values():
+        copy = known.state
+        if copy and host in (copy.run.host, *copy.run.adopted_from[:1], *copy.pending[:1]):
+            yield known.last
+    for notice in remote.log.entries(mirror.last_heard(host, before=since), " event=takeover"):
         # The stand-in's own cron counts until this host is seen to start a run again.
-        own = remote.entries(notice.written, f" machine={escape(remote.host)} ")
-        starts = [
-            e.started for e in own if notice.written < e.started < time.time() and not e.launch
-        ]
-        saved = (state_entries(state) for state in states if state.run.host == notice.by)
-        for entry in itertools.chain(remote.under(notice.by).entries(since), *saved):
-            if notice.written <= entry.started < min(starts, default=FOREVER) and not entry.wall:
-                yield entry
+        own = remote.log.entries(notice.written, f" machine={escape(host)} ")
+        starts = [entry.started for entry in own if not entry.launch]
+        back = min((t for t in starts if notice.written < t < time.time()), default=FOREVER)
+        for known in History.read(remote.under(notice.by), since, claims=True).runs.values():
+            if notice.written <= known.last.started < back and not known.last.wall:
+                yield known.last
 
 
 def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]], list[bytes]]:
     """Read a host's logs in a mirror, and make log lines of all else that it knows of that host."""
-    remote, others = mirror.remote, []
+    log, others = mirror.remote.log, []
     for entry in stand_in_entries(mirror, since):
-        entry.event = "failed" if entry.event == "cut" else entry.event  # it is not ours to resume
+        entry.event = entry.event or "failed"  # a saved run has none
         others.append(encode_entry(entry).rstrip(b"\n"))
-    paths = filter(is_own, remote.logs())
-    return {path: list(remote.log_lines(path, since)) for path in paths}, others
+    paths = filter(is_own, log.paths())
+    return {path: list(log.lines_of(path, since)) for path in paths}, others
 
 
 class Evidence:
@@ -6259,6 +6376,7 @@ class Evidence:
         self.console, self.since = console, since
         self.states: dict[str, StateFile] = {}
         self.logs: dict[str, list[Entry]] = {}
+        self.mirrors: set[object] = set()  # those that have been asked
         self.mirror_down = False
 
     def add_log(self, name: str, lines: Iterable[bytes]) -> None:
@@ -6273,32 +6391,36 @@ class Evidence:
             self.console.warn(f"{name}: {torn} torn or garbled line(s) ignored")
         self.logs[name] = entries[::-1]
 
-    def read_states(self, spool: Spool, kind: str) -> None:
-        """Read the saved runs in one folder."""
-        if kind != "mirror":
-            self.states |= {s.path: s for s in spool.states() if s.run.host == spool.host}
+    def read_states(self, account: Account) -> None:
+        """Read an account's saved runs."""
+        for state in account.spool.states():
+            if state.run.host == account.host:
+                self.states[state.path] = state
 
-    def read_logs(self, spool: Spool, kind: str) -> None:
-        """Read the logs in one folder. Raise if one that may hold our entries can't be trusted."""
-        if kind == "mirror":
-            self.read_mirror(Mirror(spool, Config(mirror=spool.folders[0])))
-            return
-        paths = spool.logs()
+    def read_logs(self, account: Account) -> None:
+        """Read an account's logs. Raise if one that may hold its entries can't be trusted."""
+        log, folder = account.spool.log, account.config.spool
+        current = f"{folder if os.path.isdir(folder) else FALLBACK_SPOOL}/{log.name}"
+        paths = log.paths()
         for path in paths:
             with ignoring(FileNotFoundError):
                 # Anyone can plant a file. Only where the log belongs may that stop a recovery.
-                vital = kind == "spool" and path.endswith(spool.log_name())
-                if os.lstat(path).st_uid not in (0, os.geteuid()) and not vital:
+                if os.lstat(path).st_uid not in (0, os.geteuid()) and path != current:
                     self.console.warn(f"{path}: ignored, as it belongs to another user")
                 elif path not in self.logs:
-                    self.add_log(path, spool.log_lines(path, self.since))
-        if [path for path in spool.logs() if path not in paths and is_own(path)]:  # just rotated
+                    self.add_log(path, log.lines_of(path, self.since))
+        if any(path not in paths and is_own(path) for path in log.paths()):  # just rotated
             self.logs = {name: log for name, log in self.logs.items() if name not in paths}
-            self.read_logs(spool, kind)
+            self.read_logs(account)
 
     def read_mirror(self, mirror: Mirror) -> None:
         """Read a mirror, if it answers. A recovery that waited for it could lose its runs."""
-        patience, answered = MOUNT_TIME + (time.time() - self.since) / DAY / 4, False
+        place = (mirror.folder, mirror.host, mirror.remote.user)
+        if place in self.mirrors:
+            return
+        self.mirrors.add(place)
+        patience = MOUNT_TIME + (time.time() - self.since) / DAY / 4
+        answered = False
         try:
             call_in_child(lambda: len(os.listdir(mirror.folder)), MOUNT_TIME)
             answered = True
@@ -6313,25 +6435,18 @@ class Evidence:
         if others := [line for line in others if decode_entry(line).id not in here]:
             self.add_log(f"{mirror.folder} (other runs of {mirror.remote.user})", others)
 
-    def runs(self) -> Iterator[Entry]:
-        """Give one entry for each run."""
-        runs: dict[object, Entry] = {}
+    def runs(self) -> list[KnownRun]:
+        """List the runs that the ledger must place: of a launch, only one."""
+        history = History()
         for entries in self.logs.values():
-            repeats: dict[object, int] = {}
-            for entry in entries:
-                key: object = entry.launch or entry.id
-                # The Perl tool's entries have no id: only copies in other files are the same run.
-                if entry.wall:
-                    key = (entry.wall, entry.written, entry.args, entry.event)
-                    repeats[key] = repeats.get(key, 0) + 1
-                    key = (key, repeats[key])
-                if entry.event not in NO_RUN:
-                    runs.setdefault(key, entry)
-        # A wrapper's state says more than the claim that launched it.
-        for state in claims_last(self.states.values()):
-            for entry in state_entries(state):
-                runs.setdefault(entry.launch or entry.id, entry)
-        return (entry for entry in runs.values() if not entry.inherited)
+            history.add_log(entries)
+        for state in claims_last(self.states.values()):  # a wrapper's says more than its claim
+            history.add_state(state, name_of(state))
+        runs: dict[object, KnownRun] = {}
+        for key, known in history.runs.items():
+            if known.is_real() and not known.last.inherited:
+                runs.setdefault(known.last.launch or key, known)
+        return list(runs.values())
 
 
 class UnderWay(Record):
@@ -6393,7 +6508,7 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
             else:
                 continue
             seen.uid, seen.started = process.uids().real, instant_of(birth(process.pid)) + 0.5
-            if CLAIM_VARIABLE not in (process.as_dict(["environ"])["environ"] or ()):
+            if LAUNCH_VARIABLE not in (process.as_dict(["environ"])["environ"] or ()):
                 found.append(seen)
     return found
 
@@ -6404,59 +6519,68 @@ class Audit:
     def __init__(self, admin: Admin, lines: list[Line], window: range) -> None:
         self.admin, self.console, self.start = admin, admin.console, window.start
         self.owner = user_named(lines[0].user)
-        self.sites: dict[Line, list[Site]] = {}
-        configs: dict[object, Config | None] = {}
+        self.owners: dict[Line, Account] = {}  # of the lines that can be judged
+        self.wrappers: dict[Line, list[Account]] = {}
         for line in lines:
             try:
                 if line.problem:
                     raise Failure(line.problem)
-                self.sites[line] = [Site(c, self.owner, admin.host, configs) for c in line.calls]
+                self.wrappers[line] = [
+                    call_account(call, self.owner, admin.host, admin.others) for call in line.calls
+                ]
+                self.owners[line] = line_account(line, admin.host, admin.others)
             except NoAnswer as error:
                 self.console.error(f"{line.where}: left out; {error}")
             except Failure as error:
                 self.console.warn(f"{line.where}: left out, as {error}")
         # A line that is left out still takes its own entries, which another line might fit.
         folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
-        real_names = ask_each(self.owner.pw_uid, os.path.realpath, folders if self.sites else ())
+        real_names = ask_each(self.owner.pw_uid, os.path.realpath, folders if self.wrappers else ())
         self.ledger = Ledger(lines, window.start, window.stop, real_names)
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
         self.evidence = Evidence(self.console, window.start - zoned * DAY)
         self.unknown: dict[Line, list[int]] = {}  # fleet runs that the store no longer knows of
 
-    def places(self, line: Line) -> Iterator[tuple[pwd.struct_passwd, str, str, str]]:
-        """List where a line's runs may have left evidence, as user, host, folder and its kind."""
-        ours, sites = self.admin.config, self.sites[line]
-        claims = (self.owner, self.admin.host, sites[0].owners_config)
-        for user, host, config in (claims, *((s.user, s.host, s.config) for s in sites)):
-            with acting_as(user):
-                spool = config.spool if os.path.isdir(config.spool) else FALLBACK_SPOOL
-            kinds = {FALLBACK_SPOOL: "other", ours.spool: "other", spool: "spool"}
-            kinds |= dict.fromkeys(filter(None, (config.mirror, ours.mirror)), "mirror")
-            yield from ((user, host, folder, kind) for folder, kind in kinds.items())
-
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
-        places = {line: set(self.places(line)) for line in self.sites}
-        unreadable = set()
+        accounts: dict[object, Account] = {}
+        lines_of: dict[object, set[Line]] = {}
+        for line, owner in self.owners.items():
+            for account in (owner, *self.wrappers[line]):
+                key = (account.user, account.host, account.config.spool, account.config.mirror)
+                accounts[key] = account
+                lines_of.setdefault(key, set()).add(line)
+        unreadable = set[Line]()
         # The states come first, so that a run which ends meanwhile is in the one or the other.
-        for read in (self.evidence.read_states, self.evidence.read_logs):
-            for place in sorted({*itertools.chain(*places.values())}):
-                user, host, folder, kind = place
+        for read in (self.evidence.read_states, self.evidence.read_logs, self.read_mirrors):
+            for place, account in accounts.items():
                 try:
-                    with acting_as(user):
-                        read(Spool([folder], host, self.console), kind)
+                    with account.acting():
+                        read(account)
                 except (Failure, OSError) as error:
-                    unreadable.add(place)
-                    self.console.error(f"{explain(error)}; can't tell what {user.pw_name} missed")
-        return [line for line in self.sites if not places[line] & unreadable]
+                    unreadable |= lines_of[place]
+                    self.console.error(
+                        f"{explain(error)}; can't tell what {account.spool.user} missed"
+                    )
+        return [line for line in self.owners if line not in unreadable]
+
+    def mirrors(self, account: Account) -> list[Mirror]:
+        """List the mirrors that may know of an account's runs: its own, and ours."""
+        folders = dict.fromkeys(filter(None, (account.config.mirror, self.admin.config.mirror)))
+        return [Mirror(account.spool, Config(mirror=folder)) for folder in folders]
+
+    def read_mirrors(self, account: Account) -> None:
+        """Read those mirrors."""
+        for mirror in self.mirrors(account):
+            self.evidence.read_mirror(mirror)
 
     def ran_before(self, line: Line) -> bool:
         """Tell whether any log may have a run of a line from before the window."""
         import re
 
-        def search(folder: str, host: str) -> bool:
-            entries = Spool([folder], host).entries(self.start - LONGEST_WINDOW, word)
+        def search(spool: Spool) -> bool:
+            entries = spool.log.entries(self.start - LONGEST_WINDOW, word)
             old = (entry for entry in entries if EARLIEST_TIME < entry.started < self.start)
             return any(likeness[1] >= 0 for e in old for _, likeness in self.ledger.seats(e, line))
 
@@ -6464,8 +6588,9 @@ class Audit:
         word = max(words, key=len, default="")
         with ignoring(Failure):
             return any(
-                as_user(user.pw_uid, HELPER_TIME, search, folder, host)
-                for user, host, folder, _ in set(self.places(line))
+                as_user(account.user.pw_uid, HELPER_TIME, search, spool)
+                for account in (self.owners[line], *self.wrappers[line])
+                for spool in (account.spool, *(mirror.remote for mirror in self.mirrors(account)))
             )
         return True
 
@@ -6495,7 +6620,7 @@ class Audit:
 
     def drop_unwanted(self, line: Line, missing: list[int]) -> list[int]:
         """Leave out the runs that --expire or --latest would end at once."""
-        configs = [site.config for site in self.sites[line]]
+        configs = [account.config for account in self.wrappers[line]]
         oldest = time.time() - max(config.expire or FOREVER for config in configs)
         if all(config.latest for config in configs):
             ran = (t for t in self.ledger.owed[line] if (line, t) in self.ledger.taken)
@@ -6515,23 +6640,23 @@ class Audit:
 
     def fleet_records(self, line: Line, instants: list[int]) -> list[FleetRecord]:
         """Read the store's records of some runs of a line."""
-        site, call = self.sites[line][0], line.calls[0]
+        account, call = self.wrappers[line][0], line.calls[0]
         # The shell may have begun in HOME by its real name, and older keys have only real names.
         home = call.env["HOME"]
-        real_home = ask_each(site.user.pw_uid, os.path.realpath, [home]).get(home, home)
+        real_home = ask_each(account.user.pw_uid, os.path.realpath, [home]).get(home, home)
         folders = {call.folder, self.ledger.folders.get(call, call.folder)}
         if call.folder.startswith(f"{home}/"):
             folders.add(real_home + call.folder.removeprefix(home))
-        job = Run(args=call.args, once_name=site.config.once_name)
+        job = Run(args=call.args, once_name=account.config.once_name)
         runs = (job.copy(scheduled=t, cwd=folder) for t in instants for folder in folders)
-        keys = [run_key(site.config, site.user.pw_name, run) for run in runs]
-        env = (dict(os.environ) if site.user == self.admin.me else {}) | call.env
+        keys = [run_key(account.config, account.user.pw_name, run) for run in runs]
+        env = (dict(os.environ) if account.user == self.admin.me else {}) | call.env
 
         def read(store: Store) -> list[str]:
             return [store.read(key)[0] for key in keys]
 
-        with acting_as(site.user):
-            texts = ask_store(site.config, env, read, STORE_TIME + len(keys) / 20)
+        with acting_as(account.user):
+            texts = ask_store(account.config, env, read, STORE_TIME + len(keys) / 20)
         records = list(map(decode_record, keys, texts))
         groups = (records[at : at + len(folders)] for at in range(0, len(records), len(folders)))
         return [
@@ -6541,7 +6666,7 @@ class Audit:
 
     def drop_fleet(self, line: Line, missing: list[int], recovering: bool) -> list[int]:
         """Leave out the runs that another host has done."""
-        if not missing or not all(site.config.once for site in self.sites[line]):
+        if not missing or not all(account.config.once for account in self.wrappers[line]):
             return missing
         try:
             records = self.fleet_records(line, missing)
@@ -6563,7 +6688,13 @@ class Audit:
     def missed(self, seen: list[UnderWay], recovering: bool) -> list[tuple[int, Line, str]]:
         """List the missed runs as instant, line and, for one that was cut short, its id."""
         lines, found = dict.fromkeys(self.gather()), []
-        self.ledger.account(self.evidence.runs())
+        runs = self.evidence.runs()
+        self.ledger.account(known.last for known in runs)
+        cut_short = {
+            known.last
+            for known in runs
+            if known.state and known.state.phase() == Phase.CUT_SHORT and known.last.event == ""
+        }
         up = times_up(itertools.chain(*self.evidence.logs.values()), uptime_names(this_boot()))
         for line in lines:
             missing = self.drop_under_way(line, self.ledger.unaccounted(line), seen)
@@ -6571,7 +6702,7 @@ class Audit:
             missing = self.drop_fleet(line, self.drop_doubtful(line, missing), recovering)
             found += [(instant, line, "") for instant in missing]
         for (line, instant), seats in self.ledger.taken.items():
-            cut = [entry.id for _, entry in seats if entry.event == "cut"]
+            cut = [entry.id for _, entry in seats if entry in cut_short]
             if cut and line in lines and (recovering or self.drop_fleet(line, [instant], False)):
                 found += [(instant, line, run_id) for run_id in cut]
         return sorted(found, key=lambda item: item[0])
@@ -6593,7 +6724,9 @@ def entry_line(entry: Entry) -> str:
 
 def show_evidence(admin: Admin, audits: list[Audit]) -> None:
     """-D"""
-    owed = [(t, line) for audit in audits for line in audit.sites for t in audit.ledger.due(line)]
+    owed = [
+        (t, line) for audit in audits for line in audit.wrappers for t in audit.ledger.due(line)
+    ]
     owed.sort(key=lambda item: item[0])
     admin.console.show("Cronned:", *(run_line(t, admin.host, line) for t, line in owed), "")
     logs = {name: log for audit in audits for name, log in audit.evidence.logs.items()}
@@ -6653,7 +6786,8 @@ def show_missed(admin: Admin) -> None:
 
 def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> StateFile:
     """Save -R's promise to launch a line for these minutes, as cron would have."""
-    config, env = audit.sites[line][0].owners_config, line.env
+    account, env = audit.owners[line], line.env
+    config = account.config
     run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), **values)
     run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
     run.launch, run.line, run.text, run.user = run.id, line.key, line.text, line.user
@@ -6666,7 +6800,7 @@ def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> S
     with acting_as(audit.owner):
         run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
         state = StateFile(run)
-        open_spool(config, run.host, audit.console).save(state)
+        account.spool.save(state)
     state.release()
     return state
 
@@ -6698,11 +6832,11 @@ def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Sta
 
 def recover_user(audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
     """Find and start one user's missed runs. One -R at a time does that for a user."""
-    admin, sites = audit.admin, next(iter(audit.sites.values()), None)
-    if not sites:
+    admin, account = audit.admin, next(iter(audit.owners.values()), None)
+    if not account:
         return
-    with acting_as(audit.owner):
-        ticket = Ticket(open_spool(sites[0].owners_config, admin.host), "recover", admin.host)
+    with account.acting():
+        ticket = Ticket(account.spool.under(admin.host), "recover", admin.host)
     try:
         with acting_as(audit.owner):
             if not poll_until(ticket.has_turn, MINUTE):
@@ -6790,14 +6924,14 @@ def call_problems(call: Call) -> Iterator[str]:
         yield "PYTHONHOME can keep noexcuses from starting; write noexcuses env PYTHONHOME=... job"
 
 
-def site_problems(config: Config, env: dict[str, str], console: Console) -> Iterator[str]:
+def storage_problems(config: Config, env: dict[str, str], console: Console) -> Iterator[str]:
     """Say what is wrong with the places where the current user's runs are kept."""
 
     def probe(folder: str) -> None:
-        remove(Spool([folder], this_machine()).new_file("draft", new_id())[1])
+        remove(Spool([folder], this_machine(), "").new_file("draft", new_id())[1])
 
     def inspect(store: Store) -> tuple[str, str]:
-        store.probe(fleet_key(config, find_user(os.geteuid()).pw_name, ".check", new_id()))
+        store.probe(fleet_key(config, effective_user().pw_name, ".check", new_id()))
         return store.inspect()
 
     optional = config.spool == DEFAULT_SPOOL and not os.path.lexists(DEFAULT_SPOOL)
@@ -6820,23 +6954,23 @@ def site_problems(config: Config, env: dict[str, str], console: Console) -> Iter
         yield str(error)
 
 
-def check_sites(
-    line: Line, admin: Admin, checked: set[object], configs: dict[object, Config | None]
-) -> Iterator[str]:
+def check_accounts(line: Line, admin: Admin, checked: set[object]) -> Iterator[str]:
     """Say what is wrong with a line's settings and folders, unless they have been checked."""
-    for call in () if line.problem else line.calls:
+    if line.problem:
+        return
+    for call in line.calls:
         try:
-            site = Site(call, user_named(line.user), admin.host, configs)
+            account = call_account(call, user_named(line.user), admin.host, admin.others)
         except Failure as error:
             yield f"-M has to leave it out: {error}"
             continue
-        config = site.config
+        config = account.config
         store = (config.fleet, *map(call.env.get, STORE_VARIABLES)) if config.once else ()
-        key = (site.user, config.spool, config.mirror, store)
+        key = (account.user, config.spool, config.mirror, store)
         if key not in checked:
             checked.add(key)
-            with acting_as(site.user):
-                problems = list(site_problems(config, call.env, admin.console))
+            with acting_as(account.user):
+                problems = list(storage_problems(config, call.env, admin.console))
             yield from problems
 
 
@@ -6850,10 +6984,10 @@ def check_crontabs(admin: Admin) -> None:
     # A line with --once is checked with its own variables, which may hold the credentials.
     used = any("--once" in call.options.given for line in crontabs.lines for call in line.calls)
     ours = admin.config.copy(once=bool(admin.config.fleet) and not used)
-    general = crontabs.problems + list(site_problems(ours, dict(os.environ), console))
-    rows, checked, configs = [], set[object](), dict[object, Config | None]()
+    general = crontabs.problems + list(storage_problems(ours, dict(os.environ), console))
+    rows, checked = [], set[object]()
     for line in crontabs.lines:
-        found = (*line_problems(line), *check_sites(line, admin, checked, configs))
+        found = (*line_problems(line), *check_accounts(line, admin, checked))
         problems = [problem for problem in found if problem not in general]
         starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
         rows.append({**line.facts(), "next": list(map(iso_time, starts)), "problems": problems})
@@ -6873,10 +7007,10 @@ def check_crontabs(admin: Admin) -> None:
 # --history and --output
 
 
-def run_facts(entry: Entry, state: StateFile | None) -> dict[str, Any]:
-    """Describe a run for --history, from its last entry and, if it still has one, its state."""
-    measurable = entry.event == "succeeded" and EARLIEST_TIME < entry.started <= entry.written
-    took = round(entry.written - entry.started) if measurable else None
+def run_facts(known: KnownRun) -> dict[str, Any]:
+    """Describe a run for --history."""
+    entry, state = known.last, known.state
+    is_timed = entry.event == "succeeded" and EARLIEST_TIME < entry.started <= entry.written
     return {
         "id": entry.id or None,
         "scheduled": iso_time(entry.scheduled),
@@ -6884,31 +7018,25 @@ def run_facts(entry: Entry, state: StateFile | None) -> dict[str, Any]:
         "user": entry.user,
         "outcome": run_state(state) if state and entry.event not in ENDINGS else entry.event,
         "attempts": state.run.attempts if state else entry.attempt,
-        "time_to_success": took,
+        "time_to_success": round(entry.written - entry.started) if is_timed else None,
         "command": list(entry.args),
     }
 
 
-def history_of(spool: Spool, since: int) -> list[tuple[Entry, StateFile | None]]:
-    """List one user's runs that were scheduled since then, each with its last entry."""
-    states = {state.run.id: state for state in spool.states() if state.run.host == spool.host}
-    entries = [entry_for(s.run, spool.user, "") for s in states.values() if not s.run.minutes]
-    entries += sorted(spool.entries(since), key=lambda entry: entry.written)
-    runs: dict[object, Entry] = {}
-    for entry in entries:
-        key = (entry.wall, entry.args) if entry.wall else (entry.id, entry.launch)
-        ended = key in runs and runs[key].event in ENDINGS
-        if entry.scheduled >= since and entry.event not in (*NO_RUN, "recovered") and not ended:
-            runs[key], entry.user = entry, spool.user
-    return [(entry, states.get(entry.id)) for entry in runs.values()]
+def runs_since(spool: Spool, since: int) -> Iterator[KnownRun]:
+    """Yield one user's runs that were scheduled since then."""
+    for known in History.read(spool, since).runs.values():
+        if known.last.scheduled >= since and known.is_real() and known.last.event != "recovered":
+            known.last.user = spool.user  # whatever a line says
+            yield known
 
 
 def show_history(admin: Admin) -> None:
     """--history"""
     since = window_start(admin)
-    runs = admin.collect(lambda spool: history_of(spool, since))
-    runs.sort(key=lambda run: (run[0].scheduled, run[0].started))
-    rows = list(itertools.starmap(run_facts, runs))
+    runs = admin.collect(lambda spool: runs_since(spool, since))
+    runs.sort(key=lambda known: (known.last.scheduled, known.last.started))
+    rows = list(map(run_facts, runs))
     if admin.json:
         admin.show_json(rows)
         return
@@ -6923,13 +7051,18 @@ def show_output(admin: Admin) -> None:
     """--output"""
 
     def find(spool: Spool) -> list[tuple[float, list[int]]]:
-        runs: Iterable[Run | Entry] = [state.run for state in spool.states()]
-        logged = spool.entries(time.time() - admin.config.keep - DAY, admin.value.lstrip("0"))
-        for run in itertools.chain(runs, logged):
-            if is_named(admin.value, run.id, run.pid):
-                tags = {run.tag() if isinstance(run, Run) else run.id, run.launch} - {""}
-                paths = itertools.chain(*map(spool.under(run.host).outputs, sorted(tags)))
-                return [(run.started, [open_own(path, os.O_RDONLY) for path in paths])]
+        since = time.time() - admin.config.keep - DAY
+        history = History.read(spool, since, admin.value.lstrip("0"), claims=True)
+        for state in spool.states():  # those of other hosts too
+            history.add_state(state, spool.user)
+        runs = sorted(history.runs.values(), key=lambda run: (not run.state, -run.last.started))
+        for known in runs:
+            entry = known.last
+            pids = (known.first.pid, known.state.run.pid if known.state else entry.pid)
+            if any(is_named(admin.value, entry.id, pid) for pid in pids):
+                tags = sorted({entry.id, entry.launch} - {""})
+                paths = itertools.chain(*map(spool.under(entry.host).outputs, tags))
+                return [(entry.started, [open_own(path, os.O_RDONLY) for path in paths])]
         return []
 
     found = admin.collect(find)
@@ -7123,7 +7256,7 @@ def switch_user(name: str, env: list[str]) -> list[str]:
             os.chdir(user.pw_dir if os.access(user.pw_dir, os.X_OK) else "/")
     own = {"HOME": user.pw_dir, "LOGNAME": name, "USER": name}
     # The user's settings name commands, such as psfp, which must learn nothing of root's.
-    kept = {name: os.environ[name] for name in ("PATH", CLAIM_VARIABLE) if name in os.environ}
+    kept = {name: os.environ[name] for name in ("PATH", LAUNCH_VARIABLE) if name in os.environ}
     os.environ.clear()
     os.environ.update(kept | own)
     others = [item for item in env if item.partition("=")[0] not in own]
@@ -7132,39 +7265,67 @@ def switch_user(name: str, env: list[str]) -> list[str]:
 
 def is_called_again(run: Run, spool: Spool) -> bool:
     """Tell whether this start of a line has made a run of this job before, as a loop does."""
-    spool.tolerated = OSError
-    saved: list[Run | Entry] = [state.run for state in spool.states()]
-    if run.once_name:
-        others = itertools.chain(saved, spool.entries(run.cron_started))
-        return any(
-            abs(o.cron_started - run.cron_started) < 2 and o.once_name == run.once_name
-            for o in others
-        )
-    others = itertools.chain(saved, spool.entries(run.cron_started, logged_command(run.args)))
-    return any(abs(o.cron_started - run.cron_started) < 2 and is_same_job(o, run) for o in others)
+    word = " once_name=" if run.once_name else logged_command(run.args)
+    for known in History.read(spool, run.cron_started, word).runs.values():
+        other = known.last
+        same_job = other.once_name == run.once_name if run.once_name else is_same_job(other, run)
+        if same_job and abs(other.cron_started - run.cron_started) < 2:
+            return True
+    return False
 
 
-def new_run(options: Options, config: Config, host: str, env: list[str]) -> Run:
+class LaunchNote:
+    """What -R's shell tells the line's wrapper, through LAUNCH_VARIABLE.
+
+    A daemon of an earlier release may write it, so the words keep their order.
+    """
+
+    @staticmethod
+    def encode(claim: Run, mirror_down: bool) -> str:
+        """Return the note for a claim's present launch."""
+        flags = f"{claim.forced:d}{mirror_down:d}"
+        return f"{claim.tag()} {claim.scheduled} {claim.line} {flags} {claim.host}"
+
+    def __init__(self, text: str) -> None:
+        """Read a note, or raise ValueError."""
+        self.tag, minute, self.line, flags, self.host = text.split()
+        self.forced, self.mirror_down = (flag == "1" for flag in flags)
+        self.minute = int(minute)
+        if not 0 < self.minute < time.time():
+            raise ValueError(minute)
+
+
+def new_run(options: Options, account: Account, env: list[str], note: LaunchNote | None) -> Run:
     """Describe the run that this invocation starts."""
-    run = Run(**config.controls(), id=new_id(), host=host, started=time.time())
-    run.user = find_user(os.geteuid()).pw_name
-    run.args = tuple(options.args)
-    run.env = tuple(item for item in env if not item.startswith(f"{CLAIM_VARIABLE}="))
+    run = Run(**account.config.controls(), id=new_id(), host=account.host, started=time.time())
+    run.user, run.args = account.user.pw_name, tuple(options.args)
+    run.env = tuple(item for item in env if not item.startswith(f"{LAUNCH_VARIABLE}="))
     run.cron_started, run.line = cron_origin()
     run.scheduled = minute_of(run.started)
-    claim = os.environ.get(CLAIM_VARIABLE, "").split()
-    if len(claim) == 5 and is_number(claim[1]) and int(claim[1]) < run.started:
-        run.launch, run.scheduled, run.line = claim[0], int(claim[1]), claim[2]
-        run.forced, run.mirror_down = claim[3].startswith("1"), claim[3][1:] == "1"
-        run.host = host if "-H" in options.given else parse_host(claim[4])
     describe_process(run)
-    late = run.cron_started and not run.launch and minute_of(run.cron_started) < run.scheduled
-    if late and not is_called_again(run, open_spool(config, host)):
+    is_late = 0 < run.cron_started < run.scheduled
+    if note:
+        run.launch, run.scheduled, run.line = note.tag, note.minute, note.line
+        run.forced = note.forced
+    elif is_late and not is_called_again(run, account.spool.under(run.host)):
         run.scheduled = minute_of(run.cron_started)
     run.scheduled_text = iso_time(run.scheduled)
     if "NOEXCUSES_EVENT" in os.environ and "--notify" not in options.given:
         run.notify = ""  # this is the notify command, which must not notify in its turn
     return run
+
+
+def guard_command(options: Options, account: Account, env: list[str], stdin: StdinUsers) -> int:
+    """Guard the command that the options name, and return the exit status."""
+    note, host = None, account.host
+    with ignoring(ValueError):
+        note = LaunchNote(os.environ.get(LAUNCH_VARIABLE, ""))
+    if note and "-H" not in options.given:
+        host = parse_host(note.host)
+    account = Account(account.user, account.config, host, account.spool.console, lenient=True)
+    account.mirror_down = bool(note and note.mirror_down)
+    state = StateFile(new_run(options, account, env, note))
+    return Guard(state, account, first=True).begin(stdin)
 
 
 def run_command(words: Sequence[str], console: Console) -> int:
@@ -7192,25 +7353,24 @@ def run_command(words: Sequence[str], console: Console) -> int:
         path = path and os.path.abspath(path)
     # After -U, what our callers and we ourselves show in /proc is closed to us.
     env = inherited_environment()
-    survey = (True, False) if options.action else survey_stdin()
+    stdin = None if options.action else StdinUsers()
     # cron's schedule follows the system's zone, whatever a crontab or a login sets for its jobs.
     set_zone(None)
     if "-U" in given:
         env = switch_user(given["-U"], env)
-    home = os.environ.get("HOME") or find_user(os.geteuid()).pw_dir
+    home = os.environ.get("HOME") or effective_user().pw_dir
     system = system_config(path, home, console)
     config = personal_config(system, home, console)
     options.apply(config, console)
-    if not options.action:
-        run = new_run(options, config, host, env)
-        spool = open_spool(config, run.host, console)
-        return Guard(StateFile(run), config, spool, first=True).begin(survey)
+    account = Account(effective_user(), config, host, console)
+    if stdin:
+        return guard_command(options, account, env, stdin)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
-    admin = Admin(options, system, config, host, console)
+    admin = Admin(options, system, account)
     COMMANDS[options.action](admin)
     refused = options.action == "-A" and console.failed  # the mirror may not be mounted
-    if config.mirror and options.action not in ("-f", "--check") and not refused:
-        catch_up(admin.spool, config)
+    if options.action not in ("-f", "--check") and not refused:
+        account.catch_up_mirror()
     return EXIT_FAILED if console.failed else 0
 
 

@@ -84,13 +84,13 @@ def test_a_log_line_cut_at_any_byte_costs_only_itself(seed, tmp_path):
     rng = random.Random(seed)
     entries = [nx.entry_for(some_run(rng), "root", "failed") for _ in range(3)]
     before, cut, after = map(nx.encode_entry, entries)
-    spool = nx.Spool([str(tmp_path)], "h", nx.Console())
-    path = tmp_path / spool.log_name()
+    spool = nx.Spool([str(tmp_path)], "h", "root", nx.Console())
+    path = tmp_path / spool.log.name
     for size in range(len(cut)):
         for glued in (False, True):
             path.write_bytes(before + cut[:size] + after * glued)
-            assert glued or spool.log(entries[2])
-            found = [entry for entry in spool.entries(0) if entry.id]
+            assert glued or spool.log.append(entries[2])
+            found = [entry for entry in spool.log.entries(0) if entry.id]
             assert [found[-1].args, found[0].args] == [entries[0].args, entries[2].args]
             assert [entry.args for entry in found[1:-1]] in ([], [entries[1].args])
 
