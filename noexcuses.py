@@ -51,7 +51,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     from collections.abc import Callable, Iterable, Iterator, Sequence
-    from typing import Any, Literal, TypeVar
+    from typing import Any, Literal, NoReturn, TypeVar
 
     import psutil
 
@@ -171,7 +171,7 @@ class Console:
         self.quiet, self.verbose, self.mute = quiet, verbose, mute
         self.failed = False
         self.told: set[str] = set()
-        self.speak: Callable[[bytes], None] = lambda message: write_all(2, message)
+        self.write_error: Callable[[bytes], None] = lambda message: write_all(2, message)
 
     def write(self, data: bytes) -> None:
         """Put data on stdout as it is. A reader that has seen enough is no error."""
@@ -196,7 +196,7 @@ class Console:
         if not self.mute and message not in self.told:
             self.told.add(message)
             with ignoring(OSError):
-                self.speak(os.fsencode(f"noexcuses: {printable(message)}\n"))
+                self.write_error(os.fsencode(f"noexcuses: {printable(message)}\n"))
 
     def warn(self, message: str) -> None:
         """Tell, unless -q was given."""
@@ -840,6 +840,7 @@ class Progress(Record):
     cursor = 0  # how many of a claim's minutes are done
     stopped = False  # the last attempt ended after a SIGTERM to its owner
     reboots = 0  # how many attempts in a row have ended with the machine
+    leftover = 0  # in a claim: the shell that has ended, whose background commands may not have
     outcome = ""
 
 
@@ -863,9 +864,17 @@ class Run(Controls, Start, Recipe, Progress):
         """Return the folder whose .noexcusesrc the run has read."""
         return self.environment().get("HOME") or effective_user().pw_dir
 
+    def attempt(self) -> ProcessId:
+        """Return the process of the attempt in progress, which may have outlived its owner."""
+        return ProcessId(self.attempt_pid, self.attempt_born, self.boot)
+
     def folder(self) -> str:
         """Give the folder by the name that the shell had for it, which may follow a symlink."""
         return self.pwd or self.cwd
+
+    def accepts(self, status: int | None) -> bool:
+        """Tell whether a wait status is a success: exit 0, or one that --ok lists."""
+        return status in (0, *(int(code) << 8 for code in self.ok.split(",") if code))
 
     def next_delay(self) -> int:
         """Give the delay after one more failure."""
@@ -1095,6 +1104,7 @@ PROGRESS_CODEC = Codec(
     ("cursor", "cursor", 0),
     ("stopped", "stopped", False),
     ("reboots", "reboots", 0),
+    ("leftover", "leftover", 0),
     ("outcome", "outcome", ""),
 )
 ENTRY_CODEC = Codec(
@@ -1575,7 +1585,7 @@ class StateFile:
             else:
                 run = decode_run(data)
             if self.perl:  # its daemon holds no lock
-                self.owned = bool(perl_daemon(run, status.st_uid))
+                self.owned = perl_daemon(run, status.st_uid).is_alive()
             owner = find_user(status.st_uid)
             if not self.owned and (user := rightful_user(run, owner)):
                 raise Failure(f"it is a run of {user}, but the file belongs to {owner.pw_name}")
@@ -1652,9 +1662,13 @@ class StateFile:
         # An earlier file stays open: should its folder come back, nobody may take that copy.
         self.fd, self.path, self.perl, self.pending = fd, path, False, ()
 
-    def update(self, **changes: Any) -> bool:
-        """Change the run, and say whether the change is durable."""
-        vars(self.run).update(changes)
+    def owner(self) -> ProcessId:
+        """Return the process that last owned the run."""
+        run = self.run
+        return perl_daemon(run, self.uid) if self.perl else ProcessId(run.pid, run.born, run.boot)
+
+    def commit(self) -> bool:
+        """Make the run's progress durable, and return whether that worked. Nothing else does it."""
         self.run.note = printable(self.run.note)[:150]
         if self.fd < 0:
             return False
@@ -2296,6 +2310,7 @@ class History:
 
 
 GRACE = 10  # seconds between TERM and KILL
+HALF_TICK = 0.005  # seconds; a process's birth is known to a clock tick
 LARGEST_INPUT = 1 << 30
 LARGEST_MAIL = MIB
 HELPER_TIME = 30  # seconds for the notify command and for sendmail
@@ -2303,8 +2318,7 @@ MOUNT_TIME = 4
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
 CATCHABLE = sorted(set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP})
-PASSED_ON = {signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+PASSED_ON: set[int] = {signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 # Programs that hand their stdin to one command and never read it themselves.
 NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "strace", "faketime")
 CRON_NAMES = ("cron", "crond")
@@ -2392,14 +2406,9 @@ class Process:
         self.parent, self.group, self.session = map(int, fields[1:4])
         self.born = int(fields[19]) / os.sysconf("SC_CLK_TCK")  # in seconds after boot
 
-    def is_born_at(self, start: float) -> bool:
-        """Tell whether it began in this clock tick, which is far too short for pids to wrap."""
-        return abs(self.born - start) < 0.005
-
-    def is_running(self) -> bool:
-        """Tell whether this very process is still alive."""
-        now = Process(self.pid)
-        return now.alive and now.is_born_at(self.born)
+    def id(self) -> ProcessId:
+        """Return its identity."""
+        return ProcessId(self.pid, self.born, this_boot())
 
 
 def processes() -> list[Process]:
@@ -2414,11 +2423,6 @@ def ancestors() -> Iterator[Process]:
     while process.alive:
         yield process
         process = Process(process.parent)
-
-
-def birth(pid: int) -> float:
-    """Give a process's start in seconds after boot, which no step of the clock moves."""
-    return Process(pid).born
 
 
 def instant_of(start: float) -> float:
@@ -2439,7 +2443,7 @@ def uptime_names(boot: str) -> list[str]:
 
     A container restarts without a new boot, but with a new pid 1.
     """
-    return [digest(boot, str(start))[:8] for start in (birth(1) or 0, 0)]
+    return [digest(boot, str(start))[:8] for start in (Process(1).born or 0, 0)]
 
 
 def parent_of(process: psutil.Process) -> psutil.Process | None:
@@ -2452,15 +2456,86 @@ def parent_of(process: psutil.Process) -> psutil.Process | None:
     return None
 
 
-def confirm(pid: int, start: float, boot: str) -> Process | None:
-    """Give the process with this pid, if it is alive and the very one that was recorded."""
-    if pid <= 0 or boot != this_boot():
-        return None
-    process = Process(pid)
-    return process if process.alive and process.is_born_at(start) else None
+class ProcessId:
+    """One process for all time: a pid alone is reused, and means nothing in another boot."""
+
+    def __init__(self, pid: int, born: float, boot: str) -> None:
+        self.pid, self.born, self.boot = pid, born, boot
+
+    def matches(self, process: Process) -> bool:
+        """Tell whether a process of this boot is this one. Pids can't wrap in one clock tick."""
+        return process.pid == self.pid and abs(process.born - self.born) < HALF_TICK
+
+    def is_alive(self) -> bool:
+        """Tell whether this very process is still running here."""
+        if self.pid <= 0 or self.boot != this_boot():
+            return False
+        process = Process(self.pid)
+        return process.alive and self.matches(process)
+
+    def send(self, number: int) -> None:
+        """Send it a signal, unless it has gone."""
+        if self.is_alive():
+            with ignoring(OSError):
+                os.kill(self.pid, number)
 
 
-def perl_daemon(run: Run, uid: int) -> Process | None:
+class Family:
+    """A process and its descendants, also those that have left its group or lost their parent."""
+
+    def __init__(self, root: ProcessId) -> None:
+        self.root = root
+        self.known: dict[int, float] = {}  # births by pid: once a parent dies, no other tie remains
+        self.spared = 0  # the pid of a child of ours that is no member
+
+    def members(self) -> list[Process]:
+        """List the live members, oldest first, so that parents precede their children."""
+        root = self.root
+        if root.pid <= 0 or root.boot != this_boot():
+            return []
+        younger = [
+            p for p in processes() if p.born > root.born - HALF_TICK and p.pid != self.spared
+        ]
+        # If the pid has been reused, its group and session are a stranger's.
+        is_reused = any(p.pid == root.pid and not root.matches(p) for p in younger)
+        members: dict[int, Process] = {}
+        children: dict[int, list[Process]] = {}
+        for process in younger:
+            children.setdefault(process.parent, []).append(process)
+            is_tied = not is_reused and root.pid in (process.pid, process.group, process.session)
+            # We adopt orphans. But the daemon of a run that the job started is that run's.
+            is_adopted = process.parent == os.getpid() and not is_guard(process)
+            if is_tied or is_adopted or self.known.get(process.pid) == process.born:
+                members[process.pid] = process
+        parents = list(members)
+        while parents:
+            for child in children.pop(parents.pop(), ()):
+                members[child.pid] = child
+                parents.append(child.pid)
+        self.known = {pid: process.born for pid, process in members.items()}
+        return sorted(members.values(), key=lambda process: (process.born, process.pid))
+
+    def send(self, *numbers: int) -> bool:
+        """Signal each member, and return whether there was one.
+
+        Parents go first, as a shell that outlived its command would carry on with the next.
+        """
+        members = self.members()
+        for process in members:
+            for number in numbers:
+                process.id().send(number)
+        return bool(members)
+
+    def end(self, grace: float, pause: Callable[[float], object] = sleep) -> None:
+        """Send TERM, and after grace seconds KILL. Some can't be killed: root's, or stuck ones."""
+        kill, give_up = Deadline(grace), Deadline(grace + GRACE)
+        is_alive = self.send(signal.SIGTERM, signal.SIGCONT)
+        while is_alive and not give_up.has_passed():
+            pause(0.05)
+            is_alive = self.send(signal.SIGKILL) if kill.has_passed() else bool(self.members())
+
+
+def perl_daemon(run: Run, uid: int) -> ProcessId:
     """Find the Perl tool's daemon for a run, by its pid, owner and command line."""
     import psutil
 
@@ -2474,26 +2549,8 @@ def perl_daemon(run: Run, uid: int) -> Process | None:
         is_older = process.create_time() < run.started + MINUTE
         is_here = run.host == this_machine() and process.uids().real == uid
         if is_named and has_command and is_older and is_here:
-            return Process(run.pid)
-    return None
-
-
-def live_owner(state: StateFile) -> Process | None:
-    """Give the process that owns a run, if it is alive on this machine."""
-    run = state.run
-    return perl_daemon(state.run, state.uid) if state.perl else confirm(run.pid, run.born, run.boot)
-
-
-def live_attempt(run: Run) -> Process | None:
-    """Give the process of the attempt in progress, which may have outlived its owner."""
-    return confirm(run.attempt_pid, run.attempt_born, run.boot)
-
-
-def send(process: Process | None, number: int) -> None:
-    """Signal a process, unless it has gone."""
-    if process and process.is_running():
-        with ignoring(OSError):
-            os.kill(process.pid, number)
+            return Process(run.pid).id()
+    return ProcessId(0, 0, "")
 
 
 def is_cron(pid: int) -> bool:
@@ -2719,7 +2776,7 @@ def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> di
 
 
 def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
-    """Run the notify command or sendmail, and say what went wrong. Call this through call_in_child()."""
+    """Run the notify command or sendmail, in a helper, and return what went wrong."""
 
     def start(source: int) -> None:
         os.setsid()
@@ -2810,7 +2867,7 @@ class Signals:
         # Python has already ignored PIPE and XFSZ, so the caller's choice for them is not known.
         ignored = {number for number in CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
         self.ignored = ignored - {signal.SIGPIPE, signal.SIGXFSZ}
-        caught = {signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGCONT}
+        caught: set[int] = {signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGCONT}
         caught |= {signal.SIGINT, *PASSED_ON} - ignored
         for number in caught:
             signal.signal(number, lambda number, _: self.pending.add(number))
@@ -2825,11 +2882,27 @@ class Signals:
             signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
             os.write(sink, b"\0")  # for whatever has happened so far
 
-    def take(self, number: int) -> bool:
-        """Tell whether a signal has come, and forget it."""
-        came = number in self.pending
-        self.pending.discard(number)
-        return came
+    def leave_parent(self) -> None:
+        """Forget, in a child that becomes a daemon, the parent's signals and its pipe."""
+        self.pending.clear()
+        self.fd = -1
+
+    def poll(self, reading: list[int], seconds: float, writing: list[int]) -> dict[int, int]:
+        """Call poll_fds() so that a signal ends the wait too."""
+        self.listen()
+        ready = poll_fds([self.fd, *reading], seconds, writing)
+        if self.fd in ready:
+            os.read(self.fd, 4096)
+        return ready
+
+    def take_all(self) -> Iterator[int]:
+        """Yield the signals that have come, and forget each."""
+        while self.pending:
+            yield self.pending.pop()
+
+    def forget(self, numbers: set[int]) -> None:
+        """Forget these signals, if they have come."""
+        self.pending -= numbers
 
 
 def set_title(title: str) -> None:
@@ -2968,13 +3041,18 @@ class JobProcess:
         linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans stay findable
         gate, self.gate = os.pipe()
         self.report, report = os.pipe()
-        with auto_close(gate), auto_close(report):
+        try:
             self.pid = fork(start)
-        self.born = birth(self.pid)
+        except OSError:
+            os.close(self.gate)
+            os.close(self.report)
+            raise
+        finally:
+            os.close(gate)
+            os.close(report)
+        self.id = Process(self.pid).id()
         self.status: int | None = None
-        self.problem = ""
-        self.signalled: list[Process] = []  # its family, once we have passed a signal on
-        self.watchdog = 0  # our other child, which is not of that family
+        self.problem = ""  # why it could not be started
 
     def start(self) -> None:
         """Open the gate."""
@@ -2988,20 +3066,10 @@ class JobProcess:
         self.status = NOT_STARTED if self.problem else status
 
     def signal(self, number: int) -> None:
-        """Signal the job, and its group if it leads one. TERM goes to all its descendants."""
-        self.signalled = family(self.pid, self.born, self.watchdog, self.signalled)
-        if number == signal.SIGTERM:
-            for process in self.signalled:  # a shell that outlived its command would carry on
-                send(process, number)
-        elif self.status is None:  # until it is reaped, the pid is safe
+        """Signal it, and its group if it leads one. Until it is reaped, the pid is safe."""
+        if self.status is None:
             with ignoring(OSError):
                 os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
-
-    def survivor(self) -> Process | None:
-        """Give a live descendant of a job that a signal from us has ended."""
-        if self.signalled:
-            self.signalled = family(self.pid, self.born, self.watchdog, self.signalled)
-        return self.signalled[0] if self.signalled else None
 
 
 def open_files(pid: int) -> dict[str, str]:
@@ -3020,79 +3088,34 @@ def is_guard(process: Process) -> bool:
     return any(parse_name(name)[1] == "state" for name in names)
 
 
-def family(pid: int, start: float, spare: int = 0, known: Iterable[Process] = ()) -> list[Process]:
-    """List a job and its live descendants, oldest first, so that parents precede their children.
-
-    That includes those that left its group or lost their parent, and those known from an earlier
-    look: once its parent is dead, nothing else may tie one to the job.
-    """
-    candidates = [p for p in processes() if p.born > start - 0.005 and p.pid != spare]
-    if any(process.pid == pid and not process.is_born_at(start) for process in candidates):
-        pid = -1  # reused: its group and session are a stranger's
-    births = {process.pid: process.born for process in known}
-    members, children = {}, dict[int, list[Process]]()
-    for process in candidates:
-        children.setdefault(process.parent, []).append(process)
-        tied = pid in (process.pid, process.group, process.session)
-        # The daemon of a run that the job started is that run's, not this one's.
-        adopted = process.parent == os.getpid() and not is_guard(process)
-        if tied or adopted or births.get(process.pid) == process.born:
-            members[process.pid] = process
-    queue = list(members)
-    while queue:
-        for child in children.pop(queue.pop(), ()):
-            members[child.pid] = child
-            queue.append(child.pid)
-    return sorted(members.values(), key=lambda process: (process.born, process.pid))
-
-
-def end_family(
-    pid: int, start: float, grace: float, pause: Callable[[float], object], spare: int = 0
-) -> None:
-    """End a job with all its descendants: TERM, and after grace seconds KILL."""
-    members = family(pid, start, spare)
-    for process in members:
-        send(process, signal.SIGTERM)
-        send(process, signal.SIGCONT)
-    deadline = time.monotonic() + grace
-    while members and time.monotonic() < deadline + GRACE:  # some can't be killed: root's, or stuck
-        pause(0.05)
-        members = family(pid, start, spare, members)
-        for process in members if time.monotonic() >= deadline else ():
-            send(process, signal.SIGKILL)
-
-
 class Watchdog:
-    """Kills a fleet job if its owner dies, or stops renewing the lease."""
+    """A child that kills a fleet job if its owner dies, or stops renewing the lease."""
 
-    def __init__(self, job: JobProcess, deadline: float) -> None:
-        def watch() -> None:
+    def __init__(self, job: ProcessId, deadline: float) -> None:
+        def watch(source: int) -> None:
             drop_inherited(source)
-            until, known = deadline, list[Process]()
-            while poll_fds([source], min(until - time.monotonic(), DAY)):
-                news = os.read(source, 4096)
-                if not news:
-                    break
-                until, known = float(news.split()[-1]), family(job.pid, job.born)
-            for process in family(job.pid, job.born, known=known):
-                send(process, signal.SIGKILL)
-            end_family(job.pid, job.born, 0, sleep)
+            until, family = deadline, Family(job)
+            while poll_fds([source], until - time.monotonic()) and (news := os.read(source, 4096)):
+                until = float(news.split()[-1])
+                family.members()  # to know them before the owner, their reaper, may die
+            family.send(signal.SIGKILL)
+            family.end(grace=0)
 
-        source, self.sink = os.pipe()
-        with auto_close(source):
-            self.pid = job.watchdog = fork(watch)
+        self.deadline = deadline
+        self.child = Child(watch, "down")
 
     def extend(self, deadline: float) -> None:
         """Move the deadline, which is on the monotonic clock."""
-        with ignoring(BrokenPipeError):
-            os.write(self.sink, b"%f\n" % deadline)
+        if deadline > self.deadline:
+            self.deadline = deadline
+            with ignoring(BrokenPipeError):
+                os.write(self.child.fd, b"%f\n" % deadline)
 
     def dismiss(self) -> None:
         """Call it off."""
-        with auto_close(self.sink), ignoring(ChildProcessError):
-            if not os.waitpid(self.pid, os.WNOHANG)[0]:
-                os.kill(self.pid, signal.SIGKILL)
-                os.waitpid(self.pid, 0)
+        self.child.kill()
+        self.child.has_ended(wait=True)
+        self.child.close()
 
 
 # A job's input and output
@@ -3232,11 +3255,16 @@ class Input:
                     break
         self.complete()
 
+    def record(self, kind: str) -> None:
+        """Make durable how much of the input is kept."""
+        self.state.run.input = kind
+        self.state.commit()
+
     def keep(self, data: bytes) -> bool:
         """Add to the copy, and say whether it is still whole."""
         run = self.state.run
         if run.input != "partial":
-            self.state.update(input="partial")
+            self.record("partial")
         try:
             if self.copy < 0:
                 self.copy = scratch_file(self.spool, "stdin", run.id)
@@ -3254,11 +3282,12 @@ class Input:
             os.close(self.source)
         self.source = -1
         if self.copy < 0 and not self.lost:
-            self.state.update(input="")
+            self.record("")
         elif not self.lost:
             with ignoring(OSError):
                 os.fsync(self.copy)
-                self.state.update(input="saved", input_size=os.fstat(self.copy).st_size)
+                self.state.run.input_size = os.fstat(self.copy).st_size
+                self.record("saved")
 
     def for_first_attempt(self) -> int:
         """Give the pipe through which we feed the job, or -1 if it reads the caller's stdin."""
@@ -3300,7 +3329,7 @@ class Input:
         if self.watch in ready:
             os.close(self.watch)
             self.watch = -1
-            self.state.update(input="partial")
+            self.record("partial")
         if self.source in ready:
             data = b""
             with ignoring(OSError):
@@ -3338,12 +3367,17 @@ class Input:
         self.move(poll_fds([self.watch] if self.watch >= 0 else [], 0))
         if self.shared and (self.state.run.input or unread(0)):
             self.lost = "its input, a pipe that the calling shell shares, was still being written"
-            self.state.update(input="partial")
+            self.record("partial")
         if self.source >= 0 and self.expected:
-            self.state.update(input="")  # so far, an idle pipe
+            self.record("")  # so far, an idle pipe
         elif self.source >= 0:
             self.complete()
         self.shared, self.watch = False, -1
+
+    def stop_listening(self) -> None:
+        """Give up on a producer that has not begun to write."""
+        if self.source >= 0:
+            self.complete()
 
     def abandon(self) -> None:
         """Let go of the caller's stdin once the run has ended."""
@@ -3364,7 +3398,7 @@ class Input:
                 self.copy = open_own(path, os.O_RDONLY)
             run.input = "saved" if whole else "partial"
 
-    def secure(self) -> None:
+    def ensure_saved(self) -> None:
         """Put the copy into the spool, if it is only in memory or its file has gone."""
         run = self.state.run
         if run.input == "saved" and self.copy >= 0 and not self.spool.saved_input(run):
@@ -3452,6 +3486,11 @@ class Output:
                 remove(path)
             if role in self.files:
                 os.close(self.files.pop(role))
+
+    def close(self) -> None:
+        """Close the files, and leave them in the spool."""
+        while self.files:
+            os.close(self.files.popitem()[1])
 
     def sync(self) -> None:
         """Make the attempt's output durable."""
@@ -4300,96 +4339,150 @@ RECORD_MAGIC = "noexcuses 1 "
 FINISHED = ("done", "cancelled")
 
 
-class Ticket:
-    """A place in the queue for a named lock, among this user's runs.
+class Turn:
+    """The right to make an attempt, which only one run has at a time: a Ticket or a Lease.
+
+    Its times are on the monotonic clock.
+    """
+
+    renew_at = FOREVER  # when renew() is next due
+
+    def acquire(self) -> bool:
+        """Take the turn if it is free, without waiting. Return whether we have it."""
+        raise NotImplementedError
+
+    def is_free(self) -> bool:
+        """Tell whether acquire() would work, if that is cheap to see at every wake-up."""
+        return False
+
+    def next_look(self) -> Deadline:
+        """Return when acquire() is worth trying again in any case."""
+        raise NotImplementedError
+
+    def assign(self, process: ProcessId) -> None:
+        """Name the process that uses the turn."""
+
+    def renew(self) -> None:
+        """Keep the turn, if it can run out."""
+
+    def is_lost(self) -> bool:
+        """Tell whether we have had the turn, and must no longer count on it."""
+        return False
+
+    def last_moment(self) -> float:
+        """Return when a job that uses the turn must be dead, unless it is renewed."""
+        return FOREVER
+
+    def release(self) -> None:
+        """Give up the turn, or the wait for it."""
+        raise NotImplementedError
+
+
+class Place(Record):
+    """What a ticket's file says."""
+
+    number: int = 0  # 0 while its waiter is choosing one
+    path: str = ""
+    process: ProcessId = ProcessId(0, 0, "")  # the waiter, or later its job
+
+    def order(self) -> tuple[int, str]:
+        """Return the key by which the queue is sorted. Two waiters can choose one number."""
+        return self.number, os.path.basename(self.path)
+
+
+class Ticket(Turn):
+    """A place in the queue for a named lock, among this user's runs on this host.
 
     flock alone doesn't keep the order of arrival, so this is Lamport's bakery. Each waiter has a
-    file that it keeps locked. The file is empty while the waiter picks a number above all others,
+    file that it keeps locked. The file is empty while the waiter chooses a number above all others,
     and then holds that number; the lowest live number has the turn.
     """
 
     def __init__(self, spool: Spool, *name: str) -> None:
         self.spool, self.name = spool, digest(*name)
-        self.ahead = ""
+        self.ahead = ""  # the path of the ticket just before ours
         while True:
-            self.fd, self.path = spool.new_file("lock", self.name)
+            self.fd, path = spool.new_file("lock", self.name)
             fcntl.flock(self.fd, fcntl.LOCK_EX)
-            if is_linked(self.fd, self.path):  # else another waiter took it for a dead one's
+            if is_linked(self.fd, path):  # else another waiter took it for a dead one's
                 break
             os.close(self.fd)
+        self.place = Place(path=path)
         try:
-            self.number = 1 + max((number for number, _ in self.others()), default=0)
-            self.write(os.getpid(), birth(os.getpid()))
+            self.place.number = 1 + max((other.number for other in self.others()), default=0)
+            self.write(Process(os.getpid()).id())
         except OSError:
             self.release()
             raise
 
-    def write(self, pid: int, start: float) -> None:
-        """Put our number into the file, and the process that waits for the turn or uses it."""
-        text = f"{self.number} {pid} {start:.3f} {this_boot()}"
+    def write(self, process: ProcessId) -> None:
+        """Put our number and a process into the file."""
+        text = f"{self.place.number} {process.pid} {process.born:.3f} {process.boot}"
         os.pwrite(self.fd, text.ljust(100).encode(), 0)
 
-    def read(self, path: str) -> tuple[int, list[str]] | None:
-        """Give another ticket's number and job, or clear the ticket away if it is dead.
+    def read(self, path: str) -> Place | None:
+        """Return another ticket's place, or clear the ticket away if it is dead.
 
         An attempt that has outlived its owner still has the turn.
         """
         gone = (Failure, FileNotFoundError, PermissionError, ValueError)  # or it never was a ticket
         with ignoring(*gone), auto_close(open_own(path, os.O_RDONLY)) as fd:
-            ownerless = try_lock(fd, fcntl.LOCK_SH)
-            number, *job = os.pread(fd, 100, 0).decode().split() or ["0"]
-            if not ownerless or self.process(job):
-                return int(number), job
+            is_ownerless = try_lock(fd, fcntl.LOCK_SH)
+            number, *process = os.pread(fd, 100, 0).decode().split() or ["0"]
+            place = Place(number=int(number), path=path)
+            if len(process) == 3:
+                place.process = ProcessId(int(process[0]), float(process[1]), process[2])
+            if not is_ownerless or place.process.is_alive():
+                return place
             remove(path)
         return None
 
-    @staticmethod
-    def process(job: list[str]) -> Process | None:
-        """Give the live process that a ticket names."""
-        return confirm(int(job[0]), float(job[1]), job[2]) if len(job) == 3 else None
-
-    def others(self) -> list[tuple[int, str]]:
-        """List the other live tickets, as number and path."""
-        paths = self.spool.files("lock", self.name)
-        if self.path not in paths and os.path.lexists(self.path):
+    def others(self) -> list[Place]:
+        """List the other live tickets, in their order."""
+        paths, ours = self.spool.files("lock", self.name), self.place.path
+        if ours not in paths and os.path.lexists(ours):
             raise OSError(errno.EIO, "the queue for its lock can't be listed")
-        others = (path for path in paths if path != self.path)
-        return [(found[0], path) for path in others if (found := self.read(path))]
+        places = (self.read(path) for path in paths if path != ours)
+        return sorted(filter(None, places), key=Place.order)
 
-    def is_before(self, number: int, path: str) -> bool:
-        """Tell whether a ticket goes before ours. Two waiters can pick one number."""
-        return (number, os.path.basename(path)) < (self.number, os.path.basename(self.path))
-
-    def has_turn(self) -> bool:
-        """Tell whether nobody is ahead. While the one just ahead lives, only that one is read."""
-        found = self.ahead and self.read(self.ahead)
-        if found and self.is_before(found[0], self.ahead):
+    def acquire(self) -> bool:
+        # While the one just ahead lives, only that one is read.
+        previous = self.read(self.ahead) if self.ahead else None
+        if previous and previous.order() < self.place.order():
             return False
-        queue: list[tuple[int, str]] = []
+        queue: list[Place] = []
 
-        def all_have_numbers() -> bool:
-            queue[:] = sorted(self.others())
-            return all(number for number, _ in queue)
+        def all_have_chosen() -> bool:
+            queue[:] = self.others()
+            return all(place.number for place in queue)
 
-        poll_until(all_have_numbers, 1)  # a newcomer picks its number in an instant
-        ahead = [path for number, path in queue if self.is_before(number, path)]
-        self.ahead = ahead[-1] if ahead else ""
-        return not ahead or self.is_inside(ahead[0])
+        poll_until(all_have_chosen, 1)  # a newcomer chooses its number in an instant
+        ahead = [place for place in queue if place.order() < self.place.order()]
+        self.ahead = ahead[-1].path if ahead else ""
+        # A job that has the turn may call noexcuses, and would then wait for us for ever.
+        return not ahead or is_our_caller(ahead[0].process)
 
-    def is_inside(self, path: str) -> bool:
-        """Tell whether a job that called us has the turn. It would wait for us forever."""
-        found = self.read(path)
-        holder = found and self.process(found[1])
-        callers = (os.getpid(), *(caller.pid for caller in ancestors()))
-        return bool(holder and holder.pid in callers)
+    is_free = acquire
+
+    def next_look(self) -> Deadline:
+        return Deadline(1)  # a waiter that dies wakes nobody
+
+    def assign(self, process: ProcessId) -> None:
+        with ignoring(OSError):
+            self.write(process)
 
     def release(self) -> None:
-        """Leave the queue, and wake the next waiter with a signal that can harm no process."""
-        remove(self.path)
+        remove(self.place.path)
         os.close(self.fd)
         with ignoring(OSError):
-            if (queue := self.others()) and (found := self.read(min(queue)[1])):
-                send(self.process(found[1]), signal.SIGCHLD)
+            for place in self.others()[:1]:
+                place.process.send(signal.SIGCHLD)  # it wakes a waiter, and can harm no process
+
+
+def is_our_caller(process: ProcessId) -> bool:
+    """Tell whether a process is this one or one of its ancestors."""
+    callers = (Process(os.getpid()), *ancestors())
+    return process.boot == this_boot() and any(map(process.matches, callers))
 
 
 def decode_record(key: str, text: str) -> FleetRecord:
@@ -4600,36 +4693,36 @@ def ask_store(
         raise Failure(f"the store {scheme}://{address}: {message}") from None
 
 
-class Lease:
-    """One host's view of one record, and its hold on it. All times are on the monotonic clock."""
+class Lease(Turn):
+    """One host's view of one record in the store, and its turn on that record."""
 
     def __init__(self, config: Config, run: Run, key: str) -> None:
         self.config, self.run, self.key = config, run, key
         self.me = f"{this_machine()}:{run.id}"
-        self.record, self.text, self.seen_at = FleetRecord(), "", 0.0
-        self.renewed = self.renew_at = 0.0
-        self.is_ours = False
+        self.record, self.text = FleetRecord(), ""
+        self.seen_at = 0.0  # since when we have seen that text unchanged
+        self.renewed = 0.0  # when we asked for the last renewal; the answer may be much later
+        self.is_ours = self.was_ours = False
+        self.pause_after: float | None = None  # after a failure: how long all hosts must wait
+        self.pauses = growing_pauses(min(self.interval(), 5))
 
     def interval(self) -> float:
-        """Give the time between two looks at the record."""
-        return max(0.1, min(self.config.lease / 6, max(self.run.delay, self.run.mindelay, 1) / 2))
-
-    def deadline(self) -> float:
-        """Give the moment at which a holder that couldn't renew must begin to end its job."""
-        return self.renewed + self.config.lease * 2 / 3
+        """Return the seconds between two looks at the record."""
+        delay = max(self.run.delay, self.run.mindelay, 1)
+        return max(0.1, min(self.config.lease / 6, delay / 2))
 
     def change(
-        self, decide: Callable[[FleetRecord, str], dict[str, Any]], patience: float = STORE_TIME
+        self, decide: Callable[[FleetRecord, str], bool], patience: float = STORE_TIME
     ) -> None:
-        """Read the record, and swap in the changes that decide() gives for it, if any."""
+        """Read the record, and write it back if decide() changes it and returns True."""
 
         def exchange(store: Store) -> str:
             while True:
                 text, version = store.read(self.key)
                 record = decode_record(self.key, text)
-                if record.stage in FINISHED or not (changes := decide(record, text)):
+                if record.stage in FINISHED or not decide(record, text):
                     return text
-                vars(record).update(changes, serial=record.serial + 1)
+                record.serial += 1
                 record.expires = int(time.time()) + record.life()
                 text = RECORD_MAGIC + FLEET_CODEC.pack(record)
                 if store.swap(self.key, version, text, record.life()):
@@ -4644,77 +4737,94 @@ class Lease:
             self.seen_at = time.monotonic()
         self.record, self.text = decode_record(self.key, text), text
 
-    def is_mine(self, record: FleetRecord) -> bool:
-        """Tell whether a record says that we hold it."""
+    def names_us(self, record: FleetRecord) -> bool:
+        """Tell whether a record says that the turn is ours."""
         return record.stage == "running" and record.holder == self.me
 
     def free_at(self) -> float:
-        """Give the moment from which the record, if unchanged, may be claimed."""
+        """Return the moment from which the record, if it stays unchanged, may be taken."""
+        free_at = self.seen_at + self.record.patience
         # Hosts that have failed give way to the others, or the job might never leave a broken host.
-        yielding = self.record.stage == "waiting" and self.me in self.record.tried
-        return self.seen_at + self.record.patience + yielding * 3 * self.interval()
+        if self.record.stage == "waiting" and self.me in self.record.tried:
+            free_at += 3 * self.interval()
+        return free_at
 
-    def look(self, due: bool, eager: bool, create: bool = True) -> bool:
-        """Look at the record, and take it if we are due and it is free. Eager skips a delay."""
+    def acquire(self, due: bool = True, eager: bool = True, create: bool = True) -> bool:
+        """Read the record, and take it if we are due and it is free. eager skips a retry delay."""
 
-        def decide(record: FleetRecord, text: str) -> dict[str, Any]:
-            free = text == ripe or self.is_mine(record) or (eager and record.stage == "waiting")
-            if not due or not (free if text else create):
-                return {}
-            tried = () if self.me in record.tried else record.tried
-            return {
-                "stage": "running",
-                "holder": self.me,
-                "patience": float(self.config.lease),
-                "tried": tried,
-            }
+        def decide(record: FleetRecord, text: str) -> bool:
+            skips_delay = eager and record.stage == "waiting"
+            is_free = text == stale or skips_delay or self.names_us(record)
+            if not due or not (is_free if text else create):
+                return False
+            record.stage, record.holder = "running", self.me
+            record.patience = float(self.config.lease)
+            if self.me in record.tried:  # a new round
+                record.tried = ()
+            return True
 
         asked = time.monotonic()
-        ripe = self.text if asked >= self.free_at() else ""
+        stale = self.text if asked >= self.free_at() else ""
         self.change(decide)
-        self.renewed, self.renew_at = asked, asked + self.config.lease / 6
-        prompt = time.monotonic() < asked + self.config.lease / 3
-        self.is_ours = due and prompt and self.is_mine(self.record)
+        is_prompt = time.monotonic() < asked + self.config.lease / 3
+        self.is_ours = self.was_ours = due and is_prompt and self.names_us(self.record)
+        if self.is_ours:
+            self.renewed, self.renew_at = asked, asked + self.config.lease / 6
+            self.pause_after = None
         return self.is_ours
 
+    def next_look(self) -> Deadline:
+        return Deadline(next(self.pauses))
+
     def renew(self) -> None:
-        """Keep the hold, if that is due. It is lost to another host, or when the time runs out."""
-
-        def decide(record: FleetRecord, _: str) -> dict[str, Any]:
-            return {"holder": self.me} if self.is_mine(record) else {}  # a write raises the serial
-
-        asked = time.monotonic()
-        if self.is_ours and self.renew_at <= asked < self.deadline():
-            self.renew_at = min(asked + self.config.lease / 6, self.deadline())
-            patience = min(STORE_TIME, self.config.lease / 3, self.deadline() - asked)
+        """Renew it if that is due. It is lost to another host, or after two thirds of its time."""
+        asked, lease = time.monotonic(), self.config.lease
+        if self.is_ours and self.renew_at <= asked < self.give_up_at():
+            self.renew_at = min(asked + lease / 6, self.give_up_at())
+            patience = min(STORE_TIME, lease / 3, self.give_up_at() - asked)
             with ignoring(Failure):
-                self.change(decide, patience)
-                self.is_ours, self.renewed = self.is_mine(self.record), asked
-        self.is_ours = self.is_ours and time.monotonic() < self.deadline()
+                self.change(lambda record, _: self.names_us(record), patience)
+                self.is_ours, self.renewed = self.names_us(self.record), asked
+        if not self.is_ours or time.monotonic() >= self.give_up_at():
+            self.is_ours, self.renew_at = False, FOREVER
 
-    def release(self, pause: float, failed: bool) -> None:
-        """Let any host go next, after pause. If the store can't be told, the lease runs out."""
+    def give_up_at(self) -> float:
+        """Return when a host that couldn't renew must begin to end its job."""
+        return self.renewed + self.config.lease * 2 / 3
 
-        def decide(record: FleetRecord, _: str) -> dict[str, Any]:
-            changes: dict[str, Any] = {"stage": "waiting", "patience": float(pause)}
-            if failed:
-                changes |= {"attempts": self.run.attempts, "failures": self.run.failures}
-                changes["tried"] = (*record.tried[-99:], self.me)
-            return changes if self.is_mine(record) else {}
+    def last_moment(self) -> float:
+        return self.renewed + self.config.lease * 0.9  # a little before another host may start
 
-        self.is_ours = False
-        if self.is_mine(self.record):
+    def is_lost(self) -> bool:
+        return self.was_ours and not self.is_ours
+
+    def release(self) -> None:
+        """Let any host go next. If the store can't be told, the lease runs out."""
+
+        def decide(record: FleetRecord, _: str) -> bool:
+            if not self.names_us(record):
+                return False
+            record.stage, record.patience = "waiting", float(self.pause_after or 0)
+            if self.pause_after is not None:
+                record.attempts, record.failures = self.run.attempts, self.run.failures
+                record.tried = (*record.tried[-99:], self.me)
+            return True
+
+        self.is_ours = self.was_ours = False
+        if self.names_us(self.record):
             with ignoring(Failure):
                 self.change(decide)
 
-    def finish(self, state: str, displace: bool = True) -> None:
+    def finish(self, stage: str, displace: bool = True) -> None:
         """End the run on all hosts; without displace, only if no other host is running it."""
 
-        def decide(record: FleetRecord, _: str) -> dict[str, Any]:
-            spared = not displace and record.stage == "running" and record.holder != self.me
-            return {} if spared else {"stage": state, "holder": self.me, "ended": int(time.time())}
+        def decide(record: FleetRecord, _: str) -> bool:
+            if not displace and record.stage == "running" and record.holder != self.me:
+                return False
+            record.stage, record.holder, record.ended = stage, self.me, int(time.time())
+            return True
 
-        self.is_ours = False
+        self.is_ours = self.was_ours = False
         self.change(decide)
 
 
@@ -4732,7 +4842,9 @@ HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
 BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
-CANNOT_START = "cannot start: "
+LEASE_LOST = "lease lost"
+FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
+ATTEMPTED = ("succeeded", "failed", "elsewhere")
 NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
@@ -4760,39 +4872,103 @@ def is_newer(run: Run | Entry, other: Run) -> bool:
 
 
 class Books:
-    """Owns a run and keeps its books: the state file, the log and the mirror."""
+    """The records that a run's owner keeps: the state file, the log and the mirror.
+
+    A success becomes durable in this order, so that a crash between two steps loses nothing:
+
+    1. The attempt's output is synced, and then the outcome in the state file: record_success().
+       From here on the job is never started again.
+    2. A fleet's store is told: FleetRun.report().
+    3. The output is copied into its `>` file, and then the log gets its entry: log_ending().
+    4. Mail and the notify command go out: tell_ending().
+    5. The mirror gets the entry and loses its copy, and last the state file goes: remove().
+
+    Owner.close() takes steps 2 to 5, for every other ending too.
+    """
 
     def __init__(self, state: StateFile, account: Account) -> None:
         self.state, self.run, self.account = state, state.run, account
-        self.config, self.spool, self.console = account.config, account.spool, account.spool.console
+        self.spool, self.console = account.spool, account.spool.console
         self.output = Output(self.run, self.spool)
 
-    def entry(self, event: str, **values: Any) -> Entry:
+    def entry(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> Entry:
         """Describe something that happens to the run now."""
-        values |= {"machine": this_machine(), "boot": uptime_names(self.run.boot)[0]}
-        values["mirrored"] = bool(self.config.mirror)
-        return entry_for(self.run, self.spool.user, event, **values)
+        entry = entry_for(self.run, self.spool.user, event)
+        entry.reason, entry.output = reason, output
+        entry.machine, entry.boot = this_machine(), uptime_names(self.run.boot)[0]
+        entry.mirrored = bool(self.account.config.mirror)
+        return entry
 
-    def sync(self, largest: int = SMALL_INPUT) -> str:
-        """Catch the mirror up, unless it has just failed. Give this run's fate, if it has one."""
+    def log(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> None:
+        """Log an event other than the run's end."""
+        self.spool.log.append(self.entry(event, reason, output))
+
+    def sync_mirror(self, largest: int = SMALL_INPUT) -> str:
+        """Catch the mirror up. Return the ending that another host has given the run, if any."""
         return self.account.catch_up_mirror(largest).get(self.run.id, "")
 
-    def log_ending(self, resumed: bool) -> bool:
-        """Deliver the output and log the run's end. Say whether the log has it for good."""
+    def record_owner(self, daemon: bool) -> None:
+        """Record that this process is the owner."""
+        # If it has been root, /proc may hide it and its children from their user. It can be opened
+        # to them now: it has no secret or descriptor of root's, except what -U gives the job too.
+        linux_call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
+        run, me = self.run, Process(os.getpid()).id()
+        if run.boot != me.boot:
+            run.attempt_pid = run.leftover = 0
+        run.pid, run.born, run.boot = me.pid, me.born, me.boot
+        run.machine, run.daemon = this_machine(), daemon
+        self.state.commit()
+
+    def record_success(self, status: int) -> None:
+        """Take step 1. Raise OSError if the output can't be saved, which fails the attempt."""
+        self.output.sync()
+        self.run.status, self.run.note = status, ""
+        self.record_outcome("succeeded")
+
+    def record_outcome(self, outcome: str) -> None:
+        """Record that no further attempt is to be made."""
+        self.run.outcome, self.run.attempt_pid = outcome, 0
+        self.state.commit()
+
+    def log_ending(self, again: bool) -> bool:
+        """Take step 3, and return whether the log has the entry. again: it may be half done."""
         run = self.run
-        if resumed and self.spool.log.ending(run):
+        if again and self.spool.log.ending(run):
             return True
         if run.outcome == "succeeded":
-            self.output.deliver(resumed)
+            self.output.deliver(again)
         if run.outcome == "cancelled" and run.minutes:  # with it goes the run that it is launching
             for state in self.spool.under(run.host).states():
                 if state.run.launch == run.tag():
                     with ignoring(Failure, OSError):
                         end_run(state, "cancelled")
-        if run.outcome == "closed" and not self.config.mirror:  # only a mirror needs to be told
+        if run.outcome == "closed" and not self.account.config.mirror:  # only a mirror needs it
             return True
         entry = self.entry(run.outcome, output=self.output.kept())
         return self.spool.log.append(*for_each_minute(entry, run) or [entry])
+
+    def tell_ending(self) -> None:
+        """Take step 4."""
+        run, command = self.run, quote_all(self.run.args)
+        if run.outcome == "succeeded" and self.output.files:
+            self.mail(command, self.output.text())
+        if run.outcome == "expired":
+            text = (
+                f"noexcuses gave up the run of {run.scheduled_text} after {run.attempts} attempts,"
+                f" because of --expire {format_period(run.expire)}:\n\n    {command}\n\n"
+            )
+            self.mail(
+                f"expired: {command}", itertools.chain([os.fsencode(text)], self.output.text())
+            )
+        if run.outcome in NOTIFIED:
+            self.notify(run.outcome)
+
+    def remove(self) -> None:
+        """Take step 5."""
+        self.sync_mirror()
+        self.spool.discard(self.state)
+        with ignoring(OSError):
+            self.spool.tidy(self.account.config.keep)
 
     def mail(self, subject: str, body: Iterable[bytes]) -> None:
         """Mail the run's owner. If that fails, the log says so, and the output stays."""
@@ -4801,7 +4977,7 @@ class Books:
         except (Failure, OSError) as error:
             problem = f"could not start: {explain(error)}"
         if problem:
-            self.spool.log.append(self.entry("undelivered", reason=f"sendmail {problem}"))
+            self.log("undelivered", f"sendmail {problem}")
 
     def notify(self, event: str) -> None:
         """Run the notify command. Past a second it goes on by itself, so it holds nothing up."""
@@ -4809,7 +4985,7 @@ class Books:
         def log(problem: str) -> str:
             reason = problem and f"the notify command {problem}"
             if reason:
-                self.spool.log.append(self.entry("undelivered", reason=reason))
+                self.log("undelivered", reason)
             return reason
 
         if not self.run.notify:
@@ -4823,44 +4999,27 @@ class Books:
         if "could not start" in reason:  # other failures may be meant, as in `test ... && page`
             self.console.warn(reason)
 
-    def tell_ending(self) -> None:
-        """Tell those who want to know that the run is over."""
-        run, command = self.run, quote_all(self.run.args)
-        if run.outcome == "succeeded" and self.output.files:
-            self.mail(command, self.output.text())
-        if run.outcome == "expired":
-            text = (
-                f"noexcuses gave up the run of {run.scheduled_text} after {run.attempts} attempts"
-            )
-            text += f", because of --expire {format_period(run.expire)}:\n\n    {command}\n\n"
-            body = itertools.chain([os.fsencode(text)], self.output.text())
-            self.mail(f"expired: {command}", body)
-        if run.outcome in NOTIFIED:
-            self.notify(run.outcome)
 
-    def remove(self) -> None:
-        """Remove the state of a run whose end is in the log."""
-        self.sync()
-        self.spool.discard(self.state)
-        with ignoring(OSError):
-            self.spool.tidy(self.config.keep)
+def held_message(run: Run) -> str:
+    """Say why a run is held, and how to start it."""
+    remedy = f"to start it anyway: noexcuses -x {run.id}"
+    return f"{quote_all(run.args)} is held, as {run.hold_reason()}; {remedy}"
 
 
-def take_to_end(state: StateFile, outcome: str, wait: bool) -> bool:
-    """Have a run's owner end it. Say whether the run has no owner and is now ours instead."""
+def take_or_ask(state: StateFile, outcome: str, wait: bool) -> bool:
+    """Ask a run's owner to end it. Return True if it has none, and is now ours."""
     state.ask(outcome)
-    deadline = time.monotonic() + 2 * CANCEL_GRACE + 2
+    kill = Deadline(2 * CANCEL_GRACE + 2)
     while not state.take():
         if not state.look():
             return False
-        if state.owned and state.run.machine != this_machine():
-            machine = state.run.machine
+        machine = state.run.machine
+        if state.owned and machine != this_machine():
             raise Failure(f"its daemon is on {machine}, and ends it before the next attempt")
-        late = time.monotonic() - deadline
-        if late > CANCEL_GRACE:
+        if kill.left() < -CANCEL_GRACE:
             raise Failure("its owner does not let go of it")
-        send(live_owner(state), signal.SIGKILL if late > 0 else signal.SIGCONT)
-        if not wait or (outcome != "cancelled" and live_attempt(state.run)):
+        state.owner().send(signal.SIGKILL if kill.has_passed() else signal.SIGCONT)
+        if not wait or (outcome != "cancelled" and state.run.attempt().is_alive()):
             return False
         sleep(0.02)
     return True
@@ -4871,118 +5030,487 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
 
     Only a cancel ends an attempt in progress. Other endings come about after it.
     """
-    if daemon := state.perl and perl_daemon(state.run, state.uid):
-        end_family(daemon.pid, daemon.born, CANCEL_GRACE, sleep)
+    if state.perl:
+        Family(state.owner()).end(CANCEL_GRACE)
     try:
-        if not take_to_end(state, outcome, wait):
+        if not take_or_ask(state, outcome, wait):
             return
         run = state.run
-        if live_attempt(run) and outcome != "cancelled":
-            return
-        if live_attempt(run):
-            end_family(run.attempt_pid, run.attempt_born, CANCEL_GRACE, sleep)
+        if run.attempt().is_alive():
+            if outcome != "cancelled":
+                return
+            Family(run.attempt()).end(CANCEL_GRACE)
         if state.perl:
             state.write(state.path)
-        keeper = Books(state, Account.of_saved_run(state))
-        keeper.output.load()
-        state.update(outcome=run.outcome or outcome, boot=this_boot(), attempt_pid=0)
-        if not keeper.log_ending(resumed=True):
+        books = Books(state, Account.of_saved_run(state))
+        books.output.load()
+        run.boot = this_boot()
+        books.record_outcome(run.outcome or outcome)
+        if not books.log_ending(again=True):
             raise Failure("cannot write the log")
-        keeper.tell_ending()
-        keeper.remove()
+        books.tell_ending()
+        books.remove()
     finally:
         state.release()
 
 
-class Guard(Books):
-    """Carries a run through to its end, whichever way it was started."""
+class Event:
+    """What can happen to a run's owner while it waits."""
 
-    def __init__(self, state: StateFile, account: Account, first: bool) -> None:
-        super().__init__(state, account)
-        self.first = first  # the next attempt gets the caller's descriptors and terminal
-        self.resumed = not first
-        self.ended_before = bool(self.run.outcome)  # so its last owner may have half finished
-        self.signals = Signals()
-        self.input = Input(state, self.spool)
-        self.job: JobProcess | None = None
-        self.tickets: list[Ticket] = []
-        self.lease: Lease | None = None  # on the run
-        self.holding: list[Lease] = []  # that one and the fleet's lock, for one attempt
-        self.due = time.monotonic()
-        self.eager = not first  # -x has asked for an attempt
-        self.waited = not first or bool(self.run.launch)
-        self.stopping = False
-        self.console.speak = self.speak
+    STOP = "stop"  # SIGTERM; or SIGINT to a daemon
+    CTRL_C = "ctrl-c"  # SIGINT in the foreground
+    TRY_NOW = "try now"  # SIGHUP to a daemon, as from -x
+    SIGNAL = "signal"  # SIGQUIT, SIGUSR1 or SIGUSR2; or SIGHUP in the foreground
+    CANCEL = "cancel"  # -k, here or on another host of the fleet
+    GIVE_WAY = "give way"  # a newer run or another host has taken the run's place
+    EXPIRE = "expire"  # the time of --expire is up
+    TURN_LOST = "turn lost"  # a lease could not be renewed
 
-    # Beginning
+    ALL = (STOP, CTRL_C, TRY_NOW, SIGNAL, CANCEL, GIVE_WAY, EXPIRE, TURN_LOST)
 
-    def own(self, **changes: Any) -> None:
-        """Record that this process is the owner.
 
-        If it has been root, /proc may hide it and its children from their user. It can be opened
-        to them now: it has no secret or descriptor of root's, except what -U gives the job too.
+# What each event means in each phase of an owned run. Waiter.react() carries it out:
+#
+#   leave    exit now; the run stays saved         stop    pass TERM on; leave if the attempt fails
+#   end      end the run, with the event's ending  pass    pass the signal on to the job
+#   wake     make the next attempt due now         kill    end the attempt, with all its processes
+#   requeue  give up all turns, and ask again      soon    the same in 2 s: the terminal has told it
+#   -        nothing. A signal is forgotten; the other events last, and count in a later phase.
+#
+# fmt: off
+REACTIONS = {
+    #                 STOP     CTRL_C   TRY_NOW SIGNAL  CANCEL  GIVE_WAY EXPIRE TURN_LOST
+    Phase.STARTING: ("leave", "end",   "wake", "-",    "end",  "end",   "end", "requeue"),
+    Phase.STANDBY:  ("leave", "end",   "wake", "-",    "end",  "end",   "end", "requeue"),
+    Phase.WAITING:  ("leave", "end",   "wake", "-",    "end",  "end",   "end", "requeue"),
+    Phase.RUNNING:  ("stop",  "soon",  "wake", "pass", "kill", "-",     "-",   "kill"),
+    Phase.RETRYING: ("stop",  "soon",  "wake", "pass", "kill", "-",     "-",   "kill"),
+    Phase.ORPHANED: ("leave", "leave", "wake", "-",    "kill", "-",     "-",   "-"),
+    Phase.ENDING:   ("leave", "leave", "wake", "-",    "-",    "-",     "-",   "-"),
+}
+
+class Waiter:
+    """The one place where a run's owner waits, and where events are given their meaning.
+
+    Meanwhile it moves the input along, reaps children, renews turns and tends the attempt.
+    """
+
+    def __init__(self, state: StateFile, signals: Signals, stdin: Input) -> None:
+        self.state, self.run = state, state.run
+        self.signals, self.input = signals, stdin
+        self.turns: list[Turn] = []  # those that we have or wait for, in the order of asking
+        self.lease: Lease | None = None  # on a fleet run, whether it is ours or not
+        self.attempt: Attempt | None = None
+        self.due = Deadline(0)  # of the next attempt
+        self.wakes = 0  # how often -x has asked for an attempt since the last one
+        self.has_waited = bool(self.run.launch)  # so this is no prompt first attempt
+        self.stopping = self.interrupted = False  # STOP or CTRL_C has come
+
+    def until(
+        self, condition: Callable[[], object], deadline: Deadline | None = None, poll: float = 0
+    ) -> bool:
+        """Wait for a condition or a deadline, and return whether the condition has come true.
+
+        It is tested at each wake-up, so it must not fork: a child's exit is a wake-up. If nothing
+        announces it, give poll, the longest time between two tests.
         """
-        linux_call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
-        boot = this_boot()
-        job = self.run.attempt_pid if self.run.boot == boot else 0
-        changes |= {"pid": os.getpid(), "born": birth(os.getpid()), "attempt_pid": job}
-        self.state.update(machine=this_machine(), boot=boot, **changes)
+        deadline = deadline or Deadline()
+        pauses = growing_pauses(poll) if poll else itertools.repeat(FOREVER)
+        while True:
+            self.handle_events()
+            if condition():
+                return True
+            if deadline.has_passed():
+                return False
+            self.pause(min(deadline.left(), next(pauses)))
 
-    def secure(self) -> None:
-        """Save the run, unless it is saved. It goes on either way."""
+    def sleep(self, seconds: float) -> None:
+        """Wait for a time, or until -x asks for an attempt."""
+        wakes = self.wakes
+        self.until(lambda: self.wakes > wakes, Deadline(seconds))
+
+    def until_due(self) -> None:
+        """Wait until the next attempt is due."""
+        self.until(self.due.has_passed, self.due)
+
+    def pause(self, seconds: float) -> None:
+        """Sleep until anything happens, at most for seconds, and do the chores."""
+        if self.attempt:
+            seconds = min(seconds, self.attempt.next_look())
+        else:
+            self.has_waited = True
+        if self.reaction(Event.EXPIRE) == "end":
+            seconds = min(seconds, self.time_left())
+        for turn in self.turns:
+            seconds = min(seconds, turn.renew_at - time.monotonic())
+        reading, writing = self.input.wanted()
+        self.input.move(self.signals.poll(reading, seconds, writing))
+        # No renewal may come between the job's end and the record of it. And a job that succeeds
+        # while a renewal fails has succeeded: it must not count as ended for the lost lease.
+        if not self.reap():
+            for turn in self.turns:
+                turn.renew()
+            self.reap()
+        if self.attempt:
+            self.attempt.tend()
+
+    def reap(self) -> bool:
+        """Collect the children that have ended, and return whether the job is one of them."""
+        with ignoring(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if self.attempt and pid == self.attempt.job.pid:
+                    self.attempt.job.ended(status)
+                    return True
+        return False
+
+    def time_left(self) -> float:
+        """Return the seconds until --expire. An attempt that can start at once is always made."""
+        run, lease = self.run, self.lease
+        runs_elsewhere = lease and lease.text and lease.record.stage == "running" and lease not in self.turns
+        age_is_unknown = run.scheduled < EARLIEST_TIME < time.time()
+        if not run.expire or not self.has_waited or runs_elsewhere or age_is_unknown:
+            return FOREVER
+        return run.scheduled + run.expire - time.time()
+
+    def handle_events(self) -> None:
+        """React to all that has happened."""
+        for number in self.signals.take_all():
+            if number == signal.SIGTERM or (number == signal.SIGINT and self.run.daemon):
+                self.react(Event.STOP)
+            elif number == signal.SIGINT:
+                self.interrupted = True
+                self.react(Event.CTRL_C, "cancelled")
+            elif number == signal.SIGHUP and self.run.daemon:
+                self.react(Event.TRY_NOW)
+            elif number in PASSED_ON:
+                self.react(Event.SIGNAL, number=number)
+        fleet_stage = self.lease.record.stage if self.lease else ""
+        ending = self.state.request() or FLEET_ENDINGS.get(fleet_stage)
+        if ending:
+            self.react(Event.CANCEL if ending == "cancelled" else Event.GIVE_WAY, ending)
+        if self.time_left() <= 0:
+            self.react(Event.EXPIRE, "expired")
+        if any(turn.is_lost() for turn in self.turns):
+            self.react(Event.TURN_LOST, LEASE_LOST)
+
+    def reaction(self, event: str) -> str:
+        """Look an event up in REACTIONS."""
+        return REACTIONS[phase_of(self.run, owned=True)][Event.ALL.index(event)]
+
+    def react(self, event: str, ending: str = "", number: int = 0) -> None:
+        """Do what REACTIONS says. ending is what the event makes of the run, or of its attempt."""
+        attempt = self.attempt
+        match self.reaction(event):
+            case "leave":
+                raise Leave(-signal.SIGTERM)
+            case "end":
+                raise Ended(ending)
+            case "requeue":
+                raise Displaced
+            case "wake":
+                self.wakes += 1
+                self.due.reset(0)
+            case "stop" if attempt:
+                self.stopping = True
+                attempt.signal(signal.SIGTERM)
+            case "pass" if attempt:
+                attempt.signal(number)
+            case "soon" if attempt:
+                attempt.limit(2, ending)
+            case "kill" if attempt:
+                attempt.limit(0, ending)
+            case "kill":  # an earlier owner's
+                Family(self.run.attempt()).end(CANCEL_GRACE)
+
+    def release_turns(self) -> None:
+        """Give up every turn, the last one first."""
+        while self.turns:
+            self.turns.pop().release()
+
+class Result(Record):
+    """How an attempt went."""
+
+    status: int = NOT_STARTED  # its wait status
+    problem: str = ""  # why it has failed, if the status doesn't say
+    took: float = 0
+    succeeded: bool = False
+    cancelled: bool = False
+
+class Attempt:
+    """One start of a run's command, from the fork until its processes have gone."""
+
+    def __init__(self, owner: Owner, env: dict[str, str]) -> None:
+        self.state, self.run, self.waiter = owner.state, owner.run, owner.waiter
+        self.lease_time = owner.account.config.lease
+        self.deadline, self.why_ended = Deadline(), ""  # when it is ended, and what that means
+        # Should we die, the last sign of life tells who has changed a `>` file since.
+        has_heartbeat = owner.has_caller and self.run.replaces_output()
+        self.heartbeat = Deadline(HEARTBEAT if has_heartbeat else FOREVER)
+        self.is_signalled = False
+        self.watchdog: Watchdog | None = None
+        owner.signals.listen()
+        self.run.attempts += 1
+        self.job = owner.spawn(env | {"NOEXCUSES_SCHEDULED": self.run.scheduled_text})
+        self.family = Family(self.job.id)
+
+    def carry_out(self) -> Result:
+        """Let the job through its gate, and wait for its end."""
+        run, waiter, job = self.run, self.waiter, self.job
+        began, run.began, run.fleet_host = time.monotonic(), time.time(), ""
+        self.record_process(job.id)
+        waiter.attempt, waiter.wakes = self, 0
         try:
-            self.input.secure()
-            if not self.state.is_saved():
-                self.spool.save(self.state)
-        except Failure as error:
-            self.console.error(f"cannot save the run ({error}); it would not survive a reboot")
+            if self.last_moment() < FOREVER:
+                self.watchdog = Watchdog(job.id, self.last_moment())
+                self.family.spared = self.watchdog.child.pid
+            if run.timeout:
+                self.limit(run.timeout, f"timed out after {format_period(run.timeout)}")
+            waiter.signals.forget(PASSED_ON)  # these came before the attempt
+            job.start()
+            problem = self.supervise()
+        except Exception:  # leave no job that nobody watches
+            self.family.end(GRACE)
+            raise
+        finally:
+            waiter.attempt = None
+            if self.watchdog:
+                self.watchdog.dismiss()
+        return Result(
+            status=job.status or 0,
+            problem=problem or job.problem,
+            took=time.monotonic() - began,
+            succeeded=not problem and run.accepts(job.status),
+            cancelled=problem == "cancelled",
+        )
 
-    def begin(self, stdin: StdinUsers) -> int:
-        """Guard a new run."""
+    def supervise(self) -> str:
+        """Wait until the attempt is over, ending it if need be. Return why we ended it, if so."""
+        waiter, job = self.waiter, self.job
+        if waiter.until(self.is_over, self.deadline):
+            if not (waiter.interrupted and job.status):
+                return ""
+            self.why_ended = "cancelled"
+        why = self.why_ended
+        graces = {"cancelled": CANCEL_GRACE, LEASE_LOST: min(GRACE, self.lease_time // 6)}
+        self.family.end(graces.get(why, GRACE), waiter.pause)
+        waiter.until(lambda: job.status is not None)
+        return why
+
+    def is_over(self) -> bool:
+        """Tell whether the job has ended and, if a signal from us did that, its descendants too."""
+        status = self.job.status
+        if status is None:
+            return False
+        was_stopped = self.is_signalled and (self.waiter.stopping or os.WIFSIGNALED(status))
+        if not was_stopped or self.run.accepts(status):
+            return True
+        survivors = self.family.members()
+        if survivors and survivors[0].pid != self.run.attempt_pid:
+            self.record_process(survivors[0].id())
+        return not survivors
+
+    def record_process(self, process: ProcessId) -> None:
+        """Record the process for which later attempts, and the waiters for our turns, must wait."""
+        self.run.attempt_pid, self.run.attempt_born = process.pid, process.born
+        self.state.commit()
+        for turn in self.waiter.turns:
+            turn.assign(process)
+
+    def limit(self, seconds: float, why: str) -> None:
+        """Have the attempt ended after so many seconds, unless it is to be ended sooner."""
+        if seconds < self.deadline.left():
+            self.deadline.reset(seconds)
+            self.why_ended = why
+
+    def signal(self, number: int) -> None:
+        """Pass a signal on: TERM to all the job's descendants, any other to the job."""
+        self.is_signalled = True
+        if number == signal.SIGTERM:
+            self.family.send(number)
+        else:
+            self.family.members()  # to know them while the job lives
+            self.job.signal(number)
+
+    def last_moment(self) -> float:
+        """Return when the job must be dead, unless our turns are renewed."""
+        return min((turn.last_moment() for turn in self.waiter.turns), default=FOREVER)
+
+    def next_look(self) -> float:
+        """Return the seconds until the attempt needs a look. No signal tells of a survivor."""
+        return self.heartbeat.left() if self.job.status is None else 1
+
+    def tend(self) -> None:
+        """Do what is due after a wake-up."""
+        if self.watchdog:
+            self.watchdog.extend(self.last_moment())
+        if self.job.status is None and self.heartbeat.has_passed():
+            self.heartbeat.reset(HEARTBEAT)
+            self.run.alive = time.time()
+            self.state.commit()
+
+class Handover(Record):
+    """What Starter tells the process that it starts, through HANDOVER_VARIABLE."""
+
+    fd: int = 0  # of the state file, which is locked already
+    path: str = ""
+    pause: int = 0  # before the attempt
+    named: bool = False  # -x has named this run, so it starts even if it is held
+    mirror_down: bool = False
+
+HANDOVER_CODEC = Codec(Handover, *((name, name, getattr(Handover, name)) for name in Handover.__annotations__))
+
+class Owner:
+    """This process as the owner of a saved run or a claim: what a Guard and a Launch both need.
+
+    It begins in the foreground, with its caller's descriptors, or else resumes another's run.
+    """
+
+    def __init__(self, state: StateFile, account: Account, signals: Signals, has_caller: bool) -> None:
+        self.state, self.run, self.account = state, state.run, account
+        self.console, self.signals = account.spool.console, signals
+        self.has_caller = has_caller  # the next attempt gets the caller's descriptors and terminal
+        self.books = Books(state, account)
+        self.input = Input(state, account.spool)
+        self.waiter = Waiter(state, signals, self.input)
+        self.was_ending = bool(self.run.outcome)  # so its last owner may have half closed the books
+
+    def begin(self, stdin: StdinUsers) -> None:
+        """Save a new run, with all that a retry needs of the caller."""
         run = self.run
+        self.console.write_error = self.write_error
         run.ignored = tuple(map(str, sorted(self.signals.ignored)))
         run.stdout = describe_output(1)
         run.stderr = ("stdout",) if os.path.sameopenfile(1, 2) else describe_output(2)
         self.input.capture(stdin)
-        self.own()
-        self.secure()
+        self.books.record_owner(daemon=False)
+        self.ensure_saved()
         set_title(title_of(run))  # until the run was saved, -R could know it only by its arguments
-        self.sync()
-        self.due += self.jitter()
-        return self.serve()
+        self.books.sync_mirror()
 
-    def resume(self, pause: float, named: bool) -> int:
-        """Guard a run whose owner is gone, or a claim that -R has saved."""
-        run = self.run
+    def resume(self, handover: Handover) -> None:
+        """Become the daemon of a run whose owner is gone, or of a claim that -R has saved."""
+        run, waiter = self.run, self.waiter
         set_title(title_of(run))
         if self.state.perl:
             self.state.write(self.state.path)
         self.input.load()
-        self.output.load()
-        if named and run.hold_reason():
-            self.state.update(held="", forced=True, reboots=0)
+        self.books.output.load()
+        if handover.named and run.hold_reason():
+            run.held, run.forced, run.reboots = "", True, 0
+            self.state.commit()
             if run.input == "partial":
                 self.input.complete()
         if run.hold_reason():
-            self.state.update(held=run.hold_reason())
+            run.held = run.hold_reason()
+            self.state.commit()
             raise Failure(held_message(run))
         if not (run.failures or run.minutes or run.once):
             run.note = "cut short"
-        run.daemon, run.due, self.due = False, time.time() + pause, self.due + pause
+        run.daemon, run.due = False, time.time() + handover.pause
+        waiter.due.reset(handover.pause)
+        waiter.wakes, waiter.has_waited = 1, True
         self.detach(0)
-        if not run.outcome and (ending := self.spool.log.ending(run)):
-            self.state.update(outcome=ending)  # the state could not be written when it ended
-            self.ended_before = True
-        return self.serve()
+        if not run.daemon:
+            self.books.record_owner(daemon=False)
+        if not run.outcome and (ending := self.account.spool.log.ending(run)):
+            self.books.record_outcome(ending)  # the state could not be written when it ended
+            self.was_ending = True
 
-    def detach(self, status: int) -> None:
-        """Go on as a daemon. The caller gets status once -l shows that daemon."""
-        if self.run.daemon:
+    def outlive_orphan(self) -> None:
+        """Wait for an attempt that an earlier owner's death has left running, or time it out."""
+        run, orphan = self.run, self.run.attempt()
+        if run.outcome or not orphan.is_alive():
             return
+        timeout = Deadline(instant_of(orphan.born) + (run.timeout or FOREVER) - time.time())
+        while not self.waiter.until(lambda: not orphan.is_alive(), timeout, poll=1):
+            Family(orphan).end(GRACE)
+            timeout.reset(GRACE)
+        run.alive = time.time()
+
+    def ensure_saved(self) -> None:
+        """Save the run, unless it is saved. It goes on either way."""
+        try:
+            self.input.ensure_saved()
+            if not self.state.is_saved():
+                self.account.spool.save(self.state)
+        except Failure as error:
+            self.console.error(f"cannot save the run ({error}); it would not survive a reboot")
+
+    def reread_config(self) -> None:
+        """Pick up a mirror or a store that has been set, or corrected, since the run began."""
+        fresh = load_config(self.run.config, self.run.home())
+        vars(self.account.config).update(vars(fresh))
+
+    def write_error(self, message: bytes) -> None:
+        """Write to stderr. If that is the job's `>` file, our line doesn't count as a touch."""
+        was_untouched = self.run.stamps == stamp_outputs(self.run)
+        write_all(2, message)
+        if was_untouched and self.run.replaces_output():
+            self.run.stamps = stamp_outputs(self.run)
+            self.state.commit()
+
+    def spawn(self, env: dict[str, str]) -> JobProcess:
+        """Fork the job. A first attempt inherits what a retry gets from the state file."""
+
+        def prepare() -> None:
+            for fd, stream in streams.items():
+                os.dup2(stream, fd)
+            if not self.has_caller:
+                os.setsid()
+                restore_process(run)
+            elif run.once and not any(map(os.isatty, (0, 1, 2))):
+                os.setpgid(0, 0)  # for the watchdog; but a terminal would stop such a job
+            blocked = self.signals.blocked if self.has_caller else ()
+            reset_signals(set(map(int, run.ignored)), blocked)
+
+        run, streams = self.run, self.books.output.open(self.has_caller)
+        try:
+            stdin = self.input.for_first_attempt() if self.has_caller else self.input.for_retry()
+            if stdin >= 0:
+                streams[0] = stdin
+            return JobProcess(run.args, env, prepare)
+        finally:
+            for stream in streams.values():
+                os.close(stream)
+
+    def await_input(self) -> None:
+        """Read the input to its end, if a producer has begun to write."""
+        self.waiter.until(lambda: not self.input.is_flowing())
+
+    def hold(self, reason: str) -> NoReturn:
+        """Exit, and leave the run HELD."""
+        self.run.held = reason
+        self.state.commit()
+        self.books.sync_mirror()
+        self.console.error(held_message(self.run))
+        raise Leave(EXIT_RETRYING)
+
+    def leave_caller(self) -> None:
+        """Take from the caller's descriptors all that a retry needs, and let go of them."""
         if self.run.outcome:
             self.input.abandon()
-        elif self.first:
-            self.leave_caller()
+        elif self.has_caller:
+            self.run.stamps = self.run.stamps or stamp_outputs(self.run)
+            self.state.commit()
+            self.input.drain()
+            self.await_input()
+            self.input.leave_caller()
+            self.has_caller = False
+            if self.input.lost:
+                self.hold(self.input.lost)
+
+    def detach(self, status: int) -> None:
+        """Go on as a daemon: the only way out of the foreground.
+
+        This returns in the daemon, or if none could be made. The parent raises Leave with status,
+        once -l shows that daemon.
+        """
+        if self.run.daemon:
+            return
+        self.leave_caller()
         try:
             source, sink = os.pipe()
             child = os.fork()
@@ -5003,13 +5531,12 @@ class Guard(Books):
     def become_daemon(self, sink: int, status: int) -> None:
         """Be the child of detach(). The caller's stderr is kept for one last line."""
         run = self.run
-        self.signals.pending.clear()
-        self.signals.fd = -1  # a daemon needs a pipe that its parent doesn't share
-        keep = [sink, self.state.fd, self.input.copy, self.input.source]
+        keep = [sink, self.state.fd, self.input.copy, self.input.source, *self.books.output.files.values()]
         try:
             with auto_close(os.dup(2)) as stderr:
                 is_watched = self.console.verbose or os.isatty(2)
-                daemonize(run.umask, [*keep, stderr, *self.output.files.values()])
+                self.signals.leave_parent()
+                daemonize(run.umask, [*keep, stderr])
                 self.signals.listen()
                 if status and run.failures and not run.fleet_host and is_watched:
                     os.dup2(stderr, 2)
@@ -5020,554 +5547,340 @@ class Guard(Books):
         except Exception as error:  # python-daemon has its own
             self.console.error(f"cannot detach: {explain(error)}")
             os._exit(EXIT_FAILED)
-        self.waited = True
-        self.own(daemon=True)
+        self.waiter.has_waited = True
+        self.books.record_owner(daemon=True)
         with auto_close(sink), ignoring(BrokenPipeError):
             os.write(sink, b".")
 
-    def speak(self, message: bytes) -> None:
-        """Write to stderr. If that is the job's `>` file, our line doesn't count as a touch."""
-        before = stamp_outputs(self.run)
-        write_all(2, message)
-        if self.run.stamps == before != (after := stamp_outputs(self.run)):
-            self.state.update(stamps=after)
+    def close(self, status: int, report: Callable[[], bool] = lambda: True) -> int:
+        """Make the records of the run's end, and return the exit status. See Books.
 
-    def leave_caller(self) -> None:
-        """Take from the caller's descriptors all that a retry needs."""
-        self.state.update(stamps=self.run.stamps or stamp_outputs(self.run))
-        self.input.drain()
-        while self.input.is_flowing():
-            self.wait(FOREVER)
-        self.input.leave_caller()
-        self.first = False
-        if self.input.lost:
-            self.hold(self.input.lost)
+        report() tells the fleet, and returns whether that is done.
+        """
+        books = self.books
+        is_reported = report()
+        is_logged = books.log_ending(again=self.was_ending)
+        self.waiter.release_turns()
+        books.tell_ending()
+        # Stay as long as leaving could make the run happen again: on another host, or here if the
+        # state file is found without its outcome and the log lacks that too.
+        while not (is_reported and (is_logged or self.state.fd < 0 or self.state.commit())):
+            self.detach(status)
+            self.await_another_try(is_reported)
+            is_reported = is_reported or bool(self.state.request()) or report()
+            is_logged = is_logged or books.log_ending(again=True)
+        if is_logged:
+            books.remove()
+        return -signal.SIGINT if self.waiter.interrupted else status
 
-    def hold(self, why: str) -> None:
-        """Leave the run listed, with no daemon, until -x names it."""
-        self.state.update(held=why)
-        self.sync()
-        self.console.error(held_message(self.run))
-        raise Leave(EXIT_RETRYING)
+    def await_another_try(self, is_reported: bool) -> None:
+        """Wait before close() tries again; not if -x asks, or if -k calls the report off."""
+        waiter, wakes = self.waiter, self.waiter.wakes
 
-    # Waiting
+        def is_asked() -> bool:
+            return waiter.wakes > wakes or (not is_reported and bool(self.state.request()))
 
-    def reap(self) -> bool:
-        """Collect the children that have ended, and say whether the job is one of them."""
-        with ignoring(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self.job and ended[0] == self.job.pid:
-                    self.job.ended(ended[1])
-                    return True
-        return False
+        waiter.until(is_asked, Deadline(min(self.account.config.lease / 6, 10)))
 
-    def pause(self, seconds: float) -> None:
-        """Sleep until something happens, and see to the input, the children and the leases."""
-        for lease in self.holding:
-            seconds = min(seconds, lease.renew_at - time.monotonic()) if lease.is_ours else seconds
-        self.signals.listen()
-        reading, writing = self.input.wanted()
-        ready = poll_fds([self.signals.fd, *reading], seconds, writing)
-        if self.signals.fd in ready:
-            os.read(self.signals.fd, 4096)
-        self.input.move(ready)
-        # No renewal may come between the job's end and the record of it. And a job that succeeds
-        # while a renewal fails has succeeded: it must not count as ended for the lost lease.
-        if not self.reap() and self.holding:
-            for lease in self.holding:
-                lease.renew()
-            self.reap()
+    def serve(self, work: Callable[[], int]) -> int:
+        """Return the exit status of work. An unexpected error is logged: a daemon has no stderr."""
+        try:
+            return work()
+        except Leave:
+            raise
+        except Exception as error:
+            trace = error.__traceback__
+            while trace and trace.tb_next:
+                trace = trace.tb_next
+            place = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
+            self.books.log("crashed", f"{type(error).__name__}{place}: {explain(error)}")
+            raise
+        finally:
+            self.waiter.release_turns()
 
-    def time_left(self) -> float:
-        """Give the seconds until --expire. An attempt that can start at once is always made."""
-        elsewhere = self.lease and self.lease.text and self.lease.record.stage == "running"
-        if not self.run.expire or not self.waited or (elsewhere and not self.holding):
-            return FOREVER
-        if self.run.scheduled < EARLIEST_TIME < time.time():  # its age is not known
-            return FOREVER
-        return self.run.scheduled + self.run.expire - time.time()
+class FleetRun:
+    """A run's dealings with the store, under --once."""
 
-    def check(self) -> None:
-        """Raise if something has put an end to waiting."""
-        pending = self.signals.pending
-        if outcome := self.state.request():
-            raise Ended(outcome)
-        if signal.SIGINT in pending and not self.run.daemon:
-            raise Ended("cancelled")
-        if self.stopping or pending & STOP_SIGNALS:
-            raise Leave(-signal.SIGTERM)
-        if self.lease and self.lease.record.stage in FINISHED:
-            raise Ended("elsewhere" if self.lease.record.stage == "done" else "cancelled")
-        if self.time_left() <= 0:
-            raise Ended("expired")
-        if not all(lease.is_ours for lease in self.holding):
-            raise Displaced
-
-    def wait(self, seconds: float) -> None:
-        """Wait between attempts, for seconds or until something happens."""
-        self.waited = True
-        self.check()
-        self.pause(min(seconds, self.time_left()))
-        self.check()
-
-    def sleep(self, seconds: float) -> None:
-        """Wait for all of this time, unless -x asks for an attempt. A helper's exit is no news."""
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            if self.run.daemon and signal.SIGHUP in self.signals.pending:
-                return
-            self.wait(left)
-
-    def until_due(self) -> float:
-        """Give the seconds until the next attempt. SIGHUP to a daemon makes that now."""
-        if self.signals.take(signal.SIGHUP) and self.run.daemon:
-            self.due, self.eager = time.monotonic(), True
-        return self.due - time.monotonic()
-
-    def jitter(self) -> float:
-        """Pick a random wait."""
-        return self.run.jitter * int.from_bytes(os.urandom(4), "big") / 2**32
-
-    def outlive_orphan(self) -> None:
-        """Wait for an attempt that its owner's death has left running, and see what it left."""
-        run, pauses = self.run, growing_pauses(1)
-        while process := live_attempt(run):
-            late = run.timeout and time.time() > instant_of(run.attempt_born) + run.timeout
-            if late or self.state.request() == "cancelled":
-                end_family(
-                    process.pid, run.attempt_born, GRACE if late else CANCEL_GRACE, self.pause
-                )
-            if self.signals.pending & STOP_SIGNALS:
-                raise Leave(-signal.SIGTERM)
-            self.pause(next(pauses))
-            run.alive = time.time()
-        if not run.stamps and run.replaces_output():
-            # The first attempt was cut short. What changed the file after that was not the job.
-            until = 0 if self.has_newer() else max(run.alive, run.started) + 2 * HEARTBEAT
-            self.state.update(stamps=stamp_outputs(run, until))
-
-    def reread_config(self) -> None:
-        """Pick up a mirror or a store that has been set, or corrected, since the run began."""
-        fresh = load_config(self.run.config, self.run.home())
-        vars(self.config).update(vars(fresh))
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.run, self.waiter = owner, owner.run, owner.waiter
+        self.config = owner.account.config
 
     def await_lease(self) -> None:
-        """Stand by until this host has the fleet's run."""
-        run = self.run
-        while self.first and self.until_due() > 0:  # --jitter
-            self.wait(self.until_due())
+        """Stand by until this host has the run."""
+        run, waiter = self.run, self.waiter
+        if self.owner.has_caller:
+            waiter.until_due()  # --jitter
         while True:
-            lease = self.lease = self.lease or run_lease(self.config, run)
-            known = run.forced or time.time() - run.scheduled < RECORD_LIFE
-            due, trouble = self.until_due() <= 0, ""
+            lease = waiter.lease = waiter.lease or run_lease(self.config, run)
+            is_due = waiter.due.has_passed()
+            # Without a record, an old run may be one that another host has done.
+            may_create = run.forced or time.time() - run.scheduled < RECORD_LIFE
             try:
-                if lease.look(due, self.eager, known):
-                    self.holding.append(lease)
+                if lease.acquire(is_due, eager=waiter.wakes > 0, create=may_create):
+                    waiter.turns.append(lease)
             except Failure as error:
-                trouble, self.lease = str(error), None
-                self.console.warn(f"{trouble}; the run is saved, and starts when that is put right")
-                self.reread_config()
-            self.eager = self.eager and (not due or bool(trouble))
-            if lease.is_ours and run.lock:  # the trouble may be with the lock, which comes next
-                self.note_fleet(lease.record, run.trouble)
-            else:
-                self.note_fleet(lease.record, trouble)
-            self.check()
+                waiter.lease = None
+                self.owner.reread_config()
+                self.await_remedy(str(error), lease.interval())
+                continue
+            if is_due:
+                waiter.wakes = 0
+            self.note(lease)
+            waiter.handle_events()
             if lease.is_ours:
                 return
-            if due and not trouble and lease.is_mine(lease.record):
+            if is_due and lease.names_us(lease.record):
                 continue  # the answer was too slow to leave enough of the lease
-            if not trouble and not lease.text and not known:
-                self.hold(UNKNOWN)
-            self.detach(EXIT_RETRYING)
-            soonest = max(self.until_due(), lease.free_at() - time.monotonic())
-            self.sleep(min(lease.interval(), soonest) if soonest > 0 else lease.interval())
+            if not lease.text and not may_create:
+                self.owner.hold(UNKNOWN)
+            self.owner.detach(EXIT_RETRYING)
+            soonest = max(waiter.due.left(), lease.free_at() - time.monotonic())
+            waiter.sleep(soonest if 0 < soonest < lease.interval() else lease.interval())
 
-    def note_fleet(self, record: FleetRecord, trouble: str) -> None:
-        """Keep what -l shows of a fleet run up to date."""
-        run = self.run
-        ours = not self.lease or record.holder == self.lease.me
-        news = {
-            "attempts": max(run.attempts, record.attempts),
-            "failures": max(run.failures, record.failures),
-            "fleet_host": "" if ours else record.holder.rpartition(":")[0][:64],
-            "trouble": printable(trouble)[:150],
-        }
-        if any(getattr(run, name) != value for name, value in news.items()):
-            self.state.update(**news)
-
-    def queue(self, has_turn: Callable[[], bool], wait: Callable[[], None], may_skip: bool) -> None:
-        """Wait for a turn."""
-        while not has_turn():
-            if may_skip and self.run.skip_if_busy and not self.run.attempts:
-                raise Ended("skipped")
-            wait()
-            self.until_due()  # a SIGHUP asks for no more than what we are waiting for
-
-    def take_turns(self) -> None:
-        """Get the locks that an attempt needs, always in this order."""
-        run = self.run
-        if run.lock:
-            self.tickets.append(Ticket(self.spool, "lock", run.lock))
-            self.queue(self.tickets[-1].has_turn, lambda: self.wait(1), may_skip=True)
-        if run.latest:
-            self.tickets.append(Ticket(self.spool, "latest", run.folder(), *run.args))
-            self.queue(self.tickets[-1].has_turn, lambda: self.wait(1), may_skip=False)
-        if run.lock and run.once:
-            key = fleet_key(self.config, self.spool.user, ".lock", run.lock)
-            lock = Lease(self.config, run, key)
-            try:
-                pauses = growing_pauses(min(lock.interval(), 5))
-                self.queue(
-                    lambda: lock.look(due=True, eager=True),
-                    lambda: self.sleep(next(pauses)),
-                    may_skip=True,
-                )
-            except Failure as error:
-                self.await_remedy(str(error), lock.interval())
-                raise Displaced from None
-            self.holding.append(lock)
-            if run.trouble:
-                self.state.update(trouble="")
+    def note(self, lease: Lease) -> None:
+        """Keep what -l shows of the run up to date."""
+        run, record = self.run, lease.record
+        before = encode_progress(run)
+        run.attempts = max(run.attempts, record.attempts)
+        run.failures = max(run.failures, record.failures)
+        run.fleet_host = "" if record.holder == lease.me else record.holder.rpartition(":")[0][:64]
+        if not (lease.is_ours and run.lock):  # else the trouble may be with the lock, which is next
+            run.trouble = ""
+        if encode_progress(run) != before:
+            self.owner.state.commit()
 
     def await_remedy(self, trouble: str, seconds: float) -> None:
-        """Say why the fleet's lock can't be had, and wait a while without holding anything."""
-        self.give_up_turns()
-        self.console.warn(f"{trouble}; the run is saved, and starts when that is put right")
-        if self.run.trouble != printable(trouble)[:150]:
-            self.state.update(trouble=printable(trouble)[:150])
-        self.detach(EXIT_RETRYING)
-        self.sleep(seconds)
-
-    def give_up_turns(self, pause: float = 0, failed: bool = False) -> None:
-        """Let go of every lock and lease."""
-        while self.holding:
-            lease = self.holding.pop()
-            lease.release(*((pause, failed) if lease is self.lease else (0, False)))
-        while self.tickets:
-            self.tickets.pop().release()
-
-    def twins(self) -> list[StateFile]:
-        """List the other outstanding runs of this command in this folder."""
-        states = self.spool.under(self.run.host).states()
-        others = (state for state in states if state.run.id != self.run.id and not state.perl)
-        return [s for s in others if s.run.host == self.run.host and is_same_job(s.run, self.run)]
-
-    def has_newer(self) -> bool:
-        """Tell whether a later run of this command here has been, or will be, attempted."""
+        """Say why the store can't be used, and wait a while without any turn."""
         run = self.run
-        if not is_plausible(run.started):
-            return False
-        twins = (twin.run for twin in self.twins())
-        others: list[Run | Entry] = [t for t in twins if t.attempts or not t.skip_if_busy]
-        limit = FOREVER
-        for entry in self.spool.log.entries(run.scheduled, logged_command(run.args)):
-            if is_same_job(entry, run) and entry.id != run.id and entry.started < limit:
-                others += [entry] if entry.event in ("succeeded", "failed", "elsewhere") else []
-            # What stands above an entry, with a later time, was logged under a fast clock.
-            if entry.id == run.id and is_plausible(entry.written):
-                limit = min(limit, entry.written + 2)
-        return any(is_plausible(other.started) and is_newer(other, run) for other in others)
+        self.waiter.release_turns()
+        self.owner.console.warn(f"{trouble}; the run is saved, and starts when that is put right")
+        if run.trouble != printable(trouble)[:150]:
+            run.trouble, run.fleet_host = printable(trouble)[:150], ""
+            self.owner.state.commit()
+        self.waiter.handle_events()
+        self.owner.detach(EXIT_RETRYING)
+        self.waiter.sleep(seconds)
+
+    def report(self) -> bool:
+        """Tell the fleet how the run has ended. Return False if that must be tried again."""
+        run, waiter = self.run, self.waiter
+        if run.outcome not in ("succeeded", "expired", "skipped", "superseded") and not waiter.interrupted:
+            return True
+        lease = waiter.lease or run_lease(self.config, run)
+        succeeded = run.outcome == "succeeded"
+        # Unreported, the record must stay `running`: a release would invite another host.
+        waiter.turns = [turn for turn in waiter.turns if turn is not lease]
+        try:
+            lease.finish("done" if succeeded else "cancelled", displace=succeeded)
+        except Failure as error:
+            promise = "; the success will be reported later" if succeeded else ""
+            self.owner.console.warn(f"{error}{promise}")
+            self.owner.reread_config()
+            return not succeeded
+        return True
+
+    def had_ended_already(self) -> bool:
+        """Tell whether another host had ended the run before this one came to it."""
+        lease = self.waiter.lease
+        is_new = not (self.waiter.has_waited or self.run.began)
+        return bool(is_new and lease and lease.record.holder != lease.me)
+
+def saved_twins(run: Run, spool: Spool) -> list[StateFile]:
+    """List the other saved runs of a run's job."""
+    states = (s for s in spool.under(run.host).states() if s.run.host == run.host and not s.perl)
+    return [state for state in states if state.run.id != run.id and is_same_job(state.run, run)]
+
+def has_newer(run: Run, spool: Spool) -> bool:
+    """Tell whether a later run of the same job has been, or will be, attempted here."""
+    if not is_plausible(run.started):
+        return False
+    twins = (state.run for state in saved_twins(run, spool))
+    others: list[Run | Entry] = [twin for twin in twins if twin.attempts or not twin.skip_if_busy]
+    history = History()
+    history.add_log(list(spool.log.entries(run.scheduled, logged_command(run.args)))[::-1])
+    limit = FOREVER
+    for known in reversed(history.runs.values()):
+        entry = known.first
+        if entry.id == run.id and is_plausible(entry.written):
+            limit = entry.written + 2  # above this entry, a later time comes from a fast clock
+        elif is_same_job(entry, run) and entry.started < limit and entry.event in ATTEMPTED:
+            others.append(entry)
+    return any(is_plausible(other.started) and is_newer(other, run) for other in others)
+
+class Guard:
+    """Carries a run through to its end: the retry loop, and the controls that bear on it."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.run = owner, owner.run
+        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.fleet = FleetRun(owner) if self.run.once else None
+        self.env = self.run.environment()
+
+    def begin(self, stdin: StdinUsers) -> int:
+        """Guard a new run, and return the exit status."""
+        self.owner.begin(stdin)
+        self.waiter.due.reset(self.jitter())
+        return self.loop()
+
+    def resume(self, handover: Handover) -> int:
+        """Guard a run whose owner is gone, and return the exit status."""
+        run, config = self.run, self.owner.account.config
+        self.env.setdefault("PATH", config.path if os.geteuid() else config.supath)
+        self.owner.resume(handover)
+        self.owner.outlive_orphan()
+        run.attempt_pid = 0
+        if run.replaces_output() and not (run.stamps or run.outcome):
+            # The first attempt was cut short. What changed the file after that was not the job.
+            until = max(run.alive, run.started) + 2 * HEARTBEAT
+            run.stamps = stamp_outputs(run, 0 if has_newer(run, self.spool) else until)
+            self.owner.state.commit()
+        return self.loop()
+
+    def loop(self) -> int:
+        """Make attempts until the run has an outcome, and return the exit status."""
+        while not self.run.outcome:
+            try:
+                result = self.attempt()  # STARTING, STANDBY or WAITING -> RUNNING or RETRYING
+                if not self.record_success(result):  # -> ENDING
+                    self.record_failure(result)  # -> WAITING
+                    self.owner.detach(EXIT_RETRYING)
+                    self.mirror_large_input()
+            except Ended as ended:  # -> ENDING
+                self.books.record_outcome(ended.outcome)
+            except Displaced:  # back to the end of the queues
+                self.waiter.release_turns()
+        status = EXIT_STATUSES.get(self.run.outcome, 0)
+        if not self.fleet:
+            return self.owner.close(status)
+        return self.owner.close(0 if self.fleet.had_ended_already() else status, self.fleet.report)
+
+    def attempt(self) -> Result:
+        """Make the next attempt, when it is allowed. A lack of files or memory is a failure too."""
+        try:
+            self.wait_until_allowed()
+            number = str(self.run.attempts + 1)
+            result = Attempt(self.owner, self.env | {"NOEXCUSES_ATTEMPT": number}).carry_out()
+        except (Failure, OSError) as error:
+            result = Result(problem=f"cannot start: {explain(error)}")
+        if result.status == NOT_STARTED:
+            self.owner.console.error(result.problem)
+        return result
+
+    def wait_until_allowed(self) -> None:
+        """Wait until an attempt may start, with all the turns that it needs."""
+        run, owner = self.run, self.owner
+        if run.latest and not run.skip_if_busy:
+            self.supersede(patiently=False)
+        if self.fleet:
+            self.fleet.await_lease()
+        self.waiter.until_due()
+        if not owner.has_caller:
+            owner.await_input()
+            owner.input.stop_listening()
+            if owner.input.lost:
+                owner.hold(owner.input.lost)
+            owner.reread_config()
+            owner.ensure_saved()
+        # Turns are always taken in this order, so that two runs can't wait for each other.
+        if run.lock:
+            self.take(Ticket(self.spool, "lock", run.lock), run.skip_if_busy)
+        if run.latest:
+            self.take(Ticket(self.spool, "latest", run.folder(), *run.args), may_skip=False)
+        if run.lock and self.fleet:
+            self.take_fleet_lock(self.fleet)
+        if run.latest:
+            self.supersede(patiently=True)
+        if self.waiter.has_waited and not self.fleet and (ending := self.books.sync_mirror()):
+            raise Ended(ending)
+        self.waiter.handle_events()
+
+    def take(self, turn: Turn, may_skip: bool) -> None:
+        """Wait for a turn, or end a run that is to be skipped rather than wait."""
+        self.waiter.turns.append(turn)
+        while not turn.acquire():
+            if may_skip and not self.run.attempts:
+                raise Ended("skipped")
+            self.waiter.until(turn.is_free, turn.next_look())
+
+    def take_fleet_lock(self, fleet: FleetRun) -> None:
+        """Take the turn of --lock on all hosts."""
+        run, config = self.run, self.owner.account.config
+        lock = Lease(config, run, fleet_key(config, self.spool.user, ".lock", run.lock))
+        try:
+            self.take(lock, run.skip_if_busy)
+        except Failure as error:
+            fleet.await_remedy(str(error), lock.interval())
+            raise Displaced from None
+        run.trouble = ""
 
     def supersede(self, patiently: bool) -> None:
         """Under --latest, give way to a newer run, or else end the older ones."""
         run = self.run
-        if self.has_newer():
+        if has_newer(run, self.spool):
             raise Ended("superseded")
-        for twin in self.twins():
+        for twin in saved_twins(run, self.spool):
             # A run from the future that is already saved is older than one that begins now.
-            misdated = not (self.waited or is_plausible(twin.run.started))
-            if misdated or (is_plausible(run.started) and is_newer(run, twin.run)):
-                pauses = growing_pauses(1)
-                while patiently and twin.look() and live_attempt(twin.run):
-                    self.wait(next(pauses))
+            is_misdated = not (self.waiter.has_waited or is_plausible(twin.run.started))
+            if is_misdated or (is_plausible(run.started) and is_newer(run, twin.run)):
+                if patiently:
+                    self.outlive(twin)
                 with ignoring(Failure, OSError):
                     end_run(twin, "superseded", wait=False)
 
-    def admit(self) -> None:
-        """Wait until an attempt may start."""
-        run = self.run
-        if run.latest and not run.skip_if_busy:
-            self.supersede(patiently=False)
-        if run.once:
-            self.await_lease()
-        while self.until_due() > 0:
-            self.wait(self.until_due())
-        if not self.first:
-            while self.input.is_flowing():
-                self.wait(FOREVER)
-            if self.input.source >= 0:
-                self.input.complete()
-            if self.input.lost:
-                self.hold(self.input.lost)
-            self.reread_config()
-            self.secure()
-        self.take_turns()
-        if run.latest:
-            self.supersede(patiently=True)
-        if self.waited and not run.once and (remote_ending := self.sync()):
-            raise Ended(remote_ending)
-        self.check()
+    def outlive(self, other: StateFile) -> None:
+        """Wait for the end of another run's attempt."""
+        self.waiter.until(lambda: not (other.look() and other.run.attempt().is_alive()), poll=1)
 
-    # Attempting
+    def jitter(self) -> float:
+        """Return a random number of seconds, up to --jitter."""
+        return self.run.jitter * int.from_bytes(os.urandom(4), "big") / 2**32
 
-    def environment(self) -> dict[str, str]:
-        """Give the job's variables."""
-        env = self.run.environment()
-        if self.resumed:
-            env.setdefault("PATH", self.config.path if os.geteuid() else self.config.supath)
-        return env | {
-            "NOEXCUSES_SCHEDULED": self.run.scheduled_text,
-            "NOEXCUSES_ATTEMPT": str(self.run.attempts),
-        }
-
-    def spawn(self) -> JobProcess:
-        """Make the job's process. A first attempt inherits what a retry gets from the state."""
-
-        def prepare() -> None:
-            for fd, stream in streams.items():
-                os.dup2(stream, fd)
-            if not self.first:
-                os.setsid()
-                restore_process(run)
-            elif run.once and not any(map(os.isatty, (0, 1, 2))):
-                os.setpgid(0, 0)  # for the watchdog; but a terminal would stop such a job
-            reset_signals(set(map(int, run.ignored)), self.signals.blocked if self.first else ())
-
-        run, streams = self.run, self.output.open(self.first)
-        try:
-            stdin = self.input.for_first_attempt() if self.first else self.input.for_retry()
-            streams |= {0: stdin} if stdin >= 0 else {}
-            return JobProcess(run.args, self.environment(), prepare)
-        finally:
-            for stream in streams.values():
-                os.close(stream)
-
-    def attempt(self) -> tuple[int, str]:
-        """Run the job once. Give its wait status and, if that doesn't tell, why it has failed."""
-        self.signals.listen()
-        self.eager = False
-        self.run.attempts += 1
-        job = self.job = self.spawn()
-        self.record_job(job.pid, job.born, began=time.time(), fleet_host="")
-        watchdog = Watchdog(job, self.last_moment()) if self.holding else None
-        self.signals.pending -= PASSED_ON - {signal.SIGTERM}  # these came before the attempt
-        job.start()
-        why = self.supervise(job, watchdog)
-        if why:
-            graces = {"cancelled": CANCEL_GRACE, "lease lost": min(GRACE, self.config.lease // 6)}
-            end_family(
-                job.pid,
-                job.born,
-                graces.get(why, GRACE),
-                lambda pause: self.tend(pause, watchdog),
-                job.watchdog,
-            )
-        while job.status is None:
-            self.pause(FOREVER)
-        self.job = None
-        if watchdog:
-            watchdog.dismiss()
-        if job.problem:
-            self.console.error(job.problem)
-        return job.status, why or job.problem
-
-    def last_moment(self) -> float:
-        """Say when a fleet job must be dead: a little before another host may start."""
-        return min(lease.renewed for lease in self.holding) + self.config.lease * 0.9
-
-    def tend(self, seconds: float, watchdog: Watchdog | None) -> None:
-        """Pause while a job runs."""
-        before = self.last_moment() if watchdog else 0
-        self.pause(seconds)
-        if watchdog and self.last_moment() > before:
-            watchdog.extend(self.last_moment())
-
-    def pass_on_signals(self, job: JobProcess) -> None:
-        """Give the job the signals that were meant for it. To a daemon, INT is as TERM."""
-        if self.run.daemon and self.signals.take(signal.SIGINT):
-            self.signals.pending.add(signal.SIGTERM)
-        self.stopping = self.stopping or signal.SIGTERM in self.signals.pending
-        for number in PASSED_ON - ({signal.SIGHUP} if self.run.daemon else set()):
-            if self.signals.take(number):
-                job.signal(number)
-
-    def has_survivor(self, job: JobProcess) -> bool:
-        """Tell whether an attempt that our signal has ended lives on in a descendant.
-
-        That one is recorded as the job, so that the next attempt waits for it even if we die.
-        """
-        ended_by_signal = self.stopping or os.WIFSIGNALED(job.status or 0)
-        survivor = job.survivor() if ended_by_signal and not self.is_success(job.status) else None
-        if survivor and survivor.pid != self.run.attempt_pid:
-            self.record_job(survivor.pid, survivor.born)
-        return bool(survivor)
-
-    def record_job(self, pid: int, start: float, **changes: Any) -> None:
-        """Record the process for which later attempts, and the waiters for our locks, must wait."""
-        self.state.update(attempt_pid=pid, attempt_born=start, **changes)
-        for ticket in self.tickets:
-            with ignoring(OSError):
-                ticket.write(pid, start)
-
-    def is_success(self, status: int | None) -> bool:
-        """Tell whether a wait status is 0, or one that --ok accepts."""
-        return status in (0, *(int(code) << 8 for code in self.run.ok.split(",") if code))
-
-    def supervise(self, job: JobProcess, watchdog: Watchdog | None) -> str:
-        """Wait until the job ends, or give the reason why it must be ended."""
-        run, pending = self.run, self.signals.pending
-        deadline, interrupted = time.monotonic() + (run.timeout or FOREVER), FOREVER
-        # Should we die, the last sign of life tells who has changed a `>` file since.
-        beat = HEARTBEAT if self.first and run.replaces_output() else FOREVER
-        while job.status is None or self.has_survivor(job):
-            self.pass_on_signals(job)
-            now = time.monotonic()
-            if signal.SIGINT in pending:  # the terminal has told the job, too: let it finish
-                interrupted = min(interrupted, now + 2)
-            everywhere = self.lease and self.lease.record.stage == "cancelled"
-            if self.state.request() == "cancelled" or everywhere or now >= interrupted:
-                return "cancelled"
-            if not all(lease.is_ours for lease in self.holding):
-                return "lease lost"
-            if now >= deadline:
-                return f"timed out after {format_period(run.timeout)}"
-            if time.time() > max(run.alive, run.began) + beat:
-                self.state.update(alive=time.time())
-            poll = FOREVER if job.status is None else 1
-            self.tend(min(deadline - now, interrupted - now, beat, poll), watchdog)
-        return "cancelled" if job.status and signal.SIGINT in pending and not run.daemon else ""
-
-    def settle(self, status: int, why: str, took: float) -> None:
-        """Record how an attempt went. After a failure, see to the next one."""
-        run = self.run
-        if not why and self.is_success(status):
+    def record_success(self, result: Result) -> bool:
+        """Record a success, and return whether it was one."""
+        if result.succeeded:
             try:
-                self.output.sync()
-                self.state.update(outcome="succeeded", status=status, note="", attempt_pid=0)
-                return
+                self.books.record_success(result.status)
             except OSError as error:
-                why = f"its output could not be saved: {explain(error)}"
-        run.status, run.attempt_pid = status, 0
-        if why == "cancelled":
-            raise Ended(why)
-        pause = max(run.next_delay() - took, run.mindelay)
-        wait = pause + self.jitter()
-        self.due = time.monotonic() + wait
-        run.stamps = stamp_outputs(run) if self.first else run.stamps
-        run.stopped, run.reboots = self.stopping, run.reboots if self.stopping else 0
-        self.state.update(failures=run.failures + 1, note=why, due=time.time() + wait)
-        self.spool.log.append(self.entry("failed", reason=run.note))
-        self.give_up_turns(0 if self.stopping else pause, failed=True)
-        if self.first:
-            self.output.replay()
-        self.notify("failed")
-        remote_ending = self.sync()
-        if remote_ending or self.stopping:
-            raise Ended(remote_ending) if remote_ending else Leave(-signal.SIGTERM)
-        self.detach(EXIT_RETRYING)
-        if run.input_size > SMALL_INPUT:
-            self.sync(largest=run.input_size)
-        self.account.mirror_down = False
+                result.problem = f"its output could not be saved: {explain(error)}"
+        return bool(self.run.outcome)
 
-    def serve(self) -> int:
-        """The retry loop. Give the exit status."""
-        try:
-            if self.resumed and not self.run.outcome:
-                self.outlive_orphan()
-            while not self.run.outcome:
-                try:
-                    self.try_once()
-                except Ended as ended:
-                    self.state.update(outcome=ended.outcome)
-                except Displaced:
-                    self.give_up_turns()
-                    self.pause(0.1)
-            return self.finish()
-        except Leave:
-            raise
-        except Exception as error:  # a daemon has no stderr, so only the log can tell
-            self.crash(error)
-            raise
-        finally:
-            self.give_up_turns()
+    def record_failure(self, result: Result) -> None:
+        """Record a failed attempt, and plan the next. Raise if there is to be none."""
+        run, waiter = self.run, self.waiter
+        run.status, run.attempt_pid = result.status, 0
+        if result.cancelled:
+            raise Ended("cancelled")
+        pause = max(run.next_delay() - result.took, run.mindelay)
+        is_asked_for = waiter.wakes and result.took  # -x came during the attempt
+        waiter.due.reset(0 if is_asked_for else pause + self.jitter())
+        run.failures += 1
+        run.note, run.due = result.problem, time.time() + waiter.due.left()
+        run.stopped = waiter.stopping
+        run.reboots = run.reboots if waiter.stopping else 0
+        if self.owner.has_caller:
+            run.stamps = stamp_outputs(run)
+        self.owner.state.commit()
+        self.books.log("failed", run.note)
+        if waiter.lease:
+            waiter.lease.pause_after = 0 if waiter.stopping else pause
+        waiter.release_turns()
+        if self.owner.has_caller:
+            self.books.output.replay()
+        self.books.notify("failed")
+        if ending := self.books.sync_mirror():
+            raise Ended(ending)
+        if waiter.stopping:
+            raise Leave(-signal.SIGTERM)
 
-    def crash(self, error: Exception) -> None:
-        """Log an unexpected error, and leave no attempt that nobody watches."""
-        trace = error.__traceback__
-        while trace and trace.tb_next:
-            trace = trace.tb_next
-        place = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
-        reason = f"{type(error).__name__}{place}: {explain(error)}"
-        self.spool.log.append(self.entry("crashed", reason=reason))
-        if self.job and self.job.status is None:
-            end_family(self.job.pid, self.job.born, GRACE, sleep)
-
-    def try_once(self) -> None:
-        """Go round the loop once. A lack of memory, files or space is a failure like any other."""
-        began = 0.0
-        try:
-            self.admit()
-            began = time.monotonic()
-            status, why = self.attempt()
-        except (Failure, OSError) as error:
-            if self.job and self.job.status is None:
-                end_family(self.job.pid, self.job.born, GRACE, sleep)
-            self.job, status, why = None, NOT_STARTED, CANNOT_START + explain(error)
-            self.console.error(why)
-        self.settle(status, why, time.monotonic() - began if began else 0)
-
-    # Ending
-
-    def report(self) -> bool:
-        """Tell the fleet how the run has ended. Say whether there is no need to try that again."""
-        run = self.run
-        for_all = run.outcome in ("succeeded", "expired", "skipped", "superseded")
-        if not run.once or not (for_all or signal.SIGINT in self.signals.pending):
-            return True
-        lease, success = self.lease or run_lease(self.config, run), run.outcome == "succeeded"
-        # Unreported, the record must stay `running`: `waiting` would invite another host.
-        self.holding = [other for other in self.holding if other is not lease]
-        try:
-            lease.finish("done" if success else "cancelled", displace=success)
-        except Failure as error:
-            self.console.warn(f"{error}{'; the success will be reported later' * success}")
-            self.reread_config()
-            return not success
-        return True
-
-    def linger(self, seconds: float) -> None:
-        """Wait after the run's end: for all of this time, unless -x or -k is waiting for us."""
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            if self.signals.pending & STOP_SIGNALS:
-                raise Leave(-signal.SIGTERM)
-            if self.signals.take(signal.SIGHUP) or self.signals.take(signal.SIGCONT):
-                return
-            self.pause(left)
-
-    def finish(self) -> int:
-        """Close the books. Stay as long as leaving could make the run happen again."""
-        reported, logged = self.report(), self.log_ending(self.ended_before)
-        self.give_up_turns()
-        self.tell_ending()
-        # A run that the fleet had cancelled before this host began is no failure of this host's.
-        moot = self.lease and self.lease.record.holder != self.lease.me and not self.waited
-        status = 0 if moot and not self.run.began else EXIT_STATUSES.get(self.run.outcome, 0)
-        while not reported or not (logged or self.state.fd < 0 or self.state.update()):
-            self.detach(status)
-            self.linger(min(self.config.lease / 6, 10))
-            reported = reported or bool(self.state.request()) or self.report()
-            logged = logged or self.log_ending(resumed=True)
-        if logged:
-            self.remove()
-        return -signal.SIGINT if signal.SIGINT in self.signals.pending else status
+    def mirror_large_input(self) -> None:
+        """Copy to the mirror what was too large to keep the caller waiting for."""
+        if self.run.input_size > SMALL_INPUT:
+            self.books.sync_mirror(largest=self.run.input_size)
+        self.owner.account.mirror_down = False  # the next attempt asks it afresh
 
 
-def held_message(run: Run) -> str:
-    """Say why a run waits, and how to start it."""
-    remedy = f"to start it anyway: noexcuses -x {run.id}"
-    return f"{quote_all(run.args)} is held, as {run.hold_reason()}; {remedy}"
+
+
 
 
 def line_account(line: Line, host: str, accounts: Accounts) -> Account:
@@ -5594,109 +5907,13 @@ def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Acco
     return account
 
 
-class Recovery(Guard):
-    """Carries out a claim of -R: launches a crontab line once for each missed minute, in order.
-
-    The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
-    wrapper leaves its minute missed.
-    """
-
-    def environment(self) -> dict[str, str]:
-        run = self.run
-        flags = f"{run.forced:d}{self.account.mirror_down:d}"
-        claim = f"{run.tag()} {run.scheduled} {run.line} {flags} {run.host}"
-        return run.environment() | {
-            "NOEXCUSES_SCHEDULED": run.scheduled_text,
-            LAUNCH_VARIABLE: claim,
-        }
-
-    def admit(self) -> None:
-        run = self.run
-        if run.began and (trace := self.await_trace()):  # an earlier owner's launch
-            self.advance(trace)
-        if run.cursor >= len(run.minutes):
-            raise Ended("closed")
-        pauses = growing_pauses(1)
-        while any(map(self.goes_first, self.spool.under(run.host).states())):
-            self.wait(next(pauses))
-        super().admit()
-
-    def settle(self, status: int, why: str, took: float) -> None:
-        self.run.status = status
-        self.check()
-        if not why.startswith(CANNOT_START):
-            try:
-                self.advance(self.await_trace(), why)
-                return
-            except (Failure, OSError) as error:
-                why = explain(error)
-        # The minute stays owed. If its launch was made after all, admit() finds the trace.
-        self.state.update(note=why)
-        self.due = time.monotonic() + max(self.run.mindelay, 1)
-        while self.until_due() > 0:
-            self.wait(self.until_due())
-
-    def goes_first(self, other: StateFile) -> bool:
-        """Tell whether another run of this line is still at its first attempt."""
-        earlier = other.run.id in self.run.after or other.run.launch.startswith(
-            f"{self.run.launch}-"
-        )
-        return earlier and other.owned and not other.run.failures
-
-    def is_launched(self, entry: Entry, call: Call) -> bool:
-        """Tell whether a run comes from the present launch."""
-        if entry.launch or entry.cron_started:
-            return entry.launch == self.run.tag() and entry.id != self.run.id
-        # `env -i` and sudo keep the claim from the wrapper.
-        return self.run.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
-
-    def find_trace(self) -> Entry | None:
-        """Find a run that the present launch has made; if it can, one that names the claim."""
-        run, found = self.run, list[Entry]()
-        for call in find_calls(run.args[-1], Call(env=run.environment(), folder=run.cwd)):
-            accounts = Accounts(last=self.spool.folders[0])
-            account = call_account(call, effective_user(), run.host, accounts)
-            with account.acting():
-                spool = account.spool
-                saved = [entry_for(state.run, "", "") for state in spool.states()]
-                entries = itertools.chain(saved, spool.log.entries(run.began))
-                found += [entry for entry in entries if self.is_launched(entry, call)]
-        return max(found, key=lambda entry: entry.launch, default=None)
-
-    def await_trace(self) -> Entry | None:
-        """Find that run, waiting for whatever the launch has left in the background."""
-        job, deadline = self.run.attempt_pid, time.monotonic() + HOUR
-        pauses = growing_pauses(5)
-        while True:
-            lingering = job and time.monotonic() < deadline and family(job, self.run.attempt_born)
-            if (trace := self.find_trace()) or not lingering:
-                return trace
-            self.wait(next(pauses))
-
-    def advance(self, trace: Entry | None, why: str = "") -> None:
-        """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
-        run, kept = self.run, self.output.kept()
-        if kept or not (trace and trace.launch):
-            event = "recovered" if trace else "unreached"
-            self.spool.log.append(self.entry(event, output=kept, reason=why))
-        if kept:
-            self.mail(run.args[-1], self.output.text())
-        while self.output.files:
-            os.close(self.output.files.popitem()[1])
-        minute = int(run.minutes[min(run.cursor + 1, len(run.minutes) - 1)])
-        run.scheduled, run.scheduled_text, self.account.mirror_down = (
-            minute,
-            iso_time(minute),
-            False,
-        )
-        self.state.update(cursor=run.cursor + 1, began=0.0, attempt_pid=0, reboots=0, note="")
 
 
 # ==================================================================================================
 # 9. Admin commands
 # ==================================================================================================
 
-RESUME_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
+HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 DEBIAN_CRONPATH = "/var/spool/cron/crontabs"
 CRONPATHS = (
     DEBIAN_CRONPATH,
@@ -5708,6 +5925,117 @@ CRONPATHS = (
 CRON_SLACK = 10  # seconds that cron has to start a run
 HEAD_START = 2  # seconds that -R gives one user before it turns to the next
 
+
+class Launch:
+    """Carries out a claim: starts a crontab line once for each of its minutes, in order.
+
+    The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
+    wrapper leaves its minute missed.
+    """
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.claim = owner, owner.run
+        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+
+    def resume(self, handover: Handover) -> int:
+        """Make the claim's remaining launches, and return the exit status."""
+        claim = self.claim
+        self.owner.resume(handover)
+        self.owner.outlive_orphan()
+        claim.leftover, claim.attempt_pid = claim.attempt_pid or claim.leftover, 0
+        while not claim.outcome:
+            try:
+                self.launch_next()
+            except Ended as ended:
+                self.books.record_outcome(ended.outcome)
+            except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
+                claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
+                self.owner.state.commit()
+                self.waiter.due.reset(max(claim.mindelay, 1))
+        return self.owner.close(0)
+
+    def launch_next(self) -> None:
+        """Start the line for the claim's present minute, and turn to the next."""
+        claim, owner = self.claim, self.owner
+        if claim.note:
+            self.waiter.until_due()
+        # A launch may have been made already, by an earlier owner or before an error.
+        if claim.began and (trace := self.await_trace()):
+            self.advance(trace)
+        if claim.cursor >= len(claim.minutes):
+            raise Ended("closed")
+        self.waiter.until(self.is_line_free, poll=1)
+        self.waiter.until_due()
+        owner.reread_config()
+        owner.ensure_saved()
+        if ending := self.books.sync_mirror():
+            raise Ended(ending)
+        self.waiter.handle_events()
+        note = LaunchNote.encode(claim, owner.account.mirror_down)
+        result = Attempt(owner, claim.environment() | {LAUNCH_VARIABLE: note}).carry_out()
+        claim.status, claim.stopped = result.status, self.waiter.stopping
+        claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
+        if self.waiter.stopping:
+            owner.state.commit()
+            raise Leave(-signal.SIGTERM)
+        self.waiter.handle_events()
+        self.advance(self.await_trace(), result.problem)
+
+    def is_line_free(self) -> bool:
+        """Tell whether the line's earlier runs are all past their first attempts."""
+        claim = self.claim
+        for other in self.spool.under(claim.host).states():
+            is_earlier = other.run.id in claim.after or other.run.launch.startswith(f"{claim.launch}-")
+            if is_earlier and other.owned and not other.run.failures:
+                return False
+        return True
+
+    def is_launched(self, entry: Entry, call: Call) -> bool:
+        """Tell whether a run comes from the present launch."""
+        claim = self.claim
+        if entry.launch or entry.cron_started:
+            return entry.launch == claim.tag() and entry.id != claim.id
+        # `env -i` and sudo keep the note from the wrapper.
+        return claim.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
+
+    def find_trace(self) -> Entry | None:
+        """Return a run that the present launch has made; if possible, one that has its tag."""
+        claim, found = self.claim, list[Entry]()
+        accounts = Accounts(last=self.spool.folders[0])
+        for call in find_calls(claim.args[-1], Call(env=claim.environment(), folder=claim.cwd)):
+            account = call_account(call, effective_user(), claim.host, accounts)
+            with account.acting():
+                runs = History.read(account.spool, claim.began).runs.values()
+            found += [known.last for known in runs if self.is_launched(known.last, call)]
+        return max(found, key=lambda entry: entry.launch, default=None)
+
+    def await_trace(self) -> Entry | None:
+        """Find that run, waiting up to an hour for what the launch has left in the background."""
+        claim = self.claim
+        leftovers = Family(ProcessId(claim.leftover, claim.attempt_born, claim.boot))
+        deadline, pauses = Deadline(HOUR), growing_pauses(5)
+        while True:
+            may_come = not deadline.has_passed() and leftovers.members()  # before the search
+            trace = self.find_trace()
+            if trace or not may_come:
+                return trace
+            self.waiter.sleep(next(pauses))
+
+    def advance(self, trace: Entry | None, problem: str = "") -> None:
+        """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
+        claim, output = self.claim, self.books.output
+        kept = output.kept()
+        if kept or not (trace and trace.launch):
+            self.books.log("recovered" if trace else "unreached", problem, kept)
+        if kept:
+            self.books.mail(claim.args[-1], output.text())
+        output.close()
+        self.owner.account.mirror_down = False
+        claim.cursor += 1
+        claim.scheduled = int(claim.minutes[min(claim.cursor, len(claim.minutes) - 1)])
+        claim.scheduled_text = iso_time(claim.scheduled)
+        claim.began, claim.leftover, claim.reboots, claim.note = 0.0, 0, 0, ""
+        self.owner.state.commit()
 
 class Admin:
     """Who runs an admin action, and how."""
@@ -5935,7 +6263,8 @@ def show_processes(admin: Admin) -> None:
     if not runs:
         return
     # ps needs a pid to print its header, so without a daemon it gets ours.
-    pids, stand_in = [str(owner.pid) for owner in map(live_owner, runs) if owner], str(os.getpid())
+    pids = [str(state.run.pid) for state in runs if state.owner().is_alive()]
+    stand_in = str(os.getpid())
     command = f"{admin.config.psfp} {','.join(pids) or stand_in}"
     env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
     env.pop("COLUMNS", None)  # ps would cut the titles
@@ -5979,20 +6308,21 @@ def count_reboot(state: StateFile) -> None:
     run = state.run
     if run.outcome or not (run.attempt_pid or run.stopped):
         return
+    run.stopped = False
     if run.boot == this_boot():
-        state.update(stopped=False, reboots=0)
-        return
-    reboots = run.reboots + 1
-    state.update(
-        attempt_pid=0, stopped=False, reboots=reboots, held=BOOT_LOOP if reboots >= 3 else ""
-    )
+        run.reboots = 0
+    else:
+        run.attempt_pid, run.reboots = 0, run.reboots + 1
+    if run.reboots >= 3:
+        run.held = BOOT_LOOP
+    state.commit()
 
 
 class Starter:
     """Starts or wakes daemons for -x and -R, `stagger` apart, without waiting for that."""
 
-    def __init__(self, admin: Admin) -> None:
-        self.admin = admin
+    def __init__(self, stagger: int, console: Console) -> None:
+        self.stagger, self.console = stagger, console
         self.pause = 0
         self.mirror_down = False  # -R has just waited for it in vain
         self.children: list[Child] = []
@@ -6000,72 +6330,76 @@ class Starter:
 
     def next_pause(self) -> int:
         """Give the next job's place in time."""
-        self.pause += self.admin.config.stagger
-        return self.pause - self.admin.config.stagger
+        self.pause += self.stagger
+        return self.pause - self.stagger
 
-    def launch(self, state: StateFile, named: bool) -> None:
-        """Hand a run that we have taken to a new process.
 
-        That is a fresh program, so that it knows nothing of us.
+    def hand_over(self, state: StateFile, named: bool) -> None:
+        """Give a run that we have taken to a new process.
+
+        That is a fresh program: a user's daemon must hold nothing of root's memory.
         """
 
         def start(_: int) -> None:
             drop_inherited(2, state.fd)
             os.set_inheritable(state.fd, True)
-            with self.admin.console.carrying_on(state.path):
+            with self.console.carrying_on(state.path):
                 os.execve(sys.executable, [sys.executable, script, title_of(state.run)], env)
             raise Failure
 
         script = os.path.abspath(sys.argv[0])
         finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME")  # the job never sees these
         env = {name: os.environ[name] for name in finding_us if name in os.environ}
-        pause = self.next_pause()
-        down = self.mirror_down and pause < MOUNT_TIME  # later, it may be back with an adoption
-        env[RESUME_VARIABLE] = f"{state.fd} {pause} {named:d}{down:d} {state.path}"
+        handover = Handover(fd=state.fd, path=state.path, pause=self.next_pause(), named=named)
+        # Later, the mirror may be back, with an adoption.
+        handover.mirror_down = self.mirror_down and handover.pause < MOUNT_TIME
+        env[HANDOVER_VARIABLE] = HANDOVER_CODEC.pack(handover)
         try:
             self.children.append(Child(start))
         finally:
             state.release()
 
     def start(self, state: StateFile, named: bool = False, wake: bool = False) -> bool:
-        """Get a run going if it has no owner, or wake its daemon. Say whether anything was done."""
-        user, was_owned = find_user(state.uid), state.owned
-        deadline = time.monotonic() + 2
+        """Get a run going if it has no owner, or wake its daemon. Return whether either was done."""
+        was_owned, patience = state.owned, Deadline(2)
         while True:
-            with acting_as(user):
-                alive = state.perl and perl_daemon(state.run, state.uid)
-                taken = not alive and state.take()
-                if not taken and not state.look():
+            with acting_as(find_user(state.uid)):
+                is_taken = not (state.perl and state.owned) and state.take()
+                if not is_taken and not state.look():
                     return False
             run = state.run
-            if taken:
-                count_reboot(state)
-            if taken and run.hold_reason() and not named:
-                state.release()
-                console = self.admin.console
-                (console.tell if run.held == BOOT_LOOP else console.warn)(held_message(run))
-                return False
-            if taken:
-                self.launch(state, named)
-                return True
-            if not (wake and (was_owned or alive)):
+            if is_taken:
+                return self.start_taken(state, named)
+            if not (wake and was_owned):
                 return False  # another -x or -R has just taken it
             if run.machine != this_machine():
                 raise Failure(f"its daemon is alive on {run.machine}")
-            owner = live_owner(state)
-            if owner and run.daemon:
+            is_alive = state.owner().is_alive()
+            if is_alive and run.daemon:
                 self.sleepers.append((self.next_pause(), state))
                 return True
             # Otherwise a failed first attempt is handing over to its daemon, or the owner is dying.
-            if (owner and state.phase() not in Phase.OUTSTANDING) or time.monotonic() > deadline:
-                self.admin.console.warn(f"pid {run.pid} is still busy with its first attempt")
+            if (is_alive and state.phase() not in Phase.OUTSTANDING) or patience.has_passed():
+                self.console.warn(f"pid {run.pid} is still busy with its first attempt")
                 return False
             sleep(0.02)
+
+    def start_taken(self, state: StateFile, named: bool) -> bool:
+        """Hand over a run that we have taken, unless it is held. Return whether we did."""
+        count_reboot(state)
+        if named or not state.run.hold_reason():
+            self.hand_over(state, named)
+            return True
+        state.release()
+        # The line at boot has -q, and nobody has been told of a boot loop yet.
+        say = self.console.tell if state.run.held == BOOT_LOOP else self.console.warn
+        say(held_message(state.run))
+        return False
 
     def wake(self, state: StateFile) -> None:
         """Tell a daemon to try now."""
         with ignoring(Failure):
-            as_user(state.uid, 5, lambda: send(live_owner(state), signal.SIGHUP))
+            as_user(state.uid, 5, lambda: state.owner().send(signal.SIGHUP))
 
     def finish(self) -> None:
         """Wake the sleepers, and wait a little for the new daemons to be up."""
@@ -6084,7 +6418,7 @@ class Starter:
             Child(wake_later)
         poll_until(lambda: all(child.has_ended() for child in self.children), 10)
         if any(child.has_ended() and child.status for child in self.children):
-            self.admin.console.failed = True
+            self.console.failed = True
 
 
 def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
@@ -6092,29 +6426,32 @@ def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     return sorted(states, key=lambda state: bool(state.run.minutes))
 
 
-def resume(instruction: list[str], console: Console) -> int:
-    """Be the process that Starter.launch() has started."""
-    fd, pause, flags, path = instruction
+def resume(text: str, console: Console) -> int:
+    """Be the process that Starter.hand_over() has started, and return the exit status."""
+    handover = Handover()
+    HANDOVER_CODEC.unpack(handover, text)
     with ignoring(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
-    user = find_user(os.fstat(int(fd)).st_uid)
-    if not user.pw_shell and user.pw_name == str(user.pw_uid) and user.pw_uid != os.geteuid():
-        raise Failure(f"{path}: its owner has no account")
+    user = find_user(os.fstat(handover.fd).st_uid)
+    has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
+    if not has_account and user.pw_uid != os.geteuid():
+        raise Failure(f"{handover.path}: its owner has no account")
     become(user)
-    state = StateFile(Run(), path)
-    state.fd = int(fd)
+    state = StateFile(Run(), handover.path)
+    state.fd = handover.fd
     state.read(state.fd)
     os.set_inheritable(state.fd, False)
     account = Account.of_saved_run(state, console)
-    named, account.mirror_down = flags.startswith("1"), flags[1:] == "1"
-    kind = Recovery if state.run.minutes else Guard
-    return kind(state, account, first=False).resume(int(pause), named)
+    account.mirror_down = handover.mirror_down
+    owner = Owner(state, account, Signals(), has_caller=False)
+    worker = Launch(owner) if state.run.minutes else Guard(owner)
+    return owner.serve(lambda: worker.resume(handover))
 
 
 def execute_runs(admin: Admin) -> None:
     """-x"""
     finish_adoptions(admin)
-    starter = Starter(admin)
+    starter = Starter(admin.config.stagger, admin.console)
     for state in claims_last(admin.pick()):
         with admin.console.carrying_on(f"pid {state.run.pid}"):
             if starter.start(state, named=admin.value.lower() != "all", wake=True):
@@ -6195,7 +6532,7 @@ def forget(admin: Admin) -> None:
         run = state.run
         if (state.uid, run.id) not in moved or run.host != admin.host:
             continue
-        if live_attempt(run):
+        if run.attempt().is_alive():
             admin.console.warn(f"pid {run.pid} is kept, as its attempt is running here")
             continue
         admin.console.announce(f"Forgetting: {quote_all(run.args)}")
@@ -6507,7 +6844,7 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
                 seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
             else:
                 continue
-            seen.uid, seen.started = process.uids().real, instant_of(birth(process.pid)) + 0.5
+            seen.uid, seen.started = process.uids().real, instant_of(Process(process.pid).born) + 0.5
             if LAUNCH_VARIABLE not in (process.as_dict(["environ"])["environ"] or ()):
                 found.append(seen)
     return found
@@ -6839,7 +7176,7 @@ def recover_user(audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
         ticket = Ticket(account.spool.under(admin.host), "recover", admin.host)
     try:
         with acting_as(audit.owner):
-            if not poll_until(ticket.has_turn, MINUTE):
+            if not poll_until(ticket.acquire, MINUTE):
                 raise Failure("another -R has been busy for a minute; nothing is started")
         missed = audit.missed(seen, recovering=True)
         if admin.debug:
@@ -6866,7 +7203,7 @@ def recover(admin: Admin) -> None:
             raise Failure
 
     by_user, window, seen = guarded_lines(admin, patient=True)
-    starter, children = Starter(admin), {}
+    starter, children = Starter(admin.config.stagger, admin.console), {}
     for lines in by_user:
         child = children[lines[0].user] = Child(serve, "up")
         starter.pause = int(child.read(HEAD_START) or starter.pause)
@@ -7325,14 +7662,14 @@ def guard_command(options: Options, account: Account, env: list[str], stdin: Std
     account = Account(account.user, account.config, host, account.spool.console, lenient=True)
     account.mirror_down = bool(note and note.mirror_down)
     state = StateFile(new_run(options, account, env, note))
-    return Guard(state, account, first=True).begin(stdin)
+    owner = Owner(state, account, Signals(), has_caller=True)
+    return owner.serve(lambda: Guard(owner).begin(stdin))
 
 
 def run_command(words: Sequence[str], console: Console) -> int:
     """Do what a command line asks, and give the exit status."""
-    instruction = os.environ.get(RESUME_VARIABLE, "").split(" ", 3)
-    if len(instruction) == 4 and all(map(is_number, instruction[:3])):
-        return resume(instruction, console)
+    if os.environ.get(HANDOVER_VARIABLE, "").startswith("fd="):
+        return resume(os.environ[HANDOVER_VARIABLE], console)
     options = Options(words)
     given = options.given
     if options.action in DOCUMENTS:
