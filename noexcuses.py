@@ -51,14 +51,23 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     from collections.abc import Callable, Iterable, Iterator, Sequence
+    from dataclasses import replace
     from typing import Any, Literal, NoReturn, TypeVar
 
     import psutil
+    from typing_extensions import dataclass_transform
 
     T = TypeVar("T")
-    R = TypeVar("R", bound="Record")
 else:
     import _signal as signal  # the same calls, without the time that it takes to make the enums
+
+    # To mypy a Record is a dataclass, so it checks every field's name. A job can't afford real ones.
+    def dataclass_transform(**_):
+        return lambda cls: cls
+
+    def replace(record, **changes):
+        return type(record)(**vars(record) | changes)
+
 
 __version__ = "1.0.0"
 
@@ -348,15 +357,12 @@ def parse_host(text: str) -> str:
     return host
 
 
+@dataclass_transform(eq_default=False, kw_only_default=True)
 class Record:
-    """Named fields, whose defaults and types are the class's attributes."""
+    """Named fields, whose types and defaults are the class's attributes. replace() copies one."""
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
-
-    def copy(self: R, **changes: Any) -> R:
-        """Make another like it, but for some fields."""
-        return type(self)(**vars(self) | changes)
 
 
 class Setting:
@@ -542,7 +548,7 @@ def system_config(path: str, home: str, console: Console) -> Config:
 
 def personal_config(system: Config, home: str, console: Console) -> Config:
     """Lay a user's ~/.noexcusesrc over the system's settings."""
-    config = system.copy()
+    config = replace(system)
     path = os.path.join(home, ".noexcusesrc")
     if os.path.lexists(path):
         apply_file(config, path, home, console)
@@ -778,13 +784,13 @@ def unescape(text: str) -> str:
 class Start(Record):
     """Which run this is. The state file and every log entry carry it."""
 
-    started = 0.0  # when the wrapper started
-    cron_started = 0.0  # when cron started its line, if cron did
-    cwd = ""
-    pwd = ""  # the shell's name for that folder, if a symlink makes it differ
-    line = ""  # the digest of its crontab line, if known
-    launch = ""  # the tag of the launch that it comes from; in a claim, the stem of those tags
-    inherited = False  # from the Perl tool, whose own log accounts for it
+    started: float = 0.0  # when the wrapper started
+    cron_started: float = 0.0  # when cron started its line, if cron did
+    cwd: str = ""
+    pwd: str = ""  # the shell's name for that folder, if a symlink makes it differ
+    line: str = ""  # the digest of its crontab line, if known
+    launch: str = ""  # the tag of the launch that it comes from; in a claim, the stem of those tags
+    inherited: bool = False  # from the Perl tool, whose own log accounts for it
 
 
 class Recipe(Record):
@@ -792,56 +798,58 @@ class Recipe(Record):
 
     args: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
-    user = ""  # whose run it is, whoever owns the file; the first release left this out
-    umask = 0o022
-    nice = 0
+    user: str = ""  # whose run it is, whoever owns the file; the first release left this out
+    umask: int = 0o022
+    nice: int = 0
     limits: tuple[str, ...] = ()  # NAME:soft:hard
     ignored: tuple[str, ...] = ()  # the numbers of ignored signals
-    stdin_path = ""
-    stdin_offset = ""
+    stdin_path: str = ""
+    stdin_offset: str = ""
     stdout: tuple[str, ...] = ("keep",)  # keep | null | append, PATH | replace, PATH, OFFSET, INODE
     stderr: tuple[str, ...] = ("stdout",)  # the same, or: one stream with stdout
     # A claim of -R is a run whose command is a crontab line, launched once for each minute.
     minutes: tuple[str, ...] = ()
-    text = ""  # the line's input, after its %
+    text: str = ""  # the line's input, after its %
     after: tuple[str, ...] = ()  # the runs whose first attempts it follows
 
 
 class Progress(Record):
     """The part of a run that changes."""
 
-    serial = 0
-    id = ""
-    host = ""
+    serial: int = 0
+    id: str = ""
+    host: str = ""
     adopted_from: tuple[str, ...] = ()  # its host and id before it was adopted
-    scheduled = 0
-    scheduled_text = ""  # the same as the job sees it
-    machine = ""  # where its last owner ran; -H does not change this
-    boot = ""
-    pid = 0
-    born = 0.0
-    daemon = False
-    attempt_pid = 0  # the attempt in progress
-    attempt_born = 0.0
-    began = 0.0
-    alive = 0.0  # when the first attempt was last seen running
-    attempts = 0
-    failures = 0
-    status = 0
-    note = ""  # what went wrong, if the status doesn't say
-    due = 0.0  # for display only: the wait itself ignores the wall clock
-    input = ""  # none | file | saved | partial
-    input_size = 0
+    scheduled: int = 0
+    scheduled_text: str = ""  # the same as the job sees it
+    machine: str = ""  # where its last owner ran; -H does not change this
+    boot: str = ""
+    pid: int = 0
+    born: float = 0.0
+    daemon: bool = False
+    attempt_pid: int = 0  # the attempt in progress
+    attempt_born: float = 0.0
+    began: float = 0.0
+    alive: float = 0.0  # when the first attempt was last seen running
+    attempts: int = 0
+    failures: int = 0
+    status: int = 0
+    note: str = ""  # what went wrong, if the status doesn't say
+    due: float = 0.0  # for display only: the wait itself ignores the wall clock
+    input: str = ""  # none | file | saved | partial
+    input_size: int = 0
     stamps: tuple[str, ...] = ()  # of the `>` files, as the first attempt left them
-    fleet_host = ""  # the host that has this fleet run
-    trouble = ""  # why the fleet's store can't be used
-    held = ""  # why it waits until -x names it
-    forced = False  # -x has named it
-    cursor = 0  # how many of a claim's minutes are done
-    stopped = False  # the last attempt ended after a SIGTERM to its owner
-    reboots = 0  # how many attempts in a row have ended with the machine
-    leftover = 0  # in a claim: the shell that has ended, whose background commands may not have
-    outcome = ""
+    fleet_host: str = ""  # the host that has this fleet run
+    trouble: str = ""  # why the fleet's store can't be used
+    held: str = ""  # why it waits until -x names it
+    forced: bool = False  # -x has named it
+    cursor: int = 0  # how many of a claim's minutes are done
+    stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
+    reboots: int = 0  # how many attempts in a row have ended with the machine
+    leftover: int = (
+        0  # in a claim: the shell that has ended, whose background commands may not have
+    )
+    outcome: str = ""
 
 
 class Run(Controls, Start, Recipe, Progress):
@@ -855,10 +863,17 @@ class Run(Controls, Start, Recipe, Progress):
                 found.setdefault(name, value)
         return found
 
+    def is_claim(self) -> bool:
+        """Tell whether this is no run, but a claim that is stored like one."""
+        return bool(self.minutes)
+
     def hold_reason(self) -> str:
-        """Say why no attempt may start unless -x names this run; or nothing."""
-        partial = self.input == "partial" and "only part of its input was saved"
-        return "" if self.outcome else self.held or partial or ""
+        """Return why no attempt may start unless -x names this run; or nothing."""
+        if self.outcome:
+            return ""
+        if self.input == "partial" and not self.held:
+            return "only part of its input was saved"
+        return self.held
 
     def home(self) -> str:
         """Return the folder whose .noexcusesrc the run has read."""
@@ -887,7 +902,7 @@ class Run(Controls, Start, Recipe, Progress):
 
     def tag(self) -> str:
         """Name this run's output files. Each launch of a claim has its own."""
-        return f"{self.launch}-{self.cursor}" if self.minutes else self.id
+        return f"{self.launch}-{self.cursor}" if self.is_claim() else self.id
 
     def result(self) -> str:
         """Describe the last attempt."""
@@ -897,28 +912,31 @@ class Run(Controls, Start, Recipe, Progress):
 class EntryFields(Record):
     """Our own fields of a log entry, besides those of Start."""
 
-    id = ""
-    attempt = 0
-    scheduled = 0
-    written = 0.0
-    machine = ""
-    boot = ""
-    pid = 0
-    mirrored = False
-    once_name = ""
-    reason = ""
-    by = ""  # the host that adopted it
+    id: str = ""
+    attempt: int = 0
+    scheduled: int = 0
+    written: float = 0.0
+    machine: str = ""
+    boot: str = ""
+    pid: int = 0
+    mirrored: bool = False
+    once_name: str = ""
+    reason: str = ""
+    by: str = ""  # the host that adopted it
     output: tuple[str, ...] = ()
-    event = ""
+    event: str = ""
 
 
 class Entry(Start, EntryFields):
     """One line of a log."""
 
-    host = user = config = delay = ""
+    host: str = ""
+    user: str = ""
+    config: str = ""
+    delay: str = ""
     args: tuple[str, ...] = ()
-    rc = 0
-    wall = ""  # in a Perl entry, which has no instant: the local time of the start
+    rc: int = 0
+    wall: str = ""  # in a Perl entry, which has no instant: the local time of the start
 
     def heading(self) -> str:
         """Give the time that its line begins with. A recovered run goes by its missed minute."""
@@ -928,15 +946,15 @@ class Entry(Start, EntryFields):
 class FleetRecord(Record):
     """What the store holds for one fleet run, or for one fleet lock. Never a command."""
 
-    stage = ""  # running | waiting | done | cancelled
-    holder = ""  # host:id
-    serial = 0
-    patience = 0.0  # how long others must see it unchanged before they may claim it
-    attempts = 0
-    failures = 0
+    stage: str = ""  # running | waiting | done | cancelled
+    holder: str = ""  # host:id
+    serial: int = 0
+    patience: float = 0.0  # how long others must see it unchanged before they may claim it
+    attempts: int = 0
+    failures: int = 0
     tried: tuple[str, ...] = ()  # the holders that have failed in this round
-    ended = 0
-    expires = 0
+    ended: int = 0
+    expires: int = 0
 
     def life(self) -> int:
         """Give the seconds for which the store must keep this."""
@@ -1182,7 +1200,8 @@ def encode_progress(run: Run) -> bytes:
         text = getattr(run, longest)
         if len(text) < 2:
             raise OSError(errno.EOVERFLOW, "the run's progress doesn't fit into its state file")
-        run = run.copy(**{longest: text[: len(text) // 2]})
+        run = replace(run)
+        setattr(run, longest, text[: len(text) // 2])
     return slot
 
 
@@ -1240,27 +1259,38 @@ def decode_perl_run(data: bytes, written: float, home: str) -> Run:
     return run
 
 
-def entry_for(run: Run, user: str, event: str, **values: Any) -> Entry:
+def entry_for(run: Run, user: str, event: str) -> Entry:
     """Describe an event in the life of a run."""
-    entry = Entry(**{name: value for name, value in vars(run).items() if name in vars(Start)})
-    entry.id, entry.host, entry.user, entry.event = run.id, run.host, user, event
-    entry.config, entry.delay, entry.args = run.config, format_period(run.delay), run.args
-    entry.rc, entry.attempt, entry.scheduled = run.status, run.attempts, run.scheduled
-    entry.pid, entry.written, entry.once_name = run.pid, time.time(), run.once_name
+    shared = {name: getattr(run, name) for name in Start.__annotations__}
+    entry = Entry(
+        **shared,
+        id=run.id,
+        host=run.host,
+        user=user,
+        event=event,
+        config=run.config,
+        delay=format_period(run.delay),
+        args=run.args,
+        rc=run.status,
+        attempt=run.attempts,
+        scheduled=run.scheduled,
+        pid=run.pid,
+        written=time.time(),
+        once_name=run.once_name,
+    )
     if not run.status and event not in ("succeeded", "failed", "recovered", "unreached"):
         entry.rc = NOT_STARTED  # whoever greps for rc=0 wants successes
-    if run.minutes:
+    if run.is_claim():
         entry.launch = run.tag()
-    vars(entry).update(values)
     return entry
 
 
 def for_each_minute(entry: Entry, run: Run) -> list[Entry]:
     """Repeat an entry about a claim for each of its minutes that is left."""
-    if not run.minutes:
+    if not run.is_claim():
         return [entry]
     return [
-        entry.copy(launch=f"{run.launch}-{cursor}", scheduled=int(minute))
+        replace(entry, launch=f"{run.launch}-{cursor}", scheduled=int(minute))
         for cursor, minute in itertools.islice(enumerate(run.minutes), max(run.cursor, 0), None)
     ]
 
@@ -2098,7 +2128,8 @@ class Mirror:
             return
         with self.locked_log(old) as log:
             now = time.time()
-            notice = entry_for(Run(host=old, started=now), theirs.user, "takeover", by=self.host)
+            notice = entry_for(Run(host=old, started=now), theirs.user, "takeover")
+            notice.by = self.host
             append_lines(log, encode_entry(notice))
             for copy in self.remote.states():
                 run = copy.run
@@ -2132,10 +2163,10 @@ class Mirror:
     def adopt(self, copy: StateFile) -> None:
         """Log one renamed run under its old host, and copy it to the spool."""
         run, (host, run_id) = copy.run, copy.pending
-        old = run.copy(host=parse_host(host), id=run_id)
+        old = replace(run, host=parse_host(host), id=run_id)
         theirs = self.remote.under(old.host)
         if "adopted" not in theirs.log.events(run_id, run.started):
-            entry = entry_for(old, theirs.user, "adopted", by=self.host)
+            entry = replace(entry_for(old, theirs.user, "adopted"), by=self.host)
             with auto_close(theirs.log.open(self.folder)) as log:
                 append_lines(log, encode_entry(entry))
         run.adopted_from, run.machine, run.boot, run.attempt_pid = (
@@ -2248,7 +2279,7 @@ class Accounts:
         config = self.configs[key]
         if isinstance(config, str):
             raise NoAnswer(config)
-        return Account(user, config.copy(), host, self.console, last=self.last)
+        return Account(user, replace(config), host, self.console, last=self.last)
 
 
 class KnownRun:
@@ -2276,7 +2307,7 @@ class History:
         states = spool.states()  # first, so that a run which ends meanwhile is in the log
         history.add_log(list(spool.log.entries(since, word))[::-1])
         for state in states:
-            if state.run.host == spool.host and (claims or not state.run.minutes):
+            if state.run.host == spool.host and (claims or not state.run.is_claim()):
                 history.add_state(state, spool.user)
         return history
 
@@ -2920,7 +2951,7 @@ def title_of(run: Run) -> str:
     """Name a run's owner for ps, without any argument: that may be a password."""
     args = split_assignments(run.args)[1]
     program = "sh" if is_shell_text(args) else printable(os.path.basename(args[0]))[:40]
-    return f"noexcuses: {'-R' if run.minutes else program} ({run.id})"
+    return f"noexcuses: {'-R' if run.is_claim() else program} ({run.id})"
 
 
 def daemonize(umask: int, keep: list[int]) -> None:
@@ -3300,7 +3331,7 @@ class Input:
     def for_retry(self) -> int:
         """Open the input again."""
         run = self.state.run
-        if run.minutes:  # a line's % input comes through a pipe, as from cron
+        if run.is_claim():  # a line's % input comes through a pipe, as from cron
             fd, sink = os.pipe()
             with auto_close(sink):
                 write_all(sink, os.fsencode(run.text))
@@ -3892,30 +3923,30 @@ def fits(pattern: Sequence[str], words: Sequence[str]) -> bool:
 class Call(Record):
     """One use of noexcuses in a crontab line, and what surrounds it."""
 
-    program = ""
-    options: Options
+    program: str = ""
+    options: Options = Options([])
     args: tuple[str, ...] = ()
     pattern: tuple[str, ...] = ()
     env: dict[str, str]
-    folder = ""
-    moved = False  # the line has changed folder
-    user = ""  # the line has changed user
-    follows = ""  # the operator after it
-    tainted = False  # a variable holds a command's output
-    conditional = False  # a test of a command's output comes first
-    problem = ""
+    folder: str = ""
+    moved: bool = False  # the line has changed folder
+    user: str = ""  # the line has changed user
+    follows: str = ""  # the operator after it
+    tainted: bool = False  # a variable holds a command's output
+    conditional: bool = False  # a test of a command's output comes first
+    problem: str = ""
 
 
 def change_folder(scope: Call, target: str) -> Call:
     """Follow a cd."""
     target = ONE if target == "-" else target
     base = "" if target.startswith((ONE, MANY)) else scope.folder
-    return scope.copy(folder=os.path.normpath(os.path.join(base, target)), moved=True)
+    return replace(scope, folder=os.path.normpath(os.path.join(base, target)), moved=True)
 
 
 def take_assignments(words: list[Word], scope: Call) -> Call:
     """Remove keywords and NAME=value words from the front of a command, and apply the latter."""
-    scope = scope.copy(env=dict(scope.env))
+    scope = replace(scope, env=dict(scope.env))
     while words:
         name, equals, value = words[0].text.partition("=")
         if equals and name.isidentifier():
@@ -3929,7 +3960,7 @@ def take_assignments(words: list[Word], scope: Call) -> Call:
 
 def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
     """Read the arguments of noexcuses itself. An admin call, or a bare mention, guards nothing."""
-    call = scope.copy(program=words[0].text)
+    call = replace(scope, program=words[0].text)
     try:
         call.options = Options([word.text for word in words[1:]])
         if call.options.action or not call.options.args:
@@ -3985,11 +4016,11 @@ def read_command(
     keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
     here = take_assignments(words, scope)
     here.follows = scope.follows if scope.follows in PIPES else operator or scope.follows
-    found = command_calls(words, here.copy(), depth)
+    found = command_calls(words, replace(here), depth)
     for text in inner:
-        found += find_calls(text, scope.copy(follows="|"), depth + 1)
+        found += find_calls(text, replace(scope, follows="|"), depth + 1)
     name = os.path.basename(words[0].text) if words else ""
-    scope = (scope if words else here).copy(follows=scope.follows)
+    scope = replace(scope if words else here, follows=scope.follows)
     if name == "cd":
         targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
         scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
@@ -4028,18 +4059,20 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
 class Line(Record):
     """A crontab line that guards a job."""
 
-    where = ""  # file and line number
-    changed = 0.0  # when that file was
-    user = ""
-    at_boot = False
+    where: str = ""  # file and line number
+    changed: float = 0.0  # when that file was
+    user: str = ""
+    at_boot: bool = False
     schedule: Schedule | None = None
-    written = ""  # the command as the crontab has it
-    command = ""  # as the shell gets it
-    text = ""  # its input
+    written: str = ""  # the command as the crontab has it
+    command: str = ""  # as the shell gets it
+    text: str = ""  # its input
     env: dict[str, str]
-    calls: list[Call]
-    key = ""  # the digest of its command, a dot, and the digest of all else that a run depends on
-    problem = ""  # why its runs can't be judged
+    calls: Sequence[Call] = ()
+    key: str = (
+        ""  # the digest of its command, a dot, and the digest of all else that a run depends on
+    )
+    problem: str = ""  # why its runs can't be judged
 
     def facts(self) -> dict[str, Any]:
         """Describe it for --json."""
@@ -4123,7 +4156,7 @@ class Crontab:
             raise Failure(f"expected five time fields{user} and a command")
         if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
             raise Failure(f"the command is longer than {LONGEST_COMMAND} bytes; use a script")
-        line = Line(where=where, changed=self.changed, written=written)
+        line = Line(where=where, changed=self.changed, written=written, env={})
         line.user = self.user or fields.pop()
         if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
             raise Failure(f"bad schedule {quote(fields[0])}")
@@ -4937,7 +4970,9 @@ class Books:
             return True
         if run.outcome == "succeeded":
             self.output.deliver(again)
-        if run.outcome == "cancelled" and run.minutes:  # with it goes the run that it is launching
+        if (
+            run.outcome == "cancelled" and run.is_claim()
+        ):  # with it goes the run that it is launching
             for state in self.spool.under(run.host).states():
                 if state.run.launch == run.tag():
                     with ignoring(Failure, OSError):
@@ -5407,7 +5442,7 @@ class Owner:
             run.held = run.hold_reason()
             self.state.commit()
             raise Failure(held_message(run))
-        if not (run.failures or run.minutes or run.once):
+        if not (run.failures or run.is_claim() or run.once):
             run.note = "cut short"
         run.daemon, run.due = False, time.time() + handover.pause
         waiter.due.reset(handover.pause)
@@ -6423,7 +6458,7 @@ class Starter:
 
 def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     """Put claims after runs. A claim waits for its line's earlier runs only once they are owned."""
-    return sorted(states, key=lambda state: bool(state.run.minutes))
+    return sorted(states, key=lambda state: state.run.is_claim())
 
 
 def resume(text: str, console: Console) -> int:
@@ -6444,7 +6479,7 @@ def resume(text: str, console: Console) -> int:
     account = Account.of_saved_run(state, console)
     account.mirror_down = handover.mirror_down
     owner = Owner(state, account, Signals(), has_caller=False)
-    worker = Launch(owner) if state.run.minutes else Guard(owner)
+    worker = Launch(owner) if state.run.is_claim() else Guard(owner)
     return owner.serve(lambda: worker.resume(handover))
 
 
@@ -6789,9 +6824,9 @@ class Evidence:
 class UnderWay(Record):
     """A process that may be cron's, on its way to a wrapper."""
 
-    uid = 0
-    started = 0.0
-    command = ""  # if it is cron's shell
+    uid: int = 0
+    started: float = 0.0
+    command: str = ""  # if it is cron's shell
     calls: Sequence[Call] = ()  # if it is a command that has outlived that shell
 
     def runs(self, line: Line) -> bool:
@@ -6985,7 +7020,7 @@ class Audit:
         if call.folder.startswith(f"{home}/"):
             folders.add(real_home + call.folder.removeprefix(home))
         job = Run(args=call.args, once_name=account.config.once_name)
-        runs = (job.copy(scheduled=t, cwd=folder) for t in instants for folder in folders)
+        runs = (replace(job, scheduled=t, cwd=folder) for t in instants for folder in folders)
         keys = [run_key(account.config, account.user.pw_name, run) for run in runs]
         env = (dict(os.environ) if account.user == self.admin.me else {}) | call.env
 
@@ -7121,11 +7156,11 @@ def show_missed(admin: Admin) -> None:
         admin.console.show(*(run_line(t, admin.host, line) for t, line, _ in missed))
 
 
-def save_claim(audit: Audit, line: Line, minutes: list[int], **values: Any) -> StateFile:
+def save_claim(audit: Audit, line: Line, minutes: list[int], after: tuple[str, ...] = (), held: str = "") -> StateFile:
     """Save -R's promise to launch a line for these minutes, as cron would have."""
     account, env = audit.owners[line], line.env
     config = account.config
-    run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), **values)
+    run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), after=after, held=held)
     run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
     run.launch, run.line, run.text, run.user = run.id, line.key, line.text, line.user
     run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
@@ -7146,7 +7181,7 @@ def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Sta
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
     console, states = audit.console, audit.evidence.states.values()
     cut = {run_id for _, _, run_id in missed}
-    earlier = [state for state in states if state.run.minutes and not state.run.held]
+    earlier = [state for state in states if state.run.is_claim() and not state.run.held]
     starting = [s for s in states if not s.owned and (s.run.id in cut or s in earlier)]
     by_line: dict[Line, list[tuple[int, str]]] = {}
     for instant, line, run_id in missed:
@@ -7320,7 +7355,7 @@ def check_crontabs(admin: Admin) -> None:
         crontabs.read_all()
     # A line with --once is checked with its own variables, which may hold the credentials.
     used = any("--once" in call.options.given for line in crontabs.lines for call in line.calls)
-    ours = admin.config.copy(once=bool(admin.config.fleet) and not used)
+    ours = replace(admin.config, once=bool(admin.config.fleet) and not used)
     general = crontabs.problems + list(storage_problems(ours, dict(os.environ), console))
     rows, checked = [], set[object]()
     for line in crontabs.lines:
@@ -7336,7 +7371,7 @@ def check_crontabs(admin: Admin) -> None:
     for problem in general:
         console.error(problem)
     if general:
-        rows.append({**dict.fromkeys(Line().facts()), "next": [], "problems": general})
+        rows.append({**dict.fromkeys(Line(env={}).facts()), "next": [], "problems": general})
     if admin.json:
         admin.show_json(rows)
 
