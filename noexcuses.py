@@ -2800,9 +2800,10 @@ def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> di
     answers: dict[str, T] = {}
     with ignoring(NoAnswer):
         return ask(paths) if paths else {}
-    for path in paths if len(paths) > 1 else ():
-        with ignoring(NoAnswer):
-            answers |= ask([path])
+    if len(paths) > 1:
+        for path in paths:
+            with ignoring(NoAnswer):
+                answers |= ask([path])
     return answers
 
 
@@ -3420,14 +3421,16 @@ class Input:
     def load(self) -> None:
         """Open the input that an earlier owner saved, whole or not."""
         run = self.state.run
-        if run.input in ("saved", "partial"):
-            whole = self.spool.saved_input(run) if run.input == "saved" else ""
-            for folder, name in () if whole else self.spool.paths():
-                if parse_name(name) == (run.host, "stdin", run.id):  # as after a restore with cp -r
-                    refuse_untrusted(f"{folder}/{name}", os.lstat(f"{folder}/{name}"))
-            for path in [whole] if whole else self.spool.files("stdin", run.id, run.host)[:1]:
-                self.copy = open_own(path, os.O_RDONLY)
-            run.input = "saved" if whole else "partial"
+        if run.input not in ("saved", "partial"):
+            return
+        if run.input == "saved" and (whole := self.spool.saved_input(run)):
+            self.copy = open_own(whole, os.O_RDONLY)
+            return
+        run.input = "partial"
+        for folder, name in self.spool.paths():
+            if parse_name(name) == (run.host, "stdin", run.id):
+                self.copy = open_own(f"{folder}/{name}", os.O_RDONLY)  # it names a changed owner
+                return
 
     def ensure_saved(self) -> None:
         """Put the copy into the spool, if it is only in memory or its file has gone."""
@@ -3466,6 +3469,12 @@ def stamp_outputs(run: Run, until: float = FOREVER) -> tuple[str, ...]:
         ours = found.startswith(f"{plan[-1]}:") and int(found.split(":")[2]) / 1e9 <= until
         stamps.append(found if ours else "-")
     return tuple(stamps)
+
+
+def holds_beginning(fd: int, offset: int, source: int) -> bool:
+    """Tell whether what a file holds from offset on is a beginning of the file source."""
+    pairs = itertools.zip_longest(chunks(fd, offset), chunks(source), fillvalue=b"")
+    return all(whole.startswith(part) for part, whole in pairs)
 
 
 class Output:
@@ -3533,33 +3542,33 @@ class Output:
         """Show what --silent held back."""
         for fd, role, _ in self.plans():
             with ignoring(OSError):
-                for piece in chunks(self.files[role]) if role in self.files else ():
-                    write_all(fd, piece)
+                if role in self.files:
+                    for piece in chunks(self.files[role]):
+                        write_all(fd, piece)
 
-    def deliver(self, resumed: bool) -> None:
+    def deliver(self, again: bool) -> None:
         """Copy a successful retry's output over what the first attempt wrote to a `>` file."""
         for fd, role, plan in self.plans():
             if role in self.files and plan[0] == "replace":
                 with ignoring(OSError):  # then it is kept
-                    if self.replace(self.files[role], plan, self.run.stamps[fd - 1 : fd], resumed):
+                    left_as = self.run.stamps[fd - 1] if self.run.stamps else ""
+                    if self.replace(self.files[role], plan, left_as, again):
                         self.drop(role)
             elif role in self.files and plan[0] == "keep" and self.run.silent:
                 self.drop(role)
 
-    def replace(
-        self, source: int, plan: tuple[str, ...], left: tuple[str, ...], resumed: bool
-    ) -> bool:
-        """Fill one file, unless someone has touched it."""
+    def replace(self, source: int, plan: tuple[str, ...], left_as: str, again: bool) -> bool:
+        """Fill one file, and return True; unless its stamp is no longer left_as."""
         path, offset = plan[1], int(plan[2])
-        flags = (os.O_RDWR if resumed else os.O_WRONLY) | os.O_NONBLOCK | os.O_NOCTTY
-        new = self.run.adopted_from and not os.path.lexists(path)  # it was on the run's first host
-        with auto_close(os.open(path, flags | (os.O_CREAT | os.O_EXCL if new else 0), 0o666)) as fd:
-            if not new and left != (stamp(path),):
-                # A copy that a crash cut short has left a beginning of this very output.
-                same_file = resumed and left and left[0].startswith(f"{os.fstat(fd).st_ino}:")
-                output = itertools.chain(chunks(source), [b""])
-                pairs = zip(chunks(fd, offset), output, strict=False)
-                if not same_file or not all(ours.startswith(there) for there, ours in pairs):
+        flags = (os.O_RDWR if again else os.O_WRONLY) | os.O_NONBLOCK | os.O_NOCTTY
+        is_new = self.run.adopted_from and not os.path.lexists(path)  # it was on the first host
+        if is_new:
+            flags |= os.O_CREAT | os.O_EXCL
+        with auto_close(os.open(path, flags, 0o666)) as fd:
+            if not is_new and stamp(path) != left_as:
+                # That may be our own doing: a crash can have cut an earlier copy short.
+                is_same_file = left_as.startswith(f"{os.fstat(fd).st_ino}:")
+                if not (again and is_same_file and holds_beginning(fd, offset, source)):
                     return False
             os.ftruncate(fd, offset)
             os.lseek(fd, offset, os.SEEK_SET)
@@ -3621,15 +3630,16 @@ def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[
 
     values, backwards = set[int](), False
     for item in text.split(","):
-        match = re.match(r"(?a)(?:(\*)|([^\W_]*)(?:-([^\W_]*))?)(?:/([^\W_]*))?", item)
-        star, first, last, step = match.groups() if match else ("", "", "", "")
+        # Every part is optional, so this always matches a beginning of the item.
+        match = next(re.finditer(r"(?a)(?:(\*)|([^\W_]*)(?:-([^\W_]*))?)(?:/([^\W_]*))?", item))
+        star, first, last, step = match.groups()
         if step is not None and not ((star or last) and is_number(step) and int(step)):
             raise Failure(f"bad {what} {quote(text)}: a step follows * or a range, and is not 0")
         start = low if star else number(first)
         stop = high if star else number(first if last is None else last)
         values.update(range(start, stop + 1, int(step or 1)))
         backwards = backwards or start > stop  # accepted, and empty
-        if match and match.end() < len(item):  # junk ends the field: 5#2 is 5
+        if match.end() < len(item):  # junk ends the field: 5#2 is 5
             break
     return sorted(values), backwards
 
@@ -3710,21 +3720,20 @@ class Schedule:
 ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see Word
 SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "ash", "mksh")
 KEYWORDS = ("!", "{", "}", "if", "then", "elif", "else", "while", "until", "do")
-# Programs that run the rest of their arguments: their options that take a value, and how many
-# operands come before the command.
+# Programs that run the rest of their arguments: their options that take a value, and whether an
+# operand comes before the command.
 PREFIXES = {
     "nice": ("-n --adjustment", 0),
     "ionice": ("-c -n --class --classdata", 0),
     "env": ("-u -C --unset --chdir", 0),
-    "flock": ("-w -E --wait --timeout --conflict-exit-code", 1),
+    "flock": ("-w -E -c --wait --timeout --conflict-exit-code --command", 1),
     "timeout": ("-s -k --signal --kill-after", 1),
     "time": ("-f -o --format --output", 0),
     "stdbuf": ("-i -o -e", 0),
     "systemd-cat": ("-t -p --identifier --priority", 0),
     "xargs": ("-a -d -E -I -L -n -P -s", 0),
-    "sudo": ("-u -g --user --group", 0),
-    "runuser": ("-u -g -s --user --group --shell", 0),
-    "su": ("-g -s --group --shell", 1),
+    "sudo": ("-u -g -C -D -p -T --user --group --chdir", 0),
+    **dict.fromkeys(("su", "runuser"), ("-c -u -g -G -s -w --command --user --group --shell", 1)),
     **dict.fromkeys(("taskset", "chrt"), ("", 1)),
     **dict.fromkeys(("exec", "command", "nohup", "setsid", "nocache", "eatmydata"), ("", 0)),
     **dict.fromkeys(("chronic", "cronic", "run-one", "python", "perl"), ("", 0)),
@@ -3847,7 +3856,10 @@ class Lexer:
     def commands(self) -> Iterator[tuple[list[Word], str]]:
         """Give each simple command, with the operator that follows it."""
         words: list[Word] = []
-        while self.match(r"[ \t]*(?:#[^\n]*)?") is not None and self.at < len(self.text):
+        while True:
+            self.match(r"[ \t]*(?:#[^\n]*)?")
+            if self.at >= len(self.text):
+                break
             if self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
                 self.word()
             elif operator := self.match(r"&&|\|\||\|&|[;&|()\n]"):
@@ -3944,6 +3956,12 @@ def change_folder(scope: Call, target: str) -> Call:
     return replace(scope, folder=os.path.normpath(os.path.join(base, target)), moved=True)
 
 
+def change_user(scope: Call, program: str, user: str, options: dict[str, str]) -> Call:
+    """Follow sudo, su or runuser. A login begins in a home that we don't know."""
+    logins = {"-i", "--login"} if program == "sudo" else {"-", "-l", "--login"}
+    return replace(scope, user=user, folder=ONE if logins & options.keys() else scope.folder)
+
+
 def take_assignments(words: list[Word], scope: Call) -> Call:
     """Remove keywords and NAME=value words from the front of a command, and apply the latter."""
     scope = replace(scope, env=dict(scope.env))
@@ -3974,9 +3992,28 @@ def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
     return [call]
 
 
-def is_command_option(option: str) -> bool:
-    """Tell whether an option is -c, alone, bundled or spelt out."""
-    return option == "--command" or ("c" in option and not option.startswith("--"))
+def take_options(words: list[Word], valued: Sequence[str]) -> dict[str, str]:
+    """Remove a prefix's options from the front of words, as getopt(3) reads them, and return them.
+
+    valued lists those that take a value.
+    """
+    options = {}
+    while words and words[0].text.startswith("-"):
+        text = words.pop(0).text
+        if text == "--":
+            break
+        if text.startswith("--") or text == "-":
+            flag, _, value = text.partition("=")
+        else:  # a bundle, which ends with the first letter that takes a value
+            for at in range(1, len(text)):
+                flag, value = f"-{text[at]}", text[at + 1 :]
+                if flag in valued:
+                    break
+                options[flag] = ""
+        if flag in valued and not value and words:
+            value = words.pop(0).text
+        options[flag] = value
+    return options
 
 
 def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
@@ -3988,21 +4025,23 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
         name = name.rstrip("0123456789.")  # python3.12
         if name not in PREFIXES:
             break
-        valued, operands = PREFIXES[name]
+        valued, has_operand = PREFIXES[name]
         words = words[1:]
-        scope.user = "root" if name in ("sudo", "su") else scope.user
-        while words and (words[0].text.startswith("-") or operands):
-            text, value, words = words[0].text, "".join(w.text for w in words[1:2]), words[1:]
-            if not text.startswith("-"):
-                operands, scope.user = 0, text if name == "su" else scope.user
-            elif text in valued.split():
-                words = words[1:]
-                scope.user = value if name != "env" and text in ("-u", "--user") else scope.user
-                scope = change_folder(scope, value) if text in ("-C", "--chdir") else scope
-            elif name in SHELLS and text.endswith("o"):  # -euo pipefail
-                words = words[1:]
-            elif name in (*SHELLS, "flock", "su") and is_command_option(text):
-                return find_calls(value, scope, depth + 1)
+        options = take_options(words, valued.split())
+        user = options.get("-u") or options.get("--user")
+        operand = ""
+        if has_operand and words and not (name == "runuser" and user):
+            operand = words.pop(0).text
+            options |= take_options(words, valued.split())
+        if name in ("sudo", "su", "runuser"):
+            scope = change_user(scope, name, user or operand or "root", options)
+        if folder := options.get("--chdir") or options.get("-D" if name == "sudo" else "-C"):
+            scope = change_folder(scope, folder) if name in ("env", "sudo") else scope
+        if name in SHELLS and "-c" in options and words:
+            return find_calls(words[0].text, scope, depth + 1)
+        text = options.get("-c") or options.get("--command")
+        if text and name in ("flock", "su", "runuser"):
+            return find_calls(text, scope, depth + 1)
         scope = take_assignments(words, scope)
     return []
 
@@ -4010,23 +4049,27 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
 def read_command(
     words: list[Word], operator: str, scope: Call, depth: int, has_conditions: bool
 ) -> tuple[list[Call], Call]:
-    """Give the calls in one simple command, and the scope that it leaves to the next."""
+    """Return the calls in one simple command, and the scope that it leaves to the next."""
     inner = [text for word in words for text in word.inner]
-    asks = bool(inner) or (scope.tainted and not all(is_known(word.pattern) for word in words))
-    keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
+    has_expansion = not all(is_known(word.pattern) for word in words)
+    uses_output = bool(inner) or (scope.tainted and has_expansion)
+    is_keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
     here = take_assignments(words, scope)
-    here.follows = scope.follows if scope.follows in PIPES else operator or scope.follows
+    if operator and scope.follows not in PIPES:
+        here.follows = operator
     found = command_calls(words, replace(here), depth)
     for text in inner:
         found += find_calls(text, replace(scope, follows="|"), depth + 1)
     name = os.path.basename(words[0].text) if words else ""
+    # Assignments last only if there is no command behind them.
     scope = replace(scope if words else here, follows=scope.follows)
     if name == "cd":
         targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
         scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
-    tests = keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
-    piped_in = operator == "|" and not has_conditions
-    scope.conditional = scope.conditional or (asks and tests and not found and not piped_in)
+    is_test = is_keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
+    is_producer = operator == "|" and not has_conditions
+    if uses_output and is_test and not found and not is_producer:
+        scope.conditional = True
     return found, scope
 
 
@@ -4035,7 +4078,9 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
     calls: list[Call] = []
     groups: list[tuple[str, int, Call]] = []  # open ones: closer, earlier calls, earlier scope
     has_conditions, previous = "&&" in command or "||" in command, ""
-    for words, operator in Lexer(command, scope.env).commands() if depth < 8 else ():
+    if depth >= 8:
+        return []
+    for words, operator in Lexer(command, scope.env).commands():
         first, previous = words[0].text if words else previous, operator
         if first == "{":
             groups.append(("}", len(calls), scope))
@@ -4083,10 +4128,13 @@ def split_input(written: str) -> tuple[str, str]:
     """Split a line's command from its input at the first unescaped %, even between quotes."""
     import re
 
-    found = re.fullmatch(r"(?s)((?:\\.?|[^%\\])*)%?(.*)", written)
-    command, rest = found.groups() if found else (written, "")
+    pieces = re.findall(r"(?s)\\.?|.", written)
+    end = pieces.index("%") if "%" in pieces else len(pieces)
+    command, rest = "".join(pieces[:end]), "".join(pieces[end + 1 :])
     text = "%".join(part.replace("%", "\n") for part in rest.split("\\%"))
-    return re.sub(r"\\([%\\])", r"\1", command), text.removesuffix("\n") + "\n" if text else ""
+    if text and not text.endswith("\n"):
+        text += "\n"
+    return re.sub(r"\\([%\\])", r"\1", command), text
 
 
 def parse_variable(text: str) -> tuple[str, str] | None:
@@ -4225,24 +4273,41 @@ def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
     return found
 
 
+class Fit(Record):
+    """A call of a line that an entry may come from, and how well the two agree."""
+
+    line: Line
+    call_index: int = 0
+    line_match: int = 0  # 1 if the entry names the line's command, 2 if also all else of the line
+    folder_match: int = 2  # see Ledger.folder_match
+    same_args: bool = False  # with no expansion to allow for
+    same_config: bool = False
+
+
+class Choice(Record):
+    """A scheduled run that an entry may account for."""
+
+    fit: Fit
+    instant: int
+    rank: tuple[int, ...]  # the highest wins
+
+
 class Ledger:
     """One user's lines, the runs that cron owed them, and the entries that account for those.
 
-    A line with several wrappers has a seat for each, and has run if any of them is taken.
+    A line with several calls has a place for each at every instant, and has run if any is taken.
     """
 
     def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
+        self.end = end
         # A run that is too young to be missed must still take its entry, or an older one would.
-        self.end, self.horizon = end, end + HOUR
         self.owed = {
-            line: line.schedule.starts(start, self.horizon) if line.schedule else []
-            for line in lines
+            line: line.schedule.starts(start, end + HOUR) if line.schedule else [] for line in lines
         }
-        self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}
+        self.real_names = real_names  # of the calls' folders, without symlinks
+        self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
         self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
-        calls = (call for line in lines for call in line.calls if call.folder in real_names)
-        self.folders = {call: real_names[call.folder] for call in calls}
-        self.matches: dict[tuple[object, ...], list[tuple[Line, int, tuple[int, ...]]]] = {}
+        self.cache: dict[object, list[Fit]] = {}
         self.index: dict[object, list[Line]] = {}  # by digest, and by the words they begin with
         for line in lines:
             keys: set[object] = {line.key.partition(".")[0], tuple(line.written.split())}
@@ -4254,87 +4319,113 @@ class Ledger:
     def folder_match(self, entry: Entry, call: Call) -> int:
         """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
         names = (entry.cwd, entry.pwd)
-        if call.folder in names or self.folders.get(call) == entry.cwd:
+        real_name = self.real_names.get(call.folder)
+        if call.folder in names or real_name == entry.cwd:
             return 2
-        perhaps = call not in self.folders and any(fits([call.folder], [name]) for name in names)
-        return 1 if perhaps or not entry.cwd else -call.moved
+        if not entry.cwd or (not real_name and any(fits([call.folder], [name]) for name in names)):
+            return 1
+        return -1 if call.moved else 0
 
-    def seats(self, entry: Entry, line: Line) -> list[tuple[int, tuple[int, ...]]]:
-        """List the seats of a line that an entry fits, rated by line, folder, arguments and -C."""
-        known = (line.key == entry.line) + (line.key.split(".")[0] == entry.line.split(".")[0])
-        known += entry.event == "recovered" and list(entry.args) == line.written.split()
-        found: list[tuple[int, tuple[int, ...]]] = []
-        for call_index, call in enumerate(line.calls):
+    def fits_of(self, entry: Entry, line: Line) -> list[Fit]:
+        """List the calls of one line that an entry may come from."""
+        line_match = 0
+        if line.key.partition(".")[0] == entry.line.partition(".")[0]:
+            line_match = 2 if line.key == entry.line else 1
+        if entry.event == "recovered" and list(entry.args) == line.written.split():
+            line_match += 1  # the Perl tool's -R logs the line itself
+        found = []
+        for index, call in enumerate(line.calls):
             if entry.user == (call.user or line.user) and fits(call.pattern, entry.args):
                 configs = [config_path(call)] if config_path(call) else SYSTEM_CONFIGS
-                exact = (call.args == entry.args, entry.config in configs)
-                found.append((call_index, (known, self.folder_match(entry, call), *exact)))
-        return found or ([(0, (known, 2, 0, 0))] if known else [])
+                fit = Fit(line=line, call_index=index, line_match=line_match)
+                fit.folder_match = self.folder_match(entry, call)
+                fit.same_args, fit.same_config = call.args == entry.args, entry.config in configs
+                found.append(fit)
+        if line_match and not found:
+            return [Fit(line=line, line_match=line_match)]
+        return found
 
-    def fitting(self, entry: Entry) -> list[tuple[Line, int, tuple[int, ...]]]:
-        """List the seats that an entry fits; one of another line or folder as a last resort."""
-        recovered = entry.event == "recovered"
-        key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, recovered)
-        if key not in self.matches:
-            keys = (entry.line.split(".")[0], *(entry.args[:length] for length in self.lengths))
+    def fitting(self, entry: Entry) -> list[Fit]:
+        """List the calls that an entry may come from; one of another line or folder comes last."""
+        is_recovered = entry.event == "recovered"
+        key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, is_recovered)
+        if key not in self.cache:
+            keys = (entry.line.partition(".")[0], *(entry.args[:length] for length in self.lengths))
             lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
-            found = [(line, *fit) for line in lines for fit in self.seats(entry, line)]
-            for field in (0, 1):
-                found = [fit for fit in found if fit[2][field] > 0] or found
-            self.matches[key] = found
-        return self.matches[key]
+            found = [fit for line in lines for fit in self.fits_of(entry, line)]
+            found = [fit for fit in found if fit.line_match] or found
+            self.cache[key] = [fit for fit in found if fit.folder_match > 0] or found
+        return self.cache[key]
 
-    def choices(self, entry: Entry) -> list[tuple[tuple[int, ...], Line, int, int]]:
-        """List the runs that an entry may account for, best first: rank, line, instant, seat."""
+    def choice(self, entry: Entry, fit: Fit, start: float) -> Choice | None:
+        """Return the line's latest run at or before an entry's start, if it can be that run."""
         from bisect import bisect_right
 
-        found, starts = [], dict[str | None, "Sequence[float]"]()
-        for line, call_index, (known, folder_match, *exact) in self.fitting(entry):
-            zone = line.env.get("TZ")
-            for start in starts.get(zone) or starts.setdefault(zone, start_of(entry, zone)):
-                at = bisect_right(self.owed[line], start) if is_plausible(start) else 0
-                instant = self.owed[line][at - 1] if at else 0
-                punctual = start - instant < MINUTE
-                # Run by hand outside the folder that the line names, it is another job.
-                if (
-                    at
-                    and (instant == start or not entry.launch)
-                    and (punctual or folder_match >= 0)
-                ):
-                    recency = 0 if entry.wall and punctual else instant  # autumn's passes tie
-                    rank = (known, punctual, folder_match, *exact, recency)
-                    found.append((rank, line, instant, call_index))
-        found.sort(key=lambda choice: choice[0], reverse=True)
-        # A late start gives way to the runs that began while it waited, and those are few.
-        return found[: sum(choice[0] == found[0][0] for choice in found) + 10]
+        owed = self.owed[fit.line]
+        at = bisect_right(owed, start)
+        if not at or not is_plausible(start):
+            return None
+        instant = owed[at - 1]
+        is_punctual = start - instant < MINUTE
+        if entry.launch and instant != start:
+            return None
+        if not is_punctual and fit.folder_match < 0:  # by hand, elsewhere: it is another job
+            return None
+        # A Perl entry in autumn's repeated hour fits both passes equally well.
+        recency = 0 if entry.wall and is_punctual else instant
+        rank = (
+            fit.line_match,
+            is_punctual,
+            fit.folder_match,
+            fit.same_args,
+            fit.same_config,
+            recency,
+        )
+        return Choice(fit=fit, instant=instant, rank=rank)
 
-    def wanted(self, line: Line, instant: int) -> int:
-        """Count a line's starts at an instant: spring's catch-up can make several."""
+    def choices(self, entry: Entry) -> list[Choice]:
+        """List the runs that an entry may account for, best first."""
+        found = []
+        starts: dict[str | None, Sequence[float]] = {}
+        for fit in self.fitting(entry):
+            zone = fit.line.env.get("TZ")
+            if zone not in starts:
+                starts[zone] = start_of(entry, zone)
+            found += [
+                choice for start in starts[zone] if (choice := self.choice(entry, fit, start))
+            ]
+        found.sort(key=lambda choice: choice.rank, reverse=True)
+        best = sum(choice.rank == found[0].rank for choice in found)
+        return found[: best + 10]  # a late start gives way to the few runs that began meanwhile
+
+    def is_free(self, choice: Choice) -> bool:
+        """Tell whether a run still lacks an entry for a call. Spring's catch-up can need several."""
         from bisect import bisect_left, bisect_right
 
-        return bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
-
-    def is_free(self, line: Line, instant: int, call_index: int) -> bool:
-        """Tell whether a run still lacks an entry for one of its wrappers."""
-        taken = self.taken.get((line, instant))
-        return not taken or sum(other == call_index for other, _ in taken) < self.wanted(
-            line, instant
-        )
+        line, instant = choice.fit.line, choice.instant
+        taken = [index for index, _ in self.taken.get((line, instant), ())]
+        wanted = bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
+        return taken.count(choice.fit.call_index) < wanted
 
     def account(self, entries: Iterable[Entry]) -> None:
         """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
-        ranked = [(choices, entry) for entry in entries if (choices := self.choices(entry))]
-        ranked.sort(key=lambda item: (item[0][0][0], -len(item[0])), reverse=True)
-        for choices, entry in ranked:
-            free = [choice for choice in choices if self.is_free(*choice[1:])]
-            # With real cron's word on when it started a line, there is no late start to allow for.
-            if not free or (entry.cron_started and free[0][2] != choices[0][2]):
+        options = {entry: choices for entry in entries if (choices := self.choices(entry))}
+
+        def priority(entry: Entry) -> tuple[int, int]:
+            return options[entry][0].fit.line_match, -len(options[entry])
+
+        for entry in sorted(options, key=priority, reverse=True):
+            free = list(filter(self.is_free, options[entry]))
+            if not free:
                 continue
-            rank, line, instant, call_index = free[0]
-            self.taken.setdefault((line, instant), []).append((call_index, entry))
-            for other_rank, other, other_instant, _ in free[1:]:
-                if other_rank == rank and other.key != line.key:
-                    self.ambiguous[other, other_instant] = line
+            chosen, line = free[0], free[0].fit.line
+            # With cron's own word on when it started a line, there is no late start to allow for.
+            if entry.cron_started and chosen.instant != options[entry][0].instant:
+                continue
+            self.taken.setdefault((line, chosen.instant), []).append((chosen.fit.call_index, entry))
+            for other in free[1:]:
+                if other.rank == chosen.rank and other.fit.line.key != line.key:
+                    self.ambiguous[other.fit.line, other.instant] = line
 
     def due(self, line: Line) -> list[int]:
         """List the runs of a line that cron should have started by now."""
@@ -4344,8 +4435,9 @@ class Ledger:
         """List the instants of a line's runs that nothing accounts for."""
         missing = []
         for instant, repeats in itertools.groupby(self.due(line)):
-            seats = [call_index for call_index, _ in self.taken.get((line, instant), ())]
-            missing += list(repeats)[max(map(seats.count, seats), default=0) :]
+            indexes = [index for index, _ in self.taken.get((line, instant), ())]
+            accounted = max(map(indexes.count, indexes), default=0)
+            missing += list(repeats)[accounted:]
         return missing
 
 
@@ -6185,7 +6277,8 @@ def cronpath(config: Config) -> str:
 def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
     """List the users after whom a file in that folder is named."""
     users = []
-    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    for name in sorted(names):
         with ignoring(Failure):
             users.append(user_named(name))
     return users
@@ -6312,7 +6405,9 @@ def show_processes(admin: Admin) -> None:
         lines.append(f"{columns}noexcuses {quote_all(command_words)}" if command_words else line)
     if done.returncode and not lines:
         raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
-    admin.console.show(*(lines if pids else (x for x in lines[:1] if stand_in not in x.split())))
+    if not pids:  # only the header, if there is one
+        lines = [line for line in lines[:1] if stand_in not in line.split()]
+    admin.console.show(*lines)
 
 
 # -k and -x
@@ -6911,7 +7006,7 @@ class Audit:
         self.ledger = Ledger(lines, window.start, window.stop, real_names)
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
-        self.evidence = Evidence(self.console, window.start - zoned * DAY)
+        self.evidence = Evidence(self.console, window.start - (DAY if zoned else 0))
         self.unknown: dict[Line, list[int]] = {}  # fleet runs that the store no longer knows of
 
     def gather(self) -> list[Line]:
@@ -6954,7 +7049,7 @@ class Audit:
         def search(spool: Spool) -> bool:
             entries = spool.log.entries(self.start - LONGEST_WINDOW, word)
             old = (entry for entry in entries if EARLIEST_TIME < entry.started < self.start)
-            return any(likeness[1] >= 0 for e in old for _, likeness in self.ledger.seats(e, line))
+            return any(fit.folder_match >= 0 for e in old for fit in self.ledger.fits_of(e, line))
 
         words = re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern))
         word = max(words, key=len, default="")
@@ -7016,7 +7111,7 @@ class Audit:
         # The shell may have begun in HOME by its real name, and older keys have only real names.
         home = call.env["HOME"]
         real_home = ask_each(account.user.pw_uid, os.path.realpath, [home]).get(home, home)
-        folders = {call.folder, self.ledger.folders.get(call, call.folder)}
+        folders = {call.folder, self.ledger.real_names.get(call.folder, call.folder)}
         if call.folder.startswith(f"{home}/"):
             folders.add(real_home + call.folder.removeprefix(home))
         job = Run(args=call.args, once_name=account.config.once_name)
