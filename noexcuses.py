@@ -1,23 +1,34 @@
 """Guard a cronjob: retry it until it succeeds, across reboots, downtime and hosts.
 
-A *run* is one scheduled start of a command. It has one state file, made durable before the first
-attempt and removed only after its end is durable in the log. Whoever holds that file's lock owns
-the run. The log and the state files are the only truth.
+Glossary:
 
-Each section uses only those above it:
+    job      A command in a folder, as a crontab's line has it.
+    run      One scheduled start of a job. It is kept until it has an outcome.
+    attempt  One start of the command for a run. Any but the first is a retry.
+    state    A run's file. It is durable before the first attempt, and is removed only after the
+             run's end is durable in the log. These files and the log are the only truth.
+    owner    The process that has the state's lock: the wrapper, which the crontab's line has
+             called, or later a daemon.
+    phase    Where a run is in its life; see below.
+    hold     To keep a run from starting until -x names it.
+    turn     The right to make an attempt while other runs wait: a ticket, or a fleet's lease.
+    claim    The promise of -R to start a line for some missed minutes. It is stored like a run.
+    launch   One such start. The line's own wrapper then makes the run.
+    account  A user, with their settings and folders.
 
-     1. Errors and messages
-     2. Periods and configuration   settings, options
-     3. Records                     a run and a log entry, and their encodings; no I/O
-     4. Spool                       state files, logs, the mirror
-     5. Processes                   users, identity, helpers, starting and ending a job, its streams
-     6. Crontabs                    parsing, schedules, matching runs to lines
-     7. Locks and fleet             tickets on one host, leases on many
-     8. Guarding a run              the one attempt function and the one retry loop
-     9. Admin commands
-    10. Manual renderers
-    11. Command line
-    12. The manual's text
+The life cycle. Phase names the phases, REACTIONS says what each signal and other event does in
+each, Guard.loop() has the transitions, and Books the order of the records:
+
+    STARTING or STANDBY --turn--> RUNNING --success--> ENDING --logged--> no file
+                                     | failure           ^
+                                     v                   | success
+                                  WAITING --due, turn--> RETRYING --failure--> WAITING
+
+    While it waits, a run can also be cancelled, expire or give way, which leads to ENDING.
+    Without its owner it is CUT_SHORT, STOPPED or HELD. Then -x gives it a new owner, for whom it is
+    ORPHANED as long as the old owner's attempt lives on.
+
+Each section says what it owns, and uses only those above it. A new control begins in Controls.
 
 Every guarded job pays for the imports at the top, so the costly ones (re, json, subprocess and the
 third-party packages) are made in the functions that need them.
@@ -61,7 +72,7 @@ if TYPE_CHECKING:
 else:
     import _signal as signal  # the same calls, without the time that it takes to make the enums
 
-    # To mypy a Record is a dataclass, so it checks every field's name. A job can't afford real ones.
+    # To mypy a Record is a dataclass, so it checks the fields' names. Real ones cost a job 10 ms.
     def dataclass_transform(**_):
         return lambda cls: cls
 
@@ -77,7 +88,10 @@ FOREVER = float("inf")
 
 
 # ==================================================================================================
-# 1. Errors and messages
+# Messages
+#
+# Errors that are meant for the user, the quoting that keeps their text text, and the Console
+# through which all output goes.
 # ==================================================================================================
 
 EXIT_FAILED, EXIT_USAGE, EXIT_RETRYING = 1, 2, 75
@@ -224,7 +238,850 @@ class Console:
 
 
 # ==================================================================================================
-# 2. Periods and configuration
+# System calls
+#
+# Time, descriptors, users, processes and signals, as this program needs them. Nothing here knows
+# what a run is.
+# ==================================================================================================
+
+
+# Time
+
+EARLIEST_TIME = 1_000_000_000  # in 2001. A clock that has not been set begins at 1970 or 2000.
+
+
+def minute_of(instant: float) -> int:
+    """Give the start of the minute in which an instant lies."""
+    return int(instant) // MINUTE * MINUTE
+
+
+def is_plausible(instant: float) -> bool:
+    """Tell whether a recorded time can be right: not in the future, and not from an unset clock."""
+    return EARLIEST_TIME < instant < time.time() + 2
+
+
+def local_time(instant: float) -> str:
+    """Write an instant as the log and -M show it."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(instant))
+
+
+def iso_time(instant: float) -> str:
+    """Write an instant in ISO 8601, with its offset."""
+    text = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(instant))
+    return f"{text[:-2]}:{text[-2:]}"
+
+
+def set_zone(name: str | None) -> None:
+    """Read and write local times in this zone, or else in the system's."""
+    os.environ.pop("TZ", None)
+    os.environ.update({} if name is None else {"TZ": name})
+    time.mktime(time.gmtime(DAY))  # this calls tzset(3), which some builds of Python hide
+
+
+def sleep(seconds: float) -> None:
+    """Sleep for a length of time. time.sleep() aims at a moment, which fails under libfaketime."""
+    select.select([], [], [], max(seconds, 0))
+
+
+def growing_pauses(longest: float, first: float = 0.05) -> Iterator[float]:
+    """Yield the pauses of a poll: short while the wait is young, and cheap once it is old."""
+    pause = first
+    while True:
+        yield min(pause, longest)
+        pause = min(pause * 1.5, longest)
+
+
+class Deadline:
+    """A moment on the monotonic clock, which no step of the wall clock moves."""
+
+    def __init__(self, seconds: float = FOREVER) -> None:
+        self.reset(seconds)
+
+    def reset(self, seconds: float) -> None:
+        """Move it to so many seconds from now."""
+        self.at = time.monotonic() + seconds
+
+    def left(self) -> float:
+        """Return the seconds that remain, which are negative once it has passed."""
+        return self.at - time.monotonic()
+
+    def has_passed(self) -> bool:
+        """Tell whether its time has come."""
+        return self.left() <= 0
+
+
+def poll_until(condition: Callable[[], object], seconds: float) -> bool:
+    """Wait briefly for another process, deaf to events. Return whether the condition came true."""
+    deadline, pauses = Deadline(seconds), growing_pauses(0.05, first=0.001)
+    while not condition():
+        if deadline.has_passed():
+            return False
+        sleep(next(pauses))
+    return True
+
+
+# Files and descriptors
+
+CHUNK = 128 * 1024
+SQUASHED = "it gives our files another owner; on NFS, export it with no_root_squash"
+
+
+def new_id() -> str:
+    """Make six random letters and digits, a letter first so that no id looks like a pid."""
+    letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+    return "".join(letters[byte % (62 if at else 52)] for at, byte in enumerate(os.urandom(6)))
+
+
+def digest(*parts: str) -> str:
+    """Make a short name for some text. It tells a user's own things apart; it keeps no secret."""
+    data = os.fsencode("\0".join(parts))
+    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"
+
+
+def refuse_untrusted(path: str, status: os.stat_result) -> None:
+    """Raise unless this is a plain file that only we can have written."""
+    for wrong, what in (
+        (stat.S_ISLNK(status.st_mode), "is a symlink"),
+        (not stat.S_ISREG(status.st_mode), "is not a regular file"),
+        (status.st_nlink > 1, "has a second hard link"),
+        (status.st_uid != os.geteuid(), "belongs to another user"),
+        (status.st_mode & stat.S_IWOTH, "can be written by anyone"),
+    ):
+        if wrong:
+            raise Failure(f"{path}: refused, as it {what}")
+
+
+def open_own(path: str, flags: int) -> int:
+    """Open a file of ours in a folder where anyone may have planted something else."""
+    refuse_untrusted(path, os.lstat(path))
+    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        refuse_untrusted(path, os.fstat(fd))
+    except Failure:
+        os.close(fd)
+        raise
+    return fd
+
+
+def create(path: str, flags: int = 0) -> int:
+    """Make a new private file."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | flags, 0o600)
+    try:
+        if os.fstat(fd).st_uid != os.geteuid():
+            raise OSError(errno.EPERM, SQUASHED)
+        os.fchmod(fd, 0o600)  # whatever the job's umask
+    except OSError:
+        remove(path)
+        os.close(fd)
+        raise
+    return fd
+
+
+class auto_close:
+    """Close a descriptor after a block."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __enter__(self) -> int:
+        return self.fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+
+def is_own(path: str) -> bool:
+    """Tell whether something belongs to the current user."""
+    with ignoring(FileNotFoundError, NotADirectoryError, PermissionError):
+        return os.lstat(path).st_uid == os.geteuid()
+    return False
+
+
+def remove(path: str) -> None:
+    """Remove a file if that can be done. What stays is tidied later, or does no harm."""
+    with ignoring(OSError):
+        os.unlink(path)
+
+
+def sync_folder(path: str) -> None:
+    """Make the name of a new file durable."""
+    with auto_close(os.open(os.path.dirname(path), os.O_RDONLY)) as fd:
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems have no such call
+                raise
+
+
+def is_linked(fd: int, path: str) -> bool:
+    """Tell whether path still names this open file."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    except OSError:
+        return False
+
+
+def try_lock(fd: int, kind: int) -> bool:
+    """Take a flock without waiting, and return whether that worked."""
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_locked(fd: int) -> bool:
+    """Tell whether another process holds a file's exclusive lock."""
+    free = try_lock(fd, fcntl.LOCK_SH)
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    return not free
+
+
+def chunks(fd: int, offset: int = 0) -> Iterator[bytes]:
+    """Read a file from offset, leaving its own position alone."""
+    while data := os.pread(fd, CHUNK, offset):
+        offset += len(data)
+        yield data
+
+
+def write_durably(fd: int, pieces: Iterable[bytes]) -> None:
+    """Write pieces, and make them durable."""
+    for piece in pieces:
+        write_all(fd, piece)
+    os.fsync(fd)
+
+
+def poll_fds(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) -> dict[int, int]:
+    """Wait until one of fds can be read, or one of writing written. Give their events."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    for fd in writing:
+        poller.register(fd, select.POLLOUT)
+    return dict(poller.poll(1000 * min(max(timeout, 0), DAY)))
+
+
+def silence(*fds: int) -> None:
+    """Point descriptors at /dev/null."""
+    with auto_close(os.open(os.devnull, os.O_RDWR)) as null:
+        for fd in fds:
+            os.dup2(null, fd)
+
+
+def close_others(exclude: Iterable[int]) -> None:
+    """Close all descriptors but the standard three and these.
+
+    Only the open ones are tried. Some builds of Python go through a range number by number, and in
+    a container the limit can be a billion.
+    """
+    try:
+        fds: Iterable[int] = map(int, os.listdir("/proc/self/fd"))
+    except OSError:
+        fds = range(os.sysconf("SC_OPEN_MAX"))
+    keep = {0, 1, 2, *exclude}
+    for fd in fds:
+        if fd not in keep:
+            with ignoring(OSError):
+                os.close(fd)
+
+
+def linux_call(name: str, *args: int | bytes) -> int:
+    """Make a system call that Python lacks. Give -1 if it fails."""
+    try:
+        import ctypes
+
+        return int(getattr(ctypes.CDLL(None), name)(*args))
+    except (AttributeError, ImportError):
+        return -1
+
+
+def find_program(name: str, path: str, cwd: str = "/") -> str:
+    """Find a program as a shell in cwd would."""
+    folders = [""] if "/" in name else path.split(":")
+    paths = (os.path.join(cwd, folder, name) for folder in folders)
+    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), "")
+
+
+# Users
+
+
+def find_user(uid: int) -> pwd.struct_passwd:
+    """Look up a user. One without an account, as in many containers, goes by number."""
+    try:
+        return pwd.getpwuid(uid)
+    except KeyError:
+        return pwd.struct_passwd((str(uid), "", uid, 65534, "", "/", ""))
+
+
+def effective_user() -> pwd.struct_passwd:
+    """Look up the user whose rights we have."""
+    return find_user(os.geteuid())
+
+
+def user_named(name: str) -> pwd.struct_passwd:
+    """Look up a user by name."""
+    try:
+        return pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        if name == str(os.geteuid()):
+            return find_user(os.geteuid())
+        raise Failure(f"no such user: {quote(name)}") from None
+
+
+def is_user(name: str, user: pwd.struct_passwd) -> bool:
+    """Tell whether a name stands for a user. Two names can share a uid."""
+    if name in (user.pw_name, str(user.pw_uid)):
+        return True
+    with ignoring(Failure):
+        return user_named(name).pw_uid == user.pw_uid
+    return False
+
+
+def set_effective_user(user: pwd.struct_passwd) -> None:
+    """Take on a user's effective ids and groups."""
+    os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))
+    os.setegid(user.pw_gid)
+    os.seteuid(user.pw_uid)
+    if not all(os.access(path, os.R_OK, effective_ids=True) for path in (__file__, os.__file__)):
+        os.seteuid(0)  # the user can't read root's installation, so load what may be needed later
+        for module in ("ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
+            __import__(module)
+        os.seteuid(user.pw_uid)
+
+
+def commit_identity() -> None:
+    """Make the effective ids the only ones, with no way back to root."""
+    if os.getuid() != os.geteuid():
+        os.setregid(os.getegid(), os.getegid())
+        os.setreuid(os.geteuid(), os.geteuid())
+
+
+def become(user: pwd.struct_passwd) -> None:
+    """Become a user for good."""
+    if user.pw_uid != os.geteuid():
+        set_effective_user(user)
+        commit_identity()
+
+
+class acting_as:
+    """Have only a user's rights to files during a block.
+
+    The real id stays root's, so that the user can't stop this process while it serves others. To
+    signal or to run anything, use call_in_child() inside the block: its child is wholly the user.
+    """
+
+    def __init__(self, user: pwd.struct_passwd) -> None:
+        self.user = user
+        self.uid, self.gid, self.groups = os.geteuid(), os.getegid(), os.getgroups()
+
+    def __enter__(self) -> None:
+        if self.user.pw_uid != self.uid:
+            set_effective_user(self.user)
+
+    def __exit__(self, *_: object) -> None:
+        if self.user.pw_uid != self.uid:
+            os.seteuid(self.uid)
+            os.setegid(self.gid)
+            os.setgroups(self.groups)
+
+
+# Processes
+
+GRACE = 10  # seconds between TERM and KILL
+HALF_TICK = 0.005  # seconds; a process's birth is known to a clock tick
+NOT_STARTED = -1  # the status of an attempt whose command could not be started
+PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
+CRON_NAMES = ("cron", "crond")
+
+
+def describe_status(status: int) -> str:
+    """Put a wait status into words."""
+    if status <= 0:  # a failure on another host, or under the Perl tool, has none
+        return "not started" if status else "failed"
+    return f"signal {status & 127}" if status & 127 else f"exit {status >> 8}"
+
+
+def this_machine() -> str:
+    """Give the host name up to its first dot."""
+    return os.uname().nodename.partition(".")[0]
+
+
+def read_proc(path: str) -> bytes:
+    """Read a file of Linux's /proc, or give nothing."""
+    try:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+class Process:
+    """What /proc says of a process. A daemon can't count on importing psutil: it may be gone."""
+
+    def __init__(self, pid: int) -> None:
+        name, _, rest = read_proc(f"{pid}/stat").partition(b"(")[2].rpartition(b")")
+        fields = rest.split() or [b"Z", *[b"0"] * 19]
+        self.pid, self.name = pid, os.fsdecode(name)
+        # A process whose first thread has ended shows as a zombie while the others run.
+        self.alive = fields[0] not in b"ZX" or int(fields[17]) > 1
+        self.parent, self.group, self.session = map(int, fields[1:4])
+        self.born = int(fields[19]) / os.sysconf("SC_CLK_TCK")  # in seconds after boot
+
+    def id(self) -> ProcessId:
+        """Return its identity."""
+        return ProcessId(self.pid, self.born, this_boot())
+
+
+def processes() -> list[Process]:
+    """List the live processes that we can see."""
+    found = (Process(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process.alive]
+
+
+def ancestors() -> Iterator[Process]:
+    """Yield our parent, its parent and so on, as far as they can be seen."""
+    process = Process(os.getppid())
+    while process.alive:
+        yield process
+        process = Process(process.parent)
+
+
+def open_files(pid: int) -> dict[str, str]:
+    """Map the links in /proc/PID/fd to what they name, as far as we may see that."""
+    folder, found = f"/proc/{pid}/fd", {}
+    with ignoring(OSError):
+        for fd in os.listdir(folder):
+            with ignoring(OSError):
+                found[f"{folder}/{fd}"] = os.readlink(f"{folder}/{fd}")
+    return found
+
+
+def instant_of(start: float) -> float:
+    """Convert seconds after boot to an instant."""
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start
+
+
+def this_boot() -> str:
+    """Name the machine, boot and pid namespace: the scope in which a pid means something."""
+    with ignoring(OSError):
+        boot_id = os.fsdecode(read_proc("sys/kernel/random/boot_id"))
+        return digest(this_machine(), boot_id, os.readlink("/proc/self/ns/pid"))[:8]
+    return digest(this_machine(), str(round(instant_of(0))))[:8]
+
+
+def uptime_names(boot: str) -> list[str]:
+    """Name the present stretch of being up, as we see it and as a user who can't see pid 1 does.
+
+    A container restarts without a new boot, but with a new pid 1.
+    """
+    return [digest(boot, str(start))[:8] for start in (Process(1).born or 0, 0)]
+
+
+def parent_of(process: psutil.Process) -> psutil.Process | None:
+    """Give a process's parent, unless /proc hides it as another user's."""
+    import psutil
+
+    with ignoring(psutil.Error):
+        parent = psutil.Process(process.ppid())
+        return parent if parent.pid and parent.status() else None  # status() fails if it is hidden
+    return None
+
+
+class ProcessId:
+    """One process for all time: a pid alone is reused, and means nothing in another boot."""
+
+    def __init__(self, pid: int, born: float, boot: str) -> None:
+        self.pid, self.born, self.boot = pid, born, boot
+
+    def matches(self, process: Process) -> bool:
+        """Tell whether a process of this boot is this one. Pids can't wrap in one clock tick."""
+        return process.pid == self.pid and abs(process.born - self.born) < HALF_TICK
+
+    def is_alive(self) -> bool:
+        """Tell whether this very process is still running here."""
+        if self.pid <= 0 or self.boot != this_boot():
+            return False
+        process = Process(self.pid)
+        return process.alive and self.matches(process)
+
+    def send(self, number: int) -> None:
+        """Send it a signal, unless it has gone."""
+        if self.is_alive():
+            with ignoring(OSError):
+                os.kill(self.pid, number)
+
+
+def is_our_caller(process: ProcessId) -> bool:
+    """Tell whether a process is this one or one of its ancestors."""
+    callers = (Process(os.getpid()), *ancestors())
+    return process.boot == this_boot() and any(map(process.matches, callers))
+
+
+def is_guard(process: Process) -> bool:
+    """Tell whether a process owns a run."""
+    names = map(os.path.basename, open_files(process.pid).values())
+    return any(name.startswith("noexcuses.") and ".state." in name for name in names)
+
+
+class Family:
+    """A process and its descendants, also those that have left its group or lost their parent."""
+
+    def __init__(self, root: ProcessId) -> None:
+        self.root = root
+        self.known: dict[int, float] = {}  # births by pid: once a parent dies, no other tie remains
+        self.spared = 0  # the pid of a child of ours that is no member
+
+    def members(self) -> list[Process]:
+        """List the live members, oldest first, so that parents precede their children."""
+        root = self.root
+        if root.pid <= 0 or root.boot != this_boot():
+            return []
+        younger = [
+            p for p in processes() if p.born > root.born - HALF_TICK and p.pid != self.spared
+        ]
+        # If the pid has been reused, its group and session are a stranger's.
+        is_reused = any(p.pid == root.pid and not root.matches(p) for p in younger)
+        members: dict[int, Process] = {}
+        children: dict[int, list[Process]] = {}
+        for process in younger:
+            children.setdefault(process.parent, []).append(process)
+            is_tied = not is_reused and root.pid in (process.pid, process.group, process.session)
+            # We adopt orphans. But the daemon of a run that the job started is that run's.
+            is_adopted = process.parent == os.getpid() and not is_guard(process)
+            if is_tied or is_adopted or self.known.get(process.pid) == process.born:
+                members[process.pid] = process
+        parents = list(members)
+        while parents:
+            for child in children.pop(parents.pop(), ()):
+                members[child.pid] = child
+                parents.append(child.pid)
+        self.known = {pid: process.born for pid, process in members.items()}
+        return sorted(members.values(), key=lambda process: (process.born, process.pid))
+
+    def send(self, *numbers: int) -> bool:
+        """Signal each member, and return whether there was one.
+
+        Parents go first, as a shell that outlived its command would carry on with the next.
+        """
+        members = self.members()
+        for process in members:
+            for number in numbers:
+                process.id().send(number)
+        return bool(members)
+
+    def end(self, grace: float, pause: Callable[[float], object] = sleep) -> None:
+        """Send TERM, and after grace seconds KILL. Some can't be killed: root's, or stuck ones."""
+        kill, give_up = Deadline(grace), Deadline(grace + GRACE)
+        is_alive = self.send(signal.SIGTERM, signal.SIGCONT)
+        while is_alive and not give_up.has_passed():
+            pause(0.05)
+            is_alive = self.send(signal.SIGKILL) if kill.has_passed() else bool(self.members())
+
+
+def is_cron(pid: int) -> bool:
+    """Tell whether a process is cron. Anyone can take the name, so its real uid must be root's."""
+    return Process(pid).name in CRON_NAMES and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
+
+
+def shell_text_of(pid: int) -> str:
+    """Give the TEXT of a process that is `sh -c TEXT`, or nothing."""
+    words = os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[1:-1]
+    return words[1] if len(words) == 2 and words[0] == "-c" else ""
+
+
+def cron_origin() -> tuple[float, str]:
+    """If cron started our line, say when, and give the line's digest if that still shows."""
+    leader = Process(os.getsid(0))
+    if not is_cron(leader.parent):
+        return 0, ""
+    text = shell_text_of(leader.pid)
+    return min(instant_of(leader.born) + 0.5, time.time()), digest(text) if text else ""
+
+
+def inherited_environment() -> list[str]:
+    """Give the environment as we got it, before Python added LC_CTYPE to it."""
+    if os.access("/proc/self/environ", os.R_OK):
+        return os.fsdecode(read_proc("self/environ")).split("\0")[:-1]
+    return [f"{name}={value}" for name, value in os.environ.items()]
+
+
+# Signals and children
+
+MOUNT_TIME = 4
+HELPER_TIME = 30  # seconds for the notify command and for sendmail
+CATCHABLE = sorted(set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP})
+PASSED_ON: set[int] = {signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+
+
+class Signals:
+    """Turns signals into events: each is noted in pending, and makes fd readable."""
+
+    def __init__(self) -> None:
+        self.pending: set[int] = set()
+        # Python has already ignored PIPE and XFSZ, so the caller's choice for them is not known.
+        ignored = {number for number in CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
+        self.ignored = ignored - {signal.SIGPIPE, signal.SIGXFSZ}
+        caught: set[int] = {signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGCONT}
+        caught |= {signal.SIGINT, *PASSED_ON} - ignored
+        for number in caught:
+            signal.signal(number, lambda number, _: self.pending.add(number))
+        self.blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, caught)
+        self.fd = -1
+
+    def listen(self) -> None:
+        """Make the pipe, unless there is one. That can fail, so it waits until the run is saved."""
+        if self.fd < 0:
+            self.fd, sink = os.pipe()
+            os.set_blocking(sink, False)
+            signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+            os.write(sink, b"\0")  # for whatever has happened so far
+
+    def leave_parent(self) -> None:
+        """Forget, in a child that becomes a daemon, the parent's signals and its pipe."""
+        self.pending.clear()
+        self.fd = -1
+
+    def poll(self, reading: list[int], seconds: float, writing: list[int]) -> dict[int, int]:
+        """Call poll_fds() so that a signal ends the wait too."""
+        self.listen()
+        ready = poll_fds([self.fd, *reading], seconds, writing)
+        if self.fd in ready:
+            os.read(self.fd, 4096)
+        return ready
+
+    def take_all(self) -> Iterator[int]:
+        """Yield the signals that have come, and forget each."""
+        while self.pending:
+            yield self.pending.pop()
+
+    def forget(self, numbers: set[int]) -> None:
+        """Forget these signals, if they have come."""
+        self.pending -= numbers
+
+
+def reset_signals(ignored: Iterable[int] = (), blocked: Iterable[int] = ()) -> None:
+    """Undo what Python, we and our caller have done to signals."""
+    signal.set_wakeup_fd(-1)
+    for number in CATCHABLE:
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def fork(work: Callable[[], object]) -> int:
+    """Do work in a child, which never returns to the caller's code.
+
+    It starts with all signals blocked, so that none reaches a handler meant for the parent.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
+    try:
+        pid = os.fork()
+        if not pid:
+            try:
+                work()
+                os._exit(0)
+            finally:
+                os._exit(EXIT_FAILED)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pid
+
+
+def drop_inherited(*keep: int) -> None:
+    """Make this child hold nothing of its parent's: no lock, no pipe, no terminal, no folder."""
+    os.setsid()
+    os.chdir("/")
+    reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
+    silence(*{0, 1, 2} - set(keep))
+    close_others(keep)
+
+
+class Child:
+    """A forked helper, with a pipe that runs up from it or down to it, if it needs one.
+
+    work gets the child's end of that pipe. The child exits with 1 if work raises, else with 0.
+    """
+
+    def __init__(self, work: Callable[[int], object], pipe: Literal["", "up", "down"] = "") -> None:
+        source, sink = os.pipe() if pipe else (-1, -1)
+        self.fd, theirs = (source, sink) if pipe == "up" else (sink, source)
+        self.status: int | None = None
+        try:
+            self.pid = fork(lambda: work(theirs))
+        except OSError:
+            self.close()
+            raise
+        finally:
+            if pipe:
+                os.close(theirs)
+
+    def read(self, seconds: float) -> bytes | None:
+        """Return all that it writes, or None if that takes longer. Then close the pipe."""
+        deadline, pieces = Deadline(seconds), []
+        try:
+            while poll_fds([self.fd], deadline.left()):
+                pieces.append(os.read(self.fd, MIB))
+                if not pieces[-1]:
+                    return b"".join(pieces)
+            return None
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Close our end of the pipe."""
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
+
+    def has_ended(self, wait: bool = False) -> bool:
+        """Reap it if it has exited, which sets status."""
+        if self.status is None:
+            try:
+                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+            except ChildProcessError:  # Waiter reaps whichever child ends
+                pid, status = self.pid, 0
+            self.status = status if pid else None
+        return self.status is not None
+
+    def kill(self) -> None:
+        """Send it SIGKILL, unless it has ended."""
+        if not self.has_ended():
+            os.kill(self.pid, signal.SIGKILL)
+
+
+class NoAnswer(Failure):
+    """A helper has not finished in time."""
+
+
+def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> T:
+    """Return the result of work that may hang, done in a child that is wholly the effective user.
+
+    Only a process can put a bound on a dead mount or a black hole. After patience seconds this
+    raises NoAnswer, and the child has linger seconds more to live.
+    """
+
+    def serve(sink: int) -> None:
+        drop_inherited(sink)
+        commit_identity()
+        signal.setitimer(signal.ITIMER_REAL, patience + linger + 1)  # in case we are killed
+        try:
+            answer: tuple[Any, str] = work(), ""
+        except Exception as error:  # the stores' libraries raise all kinds
+            answer = None, explain(error)
+        write_all(sink, marshal.dumps(answer))
+
+    child = Child(serve, "up")
+    data = child.read(patience)
+    if data is None:
+        if not linger:
+            child.kill()  # no wait: a dead mount can outlast even this
+        raise NoAnswer(f"no answer within {patience:.3g} s")
+    child.has_ended(wait=True)
+    try:
+        result, problem = marshal.loads(data)
+    except (EOFError, ValueError):
+        raise Failure("the helper process was killed") from None
+    if problem:
+        raise Failure(problem)
+    return result  # type: ignore[no-any-return]
+
+
+def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) -> T:
+    """Do work wholly as a user, in a helper that can't hold us up for longer than patience."""
+    with acting_as(find_user(uid)):
+        return call_in_child(lambda: work(*args), patience)
+
+
+def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> dict[str, T]:
+    """Ask about some paths as a user. Those on a dead mount are left out of the answer."""
+
+    def ask(some: Sequence[str]) -> dict[str, T]:
+        return as_user(uid, MOUNT_TIME / 2, lambda: {path: question(path) for path in some})
+
+    paths = sorted(set(paths))
+    answers: dict[str, T] = {}
+    with ignoring(NoAnswer):
+        return ask(paths) if paths else {}
+    if len(paths) > 1:
+        for path in paths:
+            with ignoring(NoAnswer):
+                answers |= ask([path])
+    return answers
+
+
+def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
+    """Run the notify command or sendmail, in a helper, and return what went wrong."""
+
+    def start(source: int) -> None:
+        os.setsid()
+        os.dup2(source, 0)
+        reset_signals()
+        with ignoring(OSError):
+            os.chdir(cwd)
+        with ignoring(OSError):
+            os.execve(args[0], list(args), env)
+        os._exit(127)
+
+    child = Child(start, "down")
+    signal.signal(signal.SIGALRM, lambda *_: os.killpg(child.pid, signal.SIGKILL))
+    signal.alarm(HELPER_TIME)
+    with ignoring(BrokenPipeError):
+        write_all(child.fd, data)
+    child.close()
+    child.has_ended(wait=True)
+    status = child.status or 0
+    if not signal.alarm(0):
+        return f"timed out after {HELPER_TIME}s"
+    if os.WEXITSTATUS(status) in (126, 127):
+        return f"could not start ({describe_status(status)})"
+    return f"ended with {describe_status(status)}" if status else ""
+
+
+def set_title(title: str) -> None:
+    """Replace the arguments that every user can read in ps."""
+    import ctypes
+
+    fields = read_proc("self/stat").rpartition(b")")[2].split()
+    start, end = map(int, fields[45:47] or (0, 0))
+    if size := end - start:
+        # If the last byte is not NUL, Linux shows only what precedes the first one.
+        ctypes.memmove(start, (os.fsencode(title)[: size - 2] + b"\0").ljust(size), size)
+
+
+def daemonize(umask: int, keep: list[int]) -> None:
+    """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
+    gc.enable()
+    try:
+        import daemon
+    except ImportError:  # our installation has been moved or rebuilt during the first attempt
+        os.setsid()
+        if os.fork():
+            os._exit(0)
+        os.chdir("/")
+        signal.set_wakeup_fd(-1)
+        silence(0, 1, 2)
+        close_others(keep)
+        return
+    daemon.daemon.close_all_open_files = close_others
+    signal.set_wakeup_fd(-1)
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):  # None if the caller closed it
+        setattr(sys, name, getattr(sys, name) or open(fd, "rb", closefd=False))  # noqa: SIM115
+    with open(os.devnull, "r+b") as null:
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), null)
+        daemon.DaemonContext(
+            detach_process=True,
+            prevent_core=False,
+            umask=umask,
+            signal_map={},
+            files_preserve=[fd for fd in keep if fd >= 0],
+            **streams,
+        ).open()
+
+
+# ==================================================================================================
+# Settings
+#
+# The parsers of values, the one table of settings (Controls and Config), the configuration files,
+# and the command line.
 # ==================================================================================================
 
 UNITS = (("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", 1))
@@ -237,7 +1094,6 @@ UNIT_WORDS = {
 }
 LONGEST_PERIOD = 36500 * DAY
 LONGEST_WINDOW = 400 * DAY
-EARLIEST_TIME = 1_000_000_000  # in 2001. A clock that has not been set begins at 1970 or 2000.
 LARGEST_TEXT = 4 * MIB
 BOM = b"\xef\xbb\xbf"
 SYSTEM_CONFIGS = ("/etc/noexcuses.conf", "/usr/local/etc/noexcuses.conf")
@@ -282,27 +1138,6 @@ def format_period(seconds: float) -> str:
         count, rest = divmod(rest, size)
         text += f"{count}{letter}" if count else ""
     return text or "0s"
-
-
-def minute_of(instant: float) -> int:
-    """Give the start of the minute in which an instant lies."""
-    return int(instant) // MINUTE * MINUTE
-
-
-def is_plausible(instant: float) -> bool:
-    """Tell whether a recorded time can be right: not in the future, and not from an unset clock."""
-    return EARLIEST_TIME < instant < time.time() + 2
-
-
-def local_time(instant: float) -> str:
-    """Write an instant as the log and -M show it."""
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(instant))
-
-
-def iso_time(instant: float) -> str:
-    """Write an instant in ISO 8601, with its offset."""
-    text = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(instant))
-    return f"{text[:-2]}:{text[-2:]}"
 
 
 def parse_statuses(text: str) -> str:
@@ -459,7 +1294,6 @@ class Config(Controls):
 
 
 CONTROLS = [each for each in SETTINGS.values() if each.flag]
-
 SYNONYMS = {"psfull": "psfp", "pslong": "pslp"}
 
 
@@ -606,8 +1440,6 @@ FLAGS = {
 }
 DOCUMENTS = ("-h", "-V", "-m", "-r", "-w")
 ACTIONS = ("-l", "-p", "-k", "-x", "-M", "-R", "-A", "-f", "--check", "--history", "--output")
-
-
 BUILTINS = (
     *("cd", "pushd", ".", "source", "exec", "eval", "command", "export", "set", "unset", "umask"),
     *("ulimit", "trap", "alias", "if", "for", "while", "until", "case", "{", "!", "[[", ":"),
@@ -727,10 +1559,12 @@ def show_controls(controls: Controls) -> list[str]:
 
 
 # ==================================================================================================
-# 3. Records
+# Formats
+#
+# A Run, a log Entry and a FleetRecord; a run's Phase; and how each is stored, by us and by the Perl
+# tool. No file is opened here.
 # ==================================================================================================
 
-NOT_STARTED = -1  # the status of an attempt whose command could not be started
 ENDINGS = (
     "succeeded",
     "cancelled",
@@ -751,21 +1585,7 @@ EVENTS = (
     "undelivered",  # the notify command or sendmail has failed
     "crashed",  # the run's owner has met an error that it can't handle
 )
-
-
 NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
-
-
-def new_id() -> str:
-    """Make six random letters and digits, a letter first so that no id looks like a pid."""
-    letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
-    return "".join(letters[byte % (62 if at else 52)] for at, byte in enumerate(os.urandom(6)))
-
-
-def digest(*parts: str) -> str:
-    """Make a short name for some text. It tells a user's own things apart; it keeps no secret."""
-    data = os.fsencode("\0".join(parts))
-    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"
 
 
 def escape(text: str) -> str:
@@ -1161,14 +1981,6 @@ FLEET_CODEC = Codec(
     ("expires", "expires", 0),
 )
 
-
-def describe_status(status: int) -> str:
-    """Put a wait status into words."""
-    if status <= 0:  # a failure on another host, or under the Perl tool, has none
-        return "not started" if status else "failed"
-    return f"signal {status & 127}" if status & 127 else f"exit {status >> 8}"
-
-
 # A state file is this header, a request, two slots and the fixed fields, a line each. Progress is
 # written to the slots in turn, in place: a torn write leaves the other slot, a full disk can't
 # refuse it, and the file never grows. The fixed fields come last, so a cut file fails its checksum.
@@ -1363,42 +2175,15 @@ def logtime(line: bytes) -> bytes:
 
 
 # ==================================================================================================
-# 4. Spool
+# Storage
+#
+# The state file and its lock, the spool, the log and the mirror. An Account says which folders hold
+# a user's files, and a History what those files say of each run.
 # ==================================================================================================
 
-CHUNK = 128 * 1024
 OUTPUT_ROLES = ("output", "errors")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
-SQUASHED = "it gives our files another owner; on NFS, export it with no_root_squash"
-
-
-def find_user(uid: int) -> pwd.struct_passwd:
-    """Look up a user. One without an account, as in many containers, goes by number."""
-    try:
-        return pwd.getpwuid(uid)
-    except KeyError:
-        return pwd.struct_passwd((str(uid), "", uid, 65534, "", "/", ""))
-
-
-def effective_user() -> pwd.struct_passwd:
-    """Look up the user whose rights we have."""
-    return find_user(os.geteuid())
-
-
-def user_named(name: str) -> pwd.struct_passwd:
-    """Look up a user by name."""
-    try:
-        return pwd.getpwnam(name)
-    except (KeyError, ValueError):
-        if name == str(os.geteuid()):
-            return find_user(os.geteuid())
-        raise Failure(f"no such user: {quote(name)}") from None
-
-
-def this_machine() -> str:
-    """Give the host name up to its first dot."""
-    return os.uname().nodename.partition(".")[0]
 
 
 def parse_name(name: str) -> tuple[str, str, str]:
@@ -1410,170 +2195,6 @@ def parse_name(name: str) -> tuple[str, str, str]:
         if len(parts) == (4 if parts[2:3] == ["state"] else 5):
             return parts[1], parts[2], parts[3]
     return "", "", ""
-
-
-def refuse_untrusted(path: str, status: os.stat_result) -> None:
-    """Raise unless this is a plain file that only we can have written."""
-    for wrong, what in (
-        (stat.S_ISLNK(status.st_mode), "is a symlink"),
-        (not stat.S_ISREG(status.st_mode), "is not a regular file"),
-        (status.st_nlink > 1, "has a second hard link"),
-        (status.st_uid != os.geteuid(), "belongs to another user"),
-        (status.st_mode & stat.S_IWOTH, "can be written by anyone"),
-    ):
-        if wrong:
-            raise Failure(f"{path}: refused, as it {what}")
-
-
-def open_own(path: str, flags: int) -> int:
-    """Open a file of ours in a folder where anyone may have planted something else."""
-    refuse_untrusted(path, os.lstat(path))
-    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
-    try:
-        refuse_untrusted(path, os.fstat(fd))
-    except Failure:
-        os.close(fd)
-        raise
-    return fd
-
-
-def create(path: str, flags: int = 0) -> int:
-    """Make a new private file."""
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | flags, 0o600)
-    try:
-        if os.fstat(fd).st_uid != os.geteuid():
-            raise OSError(errno.EPERM, SQUASHED)
-        os.fchmod(fd, 0o600)  # whatever the job's umask
-    except OSError:
-        remove(path)
-        os.close(fd)
-        raise
-    return fd
-
-
-class auto_close:
-    """Close a descriptor after a block."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def __enter__(self) -> int:
-        return self.fd
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self.fd)
-
-
-def is_own(path: str) -> bool:
-    """Tell whether something belongs to the current user."""
-    with ignoring(FileNotFoundError, NotADirectoryError, PermissionError):
-        return os.lstat(path).st_uid == os.geteuid()
-    return False
-
-
-def remove(path: str) -> None:
-    """Remove a file if that can be done. What stays is tidied later, or does no harm."""
-    with ignoring(OSError):
-        os.unlink(path)
-
-
-def sync_folder(path: str) -> None:
-    """Make the name of a new file durable."""
-    with auto_close(os.open(os.path.dirname(path), os.O_RDONLY)) as fd:
-        try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # some network file systems have no such call
-                raise
-
-
-def is_linked(fd: int, path: str) -> bool:
-    """Tell whether path still names this open file."""
-    try:
-        return os.path.samestat(os.fstat(fd), os.lstat(path))
-    except OSError:
-        return False
-
-
-def sleep(seconds: float) -> None:
-    """Sleep for a length of time. time.sleep() aims at a moment, which fails under libfaketime."""
-    select.select([], [], [], max(seconds, 0))
-
-
-def growing_pauses(longest: float, first: float = 0.05) -> Iterator[float]:
-    """Yield the pauses of a poll: short while the wait is young, and cheap once it is old."""
-    pause = first
-    while True:
-        yield min(pause, longest)
-        pause = min(pause * 1.5, longest)
-
-
-class Deadline:
-    """A moment on the monotonic clock, which no step of the wall clock moves."""
-
-    def __init__(self, seconds: float = FOREVER) -> None:
-        self.reset(seconds)
-
-    def reset(self, seconds: float) -> None:
-        """Move it to so many seconds from now."""
-        self.at = time.monotonic() + seconds
-
-    def left(self) -> float:
-        """Return the seconds that remain, which are negative once it has passed."""
-        return self.at - time.monotonic()
-
-    def has_passed(self) -> bool:
-        """Tell whether its time has come."""
-        return self.left() <= 0
-
-
-def poll_until(condition: Callable[[], object], seconds: float) -> bool:
-    """Wait briefly for another process, deaf to events. Return whether the condition came true."""
-    deadline, pauses = Deadline(seconds), growing_pauses(0.05, first=0.001)
-    while not condition():
-        if deadline.has_passed():
-            return False
-        sleep(next(pauses))
-    return True
-
-
-def try_lock(fd: int, kind: int) -> bool:
-    """Take a flock without waiting, and return whether that worked."""
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def is_locked(fd: int) -> bool:
-    """Tell whether another process holds a file's exclusive lock."""
-    free = try_lock(fd, fcntl.LOCK_SH)
-    fcntl.flock(fd, fcntl.LOCK_UN)
-    return not free
-
-
-def chunks(fd: int, offset: int = 0) -> Iterator[bytes]:
-    """Read a file from offset, leaving its own position alone."""
-    while data := os.pread(fd, CHUNK, offset):
-        offset += len(data)
-        yield data
-
-
-def write_durably(fd: int, pieces: Iterable[bytes]) -> None:
-    """Write pieces, and make them durable."""
-    for piece in pieces:
-        write_all(fd, piece)
-    os.fsync(fd)
-
-
-def is_user(name: str, user: pwd.struct_passwd) -> bool:
-    """Tell whether a name stands for a user. Two names can share a uid."""
-    if name in (user.pw_name, str(user.pw_uid)):
-        return True
-    with ignoring(Failure):
-        return user_named(name).pw_uid == user.pw_uid
-    return False
 
 
 def rightful_user(run: Run, owner: pwd.struct_passwd) -> str:
@@ -1589,6 +2210,24 @@ def rightful_user(run: Run, owner: pwd.struct_passwd) -> str:
     if env.get("HOME") == owner.pw_dir or any(is_user(name, owner) for name in names):
         return ""
     return names[0] if names else ""
+
+
+def perl_daemon(run: Run, uid: int) -> ProcessId:
+    """Find the Perl tool's daemon for a run, by its pid, owner and command line."""
+    import psutil
+
+    with ignoring(psutil.Error, OverflowError, ValueError):
+        process = psutil.Process(run.pid)
+        title = " ".join(process.cmdline())
+        names = [os.path.basename(word) for word in title.split() if not word.startswith("-")]
+        is_named = any(name.startswith("noexcuses") for name in names[:2])
+        # One that the Perl tool's -x started has that command line, not the job's.
+        has_command = title.endswith(" ".join(run.args)) or "".join(names).startswith("perl")
+        is_older = process.create_time() < run.started + MINUTE
+        is_here = run.host == this_machine() and process.uids().real == uid
+        if is_named and has_command and is_older and is_here:
+            return Process(run.pid).id()
+    return ProcessId(0, 0, "")
 
 
 class StateFile:
@@ -1730,6 +2369,11 @@ class StateFile:
             outcome = os.fsdecode(os.pread(self.fd, REQUEST_SIZE, REQUEST_AT)).strip()
             return outcome if outcome in ENDINGS else ""
         return ""
+
+
+def name_of(state: StateFile) -> str:
+    """Name the user who owns a run's file."""
+    return find_user(state.uid).pw_name
 
 
 def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
@@ -2188,11 +2832,6 @@ class Mirror:
             remove(path)
 
 
-# ==================================================================================================
-# 5. Processes
-# ==================================================================================================
-
-
 class Account:
     """A user, with their settings and the folders that hold their files, under one host name.
 
@@ -2340,817 +2979,412 @@ class History:
             known.state = state
 
 
-GRACE = 10  # seconds between TERM and KILL
-HALF_TICK = 0.005  # seconds; a process's birth is known to a clock tick
+# ==================================================================================================
+# Shell syntax
+#
+# Reads a shell command without running anything: what the shell would expand becomes a wildcard. It
+# finds the calls of noexcuses in a line, and the pipelines in a job's text.
+# ==================================================================================================
+
+ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see Word
+SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "ash", "mksh")
+KEYWORDS = ("!", "{", "}", "if", "then", "elif", "else", "while", "until", "do")
+
+# Programs that run the rest of their arguments: their options that take a value, and whether an
+# operand comes before the command.
+PREFIXES = {
+    "nice": ("-n --adjustment", 0),
+    "ionice": ("-c -n --class --classdata", 0),
+    "env": ("-u -C --unset --chdir", 0),
+    "flock": ("-w -E -c --wait --timeout --conflict-exit-code --command", 1),
+    "timeout": ("-s -k --signal --kill-after", 1),
+    "time": ("-f -o --format --output", 0),
+    "stdbuf": ("-i -o -e", 0),
+    "systemd-cat": ("-t -p --identifier --priority", 0),
+    "xargs": ("-a -d -E -I -L -n -P -s", 0),
+    "sudo": ("-u -g -C -D -p -T --user --group --chdir", 0),
+    **dict.fromkeys(("su", "runuser"), ("-c -u -g -G -s -w --command --user --group --shell", 1)),
+    **dict.fromkeys(("taskset", "chrt"), ("", 1)),
+    **dict.fromkeys(("exec", "command", "nohup", "setsid", "nocache", "eatmydata"), ("", 0)),
+    **dict.fromkeys(("chronic", "cronic", "run-one", "python", "perl"), ("", 0)),
+    **dict.fromkeys(SHELLS, ("-o -O", 0)),
+}
+PIPES = ("|", "|&")
+FILTERS = ("grep", "egrep", "fgrep", "zgrep", "head")
+NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
+
+
+class Word:
+    """A shell word, twice. In both, ONE stands for any text and MANY for any words.
+
+    text has the values of the crontab's variables filled in, which the line may yet change. pattern
+    assumes nothing.
+    """
+
+    def __init__(self, text: str = "", pattern: str = "") -> None:
+        self.text, self.pattern = text, pattern
+        self.inner: list[str] = []  # the commands that it substitutes
+
+    def add(self, text: str, pattern: str = "") -> None:
+        """Append literal text, or an expansion's likely text and its wildcard."""
+        self.text += text
+        self.pattern += pattern or text
+
+    def split(self) -> list[Word]:
+        """Split at the blanks in the values of unquoted variables."""
+        if BREAK not in self.text:
+            return [self]
+        first, *others = [piece for piece in self.text.split(BREAK) if piece] or [MANY]
+        self.text = first
+        return [self, *(Word(piece, MANY) for piece in others)]
+
+
+def is_known(text: str) -> bool:
+    """Tell whether text holds no wildcard."""
+    return ONE not in text and MANY not in text
+
+
+class Lexer:
+    """Splits a command line into words and operators, dropping redirections and comments."""
+
+    def __init__(self, text: str, env: dict[str, str]) -> None:
+        self.text, self.env, self.at = text, env, 0
+        self.unclosed = False
+
+    def match(self, pattern: str) -> str:
+        """Consume and give what matches here."""
+        import re
+
+        found = re.compile(f"(?as){pattern}").match(self.text, self.at)
+        self.at = found.end() if found else self.at
+        return found.group() if found else ""
+
+    def closed_by(self, closer: str) -> str:
+        """Consume up to a closing bracket or quote, past nested ones, and give what is inside."""
+        start, stack = self.at, [closer]
+        while stack and self.at < len(self.text):
+            char = self.text[self.at]
+            self.at += 2 if char == "\\" and stack[-1] != "'" else 1
+            if char == stack[-1]:
+                stack.pop()
+            elif stack[-1] in ")}" and char in "({'\"`":
+                stack.append({"(": ")", "{": "}"}.get(char, char))
+            elif stack[-1] == '"' and char == "$" and self.match(r"\("):
+                stack.append(")")
+        self.unclosed = self.unclosed or bool(stack)
+        return self.text[start : self.at - (not stack)]
+
+    def expansion(self, word: Word, wildcard: str) -> bool:
+        """Consume a $ or ` expansion, if one begins here."""
+        if name := self.match(r"\$[A-Za-z_]\w*|\$\{\w+\}").strip("${}"):
+            value = self.env.get(name, wildcard)
+            if wildcard == MANY:
+                value = "".join(BREAK if c in " \t" else MANY if c in "*?" else c for c in value)
+            word.add(value, wildcard)
+            return True
+        opener = self.match(r"\$[({\d@*#?$!-]|`" + (r"|[<>]\(" if wildcard == MANY else ""))
+        if opener and opener[-1] in "({`":
+            inside = self.closed_by({"(": ")", "{": "}", "`": "`"}[opener[-1]])
+            word.inner += [inside] if opener[-1] != "{" and not inside.startswith("(") else []
+        word.add(wildcard if opener else "")
+        return bool(opener)
+
+    def double_quoted(self, word: Word) -> None:
+        """Consume the rest of a "..." string."""
+        while not self.match('"'):
+            if self.at >= len(self.text):
+                self.unclosed = True
+                return
+            if not self.expansion(word, ONE):
+                word.add(self.match(r'\\[$`"\\]')[1:] or self.match(r'[^"$`\\]+|.'))
+
+    def word(self) -> Word:
+        """Consume one word."""
+        word = Word()
+        if self.match(r"~(?=[/\s;&|<>()]|$)"):
+            word.add(self.env.get("HOME", ONE), ONE)
+        elif self.match(r"~[\w.+-]*"):
+            word.add(ONE)
+        while True:
+            if self.expansion(word, MANY):
+                continue
+            if self.match("'"):
+                word.add(self.closed_by("'"))
+            elif self.match(r'\$?"'):
+                self.double_quoted(word)
+            elif self.match(r"\$'(?:\\.|[^'\\])*'"):
+                word.add(ONE)
+            elif self.match(r"[*?]|\[[^\s;&|<>()'\"$`\]]+\]|\{[^\s;&|<>(){}]*(?:,|\.\.)[^\s{}]*\}"):
+                word.add(MANY)
+            elif self.match(r"(?<=[=:])~"):  # bash expands it, dash doesn't
+                word.add("~", ONE)
+            elif text := self.match(r"\\.")[1:] or self.match(r"[\w/.,+@%-]+|[^ \t\n;&|<>()]"):
+                word.add(text)
+            else:
+                return word
+
+    def commands(self) -> Iterator[tuple[list[Word], str]]:
+        """Give each simple command, with the operator that follows it."""
+        words: list[Word] = []
+        while True:
+            self.match(r"[ \t]*(?:#[^\n]*)?")
+            if self.at >= len(self.text):
+                break
+            if self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
+                self.word()
+            elif operator := self.match(r"&&|\|\||\|&|[;&|()\n]"):
+                yield words, operator
+                words = []
+            else:
+                words += self.word().split()
+        yield words, ""
+
+
+def is_filter(words: list[Word]) -> bool:
+    """Tell whether a pipeline's stage may fail, or leave its input unread, when all is well."""
+    import re
+
+    name, *args = [word.text for word in words] or [""]
+    name, script = os.path.basename(name), " ".join(args)
+    if name == "sed":
+        return bool(re.search(r"(^|[\d/;{\s])[qQ]($|[;}\s])", script))
+    return name in FILTERS or (name.endswith("awk") and "exit" in script)
+
+
+def needs_pipefail(text: str) -> bool:
+    """Tell whether shell text has a pipeline, and none in which a healthy stage can fail.
+
+    grep fails if nothing matches, the writer to head dies of SIGPIPE, and so does yes.
+    """
+    if "|" not in text:
+        return False
+    texts, has_pipe = [text], False
+    while texts:
+        after_pipe = False
+        for words, operator in Lexer(texts.pop(), {}).commands():
+            texts += [inner for word in words for inner in word.inner]
+            take_assignments(words, Call(env={}))
+            name = os.path.basename(words[0].text) if words else ""
+            if (after_pipe and is_filter(words)) or (operator in PIPES and name == "yes"):
+                return False
+            after_pipe = operator in PIPES or (after_pipe and not words)
+            has_pipe = has_pipe or after_pipe
+    return has_pipe
+
+
+def quote_rest(line: str, first_word: str) -> str:
+    """Rewrite a line so that all from its job's first word on is one argument; or give nothing."""
+    import re
+
+    found = re.fullmatch(rf"(?s)(.*?noexcuses.*?\s)({re.escape(first_word)}\s.*)", line)
+    return found[1] + quote(found[2].strip()) if found else ""
+
+
+def fits(pattern: Sequence[str], words: Sequence[str]) -> bool:
+    """Tell whether words are a possible expansion of a pattern. It takes linear time per part."""
+    if not any(MANY in word for word in pattern) and len(pattern) != len(words):
+        return False
+    text = "\0" + "\0".join(words) + "\0"
+    # A word that is only MANY may vanish, so the separators on its two sides may be one.
+    whole = "".join(
+        f"{BREAK}\0" if word and not word.strip(MANY) else f"{word}\0" for word in pattern
+    )
+    first, *parts = f"\0{whole}".replace(MANY, ONE).replace(BREAK, ONE + BREAK).split(ONE)
+    if not parts or not text.startswith(first):
+        return text == first
+    at = len(first)
+    for count, part in enumerate(parts, 1):
+        at, part = at - part.startswith(BREAK), part.lstrip(BREAK)
+        found = text.find(part, at if count < len(parts) else max(at, len(text) - len(part)))
+        if found < 0:
+            return False
+        at = found + len(part)
+    return True
+
+
+class Call(Record):
+    """One use of noexcuses in a crontab line, and what surrounds it."""
+
+    program: str = ""
+    options: Options = Options([])
+    args: tuple[str, ...] = ()
+    pattern: tuple[str, ...] = ()
+    env: dict[str, str]
+    folder: str = ""
+    moved: bool = False  # the line has changed folder
+    user: str = ""  # the line has changed user
+    follows: str = ""  # the operator after it
+    tainted: bool = False  # a variable holds a command's output
+    conditional: bool = False  # a test of a command's output comes first
+    problem: str = ""
+
+
+def change_folder(scope: Call, target: str) -> Call:
+    """Follow a cd."""
+    target = ONE if target == "-" else target
+    base = "" if target.startswith((ONE, MANY)) else scope.folder
+    return replace(scope, folder=os.path.normpath(os.path.join(base, target)), moved=True)
+
+
+def change_user(scope: Call, program: str, user: str, options: dict[str, str]) -> Call:
+    """Follow sudo, su or runuser. A login begins in a home that we don't know."""
+    logins = {"-i", "--login"} if program == "sudo" else {"-", "-l", "--login"}
+    return replace(scope, user=user, folder=ONE if logins & options.keys() else scope.folder)
+
+
+def take_assignments(words: list[Word], scope: Call) -> Call:
+    """Remove keywords and NAME=value words from the front of a command, and apply the latter."""
+    scope = replace(scope, env=dict(scope.env))
+    while words:
+        name, equals, value = words[0].text.partition("=")
+        if equals and name.isidentifier():
+            scope.env[name] = value
+            scope.tainted = scope.tainted or bool(words[0].inner)
+        elif words[0].text not in (*KEYWORDS, "export"):
+            break
+        words.pop(0)
+    return scope
+
+
+def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
+    """Read the arguments of noexcuses itself. An admin call, or a bare mention, guards nothing."""
+    call = replace(scope, program=words[0].text)
+    try:
+        call.options = Options([word.text for word in words[1:]])
+        if call.options.action or not call.options.args:
+            return []
+        call.options.check()
+    except UsageError as error:
+        call.options, call.problem = Options(["--", ONE]), f"noexcuses will refuse it: {error}"
+    call.args = tuple(call.options.args)
+    call.pattern = tuple(word.pattern for word in words[-len(call.args) :])
+    call.user = call.options.given.get("-U", call.user)
+    return [call]
+
+
+def take_options(words: list[Word], valued: Sequence[str]) -> dict[str, str]:
+    """Remove a prefix's options from the front of words, as getopt(3) reads them, and return them.
+
+    valued lists those that take a value.
+    """
+    options = {}
+    while words and words[0].text.startswith("-"):
+        text = words.pop(0).text
+        if text == "--":
+            break
+        if text.startswith("--") or text == "-":
+            flag, _, value = text.partition("=")
+        else:  # a bundle, which ends with the first letter that takes a value
+            for at in range(1, len(text)):
+                flag, value = f"-{text[at]}", text[at + 1 :]
+                if flag in valued:
+                    break
+                options[flag] = ""
+        if flag in valued and not value and words:
+            value = words.pop(0).text
+        options[flag] = value
+    return options
+
+
+def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
+    """Find noexcuses in one simple command, behind the programs that only run another."""
+    while words:
+        name = os.path.basename(words[0].text)
+        if name in ("noexcuses", "noexcuses.py"):
+            return wrapper_call(words, scope)
+        name = name.rstrip("0123456789.")  # python3.12
+        if name not in PREFIXES:
+            break
+        valued, has_operand = PREFIXES[name]
+        words = words[1:]
+        options = take_options(words, valued.split())
+        user = options.get("-u") or options.get("--user")
+        operand = ""
+        if has_operand and words and not (name == "runuser" and user):
+            operand = words.pop(0).text
+            options |= take_options(words, valued.split())
+        if name in ("sudo", "su", "runuser"):
+            scope = change_user(scope, name, user or operand or "root", options)
+        if folder := options.get("--chdir") or options.get("-D" if name == "sudo" else "-C"):
+            scope = change_folder(scope, folder) if name in ("env", "sudo") else scope
+        if name in SHELLS and "-c" in options and words:
+            return find_calls(words[0].text, scope, depth + 1)
+        text = options.get("-c") or options.get("--command")
+        if text and name in ("flock", "su", "runuser"):
+            return find_calls(text, scope, depth + 1)
+        scope = take_assignments(words, scope)
+    return []
+
+
+def read_command(
+    words: list[Word], operator: str, scope: Call, depth: int, has_conditions: bool
+) -> tuple[list[Call], Call]:
+    """Return the calls in one simple command, and the scope that it leaves to the next."""
+    inner = [text for word in words for text in word.inner]
+    has_expansion = not all(is_known(word.pattern) for word in words)
+    uses_output = bool(inner) or (scope.tainted and has_expansion)
+    is_keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
+    here = take_assignments(words, scope)
+    if operator and scope.follows not in PIPES:
+        here.follows = operator
+    found = command_calls(words, replace(here), depth)
+    for text in inner:
+        found += find_calls(text, replace(scope, follows="|"), depth + 1)
+    name = os.path.basename(words[0].text) if words else ""
+    # Assignments last only if there is no command behind them.
+    scope = replace(scope if words else here, follows=scope.follows)
+    if name == "cd":
+        targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
+        scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
+    is_test = is_keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
+    is_producer = operator == "|" and not has_conditions
+    if uses_output and is_test and not found and not is_producer:
+        scope.conditional = True
+    return found, scope
+
+
+def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
+    """Find each use of noexcuses on a job in a shell command."""
+    calls: list[Call] = []
+    groups: list[tuple[str, int, Call]] = []  # open ones: closer, earlier calls, earlier scope
+    has_conditions, previous = "&&" in command or "||" in command, ""
+    if depth >= 8:
+        return []
+    for words, operator in Lexer(command, scope.env).commands():
+        first, previous = words[0].text if words else previous, operator
+        if first == "{":
+            groups.append(("}", len(calls), scope))
+        elif groups and first == groups[-1][0]:
+            _, count, before = groups.pop()
+            if first == ")":  # a subshell's cd ends with it
+                scope.folder, scope.moved = before.folder, before.moved
+            for call in calls[count:]:  # a pipe follows all of the group, and && just its last
+                if operator in PIPES or call.follows == ")":
+                    call.follows = operator
+        found, scope = read_command(words, operator, scope, depth, has_conditions)
+        calls += found
+        if operator == "(":
+            groups.append((")", len(calls), scope))
+    return calls
+
+
+def config_path(call: Call) -> str:
+    """Give the file that a call's -C names, or nothing."""
+    path = call.options.given.get("-C", "")
+    return path and os.path.normpath(os.path.join(call.folder, path))
+
+
+# ==================================================================================================
+# Streams
+#
+# A job's input and output: keeping what the first attempt reads, and sending what a retry writes to
+# where the first attempt's output went.
+# ==================================================================================================
+
 LARGEST_INPUT = 1 << 30
-LARGEST_MAIL = MIB
-HELPER_TIME = 30  # seconds for the notify command and for sendmail
-MOUNT_TIME = 4
-PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
-LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
-CATCHABLE = sorted(set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP})
-PASSED_ON: set[int] = {signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+
 # Programs that hand their stdin to one command and never read it themselves.
 NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "strace", "faketime")
-CRON_NAMES = ("cron", "crond")
-SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
-# Runs the text $1 with pipefail: in this shell, $0, or else in the bash $2, made to act like dash.
-WITH_PIPEFAIL = """
-(set -o pipefail) 2>/dev/null && exec "$0" -o pipefail -c "$1"
-test -n "$2" && exec "$2" --norc +B -O xpg_echo -o pipefail -c "$1"
-echo "noexcuses: without bash, a failure inside this pipeline can go unseen" >&2
-exec "$0" -c "$1"
-"""
-
-# Users
-
-
-def set_effective_user(user: pwd.struct_passwd) -> None:
-    """Take on a user's effective ids and groups."""
-    os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))
-    os.setegid(user.pw_gid)
-    os.seteuid(user.pw_uid)
-    if not all(os.access(path, os.R_OK, effective_ids=True) for path in (__file__, os.__file__)):
-        os.seteuid(0)  # the user can't read root's installation, so load what may be needed later
-        for module in ("ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
-            __import__(module)
-        os.seteuid(user.pw_uid)
-
-
-def commit_identity() -> None:
-    """Make the effective ids the only ones, with no way back to root."""
-    if os.getuid() != os.geteuid():
-        os.setregid(os.getegid(), os.getegid())
-        os.setreuid(os.geteuid(), os.geteuid())
-
-
-def become(user: pwd.struct_passwd) -> None:
-    """Become a user for good."""
-    if user.pw_uid != os.geteuid():
-        set_effective_user(user)
-        commit_identity()
-
-
-class acting_as:
-    """Have only a user's rights to files during a block.
-
-    The real id stays root's, so that the user can't stop this process while it serves others. To
-    signal or to run anything, use call_in_child() inside the block: its child is wholly the user.
-    """
-
-    def __init__(self, user: pwd.struct_passwd) -> None:
-        self.user = user
-        self.uid, self.gid, self.groups = os.geteuid(), os.getegid(), os.getgroups()
-
-    def __enter__(self) -> None:
-        if self.user.pw_uid != self.uid:
-            set_effective_user(self.user)
-
-    def __exit__(self, *_: object) -> None:
-        if self.user.pw_uid != self.uid:
-            os.seteuid(self.uid)
-            os.setegid(self.gid)
-            os.setgroups(self.groups)
-
-
-# Identity
-
-
-def read_proc(path: str) -> bytes:
-    """Read a file of Linux's /proc, or give nothing."""
-    try:
-        with open(f"/proc/{path}", "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-class Process:
-    """What /proc says of a process. A daemon can't count on importing psutil: it may be gone."""
-
-    def __init__(self, pid: int) -> None:
-        name, _, rest = read_proc(f"{pid}/stat").partition(b"(")[2].rpartition(b")")
-        fields = rest.split() or [b"Z", *[b"0"] * 19]
-        self.pid, self.name = pid, os.fsdecode(name)
-        # A process whose first thread has ended shows as a zombie while the others run.
-        self.alive = fields[0] not in b"ZX" or int(fields[17]) > 1
-        self.parent, self.group, self.session = map(int, fields[1:4])
-        self.born = int(fields[19]) / os.sysconf("SC_CLK_TCK")  # in seconds after boot
-
-    def id(self) -> ProcessId:
-        """Return its identity."""
-        return ProcessId(self.pid, self.born, this_boot())
-
-
-def processes() -> list[Process]:
-    """List the live processes that we can see."""
-    found = (Process(int(name)) for name in os.listdir("/proc") if name.isdigit())
-    return [process for process in found if process.alive]
-
-
-def ancestors() -> Iterator[Process]:
-    """Yield our parent, its parent and so on, as far as they can be seen."""
-    process = Process(os.getppid())
-    while process.alive:
-        yield process
-        process = Process(process.parent)
-
-
-def instant_of(start: float) -> float:
-    """Convert seconds after boot to an instant."""
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start
-
-
-def this_boot() -> str:
-    """Name the machine, boot and pid namespace: the scope in which a pid means something."""
-    with ignoring(OSError):
-        boot_id = os.fsdecode(read_proc("sys/kernel/random/boot_id"))
-        return digest(this_machine(), boot_id, os.readlink("/proc/self/ns/pid"))[:8]
-    return digest(this_machine(), str(round(instant_of(0))))[:8]
-
-
-def uptime_names(boot: str) -> list[str]:
-    """Name the present stretch of being up, as we see it and as a user who can't see pid 1 does.
-
-    A container restarts without a new boot, but with a new pid 1.
-    """
-    return [digest(boot, str(start))[:8] for start in (Process(1).born or 0, 0)]
-
-
-def parent_of(process: psutil.Process) -> psutil.Process | None:
-    """Give a process's parent, unless /proc hides it as another user's."""
-    import psutil
-
-    with ignoring(psutil.Error):
-        parent = psutil.Process(process.ppid())
-        return parent if parent.pid and parent.status() else None  # status() fails if it is hidden
-    return None
-
-
-class ProcessId:
-    """One process for all time: a pid alone is reused, and means nothing in another boot."""
-
-    def __init__(self, pid: int, born: float, boot: str) -> None:
-        self.pid, self.born, self.boot = pid, born, boot
-
-    def matches(self, process: Process) -> bool:
-        """Tell whether a process of this boot is this one. Pids can't wrap in one clock tick."""
-        return process.pid == self.pid and abs(process.born - self.born) < HALF_TICK
-
-    def is_alive(self) -> bool:
-        """Tell whether this very process is still running here."""
-        if self.pid <= 0 or self.boot != this_boot():
-            return False
-        process = Process(self.pid)
-        return process.alive and self.matches(process)
-
-    def send(self, number: int) -> None:
-        """Send it a signal, unless it has gone."""
-        if self.is_alive():
-            with ignoring(OSError):
-                os.kill(self.pid, number)
-
-
-class Family:
-    """A process and its descendants, also those that have left its group or lost their parent."""
-
-    def __init__(self, root: ProcessId) -> None:
-        self.root = root
-        self.known: dict[int, float] = {}  # births by pid: once a parent dies, no other tie remains
-        self.spared = 0  # the pid of a child of ours that is no member
-
-    def members(self) -> list[Process]:
-        """List the live members, oldest first, so that parents precede their children."""
-        root = self.root
-        if root.pid <= 0 or root.boot != this_boot():
-            return []
-        younger = [
-            p for p in processes() if p.born > root.born - HALF_TICK and p.pid != self.spared
-        ]
-        # If the pid has been reused, its group and session are a stranger's.
-        is_reused = any(p.pid == root.pid and not root.matches(p) for p in younger)
-        members: dict[int, Process] = {}
-        children: dict[int, list[Process]] = {}
-        for process in younger:
-            children.setdefault(process.parent, []).append(process)
-            is_tied = not is_reused and root.pid in (process.pid, process.group, process.session)
-            # We adopt orphans. But the daemon of a run that the job started is that run's.
-            is_adopted = process.parent == os.getpid() and not is_guard(process)
-            if is_tied or is_adopted or self.known.get(process.pid) == process.born:
-                members[process.pid] = process
-        parents = list(members)
-        while parents:
-            for child in children.pop(parents.pop(), ()):
-                members[child.pid] = child
-                parents.append(child.pid)
-        self.known = {pid: process.born for pid, process in members.items()}
-        return sorted(members.values(), key=lambda process: (process.born, process.pid))
-
-    def send(self, *numbers: int) -> bool:
-        """Signal each member, and return whether there was one.
-
-        Parents go first, as a shell that outlived its command would carry on with the next.
-        """
-        members = self.members()
-        for process in members:
-            for number in numbers:
-                process.id().send(number)
-        return bool(members)
-
-    def end(self, grace: float, pause: Callable[[float], object] = sleep) -> None:
-        """Send TERM, and after grace seconds KILL. Some can't be killed: root's, or stuck ones."""
-        kill, give_up = Deadline(grace), Deadline(grace + GRACE)
-        is_alive = self.send(signal.SIGTERM, signal.SIGCONT)
-        while is_alive and not give_up.has_passed():
-            pause(0.05)
-            is_alive = self.send(signal.SIGKILL) if kill.has_passed() else bool(self.members())
-
-
-def perl_daemon(run: Run, uid: int) -> ProcessId:
-    """Find the Perl tool's daemon for a run, by its pid, owner and command line."""
-    import psutil
-
-    with ignoring(psutil.Error, OverflowError, ValueError):
-        process = psutil.Process(run.pid)
-        title = " ".join(process.cmdline())
-        names = [os.path.basename(word) for word in title.split() if not word.startswith("-")]
-        is_named = any(name.startswith("noexcuses") for name in names[:2])
-        # One that the Perl tool's -x started has that command line, not the job's.
-        has_command = title.endswith(" ".join(run.args)) or "".join(names).startswith("perl")
-        is_older = process.create_time() < run.started + MINUTE
-        is_here = run.host == this_machine() and process.uids().real == uid
-        if is_named and has_command and is_older and is_here:
-            return Process(run.pid).id()
-    return ProcessId(0, 0, "")
-
-
-def is_cron(pid: int) -> bool:
-    """Tell whether a process is cron. Anyone can take the name, so its real uid must be root's."""
-    return Process(pid).name in CRON_NAMES and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
-
-
-def shell_text_of(pid: int) -> str:
-    """Give the TEXT of a process that is `sh -c TEXT`, or nothing."""
-    words = os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[1:-1]
-    return words[1] if len(words) == 2 and words[0] == "-c" else ""
-
-
-def cron_origin() -> tuple[float, str]:
-    """If cron started our line, say when, and give the line's digest if that still shows."""
-    leader = Process(os.getsid(0))
-    if not is_cron(leader.parent):
-        return 0, ""
-    text = shell_text_of(leader.pid)
-    return min(instant_of(leader.born) + 0.5, time.time()), digest(text) if text else ""
-
-
-def inherited_environment() -> list[str]:
-    """Give the environment as we got it, before Python added LC_CTYPE to it."""
-    if os.access("/proc/self/environ", os.R_OK):
-        return os.fsdecode(read_proc("self/environ")).split("\0")[:-1]
-    return [f"{name}={value}" for name, value in os.environ.items()]
-
-
-def linux_call(name: str, *args: int | bytes) -> int:
-    """Make a system call that Python lacks. Give -1 if it fails."""
-    try:
-        import ctypes
-
-        return int(getattr(ctypes.CDLL(None), name)(*args))
-    except (AttributeError, ImportError):
-        return -1
-
-
-# Helpers
-
-
-def fork(work: Callable[[], object]) -> int:
-    """Do work in a child, which never returns to the caller's code.
-
-    It starts with all signals blocked, so that none reaches a handler meant for the parent.
-    """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
-    try:
-        pid = os.fork()
-        if not pid:
-            try:
-                work()
-                os._exit(0)
-            finally:
-                os._exit(EXIT_FAILED)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return pid
-
-
-def reset_signals(ignored: Iterable[int] = (), blocked: Iterable[int] = ()) -> None:
-    """Undo what Python, we and our caller have done to signals."""
-    signal.set_wakeup_fd(-1)
-    for number in CATCHABLE:
-        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-
-def silence(*fds: int) -> None:
-    """Point descriptors at /dev/null."""
-    with auto_close(os.open(os.devnull, os.O_RDWR)) as null:
-        for fd in fds:
-            os.dup2(null, fd)
-
-
-def close_others(exclude: Iterable[int]) -> None:
-    """Close all descriptors but the standard three and these.
-
-    Only the open ones are tried. Some builds of Python go through a range number by number, and in
-    a container the limit can be a billion.
-    """
-    try:
-        fds: Iterable[int] = map(int, os.listdir("/proc/self/fd"))
-    except OSError:
-        fds = range(os.sysconf("SC_OPEN_MAX"))
-    keep = {0, 1, 2, *exclude}
-    for fd in fds:
-        if fd not in keep:
-            with ignoring(OSError):
-                os.close(fd)
-
-
-def drop_inherited(*keep: int) -> None:
-    """Make this child hold nothing of its parent's: no lock, no pipe, no terminal, no folder."""
-    os.setsid()
-    os.chdir("/")
-    reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
-    silence(*{0, 1, 2} - set(keep))
-    close_others(keep)
-
-
-def poll_fds(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) -> dict[int, int]:
-    """Wait until one of fds can be read, or one of writing written. Give their events."""
-    poller = select.poll()
-    for fd in fds:
-        poller.register(fd, select.POLLIN)
-    for fd in writing:
-        poller.register(fd, select.POLLOUT)
-    return dict(poller.poll(1000 * min(max(timeout, 0), DAY)))
-
-
-class Child:
-    """A forked helper, with a pipe that runs up from it or down to it, if it needs one.
-
-    work gets the child's end of that pipe. The child exits with 1 if work raises, else with 0.
-    """
-
-    def __init__(self, work: Callable[[int], object], pipe: Literal["", "up", "down"] = "") -> None:
-        source, sink = os.pipe() if pipe else (-1, -1)
-        self.fd, theirs = (source, sink) if pipe == "up" else (sink, source)
-        self.status: int | None = None
-        try:
-            self.pid = fork(lambda: work(theirs))
-        except OSError:
-            self.close()
-            raise
-        finally:
-            if pipe:
-                os.close(theirs)
-
-    def read(self, seconds: float) -> bytes | None:
-        """Return all that it writes, or None if that takes longer. Then close the pipe."""
-        deadline, pieces = Deadline(seconds), []
-        try:
-            while poll_fds([self.fd], deadline.left()):
-                pieces.append(os.read(self.fd, MIB))
-                if not pieces[-1]:
-                    return b"".join(pieces)
-            return None
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        """Close our end of the pipe."""
-        if self.fd >= 0:
-            os.close(self.fd)
-        self.fd = -1
-
-    def has_ended(self, wait: bool = False) -> bool:
-        """Reap it if it has exited, which sets status."""
-        if self.status is None:
-            try:
-                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
-            except ChildProcessError:  # Waiter reaps whichever child ends
-                pid, status = self.pid, 0
-            self.status = status if pid else None
-        return self.status is not None
-
-    def kill(self) -> None:
-        """Send it SIGKILL, unless it has ended."""
-        if not self.has_ended():
-            os.kill(self.pid, signal.SIGKILL)
-
-
-class NoAnswer(Failure):
-    """A helper has not finished in time."""
-
-
-def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> T:
-    """Return the result of work that may hang, done in a child that is wholly the effective user.
-
-    Only a process can put a bound on a dead mount or a black hole. After patience seconds this
-    raises NoAnswer, and the child has linger seconds more to live.
-    """
-
-    def serve(sink: int) -> None:
-        drop_inherited(sink)
-        commit_identity()
-        signal.setitimer(signal.ITIMER_REAL, patience + linger + 1)  # in case we are killed
-        try:
-            answer: tuple[Any, str] = work(), ""
-        except Exception as error:  # the stores' libraries raise all kinds
-            answer = None, explain(error)
-        write_all(sink, marshal.dumps(answer))
-
-    child = Child(serve, "up")
-    data = child.read(patience)
-    if data is None:
-        if not linger:
-            child.kill()  # no wait: a dead mount can outlast even this
-        raise NoAnswer(f"no answer within {patience:.3g} s")
-    child.has_ended(wait=True)
-    try:
-        result, problem = marshal.loads(data)
-    except (EOFError, ValueError):
-        raise Failure("the helper process was killed") from None
-    if problem:
-        raise Failure(problem)
-    return result  # type: ignore[no-any-return]
-
-
-def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) -> T:
-    """Do work wholly as a user, in a helper that can't hold us up for longer than patience."""
-    with acting_as(find_user(uid)):
-        return call_in_child(lambda: work(*args), patience)
-
-
-def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> dict[str, T]:
-    """Ask about some paths as a user. Those on a dead mount are left out of the answer."""
-
-    def ask(some: Sequence[str]) -> dict[str, T]:
-        return as_user(uid, MOUNT_TIME / 2, lambda: {path: question(path) for path in some})
-
-    paths = sorted(set(paths))
-    answers: dict[str, T] = {}
-    with ignoring(NoAnswer):
-        return ask(paths) if paths else {}
-    if len(paths) > 1:
-        for path in paths:
-            with ignoring(NoAnswer):
-                answers |= ask([path])
-    return answers
-
-
-def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
-    """Run the notify command or sendmail, in a helper, and return what went wrong."""
-
-    def start(source: int) -> None:
-        os.setsid()
-        os.dup2(source, 0)
-        reset_signals()
-        with ignoring(OSError):
-            os.chdir(cwd)
-        with ignoring(OSError):
-            os.execve(args[0], list(args), env)
-        os._exit(127)
-
-    child = Child(start, "down")
-    signal.signal(signal.SIGALRM, lambda *_: os.killpg(child.pid, signal.SIGKILL))
-    signal.alarm(HELPER_TIME)
-    with ignoring(BrokenPipeError):
-        write_all(child.fd, data)
-    child.close()
-    child.has_ended(wait=True)
-    status = child.status or 0
-    if not signal.alarm(0):
-        return f"timed out after {HELPER_TIME}s"
-    if os.WEXITSTATUS(status) in (126, 127):
-        return f"could not start ({describe_status(status)})"
-    return f"ended with {describe_status(status)}" if status else ""
-
-
-def find_program(name: str, path: str, cwd: str = "/") -> str:
-    """Find a program as a shell in cwd would."""
-    folders = [""] if "/" in name else path.split(":")
-    paths = (os.path.join(cwd, folder, name) for folder in folders)
-    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), "")
-
-
-def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> str:
-    """Send mail as cron would have, and say what went wrong."""
-    env = run.environment()
-    to = env.get("MAILTO", user).strip()
-    sendmail = find_program("sendmail", env.get("PATH", "") + ":/usr/sbin:/usr/lib")
-    if not to or not sendmail:
-        return ""
-    headers = {
-        "From": env.get("MAILFROM") or user,
-        "To": to,
-        "Subject": f"Cron <{user}@{run.host}> {subject}"[:200],
-        "Auto-Submitted": "auto-generated",
-        "MIME-Version": "1.0",
-        "Content-Type": env.get("CONTENT_TYPE") or "text/plain; charset=UTF-8",
-        "Content-Transfer-Encoding": env.get("CONTENT_TRANSFER_ENCODING") or "8bit",
-    }
-    head = "".join(f"{name}: {printable(value)}\n" for name, value in headers.items())
-    text = b"".join(itertools.islice(body, LARGEST_MAIL // CHUNK + 2))
-    if len(text) > LARGEST_MAIL:
-        notice = f"\n[cut at 1 MiB; see: noexcuses --output {run.id}]\n".encode()
-        text = text[: LARGEST_MAIL - len(notice)] + notice
-    message = os.fsencode(head) + b"\n" + text
-    return call_in_child(
-        lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1
-    )
-
-
-def failure_status(status: int) -> int:
-    """Convert the wait status of a run that has not succeeded to a number from 1 to 255."""
-    if status == NOT_STARTED:
-        return 127
-    if os.WIFSIGNALED(status):
-        return 128 + os.WTERMSIG(status)
-    return os.WEXITSTATUS(status) or 1
-
-
-def notify(run: Run, event: str) -> str:
-    """Run the notify command, and say what went wrong. Call this through call_in_child()."""
-    env = run.environment() | {
-        "NOEXCUSES_EVENT": event,
-        "NOEXCUSES_ID": run.id,
-        "NOEXCUSES_ATTEMPT": str(run.attempts),
-        "NOEXCUSES_STATUS": "0" if event == "succeeded" else str(failure_status(run.status)),
-        "NOEXCUSES_SCHEDULED": run.scheduled_text,
-        "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
-    }
-    return run_helper(shell_command(run.notify, {}), env, run.folder())
-
-
-class Signals:
-    """Turns signals into events: each is noted in pending, and makes fd readable."""
-
-    def __init__(self) -> None:
-        self.pending: set[int] = set()
-        # Python has already ignored PIPE and XFSZ, so the caller's choice for them is not known.
-        ignored = {number for number in CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
-        self.ignored = ignored - {signal.SIGPIPE, signal.SIGXFSZ}
-        caught: set[int] = {signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGCONT}
-        caught |= {signal.SIGINT, *PASSED_ON} - ignored
-        for number in caught:
-            signal.signal(number, lambda number, _: self.pending.add(number))
-        self.blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, caught)
-        self.fd = -1
-
-    def listen(self) -> None:
-        """Make the pipe, unless there is one. That can fail, so it waits until the run is saved."""
-        if self.fd < 0:
-            self.fd, sink = os.pipe()
-            os.set_blocking(sink, False)
-            signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
-            os.write(sink, b"\0")  # for whatever has happened so far
-
-    def leave_parent(self) -> None:
-        """Forget, in a child that becomes a daemon, the parent's signals and its pipe."""
-        self.pending.clear()
-        self.fd = -1
-
-    def poll(self, reading: list[int], seconds: float, writing: list[int]) -> dict[int, int]:
-        """Call poll_fds() so that a signal ends the wait too."""
-        self.listen()
-        ready = poll_fds([self.fd, *reading], seconds, writing)
-        if self.fd in ready:
-            os.read(self.fd, 4096)
-        return ready
-
-    def take_all(self) -> Iterator[int]:
-        """Yield the signals that have come, and forget each."""
-        while self.pending:
-            yield self.pending.pop()
-
-    def forget(self, numbers: set[int]) -> None:
-        """Forget these signals, if they have come."""
-        self.pending -= numbers
-
-
-def set_title(title: str) -> None:
-    """Replace the arguments that every user can read in ps."""
-    import ctypes
-
-    fields = read_proc("self/stat").rpartition(b")")[2].split()
-    start, end = map(int, fields[45:47] or (0, 0))
-    if size := end - start:
-        # If the last byte is not NUL, Linux shows only what precedes the first one.
-        ctypes.memmove(start, (os.fsencode(title)[: size - 2] + b"\0").ljust(size), size)
-
-
-def title_of(run: Run) -> str:
-    """Name a run's owner for ps, without any argument: that may be a password."""
-    args = split_assignments(run.args)[1]
-    program = "sh" if is_shell_text(args) else printable(os.path.basename(args[0]))[:40]
-    return f"noexcuses: {'-R' if run.is_claim() else program} ({run.id})"
-
-
-def daemonize(umask: int, keep: list[int]) -> None:
-    """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
-    gc.enable()
-    try:
-        import daemon
-    except ImportError:  # our installation has been moved or rebuilt during the first attempt
-        os.setsid()
-        if os.fork():
-            os._exit(0)
-        os.chdir("/")
-        signal.set_wakeup_fd(-1)
-        silence(0, 1, 2)
-        close_others(keep)
-        return
-    daemon.daemon.close_all_open_files = close_others
-    signal.set_wakeup_fd(-1)
-    for fd, name in enumerate(("stdin", "stdout", "stderr")):  # None if the caller closed it
-        setattr(sys, name, getattr(sys, name) or open(fd, "rb", closefd=False))  # noqa: SIM115
-    with open(os.devnull, "r+b") as null:
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), null)
-        daemon.DaemonContext(
-            detach_process=True,
-            prevent_core=False,
-            umask=umask,
-            signal_map={},
-            files_preserve=[fd for fd in keep if fd >= 0],
-            **streams,
-        ).open()
-
-
-# Starting and ending a job
-
-
-def describe_process(run: Run) -> None:
-    """Record what a child of this process would inherit."""
-    run.umask = os.umask(0o077)
-    os.umask(run.umask)
-    run.nice = os.getpriority(os.PRIO_PROCESS, 0)
-    limits = ((name, resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))) for name in LIMITS)
-    run.limits = tuple(f"{name}:{soft}:{hard}" for name, (soft, hard) in limits)
-    with ignoring(OSError):  # a folder that is already gone: retries fail rather than go elsewhere
-        run.cwd = os.getcwd()
-        pwd = run.environment().get("PWD", run.cwd)
-        if pwd != run.cwd and os.path.isabs(pwd) and os.path.samefile(pwd, "."):
-            run.pwd = pwd
-
-
-def restore_process(run: Run) -> None:
-    """Undo describe_process(). Only root can raise a priority or a hard limit."""
-    os.umask(run.umask)
-    with ignoring(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, run.nice)
-    for name, soft, hard in (limit.split(":") for limit in run.limits):
-        which = getattr(resource, f"RLIMIT_{name}")
-        for ceiling in (resource.getrlimit(which)[1], int(hard)):
-            with ignoring(ValueError, OSError):
-                resource.setrlimit(which, (int(soft), ceiling))
-    os.chdir(run.folder())
-
-
-def is_shell_text(args: Sequence[str]) -> bool:
-    """Tell whether a command is a lone argument that holds spaces or shell syntax."""
-    return len(args) == 1 and any(char in SHELL_SYNTAX for char in args[0])
-
-
-def shell_command(text: str, env: dict[str, str]) -> list[str]:
-    """Give the arguments that run text in the user's shell, with pipefail where that is right."""
-    shell = env.get("SHELL", "")
-    if os.path.basename(shell) not in SHELLS or not find_program(shell, ""):
-        shell = "/bin/sh"
-    if not needs_pipefail(text):
-        return [shell, "-c", text]
-    bash = find_program("bash", f"/bin:/usr/bin:{env.get('PATH', '')}")
-    return [shell, "-c", WITH_PIPEFAIL, shell, text, bash]
-
-
-def execute(command: Sequence[str], env: dict[str, str], gate: int) -> None:
-    """Replace this process with a command, as a shell would, once a byte comes through gate."""
-    variables, args = split_assignments(command)
-    env = env | variables
-    program = find_program(args[0], env.get("PATH", os.defpath), "")
-    if not program and is_shell_text(args):
-        args = shell_command(args[0], env)
-        program, args[0] = args[0], os.path.basename(args[0])
-    if not os.read(gate, 1):  # the owner has died: start nothing
-        return
-    if not program and "/" not in args[0]:
-        raise Failure("command not found")
-    try:
-        os.execve(program or args[0], list(args), env)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise Failure(error.strerror) from None
-    with open(program, "rb") as file:
-        if b"\0" in file.readline(80):
-            raise Failure(os.strerror(errno.ENOEXEC))
-    os.execve("/bin/sh", ["sh", program, *args[1:]], env)  # a script without #!
-
-
-class JobProcess:
-    """The process of one attempt. It waits at a gate until its pid has been recorded."""
-
-    def __init__(
-        self, args: Sequence[str], env: dict[str, str], prepare: Callable[[], None]
-    ) -> None:
-        def start() -> None:
-            os.close(self.gate)
-            try:
-                prepare()
-                execute(args, env, gate)
-            except (Failure, OSError, ValueError) as error:
-                name = split_assignments(args)[1][0]
-                message = f"cannot run {quote(name)[:500]}: {explain(error)[:500]}"
-                os.write(report, os.fsencode(message))
-
-        linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans stay findable
-        gate, self.gate = os.pipe()
-        self.report, report = os.pipe()
-        try:
-            self.pid = fork(start)
-        except OSError:
-            os.close(self.gate)
-            os.close(self.report)
-            raise
-        finally:
-            os.close(gate)
-            os.close(report)
-        self.id = Process(self.pid).id()
-        self.status: int | None = None
-        self.problem = ""  # why it could not be started
-
-    def start(self) -> None:
-        """Open the gate."""
-        with auto_close(self.gate), ignoring(BrokenPipeError):
-            os.write(self.gate, b"!")
-
-    def ended(self, status: int) -> None:
-        """Take the wait status."""
-        with auto_close(self.report):
-            self.problem = os.fsdecode(os.read(self.report, 4096))
-        self.status = NOT_STARTED if self.problem else status
-
-    def signal(self, number: int) -> None:
-        """Signal it, and its group if it leads one. Until it is reaped, the pid is safe."""
-        if self.status is None:
-            with ignoring(OSError):
-                os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
-
-
-def open_files(pid: int) -> dict[str, str]:
-    """Map the links in /proc/PID/fd to what they name, as far as we may see that."""
-    folder, found = f"/proc/{pid}/fd", {}
-    with ignoring(OSError):
-        for fd in os.listdir(folder):
-            with ignoring(OSError):
-                found[f"{folder}/{fd}"] = os.readlink(f"{folder}/{fd}")
-    return found
-
-
-def is_guard(process: Process) -> bool:
-    """Tell whether a process owns a run."""
-    names = map(os.path.basename, open_files(process.pid).values())
-    return any(parse_name(name)[1] == "state" for name in names)
-
-
-class Watchdog:
-    """A child that kills a fleet job if its owner dies, or stops renewing the lease."""
-
-    def __init__(self, job: ProcessId, deadline: float) -> None:
-        def watch(source: int) -> None:
-            drop_inherited(source)
-            until, family = deadline, Family(job)
-            while poll_fds([source], until - time.monotonic()) and (news := os.read(source, 4096)):
-                until = float(news.split()[-1])
-                family.members()  # to know them before the owner, their reaper, may die
-            family.send(signal.SIGKILL)
-            family.end(grace=0)
-
-        self.deadline = deadline
-        self.child = Child(watch, "down")
-
-    def extend(self, deadline: float) -> None:
-        """Move the deadline, which is on the monotonic clock."""
-        if deadline > self.deadline:
-            self.deadline = deadline
-            with ignoring(BrokenPipeError):
-                os.write(self.child.fd, b"%f\n" % deadline)
-
-    def dismiss(self) -> None:
-        """Call it off."""
-        self.child.kill()
-        self.child.has_ended(wait=True)
-        self.child.close()
-
-
-# A job's input and output
 
 
 def path_of(fd: int, access: int) -> str:
@@ -3592,868 +3826,10 @@ class Output:
 
 
 # ==================================================================================================
-# 6. Crontabs
-# ==================================================================================================
-
-# Schedules
-
-NICKNAMES = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
-SCHEDULE_FIELDS = (
-    ("minute", 0, 59, ""),
-    ("hour", 0, 23, ""),
-    ("day of month", 1, 31, ""),
-    ("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
-    ("day of week", 0, 7, "sun mon tue wed thu fri sat"),
-)
-LONGEST_COMMAND = 998  # bytes, in Debian's cron
-LONGEST_LINE = 60_000  # for any cron: the line's input must fit into a pipe
-
-
-def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[list[int], bool]:
-    """Expand a schedule's field as Debian's cron does, and tell whether a range is reversed."""
-    import re
-
-    def number(word: str) -> int:
-        if word.lower() in names.split():
-            return low + names.split().index(word.lower())
-        if is_number(word) and low <= int(word) <= high:
-            return int(word)
-        raise Failure(f"bad {what} {quote(text)}")
-
-    values, backwards = set[int](), False
-    for item in text.split(","):
-        # Every part is optional, so this always matches a beginning of the item.
-        match = next(re.finditer(r"(?a)(?:(\*)|([^\W_]*)(?:-([^\W_]*))?)(?:/([^\W_]*))?", item))
-        star, first, last, step = match.groups()
-        if step is not None and not ((star or last) and is_number(step) and int(step)):
-            raise Failure(f"bad {what} {quote(text)}: a step follows * or a range, and is not 0")
-        start = low if star else number(first)
-        stop = high if star else number(first if last is None else last)
-        values.update(range(start, stop + 1, int(step or 1)))
-        backwards = backwards or start > stop  # accepted, and empty
-        if match.end() < len(item):  # junk ends the field: 5#2 is 5
-            break
-    return sorted(values), backwards
-
-
-def utc_offset(instant: int) -> int:
-    """Give the seconds by which the local clock is ahead of UTC."""
-    return time.localtime(instant).tm_gmtoff
-
-
-def instants(wall: int) -> list[int]:
-    """List when the local clock shows a time: twice in autumn's repeat, never in spring's gap."""
-    offsets = {utc_offset(wall - DAY), utc_offset(wall + DAY)}
-    return sorted(wall - offset for offset in offsets if utc_offset(wall - offset) == offset)
-
-
-class Schedule:
-    """When cron starts a line. Wall times are counted like instants, as if the zone were UTC."""
-
-    def __init__(self, fields: Sequence[str]) -> None:
-        parsed = [parse_field(fields[at], *kind) for at, kind in enumerate(SCHEDULE_FIELDS)]
-        minutes, hours, days, months, weekdays = (values for values, _ in parsed)
-        self.times = [hour * HOUR + minute * MINUTE for hour in hours for minute in minutes]
-        self.wildcard = fields[0].startswith("*") or fields[1].startswith("*")
-        self.portable = not any(back for _, back in parsed) and "~" not in "".join(fields)
-        weekdays = sorted({weekday % 7 for weekday in weekdays})
-        day, month, weekday = (",".join(map(str, values)) for values in (days, months, weekdays))
-        # Both day fields must match if either begins with *, even */2. Otherwise one is enough.
-        both = fields[2].startswith("*") or fields[4].startswith("*")
-        choices = [(day, weekday)] if both else [(day, "*"), ("*", weekday)]
-        self.dates = [f"0 0 {d} {month} {w}" for d, w in choices if all((d, w, month, self.times))]
-
-    def days(self, start: int, end: int) -> list[int]:
-        """List the matching midnights between two wall times. croniter only gets plain lists."""
-        from datetime import datetime, timedelta
-
-        from croniter import CroniterBadDateError, croniter
-
-        epoch, found = datetime(1970, 1, 1), set()
-        for expression in self.dates:
-            dates = croniter(expression, epoch + timedelta(seconds=start), day_or=False)
-            with ignoring(CroniterBadDateError):  # 31 February
-                while (day := int((dates.get_next(datetime) - epoch).total_seconds())) < end:
-                    found.add(day)
-        return sorted(found)
-
-    def starts_at(self, wall: int) -> list[int]:
-        """List the starts for one matching wall time on a day when the clocks change."""
-        found = instants(wall)
-        if self.wildcard:
-            return found
-        while not found:  # a skipped time is made up for in the first minute after the gap
-            wall += MINUTE
-            found = instants(wall)
-        return found[:1]
-
-    def starts(self, start: int, end: int) -> list[int]:
-        """List the instants at which cron starts the line, from start to just before end."""
-        found = []
-        for day in self.days(start - 2 * DAY, end + DAY):
-            offset = utc_offset(day - DAY)
-            if offset == utc_offset(day + 2 * DAY):
-                found += [day + wall - offset for wall in self.times]
-            else:
-                found += [instant for wall in self.times for instant in self.starts_at(day + wall)]
-        return sorted(instant for instant in found if start <= instant < end)
-
-    def next_starts(self, start: int, count: int) -> list[int]:
-        """List the next few starts. A leap day falls on a given weekday within 40 years."""
-        for days in (2, 100, 1200, 365 * 125):
-            found = self.starts(start, start + days * DAY)
-            if len(found) >= count:
-                break
-        return found[:count]
-
-
-# Shell syntax. Nothing here runs anything: what the shell would expand becomes a wildcard.
-
-ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see Word
-SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "ash", "mksh")
-KEYWORDS = ("!", "{", "}", "if", "then", "elif", "else", "while", "until", "do")
-# Programs that run the rest of their arguments: their options that take a value, and whether an
-# operand comes before the command.
-PREFIXES = {
-    "nice": ("-n --adjustment", 0),
-    "ionice": ("-c -n --class --classdata", 0),
-    "env": ("-u -C --unset --chdir", 0),
-    "flock": ("-w -E -c --wait --timeout --conflict-exit-code --command", 1),
-    "timeout": ("-s -k --signal --kill-after", 1),
-    "time": ("-f -o --format --output", 0),
-    "stdbuf": ("-i -o -e", 0),
-    "systemd-cat": ("-t -p --identifier --priority", 0),
-    "xargs": ("-a -d -E -I -L -n -P -s", 0),
-    "sudo": ("-u -g -C -D -p -T --user --group --chdir", 0),
-    **dict.fromkeys(("su", "runuser"), ("-c -u -g -G -s -w --command --user --group --shell", 1)),
-    **dict.fromkeys(("taskset", "chrt"), ("", 1)),
-    **dict.fromkeys(("exec", "command", "nohup", "setsid", "nocache", "eatmydata"), ("", 0)),
-    **dict.fromkeys(("chronic", "cronic", "run-one", "python", "perl"), ("", 0)),
-    **dict.fromkeys(SHELLS, ("-o -O", 0)),
-}
-PIPES = ("|", "|&")
-FILTERS = ("grep", "egrep", "fgrep", "zgrep", "head")
-NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
-
-
-class Word:
-    """A shell word, twice. In both, ONE stands for any text and MANY for any words.
-
-    text has the values of the crontab's variables filled in, which the line may yet change. pattern
-    assumes nothing.
-    """
-
-    def __init__(self, text: str = "", pattern: str = "") -> None:
-        self.text, self.pattern = text, pattern
-        self.inner: list[str] = []  # the commands that it substitutes
-
-    def add(self, text: str, pattern: str = "") -> None:
-        """Append literal text, or an expansion's likely text and its wildcard."""
-        self.text += text
-        self.pattern += pattern or text
-
-    def split(self) -> list[Word]:
-        """Split at the blanks in the values of unquoted variables."""
-        if BREAK not in self.text:
-            return [self]
-        first, *others = [piece for piece in self.text.split(BREAK) if piece] or [MANY]
-        self.text = first
-        return [self, *(Word(piece, MANY) for piece in others)]
-
-
-def is_known(text: str) -> bool:
-    """Tell whether text holds no wildcard."""
-    return ONE not in text and MANY not in text
-
-
-class Lexer:
-    """Splits a command line into words and operators, dropping redirections and comments."""
-
-    def __init__(self, text: str, env: dict[str, str]) -> None:
-        self.text, self.env, self.at = text, env, 0
-        self.unclosed = False
-
-    def match(self, pattern: str) -> str:
-        """Consume and give what matches here."""
-        import re
-
-        found = re.compile(f"(?as){pattern}").match(self.text, self.at)
-        self.at = found.end() if found else self.at
-        return found.group() if found else ""
-
-    def closed_by(self, closer: str) -> str:
-        """Consume up to a closing bracket or quote, past nested ones, and give what is inside."""
-        start, stack = self.at, [closer]
-        while stack and self.at < len(self.text):
-            char = self.text[self.at]
-            self.at += 2 if char == "\\" and stack[-1] != "'" else 1
-            if char == stack[-1]:
-                stack.pop()
-            elif stack[-1] in ")}" and char in "({'\"`":
-                stack.append({"(": ")", "{": "}"}.get(char, char))
-            elif stack[-1] == '"' and char == "$" and self.match(r"\("):
-                stack.append(")")
-        self.unclosed = self.unclosed or bool(stack)
-        return self.text[start : self.at - (not stack)]
-
-    def expansion(self, word: Word, wildcard: str) -> bool:
-        """Consume a $ or ` expansion, if one begins here."""
-        if name := self.match(r"\$[A-Za-z_]\w*|\$\{\w+\}").strip("${}"):
-            value = self.env.get(name, wildcard)
-            if wildcard == MANY:
-                value = "".join(BREAK if c in " \t" else MANY if c in "*?" else c for c in value)
-            word.add(value, wildcard)
-            return True
-        opener = self.match(r"\$[({\d@*#?$!-]|`" + (r"|[<>]\(" if wildcard == MANY else ""))
-        if opener and opener[-1] in "({`":
-            inside = self.closed_by({"(": ")", "{": "}", "`": "`"}[opener[-1]])
-            word.inner += [inside] if opener[-1] != "{" and not inside.startswith("(") else []
-        word.add(wildcard if opener else "")
-        return bool(opener)
-
-    def double_quoted(self, word: Word) -> None:
-        """Consume the rest of a "..." string."""
-        while not self.match('"'):
-            if self.at >= len(self.text):
-                self.unclosed = True
-                return
-            if not self.expansion(word, ONE):
-                word.add(self.match(r'\\[$`"\\]')[1:] or self.match(r'[^"$`\\]+|.'))
-
-    def word(self) -> Word:
-        """Consume one word."""
-        word = Word()
-        if self.match(r"~(?=[/\s;&|<>()]|$)"):
-            word.add(self.env.get("HOME", ONE), ONE)
-        elif self.match(r"~[\w.+-]*"):
-            word.add(ONE)
-        while True:
-            if self.expansion(word, MANY):
-                continue
-            if self.match("'"):
-                word.add(self.closed_by("'"))
-            elif self.match(r'\$?"'):
-                self.double_quoted(word)
-            elif self.match(r"\$'(?:\\.|[^'\\])*'"):
-                word.add(ONE)
-            elif self.match(r"[*?]|\[[^\s;&|<>()'\"$`\]]+\]|\{[^\s;&|<>(){}]*(?:,|\.\.)[^\s{}]*\}"):
-                word.add(MANY)
-            elif self.match(r"(?<=[=:])~"):  # bash expands it, dash doesn't
-                word.add("~", ONE)
-            elif text := self.match(r"\\.")[1:] or self.match(r"[\w/.,+@%-]+|[^ \t\n;&|<>()]"):
-                word.add(text)
-            else:
-                return word
-
-    def commands(self) -> Iterator[tuple[list[Word], str]]:
-        """Give each simple command, with the operator that follows it."""
-        words: list[Word] = []
-        while True:
-            self.match(r"[ \t]*(?:#[^\n]*)?")
-            if self.at >= len(self.text):
-                break
-            if self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
-                self.word()
-            elif operator := self.match(r"&&|\|\||\|&|[;&|()\n]"):
-                yield words, operator
-                words = []
-            else:
-                words += self.word().split()
-        yield words, ""
-
-
-def is_filter(words: list[Word]) -> bool:
-    """Tell whether a pipeline's stage may fail, or leave its input unread, when all is well."""
-    import re
-
-    name, *args = [word.text for word in words] or [""]
-    name, script = os.path.basename(name), " ".join(args)
-    if name == "sed":
-        return bool(re.search(r"(^|[\d/;{\s])[qQ]($|[;}\s])", script))
-    return name in FILTERS or (name.endswith("awk") and "exit" in script)
-
-
-def needs_pipefail(text: str) -> bool:
-    """Tell whether shell text has a pipeline, and none in which a healthy stage can fail.
-
-    grep fails if nothing matches, the writer to head dies of SIGPIPE, and so does yes.
-    """
-    if "|" not in text:
-        return False
-    texts, has_pipe = [text], False
-    while texts:
-        after_pipe = False
-        for words, operator in Lexer(texts.pop(), {}).commands():
-            texts += [inner for word in words for inner in word.inner]
-            take_assignments(words, Call(env={}))
-            name = os.path.basename(words[0].text) if words else ""
-            if (after_pipe and is_filter(words)) or (operator in PIPES and name == "yes"):
-                return False
-            after_pipe = operator in PIPES or (after_pipe and not words)
-            has_pipe = has_pipe or after_pipe
-    return has_pipe
-
-
-def quote_rest(line: str, first_word: str) -> str:
-    """Rewrite a line so that all from its job's first word on is one argument; or give nothing."""
-    import re
-
-    found = re.fullmatch(rf"(?s)(.*?noexcuses.*?\s)({re.escape(first_word)}\s.*)", line)
-    return found[1] + quote(found[2].strip()) if found else ""
-
-
-def fits(pattern: Sequence[str], words: Sequence[str]) -> bool:
-    """Tell whether words are a possible expansion of a pattern. It takes linear time per part."""
-    if not any(MANY in word for word in pattern) and len(pattern) != len(words):
-        return False
-    text = "\0" + "\0".join(words) + "\0"
-    # A word that is only MANY may vanish, so the separators on its two sides may be one.
-    whole = "".join(
-        f"{BREAK}\0" if word and not word.strip(MANY) else f"{word}\0" for word in pattern
-    )
-    first, *parts = f"\0{whole}".replace(MANY, ONE).replace(BREAK, ONE + BREAK).split(ONE)
-    if not parts or not text.startswith(first):
-        return text == first
-    at = len(first)
-    for count, part in enumerate(parts, 1):
-        at, part = at - part.startswith(BREAK), part.lstrip(BREAK)
-        found = text.find(part, at if count < len(parts) else max(at, len(text) - len(part)))
-        if found < 0:
-            return False
-        at = found + len(part)
-    return True
-
-
-class Call(Record):
-    """One use of noexcuses in a crontab line, and what surrounds it."""
-
-    program: str = ""
-    options: Options = Options([])
-    args: tuple[str, ...] = ()
-    pattern: tuple[str, ...] = ()
-    env: dict[str, str]
-    folder: str = ""
-    moved: bool = False  # the line has changed folder
-    user: str = ""  # the line has changed user
-    follows: str = ""  # the operator after it
-    tainted: bool = False  # a variable holds a command's output
-    conditional: bool = False  # a test of a command's output comes first
-    problem: str = ""
-
-
-def change_folder(scope: Call, target: str) -> Call:
-    """Follow a cd."""
-    target = ONE if target == "-" else target
-    base = "" if target.startswith((ONE, MANY)) else scope.folder
-    return replace(scope, folder=os.path.normpath(os.path.join(base, target)), moved=True)
-
-
-def change_user(scope: Call, program: str, user: str, options: dict[str, str]) -> Call:
-    """Follow sudo, su or runuser. A login begins in a home that we don't know."""
-    logins = {"-i", "--login"} if program == "sudo" else {"-", "-l", "--login"}
-    return replace(scope, user=user, folder=ONE if logins & options.keys() else scope.folder)
-
-
-def take_assignments(words: list[Word], scope: Call) -> Call:
-    """Remove keywords and NAME=value words from the front of a command, and apply the latter."""
-    scope = replace(scope, env=dict(scope.env))
-    while words:
-        name, equals, value = words[0].text.partition("=")
-        if equals and name.isidentifier():
-            scope.env[name] = value
-            scope.tainted = scope.tainted or bool(words[0].inner)
-        elif words[0].text not in (*KEYWORDS, "export"):
-            break
-        words.pop(0)
-    return scope
-
-
-def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
-    """Read the arguments of noexcuses itself. An admin call, or a bare mention, guards nothing."""
-    call = replace(scope, program=words[0].text)
-    try:
-        call.options = Options([word.text for word in words[1:]])
-        if call.options.action or not call.options.args:
-            return []
-        call.options.check()
-    except UsageError as error:
-        call.options, call.problem = Options(["--", ONE]), f"noexcuses will refuse it: {error}"
-    call.args = tuple(call.options.args)
-    call.pattern = tuple(word.pattern for word in words[-len(call.args) :])
-    call.user = call.options.given.get("-U", call.user)
-    return [call]
-
-
-def take_options(words: list[Word], valued: Sequence[str]) -> dict[str, str]:
-    """Remove a prefix's options from the front of words, as getopt(3) reads them, and return them.
-
-    valued lists those that take a value.
-    """
-    options = {}
-    while words and words[0].text.startswith("-"):
-        text = words.pop(0).text
-        if text == "--":
-            break
-        if text.startswith("--") or text == "-":
-            flag, _, value = text.partition("=")
-        else:  # a bundle, which ends with the first letter that takes a value
-            for at in range(1, len(text)):
-                flag, value = f"-{text[at]}", text[at + 1 :]
-                if flag in valued:
-                    break
-                options[flag] = ""
-        if flag in valued and not value and words:
-            value = words.pop(0).text
-        options[flag] = value
-    return options
-
-
-def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
-    """Find noexcuses in one simple command, behind the programs that only run another."""
-    while words:
-        name = os.path.basename(words[0].text)
-        if name in ("noexcuses", "noexcuses.py"):
-            return wrapper_call(words, scope)
-        name = name.rstrip("0123456789.")  # python3.12
-        if name not in PREFIXES:
-            break
-        valued, has_operand = PREFIXES[name]
-        words = words[1:]
-        options = take_options(words, valued.split())
-        user = options.get("-u") or options.get("--user")
-        operand = ""
-        if has_operand and words and not (name == "runuser" and user):
-            operand = words.pop(0).text
-            options |= take_options(words, valued.split())
-        if name in ("sudo", "su", "runuser"):
-            scope = change_user(scope, name, user or operand or "root", options)
-        if folder := options.get("--chdir") or options.get("-D" if name == "sudo" else "-C"):
-            scope = change_folder(scope, folder) if name in ("env", "sudo") else scope
-        if name in SHELLS and "-c" in options and words:
-            return find_calls(words[0].text, scope, depth + 1)
-        text = options.get("-c") or options.get("--command")
-        if text and name in ("flock", "su", "runuser"):
-            return find_calls(text, scope, depth + 1)
-        scope = take_assignments(words, scope)
-    return []
-
-
-def read_command(
-    words: list[Word], operator: str, scope: Call, depth: int, has_conditions: bool
-) -> tuple[list[Call], Call]:
-    """Return the calls in one simple command, and the scope that it leaves to the next."""
-    inner = [text for word in words for text in word.inner]
-    has_expansion = not all(is_known(word.pattern) for word in words)
-    uses_output = bool(inner) or (scope.tainted and has_expansion)
-    is_keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
-    here = take_assignments(words, scope)
-    if operator and scope.follows not in PIPES:
-        here.follows = operator
-    found = command_calls(words, replace(here), depth)
-    for text in inner:
-        found += find_calls(text, replace(scope, follows="|"), depth + 1)
-    name = os.path.basename(words[0].text) if words else ""
-    # Assignments last only if there is no command behind them.
-    scope = replace(scope if words else here, follows=scope.follows)
-    if name == "cd":
-        targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
-        scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
-    is_test = is_keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
-    is_producer = operator == "|" and not has_conditions
-    if uses_output and is_test and not found and not is_producer:
-        scope.conditional = True
-    return found, scope
-
-
-def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
-    """Find each use of noexcuses on a job in a shell command."""
-    calls: list[Call] = []
-    groups: list[tuple[str, int, Call]] = []  # open ones: closer, earlier calls, earlier scope
-    has_conditions, previous = "&&" in command or "||" in command, ""
-    if depth >= 8:
-        return []
-    for words, operator in Lexer(command, scope.env).commands():
-        first, previous = words[0].text if words else previous, operator
-        if first == "{":
-            groups.append(("}", len(calls), scope))
-        elif groups and first == groups[-1][0]:
-            _, count, before = groups.pop()
-            if first == ")":  # a subshell's cd ends with it
-                scope.folder, scope.moved = before.folder, before.moved
-            for call in calls[count:]:  # a pipe follows all of the group, and && just its last
-                if operator in PIPES or call.follows == ")":
-                    call.follows = operator
-        found, scope = read_command(words, operator, scope, depth, has_conditions)
-        calls += found
-        if operator == "(":
-            groups.append((")", len(calls), scope))
-    return calls
-
-
-# Crontab files
-
-
-class Line(Record):
-    """A crontab line that guards a job."""
-
-    where: str = ""  # file and line number
-    changed: float = 0.0  # when that file was
-    user: str = ""
-    at_boot: bool = False
-    schedule: Schedule | None = None
-    written: str = ""  # the command as the crontab has it
-    command: str = ""  # as the shell gets it
-    text: str = ""  # its input
-    env: dict[str, str]
-    calls: Sequence[Call] = ()
-    key: str = (
-        ""  # the digest of its command, a dot, and the digest of all else that a run depends on
-    )
-    problem: str = ""  # why its runs can't be judged
-
-    def facts(self) -> dict[str, Any]:
-        """Describe it for --json."""
-        return {"user": self.user, "command": self.written, "where": self.where}
-
-
-def split_input(written: str) -> tuple[str, str]:
-    """Split a line's command from its input at the first unescaped %, even between quotes."""
-    import re
-
-    pieces = re.findall(r"(?s)\\.?|.", written)
-    end = pieces.index("%") if "%" in pieces else len(pieces)
-    command, rest = "".join(pieces[:end]), "".join(pieces[end + 1 :])
-    text = "%".join(part.replace("%", "\n") for part in rest.split("\\%"))
-    if text and not text.endswith("\n"):
-        text += "\n"
-    return re.sub(r"\\([%\\])", r"\1", command), text
-
-
-def parse_variable(text: str) -> tuple[str, str] | None:
-    """Read a NAME=value line of a crontab. Nothing in it is expanded."""
-    import re
-
-    found = re.fullmatch(r"""(?s)("[^"=]+"|'[^'=]+'|[^ \t="']+)[ \t]*=(.*)""", text)
-    if not found:
-        return None
-    name, value = found[1].strip("'\""), found[2].strip(" \t\r\v\f")
-    if is_quoted(value):
-        return name, value[1:-1]
-    return None if value.startswith(("'", '"')) else (name, value)
-
-
-class Crontab:
-    """One crontab file. Without a user, each line names its own."""
-
-    def __init__(self, path: str, user: str, changed: float, debian: bool) -> None:
-        self.path, self.user, self.changed, self.debian = path, user, changed, debian
-        self.env: dict[str, str] = {}
-        self.lines: list[Line] = []
-        self.problems: list[str] = []
-
-    def parse(self, data: bytes, defaults: Callable[[str], dict[str, str]]) -> None:
-        """Find the guarded lines, and cron's objections. defaults gives a user's variables."""
-        rows = os.fsdecode(data).split("\n")
-        for number, row in enumerate(rows, 1):
-            text, where = row.lstrip(" \t"), f"{self.path} line {number}"
-            comment = text.startswith("#")
-            if "\r" in (text.rstrip("\r") if comment else text):
-                self.problems.append(f"{where}: it has a CR; save the file with Unix line ends")
-            if comment or not text:
-                continue
-            try:
-                if number == 1 and data.startswith(BOM):
-                    raise Failure("it begins with a byte order mark; save the file without one")
-                if number == len(rows):
-                    raise Failure("the final newline is missing; add one")
-                if len(text) > LONGEST_LINE:
-                    raise Failure("it is too long; move the command into a script")
-                if variable := parse_variable(text):
-                    self.set_variable(*variable, bare=text.rstrip().endswith("="))
-                else:
-                    self.parse_entry(text, where, defaults)
-            except Failure as error:
-                if "\xa0" in text:
-                    error = Failure(f"{error}; a no-break space is not a blank")
-                effect = "Debian's cron ignores the whole file" if self.debian else "cron skips it"
-                self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
-
-    def set_variable(self, name: str, value: str, bare: bool) -> None:
-        """Take a variable. Debian's cron strips trailing blanks even between quotes."""
-        self.env[name] = value.rstrip(" \t") if self.debian else value
-        if self.debian and bare and not value:
-            raise Failure(f'an empty value needs quotes: {name}=""')
-
-    def parse_entry(self, text: str, where: str, defaults: Callable[[str], dict[str, str]]) -> None:
-        """Read a schedule and its command."""
-        import re
-
-        text = text if self.debian else text.removeprefix("-")
-        count = 1 if text.startswith("@") else 5
-        *fields, written = re.split(r"[ \t]+", text, maxsplit=count + (not self.user))
-        if len(fields) < count + (not self.user) or not written or written.startswith("*"):
-            user = "" if self.user else ", a user"
-            raise Failure(f"expected five time fields{user} and a command")
-        if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
-            raise Failure(f"the command is longer than {LONGEST_COMMAND} bytes; use a script")
-        line = Line(where=where, changed=self.changed, written=written, env={})
-        line.user = self.user or fields.pop()
-        if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
-            raise Failure(f"bad schedule {quote(fields[0])}")
-        portable = self.debian or ("CRON_TZ" not in self.env and "~" not in "".join(fields))
-        line.at_boot = fields == ["@reboot"]
-        if portable and not line.at_boot:
-            line.schedule = Schedule(NICKNAMES[fields[0]].split() if count == 1 else fields)
-            portable = self.debian or line.schedule.portable
-        if not portable:
-            line.problem = "cronie's CRON_TZ, ~ and reversed ranges are not supported"
-        written = written if self.debian else written.removeprefix("-n ")
-        line.command, line.text = split_input(written)
-        line.env = defaults(line.user) | self.env | {"LOGNAME": line.user}
-        line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
-        line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
-        line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
-        if line.calls:
-            self.lines.append(line)
-
-
-def why_unjudgeable(call: Call) -> str:
-    """Say why it can't be told whether a call's runs were missed, or nothing."""
-    given = call.options.given
-    if call.conditional:
-        return "its condition uses a command's output, which can't be asked about the past"
-    if not is_known(call.user + config_path(call) + given.get("-H", "") + call.env["HOME"]):
-        return "its -C, -H, -U or HOME is not known without running it; write the value out"
-    if "--once" in given and not is_known(given["--once"] or "".join((call.folder, *call.pattern))):
-        return "with --once, expansions hide which job this is; give it a literal name: --once=NAME"
-    return call.problem
-
-
-def config_path(call: Call) -> str:
-    """Give the file that a call's -C names, or nothing."""
-    path = call.options.given.get("-C", "")
-    return path and os.path.normpath(os.path.join(call.folder, path))
-
-
-# Matching runs to lines
-
-
-def set_zone(name: str | None) -> None:
-    """Read and write local times in this zone, or else in the system's."""
-    os.environ.pop("TZ", None)
-    os.environ.update({} if name is None else {"TZ": name})
-    time.mktime(time.gmtime(DAY))  # this calls tzset(3), which some builds of Python hide
-
-
-def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
-    """Give the instant from which an entry accounts for a run.
-
-    A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
-    """
-    if not entry.wall:
-        return [entry.scheduled if entry.launch else entry.cron_started or entry.started]
-    import calendar
-
-    wall = calendar.timegm(wall_clock(entry.wall))
-    # A zone can be a path, and root opens no file that a user names.
-    if zone is None or zone.lstrip(":").startswith("/") or ".." in zone:
-        return instants(wall)
-    ours = os.environ.get("TZ")
-    set_zone(zone)
-    found = instants(wall)
-    set_zone(ours)
-    return found
-
-
-class Fit(Record):
-    """A call of a line that an entry may come from, and how well the two agree."""
-
-    line: Line
-    call_index: int = 0
-    line_match: int = 0  # 1 if the entry names the line's command, 2 if also all else of the line
-    folder_match: int = 2  # see Ledger.folder_match
-    same_args: bool = False  # with no expansion to allow for
-    same_config: bool = False
-
-
-class Choice(Record):
-    """A scheduled run that an entry may account for."""
-
-    fit: Fit
-    instant: int
-    rank: tuple[int, ...]  # the highest wins
-
-
-class Ledger:
-    """One user's lines, the runs that cron owed them, and the entries that account for those.
-
-    A line with several calls has a place for each at every instant, and has run if any is taken.
-    """
-
-    def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
-        self.end = end
-        # A run that is too young to be missed must still take its entry, or an older one would.
-        self.owed = {
-            line: line.schedule.starts(start, end + HOUR) if line.schedule else [] for line in lines
-        }
-        self.real_names = real_names  # of the calls' folders, without symlinks
-        self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
-        self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
-        self.cache: dict[object, list[Fit]] = {}
-        self.index: dict[object, list[Line]] = {}  # by digest, and by the words they begin with
-        for line in lines:
-            keys: set[object] = {line.key.partition(".")[0], tuple(line.written.split())}
-            keys |= {tuple(itertools.takewhile(is_known, call.pattern)) for call in line.calls}
-            for key in keys:
-                self.index.setdefault(key, []).append(line)
-        self.lengths = sorted({len(key) for key in self.index if isinstance(key, tuple)})
-
-    def folder_match(self, entry: Entry, call: Call) -> int:
-        """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
-        names = (entry.cwd, entry.pwd)
-        real_name = self.real_names.get(call.folder)
-        if call.folder in names or real_name == entry.cwd:
-            return 2
-        if not entry.cwd or (not real_name and any(fits([call.folder], [name]) for name in names)):
-            return 1
-        return -1 if call.moved else 0
-
-    def fits_of(self, entry: Entry, line: Line) -> list[Fit]:
-        """List the calls of one line that an entry may come from."""
-        line_match = 0
-        if line.key.partition(".")[0] == entry.line.partition(".")[0]:
-            line_match = 2 if line.key == entry.line else 1
-        if entry.event == "recovered" and list(entry.args) == line.written.split():
-            line_match += 1  # the Perl tool's -R logs the line itself
-        found = []
-        for index, call in enumerate(line.calls):
-            if entry.user == (call.user or line.user) and fits(call.pattern, entry.args):
-                configs = [config_path(call)] if config_path(call) else SYSTEM_CONFIGS
-                fit = Fit(line=line, call_index=index, line_match=line_match)
-                fit.folder_match = self.folder_match(entry, call)
-                fit.same_args, fit.same_config = call.args == entry.args, entry.config in configs
-                found.append(fit)
-        if line_match and not found:
-            return [Fit(line=line, line_match=line_match)]
-        return found
-
-    def fitting(self, entry: Entry) -> list[Fit]:
-        """List the calls that an entry may come from; one of another line or folder comes last."""
-        is_recovered = entry.event == "recovered"
-        key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, is_recovered)
-        if key not in self.cache:
-            keys = (entry.line.partition(".")[0], *(entry.args[:length] for length in self.lengths))
-            lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
-            found = [fit for line in lines for fit in self.fits_of(entry, line)]
-            found = [fit for fit in found if fit.line_match] or found
-            self.cache[key] = [fit for fit in found if fit.folder_match > 0] or found
-        return self.cache[key]
-
-    def choice(self, entry: Entry, fit: Fit, start: float) -> Choice | None:
-        """Return the line's latest run at or before an entry's start, if it can be that run."""
-        from bisect import bisect_right
-
-        owed = self.owed[fit.line]
-        at = bisect_right(owed, start)
-        if not at or not is_plausible(start):
-            return None
-        instant = owed[at - 1]
-        is_punctual = start - instant < MINUTE
-        if entry.launch and instant != start:
-            return None
-        if not is_punctual and fit.folder_match < 0:  # by hand, elsewhere: it is another job
-            return None
-        # A Perl entry in autumn's repeated hour fits both passes equally well.
-        recency = 0 if entry.wall and is_punctual else instant
-        rank = (
-            fit.line_match,
-            is_punctual,
-            fit.folder_match,
-            fit.same_args,
-            fit.same_config,
-            recency,
-        )
-        return Choice(fit=fit, instant=instant, rank=rank)
-
-    def choices(self, entry: Entry) -> list[Choice]:
-        """List the runs that an entry may account for, best first."""
-        found = []
-        starts: dict[str | None, Sequence[float]] = {}
-        for fit in self.fitting(entry):
-            zone = fit.line.env.get("TZ")
-            if zone not in starts:
-                starts[zone] = start_of(entry, zone)
-            found += [
-                choice for start in starts[zone] if (choice := self.choice(entry, fit, start))
-            ]
-        found.sort(key=lambda choice: choice.rank, reverse=True)
-        best = sum(choice.rank == found[0].rank for choice in found)
-        return found[: best + 10]  # a late start gives way to the few runs that began meanwhile
-
-    def is_free(self, choice: Choice) -> bool:
-        """Tell whether a run still lacks an entry for a call. Spring's catch-up can need several."""
-        from bisect import bisect_left, bisect_right
-
-        line, instant = choice.fit.line, choice.instant
-        taken = [index for index, _ in self.taken.get((line, instant), ())]
-        wanted = bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
-        return taken.count(choice.fit.call_index) < wanted
-
-    def account(self, entries: Iterable[Entry]) -> None:
-        """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
-        options = {entry: choices for entry in entries if (choices := self.choices(entry))}
-
-        def priority(entry: Entry) -> tuple[int, int]:
-            return options[entry][0].fit.line_match, -len(options[entry])
-
-        for entry in sorted(options, key=priority, reverse=True):
-            free = list(filter(self.is_free, options[entry]))
-            if not free:
-                continue
-            chosen, line = free[0], free[0].fit.line
-            # With cron's own word on when it started a line, there is no late start to allow for.
-            if entry.cron_started and chosen.instant != options[entry][0].instant:
-                continue
-            self.taken.setdefault((line, chosen.instant), []).append((chosen.fit.call_index, entry))
-            for other in free[1:]:
-                if other.rank == chosen.rank and other.fit.line.key != line.key:
-                    self.ambiguous[other.fit.line, other.instant] = line
-
-    def due(self, line: Line) -> list[int]:
-        """List the runs of a line that cron should have started by now."""
-        return [instant for instant in self.owed[line] if instant < self.end]
-
-    def unaccounted(self, line: Line) -> list[int]:
-        """List the instants of a line's runs that nothing accounts for."""
-        missing = []
-        for instant, repeats in itertools.groupby(self.due(line)):
-            indexes = [index for index, _ in self.taken.get((line, instant), ())]
-            accounted = max(map(indexes.count, indexes), default=0)
-            missing += list(repeats)[accounted:]
-        return missing
-
-
-def times_up(entries: Iterable[Entry], present: list[str]) -> list[range]:
-    """List the stretches in which the log shows that the host was up."""
-    spans: dict[str, tuple[float, float]] = {}
-    for entry in entries:
-        if entry.boot and entry.machine == entry.host and is_plausible(entry.written):
-            first, last = spans.get(entry.boot, (entry.written, entry.written))
-            last = time.time() if entry.boot in present else max(last, entry.written)
-            spans[entry.boot] = min(first, entry.written), last
-    return [range(int(first) + 1, int(last) + 1) for first, last in spans.values()]
-
-
-# ==================================================================================================
-# 7. Locks and fleet
+# Turns
+#
+# Which run may make an attempt now. A Ticket settles that on one host, and a Lease, through Redis
+# or Consul, for a fleet.
 # ==================================================================================================
 
 STORE_TIME = 5  # seconds for one exchange with the store
@@ -4602,12 +3978,6 @@ class Ticket(Turn):
         with ignoring(OSError):
             for place in self.others()[:1]:
                 place.process.send(signal.SIGCHLD)  # it wakes a waiter, and can harm no process
-
-
-def is_our_caller(process: ProcessId) -> bool:
-    """Tell whether a process is this one or one of its ancestors."""
-    callers = (Process(os.getpid()), *ancestors())
-    return process.boot == this_boot() and any(map(process.matches, callers))
 
 
 def decode_record(key: str, text: str) -> FleetRecord:
@@ -4959,10 +4329,15 @@ def run_lease(config: Config, run: Run) -> Lease:
 
 
 # ==================================================================================================
-# 8. Guarding a run
+# Guarding
+#
+# Takes a run through its phases. Guard has the retry loop. It works through an Owner, whose Books
+# keep the records and whose Waiter does all the waiting; each Attempt has a JobProcess. Starter
+# gives a run that has no owner a new one.
 # ==================================================================================================
 
 LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
+HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
@@ -4985,15 +4360,225 @@ class Displaced(Exception):
     """A fleet lease was lost before the attempt could start."""
 
 
-def is_same_job(run: Run | Entry, other: Run) -> bool:
-    """Tell whether two runs have one command and one folder, by either of its names."""
-    same_name = (run.pwd or run.cwd) == other.folder()
-    return run.args == other.args and (same_name or run.cwd == other.cwd)
+# A job's process
+
+LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
+SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
+
+# Runs the text $1 with pipefail: in this shell, $0, or else in the bash $2, made to act like dash.
+WITH_PIPEFAIL = """
+(set -o pipefail) 2>/dev/null && exec "$0" -o pipefail -c "$1"
+test -n "$2" && exec "$2" --norc +B -O xpg_echo -o pipefail -c "$1"
+echo "noexcuses: without bash, a failure inside this pipeline can go unseen" >&2
+exec "$0" -c "$1"
+"""
 
 
-def is_newer(run: Run | Entry, other: Run) -> bool:
-    """Tell whether a run comes after another; within one minute, whether it started later."""
-    return (run.scheduled, run.started) > (other.scheduled, other.started)
+def describe_process(run: Run) -> None:
+    """Record what a child of this process would inherit."""
+    run.umask = os.umask(0o077)
+    os.umask(run.umask)
+    run.nice = os.getpriority(os.PRIO_PROCESS, 0)
+    limits = ((name, resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))) for name in LIMITS)
+    run.limits = tuple(f"{name}:{soft}:{hard}" for name, (soft, hard) in limits)
+    with ignoring(OSError):  # a folder that is already gone: retries fail rather than go elsewhere
+        run.cwd = os.getcwd()
+        pwd = run.environment().get("PWD", run.cwd)
+        if pwd != run.cwd and os.path.isabs(pwd) and os.path.samefile(pwd, "."):
+            run.pwd = pwd
+
+
+def restore_process(run: Run) -> None:
+    """Undo describe_process(). Only root can raise a priority or a hard limit."""
+    os.umask(run.umask)
+    with ignoring(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, run.nice)
+    for name, soft, hard in (limit.split(":") for limit in run.limits):
+        which = getattr(resource, f"RLIMIT_{name}")
+        for ceiling in (resource.getrlimit(which)[1], int(hard)):
+            with ignoring(ValueError, OSError):
+                resource.setrlimit(which, (int(soft), ceiling))
+    os.chdir(run.folder())
+
+
+def is_shell_text(args: Sequence[str]) -> bool:
+    """Tell whether a command is a lone argument that holds spaces or shell syntax."""
+    return len(args) == 1 and any(char in SHELL_SYNTAX for char in args[0])
+
+
+def title_of(run: Run) -> str:
+    """Name a run's owner for ps, without any argument: that may be a password."""
+    args = split_assignments(run.args)[1]
+    program = "sh" if is_shell_text(args) else printable(os.path.basename(args[0]))[:40]
+    return f"noexcuses: {'-R' if run.is_claim() else program} ({run.id})"
+
+
+def shell_command(text: str, env: dict[str, str]) -> list[str]:
+    """Give the arguments that run text in the user's shell, with pipefail where that is right."""
+    shell = env.get("SHELL", "")
+    if os.path.basename(shell) not in SHELLS or not find_program(shell, ""):
+        shell = "/bin/sh"
+    if not needs_pipefail(text):
+        return [shell, "-c", text]
+    bash = find_program("bash", f"/bin:/usr/bin:{env.get('PATH', '')}")
+    return [shell, "-c", WITH_PIPEFAIL, shell, text, bash]
+
+
+def execute(command: Sequence[str], env: dict[str, str], gate: int) -> None:
+    """Replace this process with a command, as a shell would, once a byte comes through gate."""
+    variables, args = split_assignments(command)
+    env = env | variables
+    program = find_program(args[0], env.get("PATH", os.defpath), "")
+    if not program and is_shell_text(args):
+        args = shell_command(args[0], env)
+        program, args[0] = args[0], os.path.basename(args[0])
+    if not os.read(gate, 1):  # the owner has died: start nothing
+        return
+    if not program and "/" not in args[0]:
+        raise Failure("command not found")
+    try:
+        os.execve(program or args[0], list(args), env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise Failure(error.strerror) from None
+    with open(program, "rb") as file:
+        if b"\0" in file.readline(80):
+            raise Failure(os.strerror(errno.ENOEXEC))
+    os.execve("/bin/sh", ["sh", program, *args[1:]], env)  # a script without #!
+
+
+class JobProcess:
+    """The process of one attempt. It waits at a gate until its pid has been recorded."""
+
+    def __init__(
+        self, args: Sequence[str], env: dict[str, str], prepare: Callable[[], None]
+    ) -> None:
+        def start() -> None:
+            os.close(self.gate)
+            try:
+                prepare()
+                execute(args, env, gate)
+            except (Failure, OSError, ValueError) as error:
+                name = split_assignments(args)[1][0]
+                message = f"cannot run {quote(name)[:500]}: {explain(error)[:500]}"
+                os.write(report, os.fsencode(message))
+
+        linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans stay findable
+        gate, self.gate = os.pipe()
+        self.report, report = os.pipe()
+        try:
+            self.pid = fork(start)
+        except OSError:
+            os.close(self.gate)
+            os.close(self.report)
+            raise
+        finally:
+            os.close(gate)
+            os.close(report)
+        self.id = Process(self.pid).id()
+        self.status: int | None = None
+        self.problem = ""  # why it could not be started
+
+    def start(self) -> None:
+        """Open the gate."""
+        with auto_close(self.gate), ignoring(BrokenPipeError):
+            os.write(self.gate, b"!")
+
+    def ended(self, status: int) -> None:
+        """Take the wait status."""
+        with auto_close(self.report):
+            self.problem = os.fsdecode(os.read(self.report, 4096))
+        self.status = NOT_STARTED if self.problem else status
+
+    def signal(self, number: int) -> None:
+        """Signal it, and its group if it leads one. Until it is reaped, the pid is safe."""
+        if self.status is None:
+            with ignoring(OSError):
+                os.kill(-self.pid if os.getpgid(self.pid) == self.pid else self.pid, number)
+
+
+class Watchdog:
+    """A child that kills a fleet job if its owner dies, or stops renewing the lease."""
+
+    def __init__(self, job: ProcessId, deadline: float) -> None:
+        def watch(source: int) -> None:
+            drop_inherited(source)
+            until, family = deadline, Family(job)
+            while poll_fds([source], until - time.monotonic()) and (news := os.read(source, 4096)):
+                until = float(news.split()[-1])
+                family.members()  # to know them before the owner, their reaper, may die
+            family.send(signal.SIGKILL)
+            family.end(grace=0)
+
+        self.deadline = deadline
+        self.child = Child(watch, "down")
+
+    def extend(self, deadline: float) -> None:
+        """Move the deadline, which is on the monotonic clock."""
+        if deadline > self.deadline:
+            self.deadline = deadline
+            with ignoring(BrokenPipeError):
+                os.write(self.child.fd, b"%f\n" % deadline)
+
+    def dismiss(self) -> None:
+        """Call it off."""
+        self.child.kill()
+        self.child.has_ended(wait=True)
+        self.child.close()
+
+
+# Records and messages
+
+LARGEST_MAIL = MIB
+
+
+def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> str:
+    """Send mail as cron would have, and say what went wrong."""
+    env = run.environment()
+    to = env.get("MAILTO", user).strip()
+    sendmail = find_program("sendmail", env.get("PATH", "") + ":/usr/sbin:/usr/lib")
+    if not to or not sendmail:
+        return ""
+    headers = {
+        "From": env.get("MAILFROM") or user,
+        "To": to,
+        "Subject": f"Cron <{user}@{run.host}> {subject}"[:200],
+        "Auto-Submitted": "auto-generated",
+        "MIME-Version": "1.0",
+        "Content-Type": env.get("CONTENT_TYPE") or "text/plain; charset=UTF-8",
+        "Content-Transfer-Encoding": env.get("CONTENT_TRANSFER_ENCODING") or "8bit",
+    }
+    head = "".join(f"{name}: {printable(value)}\n" for name, value in headers.items())
+    text = b"".join(itertools.islice(body, LARGEST_MAIL // CHUNK + 2))
+    if len(text) > LARGEST_MAIL:
+        notice = f"\n[cut at 1 MiB; see: noexcuses --output {run.id}]\n".encode()
+        text = text[: LARGEST_MAIL - len(notice)] + notice
+    message = os.fsencode(head) + b"\n" + text
+    return call_in_child(
+        lambda: run_helper([sendmail, "-i", "-t"], env, "/", message), HELPER_TIME + 1
+    )
+
+
+def failure_status(status: int) -> int:
+    """Convert the wait status of a run that has not succeeded to a number from 1 to 255."""
+    if status == NOT_STARTED:
+        return 127
+    if os.WIFSIGNALED(status):
+        return 128 + os.WTERMSIG(status)
+    return os.WEXITSTATUS(status) or 1
+
+
+def notify(run: Run, event: str) -> str:
+    """Run the notify command, and say what went wrong. Call this through call_in_child()."""
+    env = run.environment() | {
+        "NOEXCUSES_EVENT": event,
+        "NOEXCUSES_ID": run.id,
+        "NOEXCUSES_ATTEMPT": str(run.attempts),
+        "NOEXCUSES_STATUS": "0" if event == "succeeded" else str(failure_status(run.status)),
+        "NOEXCUSES_SCHEDULED": run.scheduled_text,
+        "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
+    }
+    return run_helper(shell_command(run.notify, {}), env, run.folder())
 
 
 class Books:
@@ -5181,6 +4766,9 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
         state.release()
 
 
+# Waiting and attempting
+
+
 class Event:
     """What can happen to a run's owner while it waits."""
 
@@ -5215,6 +4803,8 @@ REACTIONS = {
     Phase.ORPHANED: ("leave", "leave", "wake", "-",    "kill", "-",     "-",   "-"),
     Phase.ENDING:   ("leave", "leave", "wake", "-",    "-",    "-",     "-",   "-"),
 }
+# fmt: on
+
 
 class Waiter:
     """The one place where a run's owner waits, and where events are given their meaning.
@@ -5296,7 +4886,8 @@ class Waiter:
     def time_left(self) -> float:
         """Return the seconds until --expire. An attempt that can start at once is always made."""
         run, lease = self.run, self.lease
-        runs_elsewhere = lease and lease.text and lease.record.stage == "running" and lease not in self.turns
+        is_running = lease and lease.text and lease.record.stage == "running"
+        runs_elsewhere = is_running and lease not in self.turns
         age_is_unknown = run.scheduled < EARLIEST_TIME < time.time()
         if not run.expire or not self.has_waited or runs_elsewhere or age_is_unknown:
             return FOREVER
@@ -5357,6 +4948,7 @@ class Waiter:
         while self.turns:
             self.turns.pop().release()
 
+
 class Result(Record):
     """How an attempt went."""
 
@@ -5365,6 +4957,7 @@ class Result(Record):
     took: float = 0
     succeeded: bool = False
     cancelled: bool = False
+
 
 class Attempt:
     """One start of a run's command, from the fork until its processes have gone."""
@@ -5478,6 +5071,7 @@ class Attempt:
             self.run.alive = time.time()
             self.state.commit()
 
+
 class Handover(Record):
     """What Starter tells the process that it starts, through HANDOVER_VARIABLE."""
 
@@ -5487,7 +5081,11 @@ class Handover(Record):
     named: bool = False  # -x has named this run, so it starts even if it is held
     mirror_down: bool = False
 
-HANDOVER_CODEC = Codec(Handover, *((name, name, getattr(Handover, name)) for name in Handover.__annotations__))
+
+HANDOVER_CODEC = Codec(
+    Handover, *((name, name, getattr(Handover, name)) for name in Handover.__annotations__)
+)
+
 
 class Owner:
     """This process as the owner of a saved run or a claim: what a Guard and a Launch both need.
@@ -5495,7 +5093,9 @@ class Owner:
     It begins in the foreground, with its caller's descriptors, or else resumes another's run.
     """
 
-    def __init__(self, state: StateFile, account: Account, signals: Signals, has_caller: bool) -> None:
+    def __init__(
+        self, state: StateFile, account: Account, signals: Signals, has_caller: bool
+    ) -> None:
         self.state, self.run, self.account = state, state.run, account
         self.console, self.signals = account.spool.console, signals
         self.has_caller = has_caller  # the next attempt gets the caller's descriptors and terminal
@@ -5658,7 +5258,13 @@ class Owner:
     def become_daemon(self, sink: int, status: int) -> None:
         """Be the child of detach(). The caller's stderr is kept for one last line."""
         run = self.run
-        keep = [sink, self.state.fd, self.input.copy, self.input.source, *self.books.output.files.values()]
+        keep = [
+            sink,
+            self.state.fd,
+            self.input.copy,
+            self.input.source,
+            *self.books.output.files.values(),
+        ]
         try:
             with auto_close(os.dup(2)) as stderr:
                 is_watched = self.console.verbose or os.isatty(2)
@@ -5724,6 +5330,7 @@ class Owner:
             raise
         finally:
             self.waiter.release_turns()
+
 
 class FleetRun:
     """A run's dealings with the store, under --once."""
@@ -5791,7 +5398,10 @@ class FleetRun:
     def report(self) -> bool:
         """Tell the fleet how the run has ended. Return False if that must be tried again."""
         run, waiter = self.run, self.waiter
-        if run.outcome not in ("succeeded", "expired", "skipped", "superseded") and not waiter.interrupted:
+        if (
+            run.outcome not in ("succeeded", "expired", "skipped", "superseded")
+            and not waiter.interrupted
+        ):
             return True
         lease = waiter.lease or run_lease(self.config, run)
         succeeded = run.outcome == "succeeded"
@@ -5812,10 +5422,26 @@ class FleetRun:
         is_new = not (self.waiter.has_waited or self.run.began)
         return bool(is_new and lease and lease.record.holder != lease.me)
 
+
+# The retry loop
+
+
+def is_same_job(run: Run | Entry, other: Run) -> bool:
+    """Tell whether two runs have one command and one folder, by either of its names."""
+    same_name = (run.pwd or run.cwd) == other.folder()
+    return run.args == other.args and (same_name or run.cwd == other.cwd)
+
+
+def is_newer(run: Run | Entry, other: Run) -> bool:
+    """Tell whether a run comes after another; within one minute, whether it started later."""
+    return (run.scheduled, run.started) > (other.scheduled, other.started)
+
+
 def saved_twins(run: Run, spool: Spool) -> list[StateFile]:
     """List the other saved runs of a run's job."""
     states = (s for s in spool.under(run.host).states() if s.run.host == run.host and not s.perl)
     return [state for state in states if state.run.id != run.id and is_same_job(state.run, run)]
+
 
 def has_newer(run: Run, spool: Spool) -> bool:
     """Tell whether a later run of the same job has been, or will be, attempted here."""
@@ -5833,6 +5459,7 @@ def has_newer(run: Run, spool: Spool) -> bool:
         elif is_same_job(entry, run) and entry.started < limit and entry.event in ATTEMPTED:
             others.append(entry)
     return any(is_plausible(other.started) and is_newer(other, run) for other in others)
+
 
 class Guard:
     """Carries a run through to its end: the retry loop, and the controls that bear on it."""
@@ -6006,431 +5633,7 @@ class Guard:
         self.owner.account.mirror_down = False  # the next attempt asks it afresh
 
 
-
-
-
-
-def line_account(line: Line, host: str, accounts: Accounts) -> Account:
-    """Return the account of a line's owner, which keeps -R's claims whoever runs the job."""
-    call = line.calls[0]
-    return accounts.get(user_named(line.user), host, config_path(call), call.env["HOME"])
-
-
-def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Accounts) -> Account:
-    """Return the account, with the call's options applied, under which its wrapper will run."""
-    user = user_named(call.user) if call.user else owner
-    if user != owner and owner.pw_uid:
-        raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
-    given = call.options.given
-    home = call.env["HOME"] if user == owner else user.pw_dir
-    account = accounts.get(user, parse_host(given.get("-H", host)), config_path(call), home)
-    known = Options(["--"])
-    known.given = {flag: value for flag, value in given.items() if is_known(value)}
-    account.config.lock = account.config.lock or given.get("--lock", "")
-    try:
-        known.apply(account.config, Console(mute=True))
-    except UsageError as error:
-        raise Failure(f"noexcuses will refuse it: {error}") from None
-    return account
-
-
-
-
-# ==================================================================================================
-# 9. Admin commands
-# ==================================================================================================
-
-HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
-DEBIAN_CRONPATH = "/var/spool/cron/crontabs"
-CRONPATHS = (
-    DEBIAN_CRONPATH,
-    "/var/spool/cron/tabs",
-    "/var/cron/tabs",
-    "/usr/lib/cron/tabs",
-    "/var/spool/cron",
-)
-CRON_SLACK = 10  # seconds that cron has to start a run
-HEAD_START = 2  # seconds that -R gives one user before it turns to the next
-
-
-class Launch:
-    """Carries out a claim: starts a crontab line once for each of its minutes, in order.
-
-    The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
-    wrapper leaves its minute missed.
-    """
-
-    def __init__(self, owner: Owner) -> None:
-        self.owner, self.claim = owner, owner.run
-        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
-
-    def resume(self, handover: Handover) -> int:
-        """Make the claim's remaining launches, and return the exit status."""
-        claim = self.claim
-        self.owner.resume(handover)
-        self.owner.outlive_orphan()
-        claim.leftover, claim.attempt_pid = claim.attempt_pid or claim.leftover, 0
-        while not claim.outcome:
-            try:
-                self.launch_next()
-            except Ended as ended:
-                self.books.record_outcome(ended.outcome)
-            except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
-                claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
-                self.owner.state.commit()
-                self.waiter.due.reset(max(claim.mindelay, 1))
-        return self.owner.close(0)
-
-    def launch_next(self) -> None:
-        """Start the line for the claim's present minute, and turn to the next."""
-        claim, owner = self.claim, self.owner
-        if claim.note:
-            self.waiter.until_due()
-        # A launch may have been made already, by an earlier owner or before an error.
-        if claim.began and (trace := self.await_trace()):
-            self.advance(trace)
-        if claim.cursor >= len(claim.minutes):
-            raise Ended("closed")
-        self.waiter.until(self.is_line_free, poll=1)
-        self.waiter.until_due()
-        owner.reread_config()
-        owner.ensure_saved()
-        if ending := self.books.sync_mirror():
-            raise Ended(ending)
-        self.waiter.handle_events()
-        note = LaunchNote.encode(claim, owner.account.mirror_down)
-        result = Attempt(owner, claim.environment() | {LAUNCH_VARIABLE: note}).carry_out()
-        claim.status, claim.stopped = result.status, self.waiter.stopping
-        claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
-        if self.waiter.stopping:
-            owner.state.commit()
-            raise Leave(-signal.SIGTERM)
-        self.waiter.handle_events()
-        self.advance(self.await_trace(), result.problem)
-
-    def is_line_free(self) -> bool:
-        """Tell whether the line's earlier runs are all past their first attempts."""
-        claim = self.claim
-        for other in self.spool.under(claim.host).states():
-            is_earlier = other.run.id in claim.after or other.run.launch.startswith(f"{claim.launch}-")
-            if is_earlier and other.owned and not other.run.failures:
-                return False
-        return True
-
-    def is_launched(self, entry: Entry, call: Call) -> bool:
-        """Tell whether a run comes from the present launch."""
-        claim = self.claim
-        if entry.launch or entry.cron_started:
-            return entry.launch == claim.tag() and entry.id != claim.id
-        # `env -i` and sudo keep the note from the wrapper.
-        return claim.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
-
-    def find_trace(self) -> Entry | None:
-        """Return a run that the present launch has made; if possible, one that has its tag."""
-        claim, found = self.claim, list[Entry]()
-        accounts = Accounts(last=self.spool.folders[0])
-        for call in find_calls(claim.args[-1], Call(env=claim.environment(), folder=claim.cwd)):
-            account = call_account(call, effective_user(), claim.host, accounts)
-            with account.acting():
-                runs = History.read(account.spool, claim.began).runs.values()
-            found += [known.last for known in runs if self.is_launched(known.last, call)]
-        return max(found, key=lambda entry: entry.launch, default=None)
-
-    def await_trace(self) -> Entry | None:
-        """Find that run, waiting up to an hour for what the launch has left in the background."""
-        claim = self.claim
-        leftovers = Family(ProcessId(claim.leftover, claim.attempt_born, claim.boot))
-        deadline, pauses = Deadline(HOUR), growing_pauses(5)
-        while True:
-            may_come = not deadline.has_passed() and leftovers.members()  # before the search
-            trace = self.find_trace()
-            if trace or not may_come:
-                return trace
-            self.waiter.sleep(next(pauses))
-
-    def advance(self, trace: Entry | None, problem: str = "") -> None:
-        """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
-        claim, output = self.claim, self.books.output
-        kept = output.kept()
-        if kept or not (trace and trace.launch):
-            self.books.log("recovered" if trace else "unreached", problem, kept)
-        if kept:
-            self.books.mail(claim.args[-1], output.text())
-        output.close()
-        self.owner.account.mirror_down = False
-        claim.cursor += 1
-        claim.scheduled = int(claim.minutes[min(claim.cursor, len(claim.minutes) - 1)])
-        claim.scheduled_text = iso_time(claim.scheduled)
-        claim.began, claim.leftover, claim.reboots, claim.note = 0.0, 0, 0, ""
-        self.owner.state.commit()
-
-class Admin:
-    """Who runs an admin action, and how."""
-
-    def __init__(self, options: Options, system: Config, account: Account) -> None:
-        self.system = system  # the settings without our own rc file
-        self.account, self.me, self.host = account, account.user, account.host
-        self.config, self.console = account.config, account.spool.console
-        self.value = options.given[options.action]
-        self.json, self.debug = "--json" in options.given, "-D" in options.given
-        self.others = Accounts(self.console, last=self.config.spool)
-        self.rc_owners: set[int] | None = None
-
-    def users_with_settings(self) -> set[int]:
-        """Return the uids that may have an rc file, and so a private spool."""
-        if self.rc_owners is None:
-            # A directory service may not list its users, but those who have crontabs can be found.
-            users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
-            paths = {user.pw_uid: f"{user.pw_dir}/.noexcusesrc" for user in users}
-            exists = ask_each(0, may_exist, paths.values())
-            self.rc_owners = {uid for uid, path in paths.items() if exists.get(path, True)}
-        return self.rc_owners
-
-    def accounts(self, also: Iterable[int] = ()) -> list[Account]:
-        """List the accounts that we serve. Root serves all that may have files."""
-        found = [self.account]
-        if self.me.pw_uid:
-            return found
-        owners = {*also, *owners_in(self.account.spool)}
-        for user in map(find_user, sorted((owners | self.users_with_settings()) - {0})):
-            try:
-                found.append(self.others.get(user, self.host, self.system.config, user.pw_dir))
-            except NoAnswer as error:  # their runs in the shared spool can still be served
-                self.console.error(str(error))
-                found.append(Account(user, self.system, self.host, self.console))
-            except (Failure, OSError) as error:
-                if user.pw_uid in owners:  # in a user namespace, root can't be every user
-                    self.console.error(f"{user.pw_name}: {explain(error)}")
-        return found
-
-    def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
-        """Gather something from each user's spool, as that user."""
-        found: list[T] = []
-        for account in self.accounts():
-            with self.console.carrying_on(account.user.pw_name), account.acting():
-                found += work(account.spool)
-        return found
-
-    def states(self) -> list[StateFile]:
-        """List all saved runs, by user and command."""
-        states = self.collect(Spool.states)
-        return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
-
-    def is_ours(self, state: StateFile) -> bool:
-        """Tell whether a run is this host's, or one that was started here under -H."""
-        return self.host in (state.run.host, state.run.machine)
-
-    def pick(self) -> list[StateFile]:
-        """Return the runs that -k or -x means."""
-        target, states = self.value, self.states()
-        if target.lower() == "all":
-            picked = [state for state in states if self.is_ours(state) and is_among_all(state)]
-            if not picked:
-                self.console.warn("no outstanding jobs")
-            return picked
-        named = [state for state in states if is_named(target, state.run.id, state.run.pid)]
-        picked = list(filter(self.is_ours, named))
-        if len(picked) > 1:
-            ids = ", ".join(state.run.id for state in picked)
-            raise Failure(f"several jobs have pid {target}; give one of their ids instead: {ids}")
-        if not picked:
-            hint = f" on this host; add -H {named[0].run.host}" if named else ""
-            raise Failure(f"no job has the pid or id {quote(target)}{hint}")
-        return picked
-
-    def show_json(self, rows: Iterable[dict[str, Any]]) -> None:
-        """Print rows as JSON."""
-        import json
-
-        self.console.write(json.dumps(list(rows), indent=1).encode() + b"\n")
-
-    def show_table(self, rows: list[dict[str, Any]], columns: str) -> None:
-        """Print some columns of those rows for people."""
-        table = [[name.upper().replace("_", " ") for name in columns.split()]]
-        table += [[table_cell(name, row[name]) for name in columns.split()] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        if rows:
-            self.console.show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
-
-
-def is_among_all(state: StateFile) -> bool:
-    """Tell whether `all` means a run: an outstanding one, or this host's copy of a fleet's."""
-    return state.phase() in Phase.OUTSTANDING or (state.run.once and state.run.daemon)
-
-
-def table_cell(name: str, value: Any) -> str:
-    """Write one of the JSON's facts for people."""
-    if value is None:
-        return "-"
-    if name in ("scheduled", "next_attempt"):
-        return str(value)[:19].replace("T", " ")
-    if name in ("age", "time_to_success"):
-        return format_period(value)
-    return quote_all(value) if name == "command" else printable(str(value))
-
-
-def cronpath(config: Config) -> str:
-    """Give the folder of users' crontabs."""
-    return config.cronpath or next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
-
-
-def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
-    """List the users after whom a file in that folder is named."""
-    users = []
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    for name in sorted(names):
-        with ignoring(Failure):
-            users.append(user_named(name))
-    return users
-
-
-def may_exist(path: str) -> bool:
-    """Tell whether a file exists, or is hidden from us, as a home on NFS is from root."""
-    try:
-        os.lstat(path)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True
-
-
-def owners_in(spool: Spool) -> list[int]:
-    """List the users who have files in a spool."""
-    owners = set()
-    for folder, name in spool.paths():
-        with ignoring(FileNotFoundError):
-            owners.add(os.lstat(f"{folder}/{name}").st_uid)
-    return list(owners)
-
-
-def name_of(state: StateFile) -> str:
-    """Name the user who owns a run's file."""
-    return find_user(state.uid).pw_name
-
-
-def is_named(target: str, run_id: str, pid: int) -> bool:
-    """Tell whether an argument is this id or pid."""
-    return target == run_id or (pid > 0 and target.lstrip("0") == str(pid))
-
-
-# -l and -p
-
-
-def run_state(state: StateFile) -> str:
-    """Return the word that -l shows for a run's phase."""
-    if state.phase() not in Phase.OWNED:
-        return "stopped"
-    return "running" if state.phase() in Phase.ATTEMPTING else "waiting"
-
-
-def state_facts(state: StateFile) -> dict[str, Any]:
-    """Describe a run for -l -v and -l --json."""
-    run, now = state.run, run_state(state)
-    result = run.outcome or run.result()
-    if state.phase() == Phase.HELD:
-        result = f"held: {run.hold_reason()}"
-    planned = now == "waiting" and run.due and not run.fleet_host
-    return {
-        "id": run.id,
-        "pid": run.pid,
-        "user": name_of(state),
-        "host": run.host,
-        "state": now,
-        "outstanding": state.phase() in Phase.OUTSTANDING,
-        "scheduled": iso_time(run.scheduled),
-        "age": max(0, int(time.time() - run.started)),
-        "attempts": run.attempts,
-        "last_result": result or None,
-        "next_attempt": iso_time(run.due) if planned else None,
-        "holder": run.fleet_host or None,
-        "config": run.config,
-        "delay": run.delay,
-        "options": show_controls(run),
-        "command": list(run.args),
-    }
-
-
-def invocation(admin: Admin, run: Run) -> list[str]:
-    """Give the options and the command with which a run could be asked for."""
-    words = ["-C", run.config] if run.config != admin.config.config else []
-    words += ["-d", format_period(run.delay)] if run.delay != admin.config.delay else []
-    words += show_controls(run) + (["--"] if run.args[0].startswith("-") else [])
-    return [*words, *run.args]
-
-
-def list_runs(admin: Admin) -> None:
-    """-l"""
-    runs = [
-        state
-        for state in admin.states()
-        if admin.console.verbose or state.phase() in Phase.OUTSTANDING
-    ]
-    if not (admin.json or admin.console.verbose):
-        for state in runs:
-            run = state.run
-            foreign = state.uid != admin.me.pw_uid or run.host != admin.host
-            prefix = f"{name_of(state)}@{run.host} " if foreign else ""
-            command = quote_all(invocation(admin, run))
-            admin.console.show(f"{prefix}pid {run.pid}: noexcuses {command}")
-        return
-    rows = list(map(state_facts, runs))
-    if admin.json:
-        admin.show_json(rows)
-        return
-    for row in rows:
-        row["user"] += f"@{row['host']}" if row["host"] != admin.host else ""
-        row["state"] += f" (on {row['holder']})" if row["holder"] else ""
-        row["command"] = row["options"] + row["command"]
-    admin.show_table(rows, "id pid user state age attempts last_result next_attempt command")
-
-
-def show_processes(admin: Admin) -> None:
-    """-p"""
-    import subprocess
-
-    runs = [state for state in admin.states() if state.phase() in Phase.OUTSTANDING]
-    if not runs:
-        return
-    # ps needs a pid to print its header, so without a daemon it gets ours.
-    pids = [str(state.run.pid) for state in runs if state.owner().is_alive()]
-    stand_in = str(os.getpid())
-    command = f"{admin.config.psfp} {','.join(pids) or stand_in}"
-    env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
-    env.pop("COLUMNS", None)  # ps would cut the titles
-    done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
-    commands = {title_of(state.run): invocation(admin, state.run) for state in runs}
-    lines = []
-    for line in os.fsdecode(done.stdout).split("\n")[:-1]:
-        columns, prefix, rest = line.partition("noexcuses: ")
-        command_words = commands.get(prefix + rest.rstrip())
-        lines.append(f"{columns}noexcuses {quote_all(command_words)}" if command_words else line)
-    if done.returncode and not lines:
-        raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
-    if not pids:  # only the header, if there is one
-        lines = [line for line in lines[:1] if stand_in not in line.split()]
-    admin.console.show(*lines)
-
-
-# -k and -x
-
-
-def cancel_run(state: StateFile, everywhere: bool) -> None:
-    """Cancel one of our own runs."""
-    run = state.run
-    if run.once and everywhere and not run.outcome:
-        try:
-            run_lease(Account.of_saved_run(state).config, run).finish("cancelled")
-        except Failure as error:
-            remedy = "`-k all` cancels this host's copies only"
-            raise Failure(f"{error}; not cancelled ({remedy})") from None
-    end_run(state, "cancelled")
-
-
-def cancel(admin: Admin) -> None:
-    """-k"""
-    for state in admin.pick():
-        admin.console.announce(f"Cancelling: {state.run.pid}")
-        with admin.console.carrying_on(f"pid {state.run.pid}"):
-            as_user(state.uid, MINUTE, cancel_run, state, admin.value.lower() != "all")
+# Restarting
 
 
 def count_reboot(state: StateFile) -> None:
@@ -6463,7 +5666,6 @@ class Starter:
         self.pause += self.stagger
         return self.pause - self.stagger
 
-
     def hand_over(self, state: StateFile, named: bool) -> None:
         """Give a run that we have taken to a new process.
 
@@ -6490,7 +5692,7 @@ class Starter:
             state.release()
 
     def start(self, state: StateFile, named: bool = False, wake: bool = False) -> bool:
-        """Get a run going if it has no owner, or wake its daemon. Return whether either was done."""
+        """Give a run an owner if it has none, or wake its daemon. Return whether we did."""
         was_owned, patience = state.owned, Deadline(2)
         while True:
             with acting_as(find_user(state.uid)):
@@ -6556,121 +5758,497 @@ def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     return sorted(states, key=lambda state: state.run.is_claim())
 
 
-def resume(text: str, console: Console) -> int:
-    """Be the process that Starter.hand_over() has started, and return the exit status."""
-    handover = Handover()
-    HANDOVER_CODEC.unpack(handover, text)
-    with ignoring(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
-    user = find_user(os.fstat(handover.fd).st_uid)
-    has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
-    if not has_account and user.pw_uid != os.geteuid():
-        raise Failure(f"{handover.path}: its owner has no account")
-    become(user)
-    state = StateFile(Run(), handover.path)
-    state.fd = handover.fd
-    state.read(state.fd)
-    os.set_inheritable(state.fd, False)
-    account = Account.of_saved_run(state, console)
-    account.mirror_down = handover.mirror_down
-    owner = Owner(state, account, Signals(), has_caller=False)
-    worker = Launch(owner) if state.run.is_claim() else Guard(owner)
-    return owner.serve(lambda: worker.resume(handover))
+# ==================================================================================================
+# Crontabs
+#
+# Schedules, the lines of a crontab, and the Ledger that matches log entries to scheduled runs. All
+# of it works on values that it is given.
+# ==================================================================================================
+
+NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+SCHEDULE_FIELDS = (
+    ("minute", 0, 59, ""),
+    ("hour", 0, 23, ""),
+    ("day of month", 1, 31, ""),
+    ("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
+    ("day of week", 0, 7, "sun mon tue wed thu fri sat"),
+)
+LONGEST_COMMAND = 998  # bytes, in Debian's cron
+LONGEST_LINE = 60_000  # for any cron: the line's input must fit into a pipe
 
 
-def execute_runs(admin: Admin) -> None:
-    """-x"""
-    finish_adoptions(admin)
-    starter = Starter(admin.config.stagger, admin.console)
-    for state in claims_last(admin.pick()):
-        with admin.console.carrying_on(f"pid {state.run.pid}"):
-            if starter.start(state, named=admin.value.lower() != "all", wake=True):
-                admin.console.announce(f"Executing: {quote_all(state.run.args)}")
-    starter.finish()
+def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[list[int], bool]:
+    """Expand a schedule's field as Debian's cron does, and tell whether a range is reversed."""
+    import re
+
+    def number(word: str) -> int:
+        if word.lower() in names.split():
+            return low + names.split().index(word.lower())
+        if is_number(word) and low <= int(word) <= high:
+            return int(word)
+        raise Failure(f"bad {what} {quote(text)}")
+
+    values, backwards = set[int](), False
+    for item in text.split(","):
+        # Every part is optional, so this always matches a beginning of the item.
+        match = next(re.finditer(r"(?a)(?:(\*)|([^\W_]*)(?:-([^\W_]*))?)(?:/([^\W_]*))?", item))
+        star, first, last, step = match.groups()
+        if step is not None and not ((star or last) and is_number(step) and int(step)):
+            raise Failure(f"bad {what} {quote(text)}: a step follows * or a range, and is not 0")
+        start = low if star else number(first)
+        stop = high if star else number(first if last is None else last)
+        values.update(range(start, stop + 1, int(step or 1)))
+        backwards = backwards or start > stop  # accepted, and empty
+        if match.end() < len(item):  # junk ends the field: 5#2 is 5
+            break
+    return sorted(values), backwards
 
 
-# -A and -f
+def utc_offset(instant: int) -> int:
+    """Give the seconds by which the local clock is ahead of UTC."""
+    return time.localtime(instant).tm_gmtoff
 
 
-def reachable_mirrors(
-    admin: Admin, patience: float, console: Console
-) -> list[tuple[int, Mirror, list[str]]]:
-    """List each user's mirror, and the hosts that it is mounted for. Each is asked only once."""
-    answers: dict[str, tuple[list[int], list[str]] | None] = {}
+def instants(wall: int) -> list[int]:
+    """List when the local clock shows a time: twice in autumn's repeat, never in spring's gap."""
+    offsets = {utc_offset(wall - DAY), utc_offset(wall + DAY)}
+    return sorted(wall - offset for offset in offsets if utc_offset(wall - offset) == offset)
 
-    def survey(mirror: Mirror) -> tuple[list[int], list[str]] | None:
-        if mirror.folder not in answers:
-            answers[mirror.folder] = None
-            with console.carrying_on(f"the mirror {mirror.folder}"):
-                look = call_in_child(lambda: (owners_in(mirror.remote), mirror.hosts()), patience)
-                answers[mirror.folder] = look
-        return answers[mirror.folder]
 
-    ours = survey(admin.account.mirror()) if admin.config.mirror else None
-    found = []
-    for account in admin.accounts(also=ours[0] if ours else ()):
-        with account.acting():
-            if account.config.mirror and (answer := survey(account.mirror())):
-                found.append((account.user.pw_uid, account.mirror(), answer[1]))
+class Schedule:
+    """When cron starts a line. Wall times are counted like instants, as if the zone were UTC."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        parsed = [parse_field(fields[at], *kind) for at, kind in enumerate(SCHEDULE_FIELDS)]
+        minutes, hours, days, months, weekdays = (values for values, _ in parsed)
+        self.times = [hour * HOUR + minute * MINUTE for hour in hours for minute in minutes]
+        self.wildcard = fields[0].startswith("*") or fields[1].startswith("*")
+        self.portable = not any(back for _, back in parsed) and "~" not in "".join(fields)
+        weekdays = sorted({weekday % 7 for weekday in weekdays})
+        day, month, weekday = (",".join(map(str, values)) for values in (days, months, weekdays))
+        # Both day fields must match if either begins with *, even */2. Otherwise one is enough.
+        both = fields[2].startswith("*") or fields[4].startswith("*")
+        choices = [(day, weekday)] if both else [(day, "*"), ("*", weekday)]
+        self.dates = [f"0 0 {d} {month} {w}" for d, w in choices if all((d, w, month, self.times))]
+
+    def days(self, start: int, end: int) -> list[int]:
+        """List the matching midnights between two wall times. croniter only gets plain lists."""
+        from datetime import datetime, timedelta
+
+        from croniter import CroniterBadDateError, croniter
+
+        epoch, found = datetime(1970, 1, 1), set()
+        for expression in self.dates:
+            dates = croniter(expression, epoch + timedelta(seconds=start), day_or=False)
+            with ignoring(CroniterBadDateError):  # 31 February
+                while (day := int((dates.get_next(datetime) - epoch).total_seconds())) < end:
+                    found.add(day)
+        return sorted(found)
+
+    def starts_at(self, wall: int) -> list[int]:
+        """List the starts for one matching wall time on a day when the clocks change."""
+        found = instants(wall)
+        if self.wildcard:
+            return found
+        while not found:  # a skipped time is made up for in the first minute after the gap
+            wall += MINUTE
+            found = instants(wall)
+        return found[:1]
+
+    def starts(self, start: int, end: int) -> list[int]:
+        """List the instants at which cron starts the line, from start to just before end."""
+        found = []
+        for day in self.days(start - 2 * DAY, end + DAY):
+            offset = utc_offset(day - DAY)
+            if offset == utc_offset(day + 2 * DAY):
+                found += [day + wall - offset for wall in self.times]
+            else:
+                found += [instant for wall in self.times for instant in self.starts_at(day + wall)]
+        return sorted(instant for instant in found if start <= instant < end)
+
+    def next_starts(self, start: int, count: int) -> list[int]:
+        """List the next few starts. A leap day falls on a given weekday within 40 years."""
+        for days in (2, 100, 1200, 365 * 125):
+            found = self.starts(start, start + days * DAY)
+            if len(found) >= count:
+                break
+        return found[:count]
+
+
+class Line(Record):
+    """A crontab line that guards a job."""
+
+    where: str = ""  # file and line number
+    changed: float = 0.0  # when that file was
+    user: str = ""
+    at_boot: bool = False
+    schedule: Schedule | None = None
+    written: str = ""  # the command as the crontab has it
+    command: str = ""  # as the shell gets it
+    text: str = ""  # its input
+    env: dict[str, str]
+    calls: Sequence[Call] = ()
+    key: str = (
+        ""  # the digest of its command, a dot, and the digest of all else that a run depends on
+    )
+    problem: str = ""  # why its runs can't be judged
+
+    def facts(self) -> dict[str, Any]:
+        """Describe it for --json."""
+        return {"user": self.user, "command": self.written, "where": self.where}
+
+
+def split_input(written: str) -> tuple[str, str]:
+    """Split a line's command from its input at the first unescaped %, even between quotes."""
+    import re
+
+    pieces = re.findall(r"(?s)\\.?|.", written)
+    end = pieces.index("%") if "%" in pieces else len(pieces)
+    command, rest = "".join(pieces[:end]), "".join(pieces[end + 1 :])
+    text = "%".join(part.replace("%", "\n") for part in rest.split("\\%"))
+    if text and not text.endswith("\n"):
+        text += "\n"
+    return re.sub(r"\\([%\\])", r"\1", command), text
+
+
+def parse_variable(text: str) -> tuple[str, str] | None:
+    """Read a NAME=value line of a crontab. Nothing in it is expanded."""
+    import re
+
+    found = re.fullmatch(r"""(?s)("[^"=]+"|'[^'=]+'|[^ \t="']+)[ \t]*=(.*)""", text)
+    if not found:
+        return None
+    name, value = found[1].strip("'\""), found[2].strip(" \t\r\v\f")
+    if is_quoted(value):
+        return name, value[1:-1]
+    return None if value.startswith(("'", '"')) else (name, value)
+
+
+class Crontab:
+    """One crontab file. Without a user, each line names its own."""
+
+    def __init__(self, path: str, user: str, changed: float, debian: bool) -> None:
+        self.path, self.user, self.changed, self.debian = path, user, changed, debian
+        self.env: dict[str, str] = {}
+        self.lines: list[Line] = []
+        self.problems: list[str] = []
+
+    def parse(self, data: bytes, defaults: Callable[[str], dict[str, str]]) -> None:
+        """Find the guarded lines, and cron's objections. defaults gives a user's variables."""
+        rows = os.fsdecode(data).split("\n")
+        for number, row in enumerate(rows, 1):
+            text, where = row.lstrip(" \t"), f"{self.path} line {number}"
+            comment = text.startswith("#")
+            if "\r" in (text.rstrip("\r") if comment else text):
+                self.problems.append(f"{where}: it has a CR; save the file with Unix line ends")
+            if comment or not text:
+                continue
+            try:
+                if number == 1 and data.startswith(BOM):
+                    raise Failure("it begins with a byte order mark; save the file without one")
+                if number == len(rows):
+                    raise Failure("the final newline is missing; add one")
+                if len(text) > LONGEST_LINE:
+                    raise Failure("it is too long; move the command into a script")
+                if variable := parse_variable(text):
+                    self.set_variable(*variable, bare=text.rstrip().endswith("="))
+                else:
+                    self.parse_entry(text, where, defaults)
+            except Failure as error:
+                if "\xa0" in text:
+                    error = Failure(f"{error}; a no-break space is not a blank")
+                effect = "Debian's cron ignores the whole file" if self.debian else "cron skips it"
+                self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
+
+    def set_variable(self, name: str, value: str, bare: bool) -> None:
+        """Take a variable. Debian's cron strips trailing blanks even between quotes."""
+        self.env[name] = value.rstrip(" \t") if self.debian else value
+        if self.debian and bare and not value:
+            raise Failure(f'an empty value needs quotes: {name}=""')
+
+    def parse_entry(self, text: str, where: str, defaults: Callable[[str], dict[str, str]]) -> None:
+        """Read a schedule and its command."""
+        import re
+
+        text = text if self.debian else text.removeprefix("-")
+        count = 1 if text.startswith("@") else 5
+        *fields, written = re.split(r"[ \t]+", text, maxsplit=count + (not self.user))
+        if len(fields) < count + (not self.user) or not written or written.startswith("*"):
+            user = "" if self.user else ", a user"
+            raise Failure(f"expected five time fields{user} and a command")
+        if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
+            raise Failure(f"the command is longer than {LONGEST_COMMAND} bytes; use a script")
+        line = Line(where=where, changed=self.changed, written=written, env={})
+        line.user = self.user or fields.pop()
+        if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
+            raise Failure(f"bad schedule {quote(fields[0])}")
+        portable = self.debian or ("CRON_TZ" not in self.env and "~" not in "".join(fields))
+        line.at_boot = fields == ["@reboot"]
+        if portable and not line.at_boot:
+            line.schedule = Schedule(NICKNAMES[fields[0]].split() if count == 1 else fields)
+            portable = self.debian or line.schedule.portable
+        if not portable:
+            line.problem = "cronie's CRON_TZ, ~ and reversed ranges are not supported"
+        written = written if self.debian else written.removeprefix("-n ")
+        line.command, line.text = split_input(written)
+        line.env = defaults(line.user) | self.env | {"LOGNAME": line.user}
+        line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
+        line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
+        line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
+        if line.calls:
+            self.lines.append(line)
+
+
+def why_unjudgeable(call: Call) -> str:
+    """Say why it can't be told whether a call's runs were missed, or nothing."""
+    given = call.options.given
+    if call.conditional:
+        return "its condition uses a command's output, which can't be asked about the past"
+    if not is_known(call.user + config_path(call) + given.get("-H", "") + call.env["HOME"]):
+        return "its -C, -H, -U or HOME is not known without running it; write the value out"
+    if "--once" in given and not is_known(given["--once"] or "".join((call.folder, *call.pattern))):
+        return "with --once, expansions hide which job this is; give it a literal name: --once=NAME"
+    return call.problem
+
+
+def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
+    """Give the instant from which an entry accounts for a run.
+
+    A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
+    """
+    if not entry.wall:
+        return [entry.scheduled if entry.launch else entry.cron_started or entry.started]
+    import calendar
+
+    wall = calendar.timegm(wall_clock(entry.wall))
+    # A zone can be a path, and root opens no file that a user names.
+    if zone is None or zone.lstrip(":").startswith("/") or ".." in zone:
+        return instants(wall)
+    ours = os.environ.get("TZ")
+    set_zone(zone)
+    found = instants(wall)
+    set_zone(ours)
     return found
 
 
-def in_mirrors(admin: Admin, host: str, work: Callable[[Mirror], list[T]]) -> list[tuple[int, T]]:
-    """Do work, as each user, in the mirrors that are mounted for a host. Fail if none is."""
-    mirrors, results = reachable_mirrors(admin, MOUNT_TIME, admin.console), []
-    if not mirrors and not admin.console.failed:
-        raise Failure("no mirror is set; see the `mirror` setting")
-    if mirrors and not any(host in hosts for _, _, hosts in mirrors):
-        folder = mirrors[0][1].folder
-        admin.console.warn(f"the mirror {folder} holds no log of {host}; is it mounted?")
-        admin.console.failed = True
-    for uid, mirror, hosts in mirrors:
-        with admin.console.carrying_on(f"the mirror {mirror.folder}"):
-            if host in hosts:
-                results += [(uid, item) for item in as_user(uid, 10 * MINUTE, work, mirror)]
-    return results
+class Fit(Record):
+    """A call of a line that an entry may come from, and how well the two agree."""
+
+    line: Line
+    call_index: int = 0
+    line_match: int = 0  # 1 if the entry names the line's command, 2 if also all else of the line
+    folder_match: int = 2  # see Ledger.folder_match
+    same_args: bool = False  # with no expansion to allow for
+    same_config: bool = False
 
 
-def adopt(admin: Admin) -> None:
-    """-A"""
+class Choice(Record):
+    """A scheduled run that an entry may account for."""
 
-    def take_over(mirror: Mirror) -> list[tuple[str, ...]]:
-        mirror.seize(old)
-        commands = mirror.bring_home()
-        for path in mirror.remote.files("state", host=old):
-            StateFile(Run(), path).look()  # raises for a file that had to be left behind
-        return commands
-
-    old = parse_host(admin.value)
-    if old == admin.host:
-        raise UsageError(f"-A needs another host's name, and this host is {old}")
-    for _, args in in_mirrors(admin, old, take_over):
-        admin.console.announce(f"Adopting: {quote_all(args)}")
+    fit: Fit
+    instant: int
+    rank: tuple[int, ...]  # the highest wins
 
 
-def finish_adoptions(admin: Admin) -> None:
-    """Finish what a killed -A has left half done, if the mirror answers promptly."""
-    for uid, mirror, _ in reachable_mirrors(admin, 0.7, Console(mute=True)):
+class Ledger:
+    """One user's lines, the runs that cron owed them, and the entries that account for those.
+
+    A line with several calls has a place for each at every instant, and has run if any is taken.
+    """
+
+    def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
+        self.end = end
+        # A run that is too young to be missed must still take its entry, or an older one would.
+        self.owed = {
+            line: line.schedule.starts(start, end + HOUR) if line.schedule else [] for line in lines
+        }
+        self.real_names = real_names  # of the calls' folders, without symlinks
+        self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
+        self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
+        self.cache: dict[object, list[Fit]] = {}
+        self.index: dict[object, list[Line]] = {}  # by digest, and by the words they begin with
+        for line in lines:
+            keys: set[object] = {line.key.partition(".")[0], tuple(line.written.split())}
+            keys |= {tuple(itertools.takewhile(is_known, call.pattern)) for call in line.calls}
+            for key in keys:
+                self.index.setdefault(key, []).append(line)
+        self.lengths = sorted({len(key) for key in self.index if isinstance(key, tuple)})
+
+    def folder_match(self, entry: Entry, call: Call) -> int:
+        """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
+        names = (entry.cwd, entry.pwd)
+        real_name = self.real_names.get(call.folder)
+        if call.folder in names or real_name == entry.cwd:
+            return 2
+        if not entry.cwd or (not real_name and any(fits([call.folder], [name]) for name in names)):
+            return 1
+        return -1 if call.moved else 0
+
+    def fits_of(self, entry: Entry, line: Line) -> list[Fit]:
+        """List the calls of one line that an entry may come from."""
+        line_match = 0
+        if line.key.partition(".")[0] == entry.line.partition(".")[0]:
+            line_match = 2 if line.key == entry.line else 1
+        if entry.event == "recovered" and list(entry.args) == line.written.split():
+            line_match += 1  # the Perl tool's -R logs the line itself
+        found = []
+        for index, call in enumerate(line.calls):
+            if entry.user == (call.user or line.user) and fits(call.pattern, entry.args):
+                configs = [config_path(call)] if config_path(call) else SYSTEM_CONFIGS
+                fit = Fit(line=line, call_index=index, line_match=line_match)
+                fit.folder_match = self.folder_match(entry, call)
+                fit.same_args, fit.same_config = call.args == entry.args, entry.config in configs
+                found.append(fit)
+        if line_match and not found:
+            return [Fit(line=line, line_match=line_match)]
+        return found
+
+    def fitting(self, entry: Entry) -> list[Fit]:
+        """List the calls that an entry may come from; one of another line or folder comes last."""
+        is_recovered = entry.event == "recovered"
+        key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, is_recovered)
+        if key not in self.cache:
+            keys = (entry.line.partition(".")[0], *(entry.args[:length] for length in self.lengths))
+            lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
+            found = [fit for line in lines for fit in self.fits_of(entry, line)]
+            found = [fit for fit in found if fit.line_match] or found
+            self.cache[key] = [fit for fit in found if fit.folder_match > 0] or found
+        return self.cache[key]
+
+    def choice(self, entry: Entry, fit: Fit, start: float) -> Choice | None:
+        """Return the line's latest run at or before an entry's start, if it can be that run."""
+        from bisect import bisect_right
+
+        owed = self.owed[fit.line]
+        at = bisect_right(owed, start)
+        if not at or not is_plausible(start):
+            return None
+        instant = owed[at - 1]
+        is_punctual = start - instant < MINUTE
+        if entry.launch and instant != start:
+            return None
+        if not is_punctual and fit.folder_match < 0:  # by hand, elsewhere: it is another job
+            return None
+        # A Perl entry in autumn's repeated hour fits both passes equally well.
+        recency = 0 if entry.wall and is_punctual else instant
+        rank = (
+            fit.line_match,
+            is_punctual,
+            fit.folder_match,
+            fit.same_args,
+            fit.same_config,
+            recency,
+        )
+        return Choice(fit=fit, instant=instant, rank=rank)
+
+    def choices(self, entry: Entry) -> list[Choice]:
+        """List the runs that an entry may account for, best first."""
+        found = []
+        starts: dict[str | None, Sequence[float]] = {}
+        for fit in self.fitting(entry):
+            zone = fit.line.env.get("TZ")
+            if zone not in starts:
+                starts[zone] = start_of(entry, zone)
+            found += [
+                choice for start in starts[zone] if (choice := self.choice(entry, fit, start))
+            ]
+        found.sort(key=lambda choice: choice.rank, reverse=True)
+        best = sum(choice.rank == found[0].rank for choice in found)
+        return found[: best + 10]  # a late start gives way to the few runs that began meanwhile
+
+    def is_free(self, choice: Choice) -> bool:
+        """Tell whether a run still lacks an entry for a call. After DST's gap it can need two."""
+        from bisect import bisect_left, bisect_right
+
+        line, instant = choice.fit.line, choice.instant
+        taken = [index for index, _ in self.taken.get((line, instant), ())]
+        wanted = bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
+        return taken.count(choice.fit.call_index) < wanted
+
+    def account(self, entries: Iterable[Entry]) -> None:
+        """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
+        options = {entry: choices for entry in entries if (choices := self.choices(entry))}
+
+        def priority(entry: Entry) -> tuple[int, int]:
+            return options[entry][0].fit.line_match, -len(options[entry])
+
+        for entry in sorted(options, key=priority, reverse=True):
+            free = list(filter(self.is_free, options[entry]))
+            if not free:
+                continue
+            chosen, line = free[0], free[0].fit.line
+            # With cron's own word on when it started a line, there is no late start to allow for.
+            if entry.cron_started and chosen.instant != options[entry][0].instant:
+                continue
+            self.taken.setdefault((line, chosen.instant), []).append((chosen.fit.call_index, entry))
+            for other in free[1:]:
+                if other.rank == chosen.rank and other.fit.line.key != line.key:
+                    self.ambiguous[other.fit.line, other.instant] = line
+
+    def due(self, line: Line) -> list[int]:
+        """List the runs of a line that cron should have started by now."""
+        return [instant for instant in self.owed[line] if instant < self.end]
+
+    def unaccounted(self, line: Line) -> list[int]:
+        """List the instants of a line's runs that nothing accounts for."""
+        missing = []
+        for instant, repeats in itertools.groupby(self.due(line)):
+            indexes = [index for index, _ in self.taken.get((line, instant), ())]
+            accounted = max(map(indexes.count, indexes), default=0)
+            missing += list(repeats)[accounted:]
+        return missing
+
+
+def times_up(entries: Iterable[Entry], present: list[str]) -> list[range]:
+    """List the stretches in which the log shows that the host was up."""
+    spans: dict[str, tuple[float, float]] = {}
+    for entry in entries:
+        if entry.boot and entry.machine == entry.host and is_plausible(entry.written):
+            first, last = spans.get(entry.boot, (entry.written, entry.written))
+            last = time.time() if entry.boot in present else max(last, entry.written)
+            spans[entry.boot] = min(first, entry.written), last
+    return [range(int(first) + 1, int(last) + 1) for first, last in spans.values()]
+
+
+# ==================================================================================================
+# Missed runs
+#
+# Reads the crontabs and the evidence, and finds the runs that cron owed and didn't start. A claim
+# is the promise to start them, and a Launch keeps it.
+# ==================================================================================================
+
+DEBIAN_CRONPATH = "/var/spool/cron/crontabs"
+CRONPATHS = (
+    DEBIAN_CRONPATH,
+    "/var/spool/cron/tabs",
+    "/var/cron/tabs",
+    "/usr/lib/cron/tabs",
+    "/var/spool/cron",
+)
+CRON_SLACK = 10  # seconds that cron has to start a run
+
+
+def cronpath(config: Config) -> str:
+    """Give the folder of users' crontabs."""
+    return config.cronpath or next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
+
+
+def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
+    """List the users after whom a file in that folder is named."""
+    users = []
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    for name in sorted(names):
         with ignoring(Failure):
-            as_user(uid, MINUTE, Mirror.bring_home, mirror)
-
-
-def forget(admin: Admin) -> None:
-    """-f"""
-    moved = set(in_mirrors(admin, admin.host, Mirror.moved_away))
-    for state in admin.states():
-        run = state.run
-        if (state.uid, run.id) not in moved or run.host != admin.host:
-            continue
-        if run.attempt().is_alive():
-            admin.console.warn(f"pid {run.pid} is kept, as its attempt is running here")
-            continue
-        admin.console.announce(f"Forgetting: {quote_all(run.args)}")
-        with admin.console.carrying_on(f"pid {run.pid}"):
-            as_user(state.uid, MINUTE, end_run, state, "forgotten")
-
-
-# Reading crontabs
+            users.append(user_named(name))
+    return users
 
 
 def pam_environment() -> dict[str, str]:
@@ -6707,9 +6285,9 @@ def cron_zone() -> str | None:
 class CrontabReader:
     """Reads the crontabs that cron would run, as far as they are ours to serve."""
 
-    def __init__(self, admin: Admin) -> None:
-        self.config, self.console, self.me = admin.config, admin.console, admin.me
-        self.folder = cronpath(admin.config)
+    def __init__(self, account: Account) -> None:
+        self.config, self.console, self.me = account.config, account.spool.console, account.user
+        self.folder = cronpath(account.config)
         # The system's own folder tells which cron it has.
         system = self.folder if self.folder in CRONPATHS else cronpath(Config())
         self.debian = system == DEBIAN_CRONPATH
@@ -6803,7 +6381,28 @@ class CrontabReader:
         self.parse(path, "" if system else user, read_text_file(path)[0], 0)
 
 
-# -M and -R
+def line_account(line: Line, host: str, accounts: Accounts) -> Account:
+    """Return the account of a line's owner, which keeps -R's claims whoever runs the job."""
+    call = line.calls[0]
+    return accounts.get(user_named(line.user), host, config_path(call), call.env["HOME"])
+
+
+def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Accounts) -> Account:
+    """Return the account, with the call's options applied, under which its wrapper will run."""
+    user = user_named(call.user) if call.user else owner
+    if user != owner and owner.pw_uid:
+        raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
+    given = call.options.given
+    home = call.env["HOME"] if user == owner else user.pw_dir
+    account = accounts.get(user, parse_host(given.get("-H", host)), config_path(call), home)
+    known = Options(["--"])
+    known.given = {flag: value for flag, value in given.items() if is_known(value)}
+    account.config.lock = account.config.lock or given.get("--lock", "")
+    try:
+        known.apply(account.config, Console(mute=True))
+    except UsageError as error:
+        raise Failure(f"noexcuses will refuse it: {error}") from None
+    return account
 
 
 def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
@@ -6974,7 +6573,8 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
                 seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
             else:
                 continue
-            seen.uid, seen.started = process.uids().real, instant_of(Process(process.pid).born) + 0.5
+            seen.uid = process.uids().real
+            seen.started = instant_of(Process(process.pid).born) + 0.5
             if LAUNCH_VARIABLE not in (process.as_dict(["environ"])["environ"] or ()):
                 found.append(seen)
     return found
@@ -6983,8 +6583,8 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
 class Audit:
     """Finds which runs of one user's lines were missed."""
 
-    def __init__(self, admin: Admin, lines: list[Line], window: range) -> None:
-        self.admin, self.console, self.start = admin, admin.console, window.start
+    def __init__(self, admin: Account, others: Accounts, lines: list[Line], window: range) -> None:
+        self.admin, self.console, self.start = admin, admin.spool.console, window.start
         self.owner = user_named(lines[0].user)
         self.owners: dict[Line, Account] = {}  # of the lines that can be judged
         self.wrappers: dict[Line, list[Account]] = {}
@@ -6993,9 +6593,9 @@ class Audit:
                 if line.problem:
                     raise Failure(line.problem)
                 self.wrappers[line] = [
-                    call_account(call, self.owner, admin.host, admin.others) for call in line.calls
+                    call_account(call, self.owner, admin.host, others) for call in line.calls
                 ]
-                self.owners[line] = line_account(line, admin.host, admin.others)
+                self.owners[line] = line_account(line, admin.host, others)
             except NoAnswer as error:
                 self.console.error(f"{line.where}: left out; {error}")
             except Failure as error:
@@ -7117,7 +6717,7 @@ class Audit:
         job = Run(args=call.args, once_name=account.config.once_name)
         runs = (replace(job, scheduled=t, cwd=folder) for t in instants for folder in folders)
         keys = [run_key(account.config, account.user.pw_name, run) for run in runs]
-        env = (dict(os.environ) if account.user == self.admin.me else {}) | call.env
+        env = (dict(os.environ) if account.user == self.admin.user else {}) | call.env
 
         def read(store: Store) -> list[str]:
             return [store.read(key)[0] for key in keys]
@@ -7175,6 +6775,539 @@ class Audit:
         return sorted(found, key=lambda item: item[0])
 
 
+def save_claim(
+    audit: Audit, line: Line, minutes: list[int], after: tuple[str, ...] = (), held: str = ""
+) -> StateFile:
+    """Save -R's promise to launch a line for these minutes, as cron would have."""
+    account, env = audit.owners[line], line.env
+    config = account.config
+    run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), after=after, held=held)
+    run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
+    run.launch, run.line, run.text, run.user = run.id, line.key, line.text, line.user
+    run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
+    run.scheduled, run.scheduled_text, run.mindelay = (
+        minutes[0],
+        iso_time(minutes[0]),
+        config.mindelay,
+    )
+    with acting_as(audit.owner):
+        run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
+        state = StateFile(run)
+        account.spool.save(state)
+    state.release()
+    return state
+
+
+class LaunchNote:
+    """What -R's shell tells the line's wrapper, through LAUNCH_VARIABLE.
+
+    A daemon of an earlier release may write it, so the words keep their order.
+    """
+
+    @staticmethod
+    def encode(claim: Run, mirror_down: bool) -> str:
+        """Return the note for a claim's present launch."""
+        flags = f"{claim.forced:d}{mirror_down:d}"
+        return f"{claim.tag()} {claim.scheduled} {claim.line} {flags} {claim.host}"
+
+    def __init__(self, text: str) -> None:
+        """Read a note, or raise ValueError."""
+        self.tag, minute, self.line, flags, self.host = text.split()
+        self.forced, self.mirror_down = (flag == "1" for flag in flags)
+        self.minute = int(minute)
+        if not 0 < self.minute < time.time():
+            raise ValueError(minute)
+
+
+class Launch:
+    """Carries out a claim: starts a crontab line once for each of its minutes, in order.
+
+    The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
+    wrapper leaves its minute missed.
+    """
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.claim = owner, owner.run
+        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+
+    def resume(self, handover: Handover) -> int:
+        """Make the claim's remaining launches, and return the exit status."""
+        claim = self.claim
+        self.owner.resume(handover)
+        self.owner.outlive_orphan()
+        claim.leftover, claim.attempt_pid = claim.attempt_pid or claim.leftover, 0
+        while not claim.outcome:
+            try:
+                self.launch_next()
+            except Ended as ended:
+                self.books.record_outcome(ended.outcome)
+            except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
+                claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
+                self.owner.state.commit()
+                self.waiter.due.reset(max(claim.mindelay, 1))
+        return self.owner.close(0)
+
+    def launch_next(self) -> None:
+        """Start the line for the claim's present minute, and turn to the next."""
+        claim, owner = self.claim, self.owner
+        if claim.note:
+            self.waiter.until_due()
+        # A launch may have been made already, by an earlier owner or before an error.
+        if claim.began and (trace := self.await_trace()):
+            self.advance(trace)
+        if claim.cursor >= len(claim.minutes):
+            raise Ended("closed")
+        self.waiter.until(self.is_line_free, poll=1)
+        self.waiter.until_due()
+        owner.reread_config()
+        owner.ensure_saved()
+        if ending := self.books.sync_mirror():
+            raise Ended(ending)
+        self.waiter.handle_events()
+        note = LaunchNote.encode(claim, owner.account.mirror_down)
+        result = Attempt(owner, claim.environment() | {LAUNCH_VARIABLE: note}).carry_out()
+        claim.status, claim.stopped = result.status, self.waiter.stopping
+        claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
+        if self.waiter.stopping:
+            owner.state.commit()
+            raise Leave(-signal.SIGTERM)
+        self.waiter.handle_events()
+        self.advance(self.await_trace(), result.problem)
+
+    def is_line_free(self) -> bool:
+        """Tell whether the line's earlier runs are all past their first attempts."""
+        claim = self.claim
+        for other in self.spool.under(claim.host).states():
+            is_earlier = other.run.id in claim.after or other.run.launch.startswith(
+                f"{claim.launch}-"
+            )
+            if is_earlier and other.owned and not other.run.failures:
+                return False
+        return True
+
+    def is_launched(self, entry: Entry, call: Call) -> bool:
+        """Tell whether a run comes from the present launch."""
+        claim = self.claim
+        if entry.launch or entry.cron_started:
+            return entry.launch == claim.tag() and entry.id != claim.id
+        # `env -i` and sudo keep the note from the wrapper.
+        return claim.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
+
+    def find_trace(self) -> Entry | None:
+        """Return a run that the present launch has made; if possible, one that has its tag."""
+        claim, found = self.claim, list[Entry]()
+        accounts = Accounts(last=self.spool.folders[0])
+        for call in find_calls(claim.args[-1], Call(env=claim.environment(), folder=claim.cwd)):
+            account = call_account(call, effective_user(), claim.host, accounts)
+            with account.acting():
+                runs = History.read(account.spool, claim.began).runs.values()
+            found += [known.last for known in runs if self.is_launched(known.last, call)]
+        return max(found, key=lambda entry: entry.launch, default=None)
+
+    def await_trace(self) -> Entry | None:
+        """Find that run, waiting up to an hour for what the launch has left in the background."""
+        claim = self.claim
+        leftovers = Family(ProcessId(claim.leftover, claim.attempt_born, claim.boot))
+        deadline, pauses = Deadline(HOUR), growing_pauses(5)
+        while True:
+            may_come = not deadline.has_passed() and leftovers.members()  # before the search
+            trace = self.find_trace()
+            if trace or not may_come:
+                return trace
+            self.waiter.sleep(next(pauses))
+
+    def advance(self, trace: Entry | None, problem: str = "") -> None:
+        """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
+        claim, output = self.claim, self.books.output
+        kept = output.kept()
+        if kept or not (trace and trace.launch):
+            self.books.log("recovered" if trace else "unreached", problem, kept)
+        if kept:
+            self.books.mail(claim.args[-1], output.text())
+        output.close()
+        self.owner.account.mirror_down = False
+        claim.cursor += 1
+        claim.scheduled = int(claim.minutes[min(claim.cursor, len(claim.minutes) - 1)])
+        claim.scheduled_text = iso_time(claim.scheduled)
+        claim.began, claim.leftover, claim.reboots, claim.note = 0.0, 0, 0, ""
+        self.owner.state.commit()
+
+
+# ==================================================================================================
+# Commands
+#
+# One function for each admin action. They select, format and print.
+# ==================================================================================================
+
+
+class Admin:
+    """Who runs an admin action, and how."""
+
+    def __init__(self, options: Options, system: Config, account: Account) -> None:
+        self.system = system  # the settings without our own rc file
+        self.account, self.me, self.host = account, account.user, account.host
+        self.config, self.console = account.config, account.spool.console
+        self.value = options.given[options.action]
+        self.json, self.debug = "--json" in options.given, "-D" in options.given
+        self.others = Accounts(self.console, last=self.config.spool)
+        self.rc_owners: set[int] | None = None
+
+    def users_with_settings(self) -> set[int]:
+        """Return the uids that may have an rc file, and so a private spool."""
+        if self.rc_owners is None:
+            # A directory service may not list its users, but those who have crontabs can be found.
+            users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
+            paths = {user.pw_uid: f"{user.pw_dir}/.noexcusesrc" for user in users}
+            exists = ask_each(0, may_exist, paths.values())
+            self.rc_owners = {uid for uid, path in paths.items() if exists.get(path, True)}
+        return self.rc_owners
+
+    def accounts(self, also: Iterable[int] = ()) -> list[Account]:
+        """List the accounts that we serve. Root serves all that may have files."""
+        found = [self.account]
+        if self.me.pw_uid:
+            return found
+        owners = {*also, *owners_in(self.account.spool)}
+        for user in map(find_user, sorted((owners | self.users_with_settings()) - {0})):
+            try:
+                found.append(self.others.get(user, self.host, self.system.config, user.pw_dir))
+            except NoAnswer as error:  # their runs in the shared spool can still be served
+                self.console.error(str(error))
+                found.append(Account(user, self.system, self.host, self.console))
+            except (Failure, OSError) as error:
+                if user.pw_uid in owners:  # in a user namespace, root can't be every user
+                    self.console.error(f"{user.pw_name}: {explain(error)}")
+        return found
+
+    def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
+        """Gather something from each user's spool, as that user."""
+        found: list[T] = []
+        for account in self.accounts():
+            with self.console.carrying_on(account.user.pw_name), account.acting():
+                found += work(account.spool)
+        return found
+
+    def states(self) -> list[StateFile]:
+        """List all saved runs, by user and command."""
+        states = self.collect(Spool.states)
+        return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
+
+    def is_ours(self, state: StateFile) -> bool:
+        """Tell whether a run is this host's, or one that was started here under -H."""
+        return self.host in (state.run.host, state.run.machine)
+
+    def pick(self) -> list[StateFile]:
+        """Return the runs that -k or -x means."""
+        target, states = self.value, self.states()
+        if target.lower() == "all":
+            picked = [state for state in states if self.is_ours(state) and is_among_all(state)]
+            if not picked:
+                self.console.warn("no outstanding jobs")
+            return picked
+        named = [state for state in states if is_named(target, state.run.id, state.run.pid)]
+        picked = list(filter(self.is_ours, named))
+        if len(picked) > 1:
+            ids = ", ".join(state.run.id for state in picked)
+            raise Failure(f"several jobs have pid {target}; give one of their ids instead: {ids}")
+        if not picked:
+            hint = f" on this host; add -H {named[0].run.host}" if named else ""
+            raise Failure(f"no job has the pid or id {quote(target)}{hint}")
+        return picked
+
+    def show_json(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Print rows as JSON."""
+        import json
+
+        self.console.write(json.dumps(list(rows), indent=1).encode() + b"\n")
+
+    def show_table(self, rows: list[dict[str, Any]], columns: str) -> None:
+        """Print some columns of those rows for people."""
+        table = [[name.upper().replace("_", " ") for name in columns.split()]]
+        table += [[table_cell(name, row[name]) for name in columns.split()] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        if rows:
+            self.console.show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+
+
+def is_among_all(state: StateFile) -> bool:
+    """Tell whether `all` means a run: an outstanding one, or this host's copy of a fleet's."""
+    return state.phase() in Phase.OUTSTANDING or (state.run.once and state.run.daemon)
+
+
+def table_cell(name: str, value: Any) -> str:
+    """Write one of the JSON's facts for people."""
+    if value is None:
+        return "-"
+    if name in ("scheduled", "next_attempt"):
+        return str(value)[:19].replace("T", " ")
+    if name in ("age", "time_to_success"):
+        return format_period(value)
+    return quote_all(value) if name == "command" else printable(str(value))
+
+
+def may_exist(path: str) -> bool:
+    """Tell whether a file exists, or is hidden from us, as a home on NFS is from root."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def owners_in(spool: Spool) -> list[int]:
+    """List the users who have files in a spool."""
+    owners = set()
+    for folder, name in spool.paths():
+        with ignoring(FileNotFoundError):
+            owners.add(os.lstat(f"{folder}/{name}").st_uid)
+    return list(owners)
+
+
+def is_named(target: str, run_id: str, pid: int) -> bool:
+    """Tell whether an argument is this id or pid."""
+    return target == run_id or (pid > 0 and target.lstrip("0") == str(pid))
+
+
+# -l and -p
+
+
+def run_state(state: StateFile) -> str:
+    """Return the word that -l shows for a run's phase."""
+    if state.phase() not in Phase.OWNED:
+        return "stopped"
+    return "running" if state.phase() in Phase.ATTEMPTING else "waiting"
+
+
+def state_facts(state: StateFile) -> dict[str, Any]:
+    """Describe a run for -l -v and -l --json."""
+    run, now = state.run, run_state(state)
+    result = run.outcome or run.result()
+    if state.phase() == Phase.HELD:
+        result = f"held: {run.hold_reason()}"
+    planned = now == "waiting" and run.due and not run.fleet_host
+    return {
+        "id": run.id,
+        "pid": run.pid,
+        "user": name_of(state),
+        "host": run.host,
+        "state": now,
+        "outstanding": state.phase() in Phase.OUTSTANDING,
+        "scheduled": iso_time(run.scheduled),
+        "age": max(0, int(time.time() - run.started)),
+        "attempts": run.attempts,
+        "last_result": result or None,
+        "next_attempt": iso_time(run.due) if planned else None,
+        "holder": run.fleet_host or None,
+        "config": run.config,
+        "delay": run.delay,
+        "options": show_controls(run),
+        "command": list(run.args),
+    }
+
+
+def invocation(admin: Admin, run: Run) -> list[str]:
+    """Give the options and the command with which a run could be asked for."""
+    words = ["-C", run.config] if run.config != admin.config.config else []
+    words += ["-d", format_period(run.delay)] if run.delay != admin.config.delay else []
+    words += show_controls(run) + (["--"] if run.args[0].startswith("-") else [])
+    return [*words, *run.args]
+
+
+def list_runs(admin: Admin) -> None:
+    """-l"""
+    runs = [
+        state
+        for state in admin.states()
+        if admin.console.verbose or state.phase() in Phase.OUTSTANDING
+    ]
+    if not (admin.json or admin.console.verbose):
+        for state in runs:
+            run = state.run
+            foreign = state.uid != admin.me.pw_uid or run.host != admin.host
+            prefix = f"{name_of(state)}@{run.host} " if foreign else ""
+            command = quote_all(invocation(admin, run))
+            admin.console.show(f"{prefix}pid {run.pid}: noexcuses {command}")
+        return
+    rows = list(map(state_facts, runs))
+    if admin.json:
+        admin.show_json(rows)
+        return
+    for row in rows:
+        row["user"] += f"@{row['host']}" if row["host"] != admin.host else ""
+        row["state"] += f" (on {row['holder']})" if row["holder"] else ""
+        row["command"] = row["options"] + row["command"]
+    admin.show_table(rows, "id pid user state age attempts last_result next_attempt command")
+
+
+def show_processes(admin: Admin) -> None:
+    """-p"""
+    import subprocess
+
+    runs = [state for state in admin.states() if state.phase() in Phase.OUTSTANDING]
+    if not runs:
+        return
+    # ps needs a pid to print its header, so without a daemon it gets ours.
+    pids = [str(state.run.pid) for state in runs if state.owner().is_alive()]
+    stand_in = str(os.getpid())
+    command = f"{admin.config.psfp} {','.join(pids) or stand_in}"
+    env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
+    env.pop("COLUMNS", None)  # ps would cut the titles
+    done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
+    commands = {title_of(state.run): invocation(admin, state.run) for state in runs}
+    lines = []
+    for line in os.fsdecode(done.stdout).split("\n")[:-1]:
+        columns, prefix, rest = line.partition("noexcuses: ")
+        command_words = commands.get(prefix + rest.rstrip())
+        lines.append(f"{columns}noexcuses {quote_all(command_words)}" if command_words else line)
+    if done.returncode and not lines:
+        raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
+    if not pids:  # only the header, if there is one
+        lines = [line for line in lines[:1] if stand_in not in line.split()]
+    admin.console.show(*lines)
+
+
+# -k and -x
+
+
+def cancel_run(state: StateFile, everywhere: bool) -> None:
+    """Cancel one of our own runs."""
+    run = state.run
+    if run.once and everywhere and not run.outcome:
+        try:
+            run_lease(Account.of_saved_run(state).config, run).finish("cancelled")
+        except Failure as error:
+            remedy = "`-k all` cancels this host's copies only"
+            raise Failure(f"{error}; not cancelled ({remedy})") from None
+    end_run(state, "cancelled")
+
+
+def cancel(admin: Admin) -> None:
+    """-k"""
+    for state in admin.pick():
+        admin.console.announce(f"Cancelling: {state.run.pid}")
+        with admin.console.carrying_on(f"pid {state.run.pid}"):
+            as_user(state.uid, MINUTE, cancel_run, state, admin.value.lower() != "all")
+
+
+def resume(text: str, console: Console) -> int:
+    """Be the process that Starter.hand_over() has started, and return the exit status."""
+    handover = Handover()
+    HANDOVER_CODEC.unpack(handover, text)
+    with ignoring(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
+    user = find_user(os.fstat(handover.fd).st_uid)
+    has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
+    if not has_account and user.pw_uid != os.geteuid():
+        raise Failure(f"{handover.path}: its owner has no account")
+    become(user)
+    state = StateFile(Run(), handover.path)
+    state.fd = handover.fd
+    state.read(state.fd)
+    os.set_inheritable(state.fd, False)
+    account = Account.of_saved_run(state, console)
+    account.mirror_down = handover.mirror_down
+    owner = Owner(state, account, Signals(), has_caller=False)
+    worker = Launch(owner) if state.run.is_claim() else Guard(owner)
+    return owner.serve(lambda: worker.resume(handover))
+
+
+def execute_runs(admin: Admin) -> None:
+    """-x"""
+    finish_adoptions(admin)
+    starter = Starter(admin.config.stagger, admin.console)
+    for state in claims_last(admin.pick()):
+        with admin.console.carrying_on(f"pid {state.run.pid}"):
+            if starter.start(state, named=admin.value.lower() != "all", wake=True):
+                admin.console.announce(f"Executing: {quote_all(state.run.args)}")
+    starter.finish()
+
+
+# -A and -f
+
+
+def reachable_mirrors(
+    admin: Admin, patience: float, console: Console
+) -> list[tuple[int, Mirror, list[str]]]:
+    """List each user's mirror, and the hosts that it is mounted for. Each is asked only once."""
+    answers: dict[str, tuple[list[int], list[str]] | None] = {}
+
+    def survey(mirror: Mirror) -> tuple[list[int], list[str]] | None:
+        if mirror.folder not in answers:
+            answers[mirror.folder] = None
+            with console.carrying_on(f"the mirror {mirror.folder}"):
+                look = call_in_child(lambda: (owners_in(mirror.remote), mirror.hosts()), patience)
+                answers[mirror.folder] = look
+        return answers[mirror.folder]
+
+    ours = survey(admin.account.mirror()) if admin.config.mirror else None
+    found = []
+    for account in admin.accounts(also=ours[0] if ours else ()):
+        with account.acting():
+            if account.config.mirror and (answer := survey(account.mirror())):
+                found.append((account.user.pw_uid, account.mirror(), answer[1]))
+    return found
+
+
+def in_mirrors(admin: Admin, host: str, work: Callable[[Mirror], list[T]]) -> list[tuple[int, T]]:
+    """Do work, as each user, in the mirrors that are mounted for a host. Fail if none is."""
+    mirrors, results = reachable_mirrors(admin, MOUNT_TIME, admin.console), []
+    if not mirrors and not admin.console.failed:
+        raise Failure("no mirror is set; see the `mirror` setting")
+    if mirrors and not any(host in hosts for _, _, hosts in mirrors):
+        folder = mirrors[0][1].folder
+        admin.console.warn(f"the mirror {folder} holds no log of {host}; is it mounted?")
+        admin.console.failed = True
+    for uid, mirror, hosts in mirrors:
+        with admin.console.carrying_on(f"the mirror {mirror.folder}"):
+            if host in hosts:
+                results += [(uid, item) for item in as_user(uid, 10 * MINUTE, work, mirror)]
+    return results
+
+
+def adopt(admin: Admin) -> None:
+    """-A"""
+
+    def take_over(mirror: Mirror) -> list[tuple[str, ...]]:
+        mirror.seize(old)
+        commands = mirror.bring_home()
+        for path in mirror.remote.files("state", host=old):
+            StateFile(Run(), path).look()  # raises for a file that had to be left behind
+        return commands
+
+    old = parse_host(admin.value)
+    if old == admin.host:
+        raise UsageError(f"-A needs another host's name, and this host is {old}")
+    for _, args in in_mirrors(admin, old, take_over):
+        admin.console.announce(f"Adopting: {quote_all(args)}")
+
+
+def finish_adoptions(admin: Admin) -> None:
+    """Finish what a killed -A has left half done, if the mirror answers promptly."""
+    for uid, mirror, _ in reachable_mirrors(admin, 0.7, Console(mute=True)):
+        with ignoring(Failure):
+            as_user(uid, MINUTE, Mirror.bring_home, mirror)
+
+
+def forget(admin: Admin) -> None:
+    """-f"""
+    moved = set(in_mirrors(admin, admin.host, Mirror.moved_away))
+    for state in admin.states():
+        run = state.run
+        if (state.uid, run.id) not in moved or run.host != admin.host:
+            continue
+        if run.attempt().is_alive():
+            admin.console.warn(f"pid {run.pid} is kept, as its attempt is running here")
+            continue
+        admin.console.announce(f"Forgetting: {quote_all(run.args)}")
+        with admin.console.carrying_on(f"pid {run.pid}"):
+            as_user(state.uid, MINUTE, end_run, state, "forgotten")
+
+
+# -M and -R
+
+HEAD_START = 2  # seconds that -R gives one user before it turns to the next
+
+
 def run_line(instant: int, host: str, line: Line) -> str:
     """Show a scheduled run."""
     return f"{local_time(instant)} host {host} user {line.user} cmd {line.written}"
@@ -7215,7 +7348,7 @@ def window_start(admin: Admin) -> int:
 
 def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range, list[UnderWay]]:
     """Read the crontabs. Give each user's lines, the window, and the lines that are under way."""
-    start, crontabs = window_start(admin), CrontabReader(admin)
+    start, crontabs = window_start(admin), CrontabReader(admin.account)
     crontabs.read_all()
     for problem in crontabs.problems:
         admin.console.warn(problem)
@@ -7237,7 +7370,7 @@ def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range,
 def show_missed(admin: Admin) -> None:
     """-M"""
     by_user, window, seen = guarded_lines(admin, patient=False)
-    audits = [Audit(admin, lines, window) for lines in by_user]
+    audits = [Audit(admin.account, admin.others, lines, window) for lines in by_user]
     missed = [item for audit in audits for item in audit.missed(seen, recovering=False)]
     missed.sort(key=lambda item: item[0])
     if admin.debug:
@@ -7249,27 +7382,6 @@ def show_missed(admin: Admin) -> None:
         )
     else:
         admin.console.show(*(run_line(t, admin.host, line) for t, line, _ in missed))
-
-
-def save_claim(audit: Audit, line: Line, minutes: list[int], after: tuple[str, ...] = (), held: str = "") -> StateFile:
-    """Save -R's promise to launch a line for these minutes, as cron would have."""
-    account, env = audit.owners[line], line.env
-    config = account.config
-    run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), after=after, held=held)
-    run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
-    run.launch, run.line, run.text, run.user = run.id, line.key, line.text, line.user
-    run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
-    run.scheduled, run.scheduled_text, run.mindelay = (
-        minutes[0],
-        iso_time(minutes[0]),
-        config.mindelay,
-    )
-    with acting_as(audit.owner):
-        run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
-        state = StateFile(run)
-        account.spool.save(state)
-    state.release()
-    return state
 
 
 def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Starter) -> None:
@@ -7297,9 +7409,9 @@ def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Sta
             starter.start(state)
 
 
-def recover_user(audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
+def recover_user(admin: Admin, audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
     """Find and start one user's missed runs. One -R at a time does that for a user."""
-    admin, account = audit.admin, next(iter(audit.owners.values()), None)
+    account = next(iter(audit.owners.values()), None)
     if not account:
         return
     with account.acting():
@@ -7323,7 +7435,8 @@ def recover(admin: Admin) -> None:
     def serve(sink: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
-            recover_user(Audit(admin, lines, window), seen, starter)
+            audit = Audit(admin.account, admin.others, lines, window)
+            recover_user(admin, audit, seen, starter)
         except Exception as error:  # such as MemoryError, which fork() would keep silent about
             admin.console.error(f"{lines[0].user}: {explain(error)}")
         with auto_close(sink), ignoring(BrokenPipeError):
@@ -7443,7 +7556,7 @@ def check_accounts(line: Line, admin: Admin, checked: set[object]) -> Iterator[s
 
 def check_crontabs(admin: Admin) -> None:
     """--check"""
-    crontabs, console = CrontabReader(admin), admin.console
+    crontabs, console = CrontabReader(admin.account), admin.console
     if admin.value:
         crontabs.read_named(admin.value)
     else:
@@ -7545,7 +7658,10 @@ def show_output(admin: Admin) -> None:
 
 
 # ==================================================================================================
-# 10. Manual renderers
+# Manual
+#
+# The manual's text, which is the reference, and its renderers for a terminal, for roff and for
+# HTML. The text comes last in the file.
 # ==================================================================================================
 
 USAGE = "usage: noexcuses [options] [--] cmd args..."
@@ -7692,7 +7808,9 @@ def show_document(flag: str, console: Console) -> None:
 
 
 # ==================================================================================================
-# 11. Command line
+# Command line
+#
+# From the arguments to a guarded run or an admin action. Only main() exits.
 # ==================================================================================================
 
 COMMANDS: dict[str, Callable[[Admin], None]] = {
@@ -7739,27 +7857,6 @@ def is_called_again(run: Run, spool: Spool) -> bool:
         if same_job and abs(other.cron_started - run.cron_started) < 2:
             return True
     return False
-
-
-class LaunchNote:
-    """What -R's shell tells the line's wrapper, through LAUNCH_VARIABLE.
-
-    A daemon of an earlier release may write it, so the words keep their order.
-    """
-
-    @staticmethod
-    def encode(claim: Run, mirror_down: bool) -> str:
-        """Return the note for a claim's present launch."""
-        flags = f"{claim.forced:d}{mirror_down:d}"
-        return f"{claim.tag()} {claim.scheduled} {claim.line} {flags} {claim.host}"
-
-    def __init__(self, text: str) -> None:
-        """Read a note, or raise ValueError."""
-        self.tag, minute, self.line, flags, self.host = text.split()
-        self.forced, self.mirror_down = (flag == "1" for flag in flags)
-        self.minute = int(minute)
-        if not 0 < self.minute < time.time():
-            raise ValueError(minute)
 
 
 def new_run(options: Options, account: Account, env: list[str], note: LaunchNote | None) -> Run:
@@ -7869,10 +7966,6 @@ def main() -> None:
         os.kill(os.getpid(), -status)
     os._exit(status if status >= 0 else 128 - status)  # nothing is buffered, and this is quicker
 
-
-# ==================================================================================================
-# 12. The manual's text
-# ==================================================================================================
 
 MANUAL = r"""
 
