@@ -113,7 +113,7 @@ class Leave(Exception):
 
 
 class ignoring:
-    """Ignore these errors in a block, or hand them to then(). contextlib costs a job 3 ms."""
+    """Like contextlib.suppress, whose import costs a job 3 ms; then() gets what is ignored."""
 
     def __init__(self, *kinds: type[Exception], then: Callable[[Exception], object] = id) -> None:
         self.kinds, self.then = kinds, then
@@ -251,7 +251,7 @@ EARLIEST_TIME = 1_000_000_000  # in 2001. A clock that has not been set begins a
 
 
 def minute_of(instant: float) -> int:
-    """Give the start of the minute in which an instant lies."""
+    """Return the start of the minute in which an instant lies."""
     return int(instant) // MINUTE * MINUTE
 
 
@@ -378,7 +378,7 @@ def create(path: str, flags: int = 0) -> int:
 
 
 class auto_close:
-    """Close a descriptor after a block."""
+    """Closes a file descriptor at the end of a with block."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -452,7 +452,7 @@ def write_durably(fd: int, pieces: Iterable[bytes]) -> None:
 
 
 def poll_fds(fds: Iterable[int], timeout: float, writing: Iterable[int] = ()) -> dict[int, int]:
-    """Wait until one of fds can be read, or one of writing written. Give their events."""
+    """Wait until one of fds can be read, or one of writing written. Return their events."""
     poller = select.poll()
     for fd in fds:
         poller.register(fd, select.POLLIN)
@@ -486,7 +486,7 @@ def close_others(exclude: Iterable[int]) -> None:
 
 
 def linux_call(name: str, *args: int | bytes) -> int:
-    """Make a system call that Python lacks. Give -1 if it fails."""
+    """Make a system call that Python lacks. Return -1 if it fails."""
     try:
         import ctypes
 
@@ -538,7 +538,7 @@ def is_user(name: str, user: pwd.struct_passwd) -> bool:
 
 
 def set_effective_user(user: pwd.struct_passwd) -> None:
-    """Take on a user's effective ids and groups."""
+    """Set the effective uid, gid and groups to a user's."""
     os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))
     os.setegid(user.pw_gid)
     os.seteuid(user.pw_uid)
@@ -550,7 +550,7 @@ def set_effective_user(user: pwd.struct_passwd) -> None:
 
 
 def commit_identity() -> None:
-    """Make the effective ids the only ones, with no way back to root."""
+    """Set the real and saved ids to the effective ones, so that there is no way back to root."""
     if os.getuid() != os.geteuid():
         os.setregid(os.getegid(), os.getegid())
         os.setreuid(os.geteuid(), os.geteuid())
@@ -602,12 +602,12 @@ def describe_status(status: int) -> str:
 
 
 def this_machine() -> str:
-    """Give the host name up to its first dot."""
+    """Return the host name up to its first dot."""
     return os.uname().nodename.partition(".")[0]
 
 
 def read_proc(path: str) -> bytes:
-    """Read a file of Linux's /proc, or give nothing."""
+    """Read a file of Linux's /proc, or return nothing."""
     try:
         with open(f"/proc/{path}", "rb", buffering=0) as file:
             return file.read()
@@ -670,7 +670,7 @@ def this_boot() -> str:
 
 
 def uptime_names(boot: str) -> list[str]:
-    """Name the present stretch of being up, as we see it and as a user who can't see pid 1 does.
+    """Return the ids of the present uptime: as we see it, and as a user who can't see pid 1 does.
 
     A container restarts without a new boot, but with a new pid 1.
     """
@@ -678,7 +678,7 @@ def uptime_names(boot: str) -> list[str]:
 
 
 def parent_of(process: psutil.Process) -> psutil.Process | None:
-    """Give a process's parent, unless /proc hides it as another user's."""
+    """Return a process's parent, unless /proc hides it as another user's."""
     import psutil
 
     with ignoring(psutil.Error):
@@ -784,13 +784,13 @@ def is_cron(pid: int) -> bool:
 
 
 def shell_text_of(pid: int) -> str:
-    """Give the TEXT of a process that is `sh -c TEXT`, or nothing."""
+    """Return the TEXT of a process that is `sh -c TEXT`, or nothing."""
     words = os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[1:-1]
     return words[1] if len(words) == 2 and words[0] == "-c" else ""
 
 
 def cron_origin() -> tuple[float, str]:
-    """If cron started our line, say when, and give the line's digest if that still shows."""
+    """If cron started our line, say when, and return the line's digest if that still shows."""
     leader = Process(os.getsid(0))
     if not is_cron(leader.parent):
         return 0, ""
@@ -799,7 +799,7 @@ def cron_origin() -> tuple[float, str]:
 
 
 def inherited_environment() -> list[str]:
-    """Give the environment as we got it, before Python added LC_CTYPE to it."""
+    """Return the environment as we got it, before Python added LC_CTYPE to it."""
     if os.access("/proc/self/environ", os.R_OK):
         return os.fsdecode(read_proc("self/environ")).split("\0")[:-1]
     return [f"{name}={value}" for name, value in os.environ.items()]
@@ -814,7 +814,7 @@ PASSED_ON: set[int] = {signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIG
 
 
 class Signals:
-    """Turns signals into events: each is noted in pending, and makes fd readable."""
+    """A self-pipe: each signal is added to pending, and ends a poll()."""
 
     def __init__(self) -> None:
         self.pending: set[int] = set()
@@ -887,7 +887,7 @@ def fork(work: Callable[[], object]) -> int:
 
 
 def drop_inherited(*keep: int) -> None:
-    """Make this child hold nothing of its parent's: no lock, no pipe, no terminal, no folder."""
+    """Close a forked child's descriptors but keep, and leave the parent's session and folder."""
     os.setsid()
     os.chdir("/")
     reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
@@ -1329,7 +1329,7 @@ def is_quoted(value: str) -> bool:
 
 
 def apply_setting(config: Config, line: str, home: str) -> None:
-    """Take one `name = value` line. An empty value means the default."""
+    """Apply one `name = value` line. An empty value means the default."""
     name, found, value = (part.strip() for part in line.partition("="))
     name = SYNONYMS.get(name.lower(), name.lower())
     if not found or not name.replace("-", "_").isidentifier():
@@ -1349,7 +1349,7 @@ def apply_setting(config: Config, line: str, home: str) -> None:
 
 
 def apply_file(config: Config, path: str, home: str, console: Console) -> None:
-    """Take the settings of one file. Whatever is wrong with it is a warning: the job must run."""
+    """Apply one configuration file. Whatever is wrong with it is a warning: the job must run."""
     try:
         data, status = read_text_file(path)
         # With sudo, HOME may be another user's, and settings name commands.
@@ -1487,7 +1487,7 @@ class Options:
         self.action = next((flag for flag in DOCUMENTS + ACTIONS if flag in self.given), "")
 
     def take(self, flag: str, value: str | None) -> None:
-        """Note one option, with the next word as its value if it needs one."""
+        """Record one option, with the next word as its value if it needs one."""
         if flag not in FLAGS:
             raise UsageError(f"unknown option {quote(flag)}")
         name, wanted = FLAGS[flag]
@@ -1676,7 +1676,7 @@ class Run(Controls, Start, Recipe, Progress):
     """One scheduled start of a command."""
 
     def environment(self) -> dict[str, str]:
-        """Give the job's variables. Of two with one name the first counts, as for getenv(3)."""
+        """Return the job's variables. Of two with one name the first counts, as for getenv(3)."""
         found: dict[str, str] = {}
         for name, equals, value in (item.partition("=") for item in self.env):
             if name and equals:
@@ -1704,7 +1704,7 @@ class Run(Controls, Start, Recipe, Progress):
         return ProcessId(self.attempt_pid, self.attempt_born, self.boot)
 
     def folder(self) -> str:
-        """Give the folder by the name that the shell had for it, which may follow a symlink."""
+        """Return the folder by the name that the shell had for it, which may follow a symlink."""
         return self.pwd or self.cwd
 
     def accepts(self, status: int | None) -> bool:
@@ -1712,7 +1712,7 @@ class Run(Controls, Start, Recipe, Progress):
         return status in (0, *(int(code) << 8 for code in self.ok.split(",") if code))
 
     def next_delay(self) -> int:
-        """Give the delay after one more failure."""
+        """Return the delay after one more failure."""
         doubled = max(self.delay, 1) << min(self.failures, 32)
         return min(doubled, max(self.backoff, self.delay))
 
@@ -1759,7 +1759,7 @@ class Entry(Start, EntryFields):
     wall: str = ""  # in a Perl entry, which has no instant: the local time of the start
 
     def heading(self) -> str:
-        """Give the time that its line begins with. A recovered run goes by its missed minute."""
+        """Return the time that its line begins with. A recovered run goes by its missed minute."""
         return self.wall or local_time(self.scheduled if self.launch else self.started)
 
 
@@ -1777,7 +1777,7 @@ class FleetRecord(Record):
     expires: int = 0
 
     def life(self) -> int:
-        """Give the seconds for which the store must keep this."""
+        """Return the seconds for which the store must keep this."""
         return RECORD_LIFE if self.stage in FINISHED else UNFINISHED_LIFE + int(self.patience)
 
 
@@ -1993,13 +1993,13 @@ LARGEST_STATE = 16 * MIB
 
 
 def seal(text: str, size: int = 0) -> bytes:
-    """Make a line with a checksum, padded to size."""
+    """Return text as a line with a CRC-32 in front, padded to size."""
     data = os.fsencode(text)
     return (b"%08x %s" % (zlib.crc32(data), data)).ljust(size - 1) + b"\n"
 
 
 def unseal(line: bytes) -> str:
-    """Undo seal(), or give nothing if the line is not whole."""
+    """Undo seal(), or return nothing if the line is not whole."""
     data = line[9:-1].rstrip(b" ")
     whole = line.endswith(b"\n") and line[:9] == b"%08x " % zlib.crc32(data)
     return os.fsdecode(data) if whole else ""
@@ -2198,7 +2198,7 @@ def parse_name(name: str) -> tuple[str, str, str]:
 
 
 def rightful_user(run: Run, owner: pwd.struct_passwd) -> str:
-    """Name the user whose run this is, if that is not the owner of its file; or give nothing.
+    """Name the user whose run this is, if that is not the owner of its file; or return nothing.
 
     Without a record of that, the variables must tell. su leaves some of them as they were, so any
     one that fits will do, and root's say nothing against a user.
@@ -2266,7 +2266,7 @@ class StateFile:
         self.run, run.host, run.id = run, host, name
 
     def look(self) -> bool:
-        """Load the file without taking it. Say whether it is still there."""
+        """Load the file without taking it. Return whether it is still there."""
         try:
             with auto_close(open_own(self.path, os.O_RDONLY)) as fd:
                 self.owned = is_locked(fd)
@@ -2364,7 +2364,7 @@ class StateFile:
                 os.fsync(fd)
 
     def request(self) -> str:
-        """Give the ending that was asked for, if any."""
+        """Return the ending that was asked for, if any."""
         with ignoring(OSError):
             outcome = os.fsdecode(os.pread(self.fd, REQUEST_SIZE, REQUEST_AT)).strip()
             return outcome if outcome in ENDINGS else ""
@@ -2410,7 +2410,7 @@ def append_lines(fd: int, data: bytes) -> None:
 
 
 class Spool:
-    """The current user's files in some folders, the first of which is preferred for writing."""
+    """One user's files under one host name, in some folders. The first is preferred for writing."""
 
     def __init__(
         self,
@@ -2697,7 +2697,7 @@ class Mirror:
         return lacking[::-1]
 
     def remote_ending(self, run: Run, copies: list[StateFile]) -> str:
-        """Say how a local run must end because of another host, or nothing."""
+        """Return the ending that an adoption has given a local run, or nothing."""
         if not any((copy.run.host, copy.run.id) == (run.host, run.id) for copy in copies):
             # An adopter renames the copy first, and logs that next.
             renamed = any(copy.pending == (run.host, run.id) for copy in copies)
@@ -2727,7 +2727,8 @@ class Mirror:
     def catch_up(self, largest: float) -> tuple[dict[str, str], bool]:
         """Add what is lacking and remove what has ended.
 
-        Return the fates of local runs, and whether the mirror has lost a log that it once had.
+        Return the endings that adoptions have given local runs, by id, and whether the mirror has
+        lost a log that it once had.
         """
         if not self.local.log.paths() and not self.local.files("state", host=self.host):
             return {}, False
@@ -2766,7 +2767,7 @@ class Mirror:
         ]
 
     def seize(self, old: str) -> None:
-        """Rename another host's runs to this host. Of several adopters, one gets each."""
+        """Rename another host's state files to this host. Of several adopters, one gets each."""
         theirs = self.remote.under(old)
         if not theirs.log.paths() and not theirs.files("state", host=old):
             return
@@ -3052,7 +3053,7 @@ class Lexer:
         self.unclosed = False
 
     def match(self, pattern: str) -> str:
-        """Consume and give what matches here."""
+        """Consume and return what a regular expression matches here, or nothing."""
         import re
 
         found = re.compile(f"(?as){pattern}").match(self.text, self.at)
@@ -3060,7 +3061,7 @@ class Lexer:
         return found.group() if found else ""
 
     def closed_by(self, closer: str) -> str:
-        """Consume up to a closing bracket or quote, past nested ones, and give what is inside."""
+        """Consume up to a closing bracket or quote, past nested ones, and return what is inside."""
         start, stack = self.at, [closer]
         while stack and self.at < len(self.text):
             char = self.text[self.at]
@@ -3124,7 +3125,7 @@ class Lexer:
                 return word
 
     def commands(self) -> Iterator[tuple[list[Word], str]]:
-        """Give each simple command, with the operator that follows it."""
+        """Yield each simple command, with the operator that follows it."""
         words: list[Word] = []
         while True:
             self.match(r"[ \t]*(?:#[^\n]*)?")
@@ -3369,7 +3370,7 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
 
 
 def config_path(call: Call) -> str:
-    """Give the file that a call's -C names, or nothing."""
+    """Return the file that a call's -C names, or nothing."""
     path = call.options.given.get("-C", "")
     return path and os.path.normpath(os.path.join(call.folder, path))
 
@@ -3388,7 +3389,7 @@ NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "s
 
 
 def path_of(fd: int, access: int) -> str:
-    """Give the path by which a retry can open this file again, or nothing."""
+    """Return the path by which a retry can open this file again, or nothing."""
     with ignoring(OSError):
         path = os.readlink(f"/proc/self/fd/{fd}")
         # A spool file was given to us by another run, and goes with that run.
@@ -3527,7 +3528,7 @@ class Input:
         self.state.commit()
 
     def keep(self, data: bytes) -> bool:
-        """Add to the copy, and say whether it is still whole."""
+        """Append to the copy, and return whether that is still complete."""
         run = self.state.run
         if run.input != "partial":
             self.record("partial")
@@ -3556,7 +3557,7 @@ class Input:
                 self.record("saved")
 
     def for_first_attempt(self) -> int:
-        """Give the pipe through which we feed the job, or -1 if it reads the caller's stdin."""
+        """Return the pipe through which we feed the job, or -1 if it reads the caller's stdin."""
         if self.source < 0:
             return -1
         reader, self.sink = os.pipe()
@@ -3591,7 +3592,7 @@ class Input:
         return [self.source] if reading else [], []
 
     def move(self, ready: dict[int, int]) -> None:
-        """Move bytes along, as far as that is possible without waiting."""
+        """Pump bytes from the producer to the copy and the job, without blocking."""
         if self.watch in ready:
             os.close(self.watch)
             self.watch = -1
@@ -3676,7 +3677,7 @@ class Input:
 
 
 def describe_output(fd: int) -> tuple[str, ...]:
-    """Say where a retry must send what the first attempt writes to fd."""
+    """Return where a retry must send what the first attempt writes to fd."""
     if is_null(fd):
         return ("null",)
     path = path_of(fd, os.F_OK) if stat.S_ISREG(os.fstat(fd).st_mode) else ""
@@ -3688,7 +3689,7 @@ def describe_output(fd: int) -> tuple[str, ...]:
 
 
 def stamp(path: str) -> str:
-    """Sum up a file, so that any later change to it shows."""
+    """Return a file's inode, size and mtime, so that any later change to it shows."""
     with ignoring(OSError):
         status = os.stat(path)
         return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
@@ -3719,11 +3720,11 @@ class Output:
         self.files: dict[str, int] = {}  # the attempt's files in the spool, by role
 
     def plans(self) -> Iterator[tuple[int, str, tuple[str, ...]]]:
-        """Give stdout and stderr as descriptor, role and plan."""
+        """Return stdout and stderr as descriptor, role and plan."""
         return zip((1, 2), OUTPUT_ROLES, (self.run.stdout, self.run.stderr), strict=True)
 
     def open(self, first: bool) -> dict[int, int]:
-        """Give new descriptors to put in the place of 1 and 2. A first attempt needs none."""
+        """Return new descriptors to put in the place of 1 and 2. A first attempt needs none."""
         run, streams = self.run, dict[int, int]()
         if first and not run.silent:
             return streams
@@ -3995,7 +3996,7 @@ class Store:
     """Where a fleet's records are kept."""
 
     def read(self, key: str) -> tuple[str, Any]:
-        """Give a record, or nothing, and the version that swap() needs."""
+        """Return a record, or nothing, and the version that swap() needs."""
         raise NotImplementedError
 
     def swap(self, key: str, version: Any, text: str, life: int) -> bool:
@@ -4007,7 +4008,7 @@ class Store:
         raise NotImplementedError
 
     def inspect(self) -> tuple[str, str]:
-        """Say how this store could lose a record, and what can't be seen of that."""
+        """Return how this store could lose a record, and what can't be seen of that."""
         return "", ""
 
 
@@ -4040,7 +4041,7 @@ class RedisStore(Store):
         self.swap(key, self.read(key)[1], "probe", life=0)
 
     def info(self) -> dict[str, Any]:
-        """Give what INFO shows, if it is allowed."""
+        """Return what INFO shows, if it is allowed."""
         from redis import ResponseError
 
         with ignoring(ResponseError):
@@ -4324,7 +4325,7 @@ class Lease(Turn):
 
 
 def run_lease(config: Config, run: Run) -> Lease:
-    """Give the current user's view of a run's record."""
+    """Return the current user's view of a run's record."""
     return Lease(config, run, run_key(config, effective_user().pw_name, run))
 
 
@@ -4414,7 +4415,7 @@ def title_of(run: Run) -> str:
 
 
 def shell_command(text: str, env: dict[str, str]) -> list[str]:
-    """Give the arguments that run text in the user's shell, with pipefail where that is right."""
+    """Return the arguments that run text in the user's shell, with pipefail where that is right."""
     shell = env.get("SHELL", "")
     if os.path.basename(shell) not in SHELLS or not find_program(shell, ""):
         shell = "/bin/sh"
@@ -4485,7 +4486,7 @@ class JobProcess:
             os.write(self.gate, b"!")
 
     def ended(self, status: int) -> None:
-        """Take the wait status."""
+        """Record the wait status, and the reason if the command could not be started."""
         with auto_close(self.report):
             self.problem = os.fsdecode(os.read(self.report, 4096))
         self.status = NOT_STARTED if self.problem else status
@@ -4533,7 +4534,7 @@ LARGEST_MAIL = MIB
 
 
 def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> str:
-    """Send mail as cron would have, and say what went wrong."""
+    """Send mail as cron would have, and return what went wrong."""
     env = run.environment()
     to = env.get("MAILTO", user).strip()
     sendmail = find_program("sendmail", env.get("PATH", "") + ":/usr/sbin:/usr/lib")
@@ -4569,7 +4570,7 @@ def failure_status(status: int) -> int:
 
 
 def notify(run: Run, event: str) -> str:
-    """Run the notify command, and say what went wrong. Call this through call_in_child()."""
+    """Run the notify command, and return what went wrong. Do this in a helper."""
     env = run.environment() | {
         "NOEXCUSES_EVENT": event,
         "NOEXCUSES_ID": run.id,
@@ -4713,7 +4714,7 @@ class Books:
 
 
 def held_message(run: Run) -> str:
-    """Say why a run is held, and how to start it."""
+    """Return why a run is held, and how to start it."""
     remedy = f"to start it anyway: noexcuses -x {run.id}"
     return f"{quote_all(run.args)} is held, as {run.hold_reason()}; {remedy}"
 
@@ -5662,7 +5663,7 @@ class Starter:
         self.sleepers: list[tuple[int, StateFile]] = []
 
     def next_pause(self) -> int:
-        """Give the next job's place in time."""
+        """Return the next job's place in time."""
         self.pause += self.stagger
         return self.pause - self.stagger
 
@@ -5813,7 +5814,7 @@ def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[
 
 
 def utc_offset(instant: int) -> int:
-    """Give the seconds by which the local clock is ahead of UTC."""
+    """Return the seconds by which the local clock is ahead of UTC."""
     return time.localtime(instant).tm_gmtoff
 
 
@@ -5969,7 +5970,7 @@ class Crontab:
                 self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
 
     def set_variable(self, name: str, value: str, bare: bool) -> None:
-        """Take a variable. Debian's cron strips trailing blanks even between quotes."""
+        """Record a NAME=value line. Debian's cron strips trailing blanks even between quotes."""
         self.env[name] = value.rstrip(" \t") if self.debian else value
         if self.debian and bare and not value:
             raise Failure(f'an empty value needs quotes: {name}=""')
@@ -6008,7 +6009,7 @@ class Crontab:
 
 
 def why_unjudgeable(call: Call) -> str:
-    """Say why it can't be told whether a call's runs were missed, or nothing."""
+    """Return why it can't be told whether a call's runs were missed, or nothing."""
     given = call.options.given
     if call.conditional:
         return "its condition uses a command's output, which can't be asked about the past"
@@ -6020,7 +6021,7 @@ def why_unjudgeable(call: Call) -> str:
 
 
 def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
-    """Give the instant from which an entry accounts for a run.
+    """Return the instant from which an entry accounts for a run.
 
     A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
     """
@@ -6237,7 +6238,7 @@ CRON_SLACK = 10  # seconds that cron has to start a run
 
 
 def cronpath(config: Config) -> str:
-    """Give the folder of users' crontabs."""
+    """Return the folder of users' crontabs."""
     return config.cronpath or next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
 
 
@@ -6252,7 +6253,7 @@ def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
 
 
 def pam_environment() -> dict[str, str]:
-    """Give the variables that cron gets from PAM, such as LANG."""
+    """Return the variables that cron gets from PAM, such as LANG."""
 
     def rows(path: str) -> list[str]:
         with ignoring(Failure, OSError):
@@ -6270,7 +6271,7 @@ def pam_environment() -> dict[str, str]:
 
 
 def cron_zone() -> str | None:
-    """Give the TZ of the running cron, if it has one that we can see, as in many containers."""
+    """Return the TZ of the running cron, if it has one that we can see, as in many containers."""
     import psutil
 
     for process in processes():
@@ -6297,13 +6298,13 @@ class CrontabReader:
         self.problems: list[str] = []
 
     def defaults(self, name: str) -> dict[str, str]:
-        """Give the variables with which cron starts a user's jobs."""
+        """Return the variables with which cron starts a user's jobs."""
         user = user_named(name)
         path = self.config.path if user.pw_uid else self.config.supath
         return self.pam | {"HOME": user.pw_dir, "LOGNAME": name, "SHELL": "/bin/sh", "PATH": path}
 
     def parse(self, path: str, user: str, data: bytes, changed: float) -> None:
-        """Take one file's lines."""
+        """Parse one crontab, and add its lines and problems to ours."""
         crontab, me = Crontab(path, user, changed, self.debian), self.me
         crontab.parse(data, self.defaults)
         self.problems += first_few(crontab.problems, path, 50)
@@ -6446,7 +6447,7 @@ class Evidence:
         self.mirror_down = False
 
     def add_log(self, name: str, lines: Iterable[bytes]) -> None:
-        """Take a log's lines, newest first, and say so if some are torn."""
+        """Decode a log's lines, which come newest first, and warn if some are torn."""
         entries, torn = [], 0
         for line in lines:
             try:
@@ -7106,7 +7107,7 @@ def state_facts(state: StateFile) -> dict[str, Any]:
 
 
 def invocation(admin: Admin, run: Run) -> list[str]:
-    """Give the options and the command with which a run could be asked for."""
+    """Return the options and the command with which a run could be asked for."""
     words = ["-C", run.config] if run.config != admin.config.config else []
     words += ["-d", format_period(run.delay)] if run.delay != admin.config.delay else []
     words += show_controls(run) + (["--"] if run.args[0].startswith("-") else [])
@@ -7336,7 +7337,7 @@ def show_evidence(admin: Admin, audits: list[Audit]) -> None:
 
 
 def window_start(admin: Admin) -> int:
-    """Give the start of the minute that lies one period back."""
+    """Return the start of the minute that lies one period back."""
     try:
         period = parse_period(admin.value)
     except Failure as error:
@@ -7347,7 +7348,7 @@ def window_start(admin: Admin) -> int:
 
 
 def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range, list[UnderWay]]:
-    """Read the crontabs. Give each user's lines, the window, and the lines that are under way."""
+    """Read the crontabs. Return each user's lines, the window, and the lines that are under way."""
     start, crontabs = window_start(admin), CrontabReader(admin.account)
     crontabs.read_all()
     for problem in crontabs.problems:
@@ -7464,7 +7465,7 @@ def recover(admin: Admin) -> None:
 
 
 def line_problems(line: Line) -> Iterator[str]:
-    """Say what will go wrong with a guarded line, and how to mend it."""
+    """Yield what will go wrong with a guarded line, and how to mend it."""
     lexer = Lexer(line.command, {})
     if list(lexer.commands()) and lexer.unclosed:
         if "%" in line.written.replace("\\%", ""):
@@ -7485,7 +7486,7 @@ def line_problems(line: Line) -> Iterator[str]:
 
 
 def call_problems(call: Call) -> Iterator[str]:
-    """Say what will go wrong with one use of noexcuses."""
+    """Yield what will go wrong with one use of noexcuses."""
     path = call.env.get("PATH", "")
     variables, args = split_assignments(call.args)
     programs = [(call.program, path)]
@@ -7505,7 +7506,7 @@ def call_problems(call: Call) -> Iterator[str]:
 
 
 def storage_problems(config: Config, env: dict[str, str], console: Console) -> Iterator[str]:
-    """Say what is wrong with the places where the current user's runs are kept."""
+    """Yield what is wrong with the places where the current user's runs are kept."""
 
     def probe(folder: str) -> None:
         remove(Spool([folder], this_machine(), "").new_file("draft", new_id())[1])
@@ -7535,7 +7536,7 @@ def storage_problems(config: Config, env: dict[str, str], console: Console) -> I
 
 
 def check_accounts(line: Line, admin: Admin, checked: set[object]) -> Iterator[str]:
-    """Say what is wrong with a line's settings and folders, unless they have been checked."""
+    """Yield what is wrong with a line's settings and folders, unless they have been checked."""
     if line.problem:
         return
     for call in line.calls:
@@ -7829,7 +7830,7 @@ COMMANDS: dict[str, Callable[[Admin], None]] = {
 
 
 def switch_user(name: str, env: list[str]) -> list[str]:
-    """Do what -U asks, and give the environment as it is for that user."""
+    """Do what -U asks, and return the environment as it is for that user."""
     user = user_named(name)
     if user.pw_uid == os.geteuid():
         return env
@@ -7894,7 +7895,7 @@ def guard_command(options: Options, account: Account, env: list[str], stdin: Std
 
 
 def run_command(words: Sequence[str], console: Console) -> int:
-    """Do what a command line asks, and give the exit status."""
+    """Do what a command line asks, and return the exit status."""
     if os.environ.get(HANDOVER_VARIABLE, "").startswith("fd="):
         return resume(os.environ[HANDOVER_VARIABLE], console)
     options = Options(words)
