@@ -729,7 +729,8 @@ class Family:
     def __init__(self, root: ProcessId) -> None:
         self.root = root
         self.known: dict[int, float] = {}  # births by pid: once a parent dies, no other tie remains
-        self.spared = 0  # the pid of a child of ours that is no member
+        self.reaper = os.getpid()  # the process that adopts the family's orphans
+        self.spared = 0  # the pid of a child of the reaper that is no member
 
     def members(self) -> list[Process]:
         """List the live members, oldest first, so that parents precede their children."""
@@ -746,8 +747,8 @@ class Family:
         for process in younger:
             children.setdefault(process.parent, []).append(process)
             is_tied = not is_reused and root.pid in (process.pid, process.group, process.session)
-            # We adopt orphans. But the daemon of a run that the job started is that run's.
-            is_adopted = process.parent == os.getpid() and not is_guard(process)
+            # The daemon of a run that the job has started is that run's.
+            is_adopted = process.parent == self.reaper and not is_guard(process)
             if is_tied or is_adopted or self.known.get(process.pid) == process.born:
                 members[process.pid] = process
         parents = list(members)
@@ -4504,14 +4505,14 @@ class Watchdog:
     def __init__(self, job: ProcessId, deadline: float) -> None:
         def watch(source: int) -> None:
             drop_inherited(source)
-            until, family = deadline, Family(job)
+            until, family.spared = deadline, os.getpid()
             while poll_fds([source], until - time.monotonic()) and (news := os.read(source, 4096)):
                 until = float(news.split()[-1])
                 family.members()  # to know them before the owner, their reaper, may die
             family.send(signal.SIGKILL)
             family.end(grace=0)
 
-        self.deadline = deadline
+        self.deadline, family = deadline, Family(job)
         self.child = Child(watch, "down")
 
     def extend(self, deadline: float) -> None:
