@@ -2735,8 +2735,11 @@ class Mirror:
             return {}, False
         log_missing = self.host not in self.hosts()
         with self.locked_log(self.host) as log:
-            lacking = self.lacking_lines()  # before the states, so that none of them is left out
+            # In this order, each copy that goes has its ending among the lines, and each run that
+            # has a line among them gets its copy.
             copies = self.remote.states()
+            over = {copy.run.id for copy in copies if self.local.log.ending(copy.run)}
+            lacking = self.lacking_lines()
             mine = {copy.run.id: copy for copy in copies if copy.run.host == self.host}
             remote_endings = {}
             for state in self.local.states():
@@ -2747,7 +2750,7 @@ class Mirror:
                     elif not state.perl:
                         self.put(state, mine.get(run.id), largest)
                     mine.pop(run.id, None)
-            ended = [copy for copy in mine.values() if self.local.log.ending(copy.run)]
+            ended = [copy for copy in mine.values() if copy.run.id in over]
             if lacking:
                 append_lines(log, b"\n".join(lacking) + b"\n")
             for copy in ended:
