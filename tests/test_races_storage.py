@@ -319,3 +319,29 @@ def test_an_adoption_that_is_cut_short_leaves_the_run_to_the_adopter_alone(box, 
     cron2.settle()
     assert [line.split()[1] for line in job.successes] == ["cron2"]
     assert lines(job.dir / "input") == ["data"]
+
+
+def test_a_run_that_ends_during_a_catch_up_keeps_its_copy_until_its_ending_is_mirrored(
+    host, mirror, job
+):
+    state = stopped_run(host, job)
+    content, first_log = state.read_bytes(), host.log_path().read_bytes()
+    job.allow()
+    host.nx("-x", "all")
+    host.settle()
+    whole_log = host.log_path().read_bytes()
+    # A catch-up has only seconds, so the run has ended already, and its files are put back.
+    copy, mirrored_log = mirror / state.name, mirror / host.log_path().name
+    for path in (state, copy):
+        path.write_bytes(content)
+    for path in (host.log_path(), mirrored_log):
+        path.write_bytes(first_log)
+    host.configure(mirror=mirror)
+    wrapper = Stepped(host, [LOCK, UNLINK], NX, "true")
+    wrapper.run_to(MIRRORED_LOG + ".*LOCK_EX")
+    wrapper.run_to(re.escape(str(copy)))
+    host.log_path().write_bytes(whole_log)
+    state.unlink()
+    wrapper.run_to("^unlink.*" + re.escape(str(copy)))
+    wrapper.lose_power()
+    assert "event=succeeded" in mirrored_log.read_text()

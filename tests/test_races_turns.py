@@ -200,3 +200,14 @@ def test_a_black_hole_is_given_up_though_the_client_would_wait(fleet, job):
     host.relay.mode = "black hole"
     assert "no answer" in host.nx("--once", job, status=75).err
     assert not job.starts
+
+
+@needs_redis
+def test_the_watchdog_kills_an_orphan_that_the_wrapper_has_adopted(box, fleet):
+    job = box.job(body="(setsid sleep 600 & echo $! >new; mv new pid); sleep 600")
+    (host,) = fleet.add(1, lease=6)
+    wrapper = fleet.start(host, job)
+    orphan = int(until(lambda: lines(job.dir / "pid"))[0])
+    let_it_look(host, 3)
+    kill(wrapper.pid)
+    until(lambda: not alive(orphan), "the orphan's end")
