@@ -5125,6 +5125,7 @@ class Owner:
     def resume(self, handover: Handover) -> None:
         """Become the daemon of a run whose owner is gone, or of a claim that -R has saved."""
         run, waiter = self.run, self.waiter
+        run.daemon = False
         set_title(title_of(run))
         if self.state.perl:
             self.state.write(self.state.path)
@@ -5141,7 +5142,7 @@ class Owner:
             raise Failure(held_message(run))
         if not (run.failures or run.is_claim() or run.once):
             run.note = "cut short"
-        run.daemon, run.due = False, time.time() + handover.pause
+        run.due = time.time() + handover.pause
         waiter.due.reset(handover.pause)
         waiter.wakes, waiter.has_waited = 1, True
         self.detach(0)
@@ -5327,6 +5328,8 @@ class Owner:
         except Leave:
             raise
         except Exception as error:
+            if isinstance(error, Failure) and not self.run.daemon:  # the caller is told
+                raise
             trace = error.__traceback__
             while trace and trace.tb_next:
                 trace = trace.tb_next
