@@ -1602,6 +1602,15 @@ def unescape(text: str) -> str:
     return os.fsdecode(first + b"".join(bytes([int(part[:2], 16)]) + part[2:] for part in others))
 
 
+RECORD_LIFE = 7 * DAY
+
+
+UNFINISHED_LIFE = 30 * DAY  # for a record that no host writes any more
+
+
+FINISHED = ("done", "cancelled")
+
+
 class Start(Record):
     """Which run this is. The state file and every log entry carry it."""
 
@@ -3838,11 +3847,8 @@ class Output:
 # ==================================================================================================
 
 STORE_TIME = 5  # seconds for one exchange with the store
-RECORD_LIFE = 7 * DAY
-UNFINISHED_LIFE = 30 * DAY  # for a record that no host writes any more
 STORE_VARIABLES = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE", "SSL_CERT_DIR")
 RECORD_MAGIC = "noexcuses 1 "
-FINISHED = ("done", "cancelled")
 
 
 class Turn:

@@ -9,7 +9,14 @@ from sandbox import DEADLINE, HOLD, alive, kill, lines, until
 from stopping import LOG, STATE, TICKET, Stopped
 
 pytestmark = pytest.mark.needs("strace")
-needs_redis = pytest.mark.needs("redis-server", "openssl", "faketime")
+
+
+def needs_redis(test):
+    """Mark a test whose leases a load test beside it would starve."""
+    test = pytest.mark.needs("redis-server", "openssl", "faketime")(test)
+    return pytest.mark.slow(pytest.mark.xdist_group("busy")(test))
+
+
 fleet = fleets.fleet
 
 LOCK = ("--lock", "db")
