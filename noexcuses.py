@@ -1768,6 +1768,10 @@ class Entry(Start, EntryFields):
     rc: int = 0
     wall: str = ""  # in a Perl entry, which has no instant: the local time of the start
 
+    def run_key(self) -> tuple[str, float, str]:
+        """Return what tells its run from all others. Six letters alone don't, in a long log."""
+        return self.id, self.started, self.launch
+
     def heading(self) -> str:
         """Return the time that its line begins with. A recovered run goes by its missed minute."""
         return self.wall or local_time(self.scheduled if self.launch else self.started)
@@ -2638,10 +2642,14 @@ class Log:
                 with ignoring(ValueError):
                     yield decode_entry(line)
 
-    def events(self, run_id: str, since: float) -> list[str]:
+    def events(self, run_id: str, started: float) -> list[str]:
         """List the events of a run, newest first."""
-        entries = self.entries(since, f" id={run_id} ")
-        return [entry.event for entry in entries if entry.id == run_id]
+        entries = self.entries(started, f" id={run_id} ")
+        # Ids repeat in a long log. A run of the Perl tool has no fixed start to compare.
+        same = (
+            entry for entry in entries if entry.inherited or abs(entry.started - started) < 0.01
+        )
+        return [entry.event for entry in same if entry.id == run_id]
 
     def ending(self, run: Run) -> str:
         """Return the event with which a run ended, or nothing."""
@@ -2966,7 +2974,7 @@ class History:
 
     def add(self, entry: Entry, key: object = None) -> KnownRun:
         """Take one entry. Only a later step in the run's life replaces the last one."""
-        key = key or (entry.id, entry.launch)
+        key = key or entry.run_key()
         known = self.runs.get(key)
         if not known:
             known = self.runs[key] = KnownRun(entry)
@@ -2988,7 +2996,7 @@ class History:
     def add_state(self, state: StateFile, user: str) -> None:
         """Take a saved run or, for a claim, the runs that it has yet to launch."""
         for entry in for_each_minute(entry_for(state.run, user, ""), state.run):
-            known = self.runs.setdefault((entry.id, entry.launch), KnownRun(entry))
+            known = self.runs.setdefault(entry.run_key(), KnownRun(entry))
             known.last = known.last if known.is_real() else entry
             known.state = state
 
