@@ -2471,12 +2471,15 @@ class Spool:
 
     def states(self) -> list[StateFile]:
         """Read our own runs, of any host. A bad file is reported and left alone."""
-        found = []
-        for path in self.files("state"):
-            with self.console.carrying_on():
-                state = StateFile(Run(), path)
-                if state.look():
-                    found.append(state)
+        found, seen = [], set[str]()
+        # A claim moves on once its wrapper has saved a run, which the first listing may lack.
+        for _ in range(2):
+            for path in sorted(set(self.files("state")) - seen):
+                seen.add(path)
+                with self.console.carrying_on():
+                    state = StateFile(Run(), path)
+                    if state.look():
+                        found.append(state)
         return found
 
     def in_first_folder(self, work: Callable[[str], T]) -> T:
