@@ -2150,6 +2150,17 @@ def wall_clock(text: str) -> tuple[int, int, int, int, int, int, int, int, int]:
     return year, month, day, hour, minute, second, 0, 0, -1
 
 
+def written_at(line: bytes) -> float:
+    """Return when a log line was written, without reading the rest; or 0 if that doesn't show."""
+    tail = line.rpartition(b" logtime=")[2]
+    _, found, value = tail.partition(b" written=")
+    with ignoring(ValueError, OverflowError):
+        if found:
+            return float(value.partition(b" ")[0])
+        return time.mktime(wall_clock(os.fsdecode(tail[:19])))  # the Perl tool's
+    return 0
+
+
 def decode_entry(line: bytes) -> Entry:
     """Read a log line of ours or of the Perl tool. Raise ValueError if it is torn."""
     body, _, tail = line.rstrip(b"\r").rpartition(b" logtime=")
@@ -2182,18 +2193,13 @@ def decode_entry(line: bytes) -> Entry:
     return entry
 
 
-def logtime(line: bytes) -> bytes:
-    """Pick the local time at which a log line was written, without reading the rest."""
-    _, found, tail = line.rpartition(b" logtime=")
-    return tail[:19] if found else b""
-
-
 # ==================================================================================================
 # Storage
 #
 # The state file and its lock, the spool, the log and the mirror. An Account says which folders hold
 # a user's files, and a History what those files say of each run.
 # ==================================================================================================
+
 
 OUTPUT_ROLES = ("output", "errors")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
@@ -2390,8 +2396,8 @@ def name_of(state: StateFile) -> str:
     return find_user(state.uid).pw_name
 
 
-def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
-    """Read a log from its end, until a whole chunk was written before the local time oldest.
+def lines_backwards(fd: int, oldest: float) -> Iterator[bytes]:
+    """Read a log from its end, until a whole chunk and what precedes it are older than oldest.
 
     One old line is not enough to stop at: clocks are stepped, and mirrors are caught up late.
     """
@@ -2401,20 +2407,38 @@ def lines_backwards(fd: int, oldest: bytes) -> Iterator[bytes]:
         if len(partial) > LARGEST_STATE:
             raise Failure("it has a line longer than 16 MiB")
         lines = (os.pread(fd, end - start, start) + partial).split(b"\n")
-        partial, end = lines.pop(0) if start else b"", start
+        partial = lines.pop(0) if start else b""
+        end = start
         yield from filter(None, reversed(lines))
-        if b"2002" < max(map(logtime, lines), default=b"") < oldest:  # not under an unset clock
-            return
+        if lines and written_at(lines[0]) < oldest:
+            newest = max(map(written_at, lines))
+            if EARLIEST_TIME < newest < oldest and not has_later_line(fd, start, newest + HOUR):
+                return
 
 
-def lines_compressed(fd: int, suffix: str, oldest: bytes) -> Iterator[bytes]:
-    """Read the lines of a compressed log that were written since the local time oldest."""
+def has_later_line(fd: int, end: int, instant: float) -> bool:
+    """Sample a log above the offset end, in growing steps, for a line written after instant.
+
+    If there is one, the lines below it were written under a slow clock.
+    """
+    step = 4096
+    while end:
+        end, step = max(0, end - step), step * 2
+        lines = os.pread(fd, 4096, end).split(b"\n")[:-1]
+        if any(instant < written_at(line) < time.time() for line in lines):
+            return True
+    return False
+
+
+def lines_compressed(fd: int, suffix: str, oldest: float) -> Iterator[bytes]:
+    """Read a compressed log from its end, up to the first line written since oldest."""
     module = {"gz": "gzip", "bz2": "bz2", "xz": "lzma"}.get(suffix)
     if not module:
         raise Failure(f"cannot unpack .{suffix}; rotate logs with gzip, bzip2 or xz")
     with open(fd, "rb", closefd=False) as raw, __import__(module).open(raw) as file:
-        lines = iter(lambda: file.readline(LARGEST_STATE), b"")
-        yield from reversed([line.rstrip(b"\n") for line in lines if logtime(line) >= oldest])
+        lines = (line.rstrip(b"\n") for line in iter(lambda: file.readline(LARGEST_STATE), b""))
+        recent = itertools.dropwhile(lambda line: EARLIEST_TIME < written_at(line) < oldest, lines)
+        yield from reversed(list(filter(None, recent)))
 
 
 def append_lines(fd: int, data: bytes) -> None:
@@ -2620,13 +2644,13 @@ class Log:
     def lines_of(self, path: str, since: float) -> Iterator[bytes]:
         """Read one file's lines, newest first: all written since then, and some from before."""
         since = since if since < time.time() + HOUR else 0  # a wrong time sets no bound
-        oldest = local_time(max(since - 2 * HOUR, 0)).encode()  # local time can go back
+        oldest = since - 2 * HOUR  # the Perl tool logs local time, which can go back
         suffix = path.rpartition(".")[2]
         with auto_close(open_own(path, os.O_RDONLY)) as fd:
             try:
                 if suffix not in ("gz", "bz2", "xz", "zst", "lz4", "Z"):
                     yield from lines_backwards(fd, oldest)
-                elif os.fstat(fd).st_mtime >= since:
+                elif not EARLIEST_TIME < os.fstat(fd).st_mtime < since:
                     yield from lines_compressed(fd, suffix, oldest)
             except Exception as error:  # each way of packing has its own
                 raise Failure(f"{path}: {explain(error)}") from None
@@ -2700,7 +2724,6 @@ class Mirror:
         Only for a log with no such line must the times decide.
         """
         since = self.last_heard(this_machine())
-        oldest = local_time(max(since - HOUR, 0)).encode()
         there = set(self.remote.log.lines(since))
         lacking: list[bytes] = []
         for path in self.local.log.paths():
@@ -2713,8 +2736,8 @@ class Mirror:
                         break
                     tail.append(line)
                 else:
-                    tail = [line for line in tail if not b"2002" < logtime(line) < oldest]
-                lacking += filter(logtime, tail)
+                    tail = [x for x in tail if not EARLIEST_TIME < written_at(x) < since - HOUR]
+                lacking += filter(written_at, tail)
         return lacking[::-1]
 
     def remote_ending(self, run: Run, copies: list[StateFile]) -> str:
