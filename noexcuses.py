@@ -1750,6 +1750,7 @@ class EntryFields(Record):
     boot: str = ""
     pid: int = 0
     mirrored: bool = False
+    previous: float = 0.0  # in a file's first entry: see Log.last_written
     once_name: str = ""
     reason: str = ""
     by: str = ""  # the host that adopted it
@@ -1976,6 +1977,7 @@ ENTRY_CODEC = Codec(
     ("boot", "boot", ""),
     ("pid", "pid", 0),
     ("mirrored", "mirrored", False),
+    ("previous", "previous", 0.0),
     ("once_name", "once_name", ""),
     ("reason", "reason", ""),
     ("by", "by", ""),
@@ -2204,6 +2206,7 @@ def decode_entry(line: bytes) -> Entry:
 OUTPUT_ROLES = ("output", "errors")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
+UNKNOWN_TIME = -1.0
 
 
 def parse_name(name: str) -> tuple[str, str, str]:
@@ -2479,6 +2482,19 @@ class Spool:
                 names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
                 yield from ((folder, name) for name in sorted(names))
 
+    def private_folder(self, folder: str, make: bool = False) -> str:
+        """Return our own subfolder of a folder, or nothing. No run depends on what it holds."""
+        path = f"{folder}/.noexcuses.{self.host}.{self.user}"
+        with ignoring(OSError):
+            if make and not os.path.lexists(path):
+                os.mkdir(path, 0o700)
+                os.chmod(path, 0o700)  # whatever the job's umask
+        with ignoring(OSError):
+            status = os.lstat(path)
+            if status.st_uid == os.geteuid() and status.st_mode & 0o170022 == stat.S_IFDIR:
+                return path
+        return ""
+
     def files(self, role: str, tag: str = "", host: str = "") -> list[str]:
         """List our own files of one role, or only those of one run.
 
@@ -2624,7 +2640,10 @@ class Log:
         def write(folder: str) -> None:
             with auto_close(self.open(folder)) as fd:
                 poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 2)  # worth a short wait, not a job
+                is_first = not os.fstat(fd).st_size
+                entries[0].previous = (self.last_written() or UNKNOWN_TIME) if is_first else 0.0
                 append_lines(fd, b"".join(map(encode_entry, entries)))
+                self.note_written(folder, entries[-1].written)
 
         try:
             self.spool.in_first_folder(write)
@@ -2632,6 +2651,22 @@ class Log:
             self.spool.console.error(f"cannot write the log: {error}")
             return False
         return True
+
+    def note_written(self, folder: str, instant: float) -> None:
+        """Note, outside the log, when its last entry was written."""
+        if private := self.spool.private_folder(folder, make=True):
+            path, flags = f"{private}/logged", os.O_WRONLY | os.O_CREAT
+            with ignoring(OSError), auto_close(os.open(path, flags, 0o600)) as fd:
+                os.fchmod(fd, 0o600)
+                os.write(fd, b"%20.3f\n" % instant)
+
+    def last_written(self) -> float:
+        """Return that note, or 0. Each new file of the log begins with it, so a lost one shows."""
+        instants = [0.0]
+        for private in filter(None, map(self.spool.private_folder, self.spool.folders)):
+            with ignoring(Failure, OSError, ValueError):
+                instants.append(float(read_text_file(f"{private}/logged")[0]))
+        return max(instant for instant in instants if 0 <= instant < 2e11)
 
     def paths(self) -> list[str]:
         """List the files that are named like it, whoever owns them."""
