@@ -1278,6 +1278,7 @@ class Config(Controls):
 
     stagger: int = setting(1, parse_period)
     spool: str = setting(DEFAULT_SPOOL, parse_folder)
+    host: str = setting("", parse_host)
     cronpath: str = setting("", parse_folder)
     syscron: tuple[str, ...] = setting(("/etc/crontab", "/etc/cron.d"), parse_paths)
     path: str = setting("/usr/bin:/bin", parse_text)
@@ -2931,9 +2932,10 @@ class Account:
         last: str = "",
         lenient: bool = False,
     ) -> None:
-        self.user, self.config, self.host = user, config, host
+        self.user, self.config = user, config
+        self.host = host or config.host or parse_host(this_machine())
         folders = filter(None, (first, config.spool, FALLBACK_SPOOL, last))
-        self.spool = Spool(folders, host, user.pw_name, console, lenient)
+        self.spool = Spool(folders, self.host, user.pw_name, console, lenient)
         self.mirror_down = False  # it has failed once for this attempt, which is enough
 
     @staticmethod
@@ -2944,6 +2946,10 @@ class Account:
         config.mirror = config.mirror or run.mirror
         folder = os.path.dirname(state.path)
         return Account(effective_user(), config, run.host, console, first=folder, lenient=True)
+
+    def is_standby(self) -> bool:
+        """Tell whether we act, through -H, for another host."""
+        return self.host not in (self.config.host, this_machine())
 
     def acting(self) -> acting_as:
         """Have only this user's rights to files during a block."""
@@ -6477,7 +6483,8 @@ def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Acco
         raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
     given = call.options.given
     home = call.env["HOME"] if user == owner else user.pw_dir
-    account = accounts.get(user, parse_host(given.get("-H", host)), config_path(call), home)
+    host = parse_host(given["-H"]) if "-H" in given else host
+    account = accounts.get(user, host, config_path(call), home)
     known = Options(["--"])
     known.given = {flag: value for flag, value in given.items() if is_known(value)}
     account.config.lock = account.config.lock or given.get("--lock", "")
@@ -7030,7 +7037,9 @@ class Admin:
         self.system = system  # the settings without our own rc file
         self.account, self.me, self.host = account, account.user, account.host
         self.config, self.console = account.config, account.spool.console
-        self.value = options.given[options.action]
+        self.given, self.value = options.given, options.given[options.action]
+        self.given_host = self.host if "-H" in self.given else ""  # else each user's own setting
+        self.hosts = {self.me.pw_uid: self.host}  # of the accounts that have been listed
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.others = Accounts(self.console, last=self.config.spool)
         self.rc_owners: set[int] | None = None
@@ -7053,13 +7062,16 @@ class Admin:
         owners = {*also, *owners_in(self.account.spool)}
         for user in map(find_user, sorted((owners | self.users_with_settings()) - {0})):
             try:
-                found.append(self.others.get(user, self.host, self.system.config, user.pw_dir))
+                found.append(
+                    self.others.get(user, self.given_host, self.system.config, user.pw_dir)
+                )
             except NoAnswer as error:  # their runs in the shared spool can still be served
                 self.console.error(str(error))
-                found.append(Account(user, self.system, self.host, self.console))
+                found.append(Account(user, self.system, self.given_host, self.console))
             except (Failure, OSError) as error:
                 if user.pw_uid in owners:  # in a user namespace, root can't be every user
                     self.console.error(f"{user.pw_name}: {explain(error)}")
+        self.hosts = {account.user.pw_uid: account.host for account in found}
         return found
 
     def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
@@ -7076,8 +7088,18 @@ class Admin:
         return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
 
     def is_ours(self, state: StateFile) -> bool:
-        """Tell whether a run is this host's, or one that was started here under -H."""
-        return self.host in (state.run.host, state.run.machine)
+        """Tell whether a run is this host's, or one that was started here under another name."""
+        names = {self.hosts.get(state.uid), self.given_host or this_machine()}
+        return state.run.host in names or state.run.machine in names
+
+    def name_other_hosts(self, states: list[StateFile]) -> None:
+        """Say which other names have stopped runs here, as after a change of the host's name."""
+        stopped = [state.run.host for state in states if state.phase() not in Phase.OWNED]
+        for host in dict.fromkeys(stopped):
+            self.console.tell(
+                f"{stopped.count(host)} stopped run(s) belong to the host {host};"
+                f" to restart them here: noexcuses -H {quote(host)} -x all"
+            )
 
     def pick(self) -> list[StateFile]:
         """Return the runs that -k or -x means."""
@@ -7086,6 +7108,8 @@ class Admin:
             picked = [state for state in states if self.is_ours(state) and is_among_all(state)]
             if not picked:
                 self.console.warn("no outstanding jobs")
+                if "-x" in self.given:
+                    self.name_other_hosts([state for state in states if not self.is_ours(state)])
             return picked
         named = [state for state in states if is_named(target, state.run.id, state.run.pid)]
         picked = list(filter(self.is_ours, named))
@@ -7376,7 +7400,7 @@ def forget(admin: Admin) -> None:
     moved = set(in_mirrors(admin, admin.host, Mirror.moved_away))
     for state in admin.states():
         run = state.run
-        if (state.uid, run.id) not in moved or run.host != admin.host:
+        if (state.uid, run.id) not in moved or run.host != admin.hosts.get(state.uid):
             continue
         if run.attempt().is_alive():
             admin.console.warn(f"pid {run.pid} is kept, as its attempt is running here")
@@ -7623,7 +7647,7 @@ def check_accounts(line: Line, admin: Admin, checked: set[object]) -> Iterator[s
         return
     for call in line.calls:
         try:
-            account = call_account(call, user_named(line.user), admin.host, admin.others)
+            account = call_account(call, user_named(line.user), admin.given_host, admin.others)
         except Failure as error:
             yield f"-M has to leave it out: {error}"
             continue
@@ -7994,7 +8018,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     if not os.path.isdir("/proc/self"):
         raise Failure("/proc is not mounted, so no job can be guarded; mount it")
     console.quiet, console.verbose = "-q" in given, "-v" in given
-    host = parse_host(given.get("-H") or this_machine())
+    host = parse_host(given["-H"]) if "-H" in given else ""
     path = given.get("-C", "")
     with ignoring(OSError):  # the current folder may be gone
         path = path and os.path.abspath(path)
@@ -8150,7 +8174,8 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
   its output in the spool if it can't.
 - `-H` host
   Act under this host's name, for hosts that share a spool or have a copy of one. `-H cron1 -x all`
-  runs the jobs of cron1 here. A pid that was recorded on another machine is never signalled.
+  runs the jobs of cron1 here, and `-x all` suggests that if it finds only such runs. A pid that was
+  recorded on another machine is never signalled.
 - `-A` host
   Adopt that host's outstanding jobs from the mirror. See MOVING JOBS TO ANOTHER HOST.
 - `-f`, `-F`
@@ -8481,6 +8506,8 @@ Folders are absolute paths, or begin with `~/`.
   can't be written either, the job still runs and is retried, and the caller is told that it would
   not survive a reboot. Saving is tried again at each attempt. Under `--lock` or `--latest`, the
   attempts fail until there is room for a place in the queue.
+- `host`
+  The name to act under, as with `-H`. Set it where the host's own name may change.
 - `mirror`
   A second copy of the spool, on other storage. None by default.
 - `keep = 30d`
