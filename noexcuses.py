@@ -1736,8 +1736,12 @@ class Run(Controls, Start, Recipe, Progress):
         return f"{self.launch}-{self.cursor}" if self.is_claim() else self.id
 
     def result(self) -> str:
-        """Describe the last attempt."""
-        return self.trouble or self.note or (describe_status(self.status) if self.failures else "")
+        """Describe the last attempt, or what is left of a claim."""
+        if self.trouble or self.note:
+            return self.trouble or self.note
+        if self.is_claim():
+            return f"recovering {len(self.minutes) - self.cursor} missed run(s)"
+        return describe_status(self.status) if self.failures else ""
 
 
 class EntryFields(Record):
@@ -1804,7 +1808,7 @@ class Phase:
     STARTING = "starting"  # no attempt yet, and nothing is wrong
     RUNNING = "running"  # an attempt is in progress, and nothing is wrong
     STANDBY = "standby"  # another host of the fleet has the run, and nothing is wrong
-    WAITING = "waiting"  # it has failed or is stuck, and waits for its next attempt
+    WAITING = "waiting"  # it has failed, is stuck or was missed, and waits for its next attempt
     RETRYING = "retrying"  # that attempt is in progress
     ORPHANED = "orphaned"  # an attempt of an earlier owner is still in progress
     ENDING = "ending"  # it has an outcome, and the records of that are being made
@@ -1826,7 +1830,7 @@ def phase_of(run: Run, owned: bool) -> str:
         if run.hold_reason():
             return Phase.HELD
         return Phase.STOPPED if run.failures else Phase.CUT_SHORT
-    is_healthy = not (run.failures or run.note or run.trouble)
+    is_healthy = not (run.failures or run.note or run.trouble or run.is_claim())
     if run.attempt_pid and run.attempt_born < run.born:
         return Phase.ORPHANED
     if run.attempt_pid:
@@ -7233,7 +7237,8 @@ def list_runs(admin: Admin) -> None:
             foreign = state.uid != admin.me.pw_uid or run.host != admin.host
             prefix = f"{name_of(state)}@{run.host} " if foreign else ""
             command = quote_all(invocation(admin, run))
-            admin.console.show(f"{prefix}pid {run.pid}: noexcuses {command}")
+            comment = f"  # {run.result()}" if run.is_claim() else ""
+            admin.console.show(f"{prefix}pid {run.pid}: noexcuses {command}{comment}")
         return
     rows = list(map(state_facts, runs))
     if admin.json:
@@ -7290,7 +7295,16 @@ def cancel_run(state: StateFile, everywhere: bool) -> None:
 
 def cancel(admin: Admin) -> None:
     """-k"""
-    for state in admin.pick():
+    states, is_all = admin.pick(), admin.value.lower() == "all"
+    if is_all and (claims := [state for state in states if state.run.is_claim()]):
+        cancel_each(admin, claims)  # first, as they may have made more runs meanwhile
+        states = [s for s in admin.states() if admin.is_ours(s) and is_among_all(s)]
+    cancel_each(admin, states)
+
+
+def cancel_each(admin: Admin, states: list[StateFile]) -> None:
+    """Cancel runs, each as its user."""
+    for state in states:
         admin.console.announce(f"Cancelling: {state.run.pid}")
         with admin.console.carrying_on(f"pid {state.run.pid}"):
             as_user(state.uid, MINUTE, cancel_run, state, admin.value.lower() != "all")
@@ -8147,17 +8161,18 @@ seconds.
 These actions exclude one another. A user acts on their own jobs, and root on everyone's.
 
 - `-l`
-  List the outstanding jobs: those with a failed attempt, and those whose wrapper or daemon has
-  died. Another user's or host's job begins with `user@host`. When all is well this prints nothing,
-  so in a crontab it mails you only when a job is stuck. With `-v` it shows every run, healthy first
-  attempts too, with its id and its state: running, waiting, or stopped (it has no daemon).
+  List the outstanding jobs: those with a failed attempt, those whose wrapper or daemon has died,
+  and the recoveries of `-R` that are in progress. Another user's or host's job begins with
+  `user@host`. When all is well this prints nothing, so in a crontab it mails you only when a job is
+  stuck. With `-v` it shows every run, healthy first attempts too, with its id and its state:
+  running, waiting, or stopped (it has no daemon).
 - `-p`
   Run ps(1) on the daemons of the outstanding jobs, and show their whole commands. A plain ps shows
   only `noexcuses: PROGRAM (ID)`, as arguments may be secret.
 - `-k` pid|all, `-c` pid|all
   Cancel: end the daemon and any running attempt with all its descendants (TERM, then KILL after 5
   seconds), and log that. The id from `-l -v` can stand for the pid; after a reboot two jobs may
-  share a pid. `-k all` spares healthy first attempts.
+  share a pid. `-k all` stops a recovery too, and spares other healthy first attempts.
 - `-x` pid|all
   Try now: wake the daemon, or start a new one. This doesn't wait for the job. If a daemon was
   killed and its attempt lives on, the next attempt waits for that one to end.
