@@ -1417,6 +1417,7 @@ ADMIN_OPTIONS = (
     ("-M", "period", "print the runs that cron missed in this period"),
     ("-R", "period", "start the runs that cron missed in this period"),
     ("-D", "", "with -M or -R: print the evidence first"),
+    ("--unsure", "", "with -M or -R: include the runs that may have run"),
     ("-U", "user", "become this user first (root only)"),
     ("-H", "host", "act under this host's name"),
     ("-A", "host", "adopt this host's jobs from the mirror"),
@@ -1515,6 +1516,8 @@ class Options:
             raise UsageError(f"{actions[0]} and {actions[1]} exclude one another")
         if "-D" in given and (self.action not in ("-M", "-R") or "--json" in given):
             raise UsageError("-D needs -M or -R, without --json")
+        if "--unsure" in given and self.action not in ("-M", "-R"):
+            raise UsageError("--unsure needs -M or -R")
         if "--json" in given and self.action not in ("-l", "-M", "--history", "--check"):
             raise UsageError("--json needs -l, -M, --history or --check")
         if actions and controls:
@@ -1772,11 +1775,16 @@ class Entry(Start, EntryFields):
     delay: str = ""
     args: tuple[str, ...] = ()
     rc: int = 0
+    local: str = ""  # the local time that its line begins with
     wall: str = ""  # in a Perl entry, which has no instant: the local time of the start
 
     def run_key(self) -> tuple[str, float, str]:
         """Return what tells its run from all others. Six letters alone don't, in a long log."""
         return self.id, self.started, self.launch
+
+    def began(self) -> float:
+        """Return the instant from which it accounts for a scheduled run."""
+        return self.scheduled if self.launch else self.cron_started or self.started
 
     def heading(self) -> str:
         """Return the time that its line begins with. A recovered run goes by its missed minute."""
@@ -2186,7 +2194,7 @@ def decode_entry(line: bytes) -> Entry:
         if entry.event not in EVENTS or not command.endswith(b">>"):
             raise ValueError(comment)
         entry.args = tuple(map(unescape, os.fsdecode(command[:-2]).split(">> <<")))
-        entry.config = unescape(entry.config)
+        entry.config, entry.local = unescape(entry.config), before[-19:]
         return entry
     left, right = (b"<<", b">>") if command.startswith(b"<<") else (b"\xab", b"\xbb")
     if not (command.startswith(left) and command.endswith(right)):
@@ -5876,6 +5884,7 @@ SCHEDULE_FIELDS = (
 )
 LONGEST_COMMAND = 998  # bytes, in Debian's cron
 LONGEST_LINE = 60_000  # for any cron: the line's input must fit into a pipe
+LONGEST_STEP = 3 * HOUR  # of the clock, for which cron makes up the runs
 
 
 def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[list[int], bool]:
@@ -5924,6 +5933,7 @@ class Schedule:
         minutes, hours, days, months, weekdays = (values for values, _ in parsed)
         self.times = [hour * HOUR + minute * MINUTE for hour in hours for minute in minutes]
         self.wildcard = fields[0].startswith("*") or fields[1].startswith("*")
+        self.firsts: dict[float, float] = {}  # what first_after() has found
         self.portable = not any(back for _, back in parsed) and "~" not in "".join(fields)
         weekdays = sorted({weekday % 7 for weekday in weekdays})
         day, month, weekday = (",".join(map(str, values)) for values in (days, months, weekdays))
@@ -5967,6 +5977,12 @@ class Schedule:
                 found += [instant for wall in self.times for instant in self.starts_at(day + wall)]
         return sorted(instant for instant in found if start <= instant < end)
 
+    def first_after(self, instant: float) -> float:
+        """Return the first start after an instant."""
+        if instant not in self.firsts:
+            self.firsts[instant] = min(self.next_starts(int(instant) + 1, 1), default=FOREVER)
+        return self.firsts[instant]
+
     def next_starts(self, start: int, count: int) -> list[int]:
         """List the next few starts. A leap day falls on a given weekday within 40 years."""
         for days in (2, 100, 1200, 365 * 125):
@@ -5981,6 +5997,7 @@ class Line(Record):
 
     where: str = ""  # file and line number
     changed: float = 0.0  # when that file was
+    is_copy: bool = False  # from a cronpath that this host's cron doesn't read
     user: str = ""
     at_boot: bool = False
     schedule: Schedule | None = None
@@ -5993,6 +6010,11 @@ class Line(Record):
         ""  # the digest of its command, a dot, and the digest of all else that a run depends on
     )
     problem: str = ""  # why its runs can't be judged
+
+    def is_due_at(self, instant: float) -> bool:
+        """Tell whether cron starts it in an instant's minute."""
+        minute = minute_of(instant)
+        return bool(self.schedule and self.schedule.starts(minute, minute + 1))
 
     def facts(self) -> dict[str, Any]:
         """Describe it for --json."""
@@ -6118,7 +6140,7 @@ def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
     A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
     """
     if not entry.wall:
-        return [entry.scheduled if entry.launch else entry.cron_started or entry.started]
+        return [entry.began()]
     import calendar
 
     wall = calendar.timegm(wall_clock(entry.wall))
@@ -6158,7 +6180,7 @@ class Ledger:
     """
 
     def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
-        self.end = end
+        self.start, self.end = start, end
         # A run that is too young to be missed must still take its entry, or an older one would.
         self.owed = {
             line: line.schedule.starts(start, end + HOUR) if line.schedule else [] for line in lines
@@ -6216,15 +6238,15 @@ class Ledger:
             self.cache[key] = [fit for fit in found if fit.folder_match > 0] or found
         return self.cache[key]
 
-    def choice(self, entry: Entry, fit: Fit, start: float) -> Choice | None:
-        """Return the line's latest run at or before an entry's start, if it can be that run."""
+    def choice(self, entry: Entry, fit: Fit, start: float, back: int = 0) -> Choice | None:
+        """Return the line's latest run at an entry's start, or back runs before, if that fits."""
         from bisect import bisect_right
 
         owed = self.owed[fit.line]
         at = bisect_right(owed, start)
-        if not at or not is_plausible(start):
+        if at <= back or not EARLIEST_TIME < start < self.end + 5 * MINUTE:
             return None
-        instant = owed[at - 1]
+        instant = owed[at - 1 - back]
         is_punctual = start - instant < MINUTE
         if entry.launch and instant != start:
             return None
@@ -6275,16 +6297,43 @@ class Ledger:
 
         for entry in sorted(options, key=priority, reverse=True):
             free = list(filter(self.is_free, options[entry]))
+            if entry.cron_started:  # with cron's own word on the start, no late one is possible
+                best = options[entry][0]
+                is_taken = not free or free[0].instant != best.instant
+                free = self.made_up(entry, best) if is_taken else free
             if not free:
                 continue
             chosen, line = free[0], free[0].fit.line
-            # With cron's own word on when it started a line, there is no late start to allow for.
-            if entry.cron_started and chosen.instant != options[entry][0].instant:
-                continue
             self.taken.setdefault((line, chosen.instant), []).append((chosen.fit.call_index, entry))
             for other in free[1:]:
                 if other.rank == chosen.rank and other.fit.line.key != line.key:
                     self.ambiguous[other.fit.line, other.instant] = line
+
+    def made_up(self, entry: Entry, best: Choice) -> list[Choice]:
+        """List the earlier run that cron has made up for with this start, if it may have.
+
+        After a forward step of the clock, it starts the skipped runs of a line one after another.
+        """
+        start = entry.cron_started
+        if start - best.instant < MINUTE:
+            return []
+        for back in itertools.count(1):
+            choice = self.choice(entry, best.fit, start, back)
+            if not choice or start - choice.instant > LONGEST_STEP:
+                break
+            if self.is_free(choice):
+                return [choice]
+        return []
+
+    def lines_of(self, entry: Entry) -> set[Line]:
+        """Return the lines that an entry may be a run of."""
+        return {fit.line for fit in self.fitting(entry) if fit.folder_match >= 0}
+
+    def newest(self, line: Line) -> int:
+        """Return the last of a line's runs that is due, or has begun."""
+        young = itertools.takewhile(lambda instant: instant >= self.end, reversed(self.owed[line]))
+        begun = [instant for instant in young if (line, instant) in self.taken]
+        return max(begun) if begun else next(t for t in reversed(self.owed[line]) if t < self.end)
 
     def due(self, line: Line) -> list[int]:
         """List the runs of a line that cron should have started by now."""
@@ -6298,17 +6347,6 @@ class Ledger:
             accounted = max(map(indexes.count, indexes), default=0)
             missing += list(repeats)[accounted:]
         return missing
-
-
-def times_up(entries: Iterable[Entry], present: list[str]) -> list[range]:
-    """List the stretches in which the log shows that the host was up."""
-    spans: dict[str, tuple[float, float]] = {}
-    for entry in entries:
-        if entry.boot and entry.machine == entry.host and is_plausible(entry.written):
-            first, last = spans.get(entry.boot, (entry.written, entry.written))
-            last = time.time() if entry.boot in present else max(last, entry.written)
-            spans[entry.boot] = min(first, entry.written), last
-    return [range(int(first) + 1, int(last) + 1) for first, last in spans.values()]
 
 
 # ==================================================================================================
@@ -6327,6 +6365,7 @@ CRONPATHS = (
     "/var/spool/cron",
 )
 CRON_SLACK = 10  # seconds that cron has to start a run
+RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
 def cronpath(config: Config) -> str:
@@ -6362,17 +6401,51 @@ def pam_environment() -> dict[str, str]:
     return env
 
 
-def cron_zone() -> str | None:
-    """Return the TZ of the running cron, if it has one that we can see, as in many containers."""
-    import psutil
-
+def running_cron() -> Process | None:
+    """Return the cron daemon that serves our file system, if we can see one."""
     for process in processes():
-        pid = process.pid
-        if is_cron(pid) and not is_cron(process.parent):
-            with ignoring(psutil.Error, OSError):
-                if os.path.samefile(f"/proc/{pid}/root", "/"):
-                    return psutil.Process(pid).environ().get("TZ")
+        if is_cron(process.pid) and not is_cron(process.parent):
+            try:
+                if os.path.samefile(f"/proc/{process.pid}/root", "/"):
+                    return process
+            except PermissionError:  # only root can tell it from a container's
+                return process
+            except OSError:
+                continue
     return None
+
+
+def environment_of(process: Process | None) -> dict[str, str]:
+    """Return a process's variables, as far as we may read them."""
+    text = os.fsdecode(read_proc(f"{process.pid}/environ")) if process else ""
+    return dict(item.split("=", 1) for item in text.split("\0") if "=" in item)
+
+
+def describe_host(account: Account, now: float) -> Host:
+    """Return what can be seen of the host for which an account acts."""
+    host = Host(name=account.host, now=now, is_standby=account.is_standby())
+    host.has_log_zone = "TZ" not in os.environ
+    if host.is_standby:
+        return host
+    host.boot_names, host.boot_time = uptime_names(this_boot()), instant_of(Process(1).born)
+    if cron := running_cron():
+        host.cron_since = instant_of(cron.born)
+        # Its pid file has the time of its start by the clock as that was then.
+        for root in (f"/proc/{cron.pid}/root", ""):
+            with ignoring(Failure, OSError):
+                text, status = read_text_file(f"{root}/run/crond.pid")
+                if text.strip() == b"%d" % cron.pid:
+                    host.step = host.cron_since - status.st_mtime
+    return host
+
+
+def account_expiry(user: str) -> float:
+    """Return when a user's account expires, after which cron runs nothing for it."""
+    with ignoring(OSError, IndexError), open("/etc/shadow", errors="replace") as shadow:
+        for row in shadow:
+            if row.startswith(f"{user}:") and is_number(days := row.split(":")[7]):
+                return int(days) * DAY
+    return FOREVER
 
 
 class CrontabReader:
@@ -6384,8 +6457,9 @@ class CrontabReader:
         # The system's own folder tells which cron it has.
         system = self.folder if self.folder in CRONPATHS else cronpath(Config())
         self.debian = system == DEBIAN_CRONPATH
+        self.has_copies = os.path.realpath(self.folder) != os.path.realpath(system)
         self.pam = pam_environment()
-        set_zone(cron_zone())
+        set_zone(environment_of(running_cron()).get("TZ"))
         self.lines: list[Line] = []
         self.problems: list[str] = []
 
@@ -6400,6 +6474,8 @@ class CrontabReader:
         crontab, me = Crontab(path, user, changed, self.debian), self.me
         crontab.parse(data, self.defaults)
         self.problems += first_few(crontab.problems, path, 50)
+        for line in crontab.lines:
+            line.is_copy = bool(user) and self.has_copies
         self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
 
     def read_file(self, path: str, user: str = "") -> None:
@@ -6411,6 +6487,8 @@ class CrontabReader:
                 self.problems.append(f"{path}: cron skips it, as it is a link; copy it instead")
             elif status.st_uid not in (0, owner.pw_uid) or status.st_mode & 0o022:
                 self.problems.append(f"{path}: cron skips it; correct its owner, and chmod go-w")
+            elif user and self.debian and not self.has_copies and status.st_mode & 0o7777 != 0o600:
+                self.problems.append(f"{path}: cron skips it, as its mode is not 0600")
             elif not stat.S_ISDIR(status.st_mode):
                 self.parse(path, user, read_text_file(path)[0], status.st_mtime)
 
@@ -6529,6 +6607,255 @@ def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]]
     return {path: list(log.lines_of(path, since)) for path in paths}, others
 
 
+class Host(Record):
+    """What is known of a host besides its logs. The defaults mean that nothing is."""
+
+    name: str
+    now: float
+    is_standby: bool = False  # we are another host, which acts for it
+    boot_names: Sequence[str] = ()  # of the present uptime, as entries carry them
+    boot_time: float = 0
+    cron_since: float = FOREVER  # when the running cron started
+    step: float = 0  # by how much the clock has been put forward since then
+    has_log_zone: bool = True  # cron follows the zone of the log's local times
+
+
+class Stretch(Record):
+    """A time for which a log proves nothing."""
+
+    start: float
+    end: float
+    entries: Sequence[Entry] = ()  # those that were written in it, if the clock was wrong
+
+
+def wrong_clock_stretches(log: list[Entry], now: float) -> list[Stretch]:
+    """Find the entries of one file whose times are impossible, and when they were written."""
+    stretches: list[Stretch] = []
+    wrong: list[Entry] = []
+    ceiling = now  # nothing above an entry can be later than that entry
+    for entry in reversed(log):
+        if not EARLIEST_TIME < entry.written < ceiling + 10 * MINUTE:
+            wrong.append(entry)
+            continue
+        if wrong:
+            stretches.append(Stretch(start=entry.written, end=ceiling, entries=wrong))
+        ceiling, wrong = min(ceiling, entry.written), []
+    return stretches + ([Stretch(start=0, end=ceiling, entries=wrong)] if wrong else [])
+
+
+class Timeline:
+    """What one user's logs say of the host's past: when it was up, and where they prove nothing.
+
+    logs has each file's entries, oldest first. last_written is Log.last_written(), or UNKNOWN_TIME
+    if that note and the current file have both gone.
+    """
+
+    def __init__(self, host: Host, logs: list[list[Entry]], last_written: float) -> None:
+        self.host = host
+        self.misdated = [each for log in logs for each in wrong_clock_stretches(log, host.now)]
+        wrong = {entry for stretch in self.misdated for entry in stretch.entries}
+        everything = [entry for log in logs for entry in log if entry.host == host.name]
+        # What a standby has done for the host says nothing of the host itself.
+        own = (e for e in everything if not (host.is_standby and e.launch and e.machine != e.host))
+        self.entries = sorted(set(own) - wrong, key=lambda entry: entry.written)
+        self.times = [entry.written for entry in self.entries]
+        self.uptimes = self.find_uptimes()
+        self.lost: list[Stretch] = []
+        written = {entry.written for entry in everything}
+        links = [(entry.previous, entry.written) for entry in everything if entry.previous]
+        for previous, following in (*links, (last_written, host.now)):
+            end = following if previous == UNKNOWN_TIME or previous > host.now else previous
+            if previous and previous not in written and (before := self.entry_before(end)):
+                self.lost.append(Stretch(start=before.written - MINUTE, end=end))
+
+    def find_uptimes(self) -> list[Stretch]:
+        """List the stretches in which the host, and so cron, is known to have been up."""
+        host, boots = self.host, dict[str, Stretch]()
+        for entry in self.entries:
+            if entry.boot:
+                start = minute_of(entry.cron_started) if entry.cron_started else entry.written
+                stretch = boots.setdefault(entry.boot, Stretch(start=start, end=0))
+                stretch.end = host.now if entry.boot in host.boot_names else entry.written
+        return [*boots.values(), Stretch(start=host.cron_since, end=host.now)]
+
+    def entry_before(self, instant: float) -> Entry | None:
+        """Return the last entry that was written before an instant."""
+        from bisect import bisect_left
+
+        at = bisect_left(self.times, instant)
+        return self.entries[at - 1] if at else None
+
+    def last_up(self, instant: float) -> float:
+        """Return the last moment, up to an instant, at which the host is known to have been up."""
+        if any(stretch.start <= instant <= stretch.end for stretch in self.uptimes):
+            return instant
+        entry = self.entry_before(instant)
+        return entry.written if entry else 0
+
+    def is_in_this_boot(self, instant: float) -> bool:
+        """Tell whether an instant lies after the last boot."""
+        if instant < self.host.boot_time:
+            return False
+        later = itertools.takewhile(lambda entry: entry.written > instant, reversed(self.entries))
+        return all(entry.boot in self.host.boot_names for entry in later)
+
+    def has_other_zone(self, entry: Entry) -> bool:
+        """Tell whether the system had another zone when an entry was written."""
+        return self.host.has_log_zone and entry.local not in ("", entry.heading())
+
+
+class Case:
+    """All that bears on the verdicts for one line's runs. The caller fills in what applies."""
+
+    def __init__(
+        self, line: Line, ledger: Ledger, timeline: Timeline, entries: Iterable[Entry]
+    ) -> None:
+        """entries has one for each run that may be the line's, however old."""
+        self.line, self.ledger, self.timeline = line, ledger, timeline
+        self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
+        self.account_expiry = FOREVER
+        self.expire = FOREVER  # as --expire
+        self.latest = False  # as --latest
+        self.records: dict[int, FleetRecord] | None = None  # under --once: the store's, by instant
+        past = [entry for entry in entries if self.is_plausible(entry)]
+        # A launch by -R may log where cron's own start can't, as under a private /var/tmp.
+        self.first_seen = min((e.began() for e in past if not e.launch), default=FOREVER)
+        self.minutes = sorted(
+            {minute_of(entry.began()) for entry in past if self.is_scheduled(entry)}
+        )
+        # The runs that are logged under another zone, by their local minute.
+        self.rezoned = {entry.local[:16] for entry in past if timeline.has_other_zone(entry)}
+        self.misdated: list[Stretch] = []  # with the line's own runs only
+        self.logged_anyway: set[int] = set()  # the runs that those account for
+        for stretch in timeline.misdated:
+            self.add_misdated(stretch)
+
+    def is_plausible(self, entry: Entry) -> bool:
+        """Tell whether an entry's start can be right."""
+        return EARLIEST_TIME < entry.began() < self.timeline.host.now + MINUTE
+
+    def is_scheduled(self, entry: Entry) -> bool:
+        """Tell whether an entry says something of this line's schedule, and not of a twin's."""
+        twins = [fit.line for fit in self.ledger.fitting(entry) if fit.line is not self.line]
+        if not twins or self.line.changed < self.ledger.start:  # then it is never asked
+            return True
+        return self.line.is_due_at(entry.began()) or not any(
+            twin.is_due_at(entry.began()) for twin in twins
+        )
+
+    def add_misdated(self, stretch: Stretch) -> None:
+        """Take a stretch with a wrong clock. It counts only if the line ran in it."""
+        own = {e.run_key(): e for e in stretch.entries if self.line in self.ledger.lines_of(e)}
+        if not own:
+            return
+        self.misdated.append(stretch)
+        unlogged = [
+            t for t in self.ledger.unaccounted(self.line) if stretch.start < t < stretch.end
+        ]
+        if sum(not self.is_plausible(entry) for entry in own.values()) >= len(unlogged):
+            self.logged_anyway.update(unlogged)
+
+
+class Verdict(Record):
+    """What has become of one scheduled run of a line, and why we think so."""
+
+    RAN = "ran"  # a wrapper has it, or has had it; here or on another host of the fleet
+    UNDER_WAY = "under way"  # cron has started it, or is about to
+    NOT_OWED = "not owed"
+    MISSED = "missed"  # there is proof that cron owed it, and that it didn't run
+    CUT_SHORT = "cut short"  # its wrapper died in the first attempt
+    UNFINISHED = "unfinished"  # another host of the fleet may be at it
+    FORGOTTEN = "forgotten"  # it is missed here, and the fleet's store no longer knows
+    UNSURE = "unsure"
+
+    line: Line
+    instant: int
+    kind: str
+    reason: str = ""
+    run_id: str = ""  # if it was cut short
+
+
+def judge(case: Case, instant: int) -> tuple[str, str]:
+    """Return the kind of Verdict, and the reason, for a run that no entry accounts for."""
+    line, host = case.line, case.timeline.host
+    record = case.records.get(instant) if case.records else None
+    if instant in case.under_way or cron_will_make_up(line, host, instant):
+        return Verdict.UNDER_WAY, ""
+    if instant >= case.account_expiry:
+        return Verdict.NOT_OWED, "the account has expired"
+    if instant <= host.now - case.expire:
+        return Verdict.NOT_OWED, "of --expire"
+    if case.latest and instant != case.ledger.newest(line):
+        return Verdict.NOT_OWED, "of --latest"
+    if record and record.stage in FINISHED:
+        return Verdict.RAN, "on another host"
+    if record and record.stage:
+        return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
+    if instant in case.logged_anyway or (case.rezoned and local_time(instant)[:16] in case.rezoned):
+        return Verdict.RAN, "by another clock"
+    if doubt := find_doubt(case, instant):
+        return Verdict.UNSURE, doubt
+    if record and host.now - instant >= RECORD_LIFE:
+        return Verdict.FORGOTTEN, "unknown, as the store keeps 7 days"
+    if case.records is not None and not record:  # its wrapper will ask again, and wait
+        return Verdict.UNFINISHED, ""
+    return Verdict.MISSED, ""
+
+
+def find_doubt(case: Case, instant: int) -> str:
+    """Return what is lacking of the proof that a run was owed and would have been seen; or ""."""
+    line, timeline = case.line, case.timeline
+    before = timeline.entry_before(instant)
+    if other := case.ledger.ambiguous.get((line, instant)):
+        return f"the log doesn't show which of this line and {other.where} ran"
+    if line.is_copy and not before:
+        return ""  # the admin vouches for it, as with the Perl tool
+    if any(stretch.start < instant <= stretch.end for stretch in timeline.lost):
+        return "that part of the log is lost"
+    if any(stretch.start < instant < stretch.end for stretch in case.misdated):
+        return "the clock was wrong"
+    if before and timeline.has_other_zone(before):
+        return "the time zone has changed"
+    if line.changed >= instant:
+        return "" if kept_its_schedule(case, instant) else "the crontab has changed since"
+    if case.first_seen < instant:
+        return ""
+    if not before:
+        return "the log doesn't reach back that far"
+    if line.schedule and timeline.last_up(instant) >= line.schedule.first_after(line.changed):
+        return "the host was up, yet no earlier run of the line is logged"
+    return ""  # a new line, whose every run so far has fallen into an outage
+
+
+def kept_its_schedule(case: Case, instant: int) -> bool:
+    """Tell whether a crontab that has changed since a run was due must have had the line then.
+
+    That takes a change after the outage, and the line's last runs before it on this very schedule.
+    """
+    from bisect import bisect_left
+
+    line, timeline = case.line, case.timeline
+    end = bisect_left(case.minutes, instant)
+    minutes = case.minutes[max(0, end - RUNS_OF_PROOF) : end]
+    if not (minutes and line.schedule):
+        return False
+    if not (timeline.host.is_standby or timeline.is_in_this_boot(line.changed)):
+        return False
+    following = [line.schedule.first_after(minute) for minute in (minutes[0] - 1, *minutes)]
+    next_due = following.pop()
+    # One run says little about a line that has several in a day.
+    is_enough = len(minutes) > 1 or next_due - minutes[0] >= DAY - HOUR
+    return following == minutes and is_enough and timeline.last_up(instant) < next_due
+
+
+def cron_will_make_up(line: Line, host: Host, instant: int) -> bool:
+    """Tell whether a run lies in a step of the clock that cron has yet to wake up to."""
+    is_wildcard = line.schedule and line.schedule.wildcard
+    longest = 5 * MINUTE if is_wildcard else LONGEST_STEP
+    skipped_from = max(host.cron_since, host.now - 2 * MINUTE) - host.step
+    return MINUTE <= host.step <= longest and instant > skipped_from
+
+
 class Evidence:
     """What the state files and logs say of the runs since some time."""
 
@@ -6538,6 +6865,7 @@ class Evidence:
         self.logs: dict[str, list[Entry]] = {}
         self.mirrors: set[object] = set()  # those that have been asked
         self.mirror_down = False
+        self.last_written: dict[str, float] = {}  # for Timeline, by the name of the log
 
     def add_log(self, name: str, lines: Iterable[bytes]) -> None:
         """Decode a log's lines, which come newest first, and warn if some are torn."""
@@ -6561,6 +6889,8 @@ class Evidence:
         """Read an account's logs. Raise if one that may hold its entries can't be trusted."""
         log, folder = account.spool.log, account.config.spool
         current = f"{folder if os.path.isdir(folder) else FALLBACK_SPOOL}/{log.name}"
+        # Before the log, so that the entry which it names is there already.
+        self.last_written.setdefault(log.name, log.last_written())
         paths = log.paths()
         for path in paths:
             with ignoring(FileNotFoundError):
@@ -6594,6 +6924,16 @@ class Evidence:
         here = {state.run.id for state in self.states.values()}
         if others := [line for line in others if decode_entry(line).id not in here]:
             self.add_log(f"{mirror.folder} (other runs of {mirror.remote.user})", others)
+
+    def timeline(self, account: Account, host: Host, older: list[Entry]) -> Timeline:
+        """Return what an account's logs, and some older entries of them, say of the host."""
+        name = account.spool.log.name
+        files = {path: log for path, log in self.logs.items() if f"/{name}" in path}
+        has_current = any(path.endswith(name) or ".spare-" in path for path in files)
+        last_written = self.last_written[name] or (0 if has_current else UNKNOWN_TIME)
+        if 0 < last_written < self.since:  # its entry may be in a file that we had no need to read
+            last_written = 0
+        return Timeline(host, [*files.values(), *([entry] for entry in older)], last_written)
 
     def runs(self) -> list[KnownRun]:
         """List the runs that the ledger must place: of a launch, only one."""
@@ -6674,22 +7014,54 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
     return found
 
 
-class Audit:
-    """Finds which runs of one user's lines were missed."""
+def older_lines(log: Log, path: str, ledger: Ledger, lines: set[Line]) -> Iterator[bytes]:
+    """Search one file, before the ledger's window, for its last line and some lines' last runs."""
+    import re
 
-    def __init__(self, admin: Account, others: Accounts, lines: list[Line], window: range) -> None:
+    def search_words() -> re.Pattern[bytes]:
+        words = (re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern)) for line in wanted)
+        longest = {re.escape(max(each, key=len, default="")) for each in words}
+        return re.compile("|".join(longest).encode())
+
+    wanted = {line: set[float]() for line in lines}  # with the starts that have been found
+    words = re.compile(b"")
+    for text in log.lines_of(path, ledger.start - LONGEST_WINDOW):
+        if not words.search(text) or not EARLIEST_TIME < written_at(text) < ledger.start:
+            continue
+        with ignoring(ValueError):
+            entry = decode_entry(text)
+            matched = ledger.lines_of(entry) & wanted.keys()
+            if matched or not words.pattern:
+                yield text
+            for line in matched:
+                wanted[line].add(entry.started)
+                if len(wanted[line]) >= RUNS_OF_PROOF and not entry.launch:
+                    del wanted[line]
+            if not wanted:
+                return
+            if matched or not words.pattern:
+                words = search_words()
+
+
+class Audit:
+    """Gathers the evidence on one user's lines, and has each of their runs judged."""
+
+    def __init__(
+        self, admin: Account, host: str, others: Accounts, lines: list[Line], window: range
+    ) -> None:
         self.admin, self.console, self.start = admin, admin.spool.console, window.start
         self.owner = user_named(lines[0].user)
         self.owners: dict[Line, Account] = {}  # of the lines that can be judged
         self.wrappers: dict[Line, list[Account]] = {}
+        self.runs: list[KnownRun] = []
         for line in lines:
             try:
                 if line.problem:
                     raise Failure(line.problem)
                 self.wrappers[line] = [
-                    call_account(call, self.owner, admin.host, others) for call in line.calls
+                    call_account(call, self.owner, host, others) for call in line.calls
                 ]
-                self.owners[line] = line_account(line, admin.host, others)
+                self.owners[line] = line_account(line, host, others)
             except NoAnswer as error:
                 self.console.error(f"{line.where}: left out; {error}")
             except Failure as error:
@@ -6701,7 +7073,6 @@ class Audit:
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
         self.evidence = Evidence(self.console, window.start - (DAY if zoned else 0))
-        self.unknown: dict[Line, list[int]] = {}  # fleet runs that the store no longer knows of
 
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
@@ -6736,68 +7107,96 @@ class Audit:
         for mirror in self.mirrors(account):
             self.evidence.read_mirror(mirror)
 
-    def ran_before(self, line: Line) -> bool:
-        """Tell whether any log may have a run of a line from before the window."""
-        import re
+    def read_older(self, lines: set[Line]) -> list[Entry]:
+        """Return the entries from before the window that bear on some lines."""
 
-        def search(spool: Spool) -> bool:
-            entries = spool.log.entries(self.start - LONGEST_WINDOW, word)
-            old = (entry for entry in entries if EARLIEST_TIME < entry.started < self.start)
-            return any(fit.folder_match >= 0 for e in old for fit in self.ledger.fits_of(e, line))
+        def search(log: Log) -> list[bytes]:
+            found: list[bytes] = []
+            for path in log.paths():
+                with ignoring(Failure, OSError):
+                    found += older_lines(log, path, self.ledger, lines)
+            return found
 
-        words = re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern))
-        word = max(words, key=len, default="")
-        with ignoring(Failure):
-            return any(
-                as_user(account.user.pw_uid, HELPER_TIME, search, spool)
-                for account in (self.owners[line], *self.wrappers[line])
-                for spool in (account.spool, *(mirror.remote for mirror in self.mirrors(account)))
-            )
-        return True
+        searches: dict[object, tuple[int, Log]] = {}
+        for account in (account for line in lines for account in self.wrappers[line]):
+            mirrors = [] if self.evidence.mirror_down else self.mirrors(account)
+            for spool in (account.spool, *(mirror.remote for mirror in mirrors)):
+                searches[(spool.log.name, *spool.folders)] = (account.user.pw_uid, spool.log)
+        texts: set[bytes] = set()
+        for uid, log in searches.values():
+            with ignoring(Failure):
+                texts.update(as_user(uid, HELPER_TIME, search, log))
+        return list(map(decode_entry, texts))
 
-    def drop_unborn(self, line: Line, missing: list[int], up: list[range]) -> list[int]:
-        """Leave out the runs that were due before the line was in the crontab."""
-        early = [instant for instant in missing if instant < line.changed]
-        cutoff = max((t for t in early if any(t in stretch for stretch in up)), default=0)
-        first_run = next((t for t in self.ledger.owed[line] if (line, t) in self.ledger.taken), 0)
-        if early and cutoff < early[-1] and first_run >= line.changed and not self.ran_before(line):
-            cutoff = early[-1]
-        if cutoff:
-            count = sum(instant <= cutoff for instant in missing)
-            self.console.warn(
-                f"{line.where}: {count} run(s) up to {local_time(cutoff)} left out, as the crontab"
-                " has been changed since and the line seems to be newer"
-            )
-        return [instant for instant in missing if instant > cutoff]
-
-    def drop_under_way(self, line: Line, missing: list[int], seen: list[UnderWay]) -> list[int]:
-        """Leave out the runs whose shell has yet to reach the wrapper."""
-        coming = {
-            max((t for t in self.ledger.owed[line] if t <= process.started), default=0)
-            for process in seen
-            if missing and process.uid == self.owner.pw_uid and process.runs(line)
-        }
-        return [instant for instant in missing if instant not in coming]
-
-    def drop_unwanted(self, line: Line, missing: list[int]) -> list[int]:
-        """Leave out the runs that --expire or --latest would end at once."""
-        configs = [account.config for account in self.wrappers[line]]
-        oldest = time.time() - max(config.expire or FOREVER for config in configs)
-        if all(config.latest for config in configs):
-            ran = (t for t in self.ledger.owed[line] if (line, t) in self.ledger.taken)
-            newest = max((*self.ledger.due(line)[-1:], *ran), default=0)
-            missing = [t for t in missing[-1:] if t == newest]
-        return [instant for instant in missing if instant > oldest]
-
-    def drop_doubtful(self, line: Line, missing: list[int]) -> list[int]:
-        """Leave out the runs that may be the ones that ran."""
-        for instant in missing:
-            if other := self.ledger.ambiguous.get((line, instant)):
-                lines = f"{other.where} or {line.where}"
-                self.console.warn(
-                    f"can't tell whether {lines} ran at {local_time(instant)}; neither is started"
+    def cases(self, lines: set[Line], entries: list[Entry], seen: list[UnderWay]) -> Iterator[Case]:
+        """Prepare the lines that have runs without an entry for judge()."""
+        older = self.read_older(lines)
+        past: dict[Line, list[Entry]] = {line: [] for line in lines}
+        for entry in (*entries, *(entry for entry in older if entry.event not in NO_RUN)):
+            for line in self.ledger.lines_of(entry) & lines:
+                past[line].append(entry)
+        timelines: dict[str, Timeline] = {}
+        for line in lines:
+            account, configs = self.wrappers[line][0], [each.config for each in self.wrappers[line]]
+            name = account.spool.log.name
+            if name not in timelines:
+                own = [entry for entry in older if entry.user == account.spool.user]
+                timelines[name] = self.evidence.timeline(
+                    account, describe_host(account, time.time()), own
                 )
-        return [instant for instant in missing if (line, instant) not in self.ledger.ambiguous]
+            case = Case(line, self.ledger, timelines[name], past[line])
+            case.account_expiry = account_expiry(line.user)
+            case.expire = max(config.expire or FOREVER for config in configs)
+            case.latest = all(config.latest for config in configs)
+            for process in seen:
+                if process.uid == self.owner.pw_uid and process.runs(line):
+                    owed = (t for t in self.ledger.owed[line] if t <= process.started)
+                    case.under_way.add(max(owed, default=0))
+            case.records = self.ask_fleet(line, self.ledger.unaccounted(line))
+            yield case
+
+    def ask_fleet(self, line: Line, instants: list[int]) -> dict[int, FleetRecord] | None:
+        """Return the store's records by instant: none if it fails, and None without --once."""
+        if not all(account.config.once for account in self.wrappers[line]):
+            return None
+        try:
+            return dict(zip(instants, self.fleet_records(line, instants), strict=True))
+        except Failure as error:
+            self.console.error(f"{line.where}: {error}")
+            return {}
+
+    def verdicts(self, seen: list[UnderWay]) -> list[Verdict]:
+        """Judge the window's runs, oldest first, except those that a wrapper has seen to."""
+        lines, found = self.gather(), list[Verdict]()
+        self.runs = self.evidence.runs()
+        entries = [known.last for known in self.runs]
+        self.ledger.account(entries)
+        unaccounted = {
+            line: missing for line in lines if (missing := self.ledger.unaccounted(line))
+        }
+        for case in self.cases(set(unaccounted), entries, seen):
+            for instant in unaccounted[case.line]:
+                kind, reason = judge(case, instant)
+                found.append(Verdict(line=case.line, instant=instant, kind=kind, reason=reason))
+        order = {line: at for at, line in enumerate(lines)}
+        found += [verdict for verdict in self.cut_short() if verdict.line in order]
+        return sorted(found, key=lambda verdict: (verdict.instant, order[verdict.line]))
+
+    def cut_short(self) -> Iterator[Verdict]:
+        """Yield a verdict for each run whose wrapper or claim died before an attempt ended."""
+        saved = (known for known in self.runs if not known.last.event)
+        entries = {k.last for k in saved if k.state and k.state.phase() == Phase.CUT_SHORT}
+        for (line, instant), taken in self.ledger.taken.items():
+            for entry in (
+                entry for _, entry in taken if entry in entries and line in self.wrappers
+            ):
+                verdict = Verdict(
+                    line=line, instant=instant, kind=Verdict.CUT_SHORT, run_id=entry.id
+                )
+                records = self.ask_fleet(line, [instant])
+                if records is not None and (not records or records[instant].stage):
+                    verdict.kind = Verdict.UNFINISHED  # its wrapper will find out
+                yield verdict
 
     def fleet_records(self, line: Line, instants: list[int]) -> list[FleetRecord]:
         """Read the store's records of some runs of a line."""
@@ -6825,68 +7224,34 @@ class Audit:
             for group in groups
         ]
 
-    def drop_fleet(self, line: Line, missing: list[int], recovering: bool) -> list[int]:
-        """Leave out the runs that another host has done."""
-        if not missing or not all(account.config.once for account in self.wrappers[line]):
-            return missing
-        try:
-            records = self.fleet_records(line, missing)
-        except Failure as error:
-            self.console.error(f"{line.where}: {error}")
-            return missing if recovering else []  # each wrapper asks again, and waits for it
-        left = []
-        for instant, record in zip(missing, records, strict=True):
-            subject = f"{line.where}: the run of {local_time(instant)}"
-            if not record.stage and time.time() - instant >= RECORD_LIFE:
-                self.unknown.setdefault(line, []).append(instant)
-                self.console.warn(f"{subject} is unknown, as the store keeps 7 days")
-            elif record.stage in ("running", "waiting") and not recovering:
-                self.console.warn(f"{subject} is unfinished on {record.holder.rpartition(':')[0]}")
-            elif record.stage not in FINISHED:
-                left.append(instant)
-        return left
-
-    def missed(self, seen: list[UnderWay], recovering: bool) -> list[tuple[int, Line, str]]:
-        """List the missed runs as instant, line and, for one that was cut short, its id."""
-        lines, found = dict.fromkeys(self.gather()), []
-        runs = self.evidence.runs()
-        self.ledger.account(known.last for known in runs)
-        cut_short = {
-            known.last
-            for known in runs
-            if known.state and known.state.phase() == Phase.CUT_SHORT and known.last.event == ""
-        }
-        up = times_up(itertools.chain(*self.evidence.logs.values()), uptime_names(this_boot()))
-        for line in lines:
-            missing = self.drop_under_way(line, self.ledger.unaccounted(line), seen)
-            missing = self.drop_unwanted(line, self.drop_unborn(line, missing, up))
-            missing = self.drop_fleet(line, self.drop_doubtful(line, missing), recovering)
-            found += [(instant, line, "") for instant in missing]
-        for (line, instant), seats in self.ledger.taken.items():
-            cut = [entry.id for _, entry in seats if entry in cut_short]
-            if cut and line in lines and (recovering or self.drop_fleet(line, [instant], False)):
-                found += [(instant, line, run_id) for run_id in cut]
-        return sorted(found, key=lambda item: item[0])
-
 
 def save_claim(
-    audit: Audit, line: Line, minutes: list[int], after: tuple[str, ...] = (), held: str = ""
+    account: Account, line: Line, minutes: list[int], after: tuple[str, ...] = (), held: str = ""
 ) -> StateFile:
-    """Save -R's promise to launch a line for these minutes, as cron would have."""
-    account, env = audit.owners[line], line.env
-    config = account.config
-    run = Run(id=new_id(), host=audit.admin.host, machine=this_machine(), after=after, held=held)
-    run.args, run.env = (env["SHELL"], "-c", line.command), tuple(map("=".join, env.items()))
-    run.launch, run.line, run.text, run.user = run.id, line.key, line.text, line.user
-    run.started, run.config, run.minutes = time.time(), config.config, tuple(map(str, minutes))
-    run.scheduled, run.scheduled_text, run.mindelay = (
-        minutes[0],
-        iso_time(minutes[0]),
-        config.mindelay,
+    """Save the promise to launch a line for some minutes, as cron would have."""
+    env, claim_id = line.env, new_id()
+    claim = Run(
+        id=claim_id,
+        launch=claim_id,
+        host=account.host,
+        machine=this_machine(),
+        user=line.user,
+        args=(env["SHELL"], "-c", line.command),
+        env=tuple(map("=".join, env.items())),
+        line=line.key,
+        text=line.text,
+        config=account.config.config,
+        mindelay=account.config.mindelay,
+        started=time.time(),
+        minutes=tuple(map(str, minutes)),
+        scheduled=minutes[0],
+        scheduled_text=iso_time(minutes[0]),
+        after=after,
+        held=held,
     )
-    with acting_as(audit.owner):
-        run.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
-        state = StateFile(run)
+    with account.acting():
+        claim.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
+        state = StateFile(claim)
         account.spool.save(state)
     state.release()
     return state
@@ -7124,6 +7489,16 @@ class Admin:
             hint = f" on this host; add -H {named[0].run.host}" if named else ""
             raise Failure(f"no job has the pid or id {quote(target)}{hint}")
         return picked
+
+    def command(self, *words: str) -> str:
+        """Return a command to suggest, which acts for the same user, host and settings as ours."""
+        kept = [
+            word
+            for flag in ("-C", "-U", "-H")
+            if flag in self.given
+            for word in (flag, self.given[flag])
+        ]
+        return quote_all(["noexcuses", *kept, *words])
 
     def show_json(self, rows: Iterable[dict[str, Any]]) -> None:
         """Print rows as JSON."""
@@ -7430,8 +7805,38 @@ HEAD_START = 2  # seconds that -R gives one user before it turns to the next
 
 
 def run_line(instant: int, host: str, line: Line) -> str:
-    """Show a scheduled run."""
+    """Return a scheduled run as -M shows it."""
     return f"{local_time(instant)} host {host} user {line.user} cmd {line.written}"
+
+
+def by_line(verdicts: Iterable[Verdict]) -> dict[Line, list[Verdict]]:
+    """Group verdicts by their lines."""
+    groups: dict[Line, list[Verdict]] = {}
+    for verdict in verdicts:
+        groups.setdefault(verdict.line, []).append(verdict)
+    return groups
+
+
+def select_verdicts(admin: Admin, verdicts: list[Verdict], *kinds: str) -> list[Verdict]:
+    """Return the verdicts of some kinds, and with --unsure those too. Else warn of the unsure."""
+    if "--unsure" in admin.given:
+        return [verdict for verdict in verdicts if verdict.kind in (*kinds, Verdict.UNSURE)]
+    for line, runs in by_line(v for v in verdicts if v.kind == Verdict.UNSURE).items():
+        times = " to ".join(dict.fromkeys(local_time(run.instant) for run in (runs[0], runs[-1])))
+        reasons = ", and ".join(dict.fromkeys(run.reason for run in runs))
+        admin.console.warn(
+            f"{line.where}: can't tell whether {len(runs)} run(s) were missed ({times}), as"
+            f" {reasons}; to start them: {admin.command('--unsure', '-R', admin.value)}"
+        )
+    return [verdict for verdict in verdicts if verdict.kind in kinds]
+
+
+def warn_of_fleet(admin: Admin, verdicts: list[Verdict], *kinds: str) -> None:
+    """Say what the store has made of the runs of some kinds."""
+    for verdict in verdicts:
+        if verdict.kind in kinds and verdict.reason:
+            when = local_time(verdict.instant)
+            admin.console.warn(f"{verdict.line.where}: the run of {when} is {verdict.reason}")
 
 
 def entry_line(entry: Entry) -> str:
@@ -7443,7 +7848,7 @@ def entry_line(entry: Entry) -> str:
     )
 
 
-def show_evidence(admin: Admin, audits: list[Audit]) -> None:
+def show_evidence(admin: Admin, audits: list[Audit], verdicts: list[Verdict]) -> None:
     """-D"""
     owed = [
         (t, line) for audit in audits for line in audit.wrappers for t in audit.ledger.due(line)
@@ -7454,6 +7859,10 @@ def show_evidence(admin: Admin, audits: list[Audit]) -> None:
     for name, log in logs.items():
         entries = (e for e in log if e.written >= audits[0].start and e.event not in NO_RUN)
         admin.console.show(f"Logged {name}:", *map(entry_line, entries), "")
+    unsure = [verdict for verdict in verdicts if verdict.kind == Verdict.UNSURE]
+    if unsure:
+        rows = (f"{run_line(v.instant, admin.host, v.line)} # {v.reason}" for v in unsure)
+        admin.console.show("Unsure:", *rows, "")
 
 
 def window_start(admin: Admin) -> int:
@@ -7479,51 +7888,58 @@ def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range,
             by_user.setdefault(line.user, []).append(line)
     now = time.time()
     minute = minute_of(now)
-    due = (line.schedule.starts(minute, minute + 1) for line in crontabs.lines if line.schedule)
-    if patient and any(due) and now < minute + CRON_SLACK:
+    if (
+        patient
+        and now < minute + CRON_SLACK
+        and any(line.is_due_at(now) for line in crontabs.lines)
+    ):
         sleep(minute + CRON_SLACK - now)
         now = minute + CRON_SLACK
     commands = {line.command for line in crontabs.lines}
-    seen = lines_under_way(commands) if by_user and admin.host == this_machine() else []
+    seen = lines_under_way(commands) if by_user and not admin.account.is_standby() else []
     return list(by_user.values()), range(start, int(now) - CRON_SLACK + 1), seen
 
 
 def show_missed(admin: Admin) -> None:
     """-M"""
     by_user, window, seen = guarded_lines(admin, patient=False)
-    audits = [Audit(admin.account, admin.others, lines, window) for lines in by_user]
-    missed = [item for audit in audits for item in audit.missed(seen, recovering=False)]
-    missed.sort(key=lambda item: item[0])
+    audits = [
+        Audit(admin.account, admin.given_host, admin.others, lines, window) for lines in by_user
+    ]
+    verdicts = [verdict for audit in audits for verdict in audit.verdicts(seen)]
+    verdicts.sort(key=lambda verdict: verdict.instant)
+    missed = select_verdicts(admin, verdicts, Verdict.MISSED, Verdict.CUT_SHORT)
+    warn_of_fleet(admin, verdicts, Verdict.UNFINISHED, Verdict.FORGOTTEN)
     if admin.debug:
-        show_evidence(admin, audits)
+        show_evidence(admin, audits, verdicts)
         admin.console.show("Missing:")
-    if admin.json:
-        admin.show_json(
-            {"scheduled": iso_time(t), "host": admin.host, **line.facts()} for t, line, _ in missed
+    if not admin.json:
+        admin.console.show(*(run_line(each.instant, admin.host, each.line) for each in missed))
+        return
+    rows = []
+    for verdict in missed:
+        rows.append(
+            {"scheduled": iso_time(verdict.instant), "host": admin.host, **verdict.line.facts()}
         )
-    else:
-        admin.console.show(*(run_line(t, admin.host, line) for t, line, _ in missed))
+        if verdict.kind == Verdict.UNSURE:
+            rows[-1]["unsure"] = verdict.reason
+    admin.show_json(rows)
 
 
-def start_missed(audit: Audit, missed: list[tuple[int, Line, str]], starter: Starter) -> None:
+def start_missed(audit: Audit, missed: list[Verdict], starter: Starter) -> None:
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
     console, states = audit.console, audit.evidence.states.values()
-    cut = {run_id for _, _, run_id in missed}
-    earlier = [state for state in states if state.run.is_claim() and not state.run.held]
-    starting = [s for s in states if not s.owned and (s.run.id in cut or s in earlier)]
-    by_line: dict[Line, list[tuple[int, str]]] = {}
-    for instant, line, run_id in missed:
-        by_line.setdefault(line, []).append((instant, run_id))
-    for line, runs in by_line.items():
-        after = {run_id for _, run_id in runs if run_id}
-        after |= {state.run.id for state in earlier if state.run.line == line.key}
-        if minutes := [instant for instant, run_id in runs if not run_id]:
+    cut_short = {verdict.run_id for verdict in missed}
+    claims = [state for state in states if state.run.is_claim() and not state.run.held]
+    starting = [s for s in states if not s.owned and (s.run.id in cut_short or s in claims)]
+    for line, verdicts in by_line(missed).items():
+        after = {verdict.run_id for verdict in verdicts if verdict.run_id}
+        after |= {state.run.id for state in claims if state.run.line == line.key}
+        if minutes := [verdict.instant for verdict in verdicts if not verdict.run_id]:
             with console.carrying_on(line.where):
-                starting.append(save_claim(audit, line, minutes, after=tuple(after)))
-    for line, minutes in audit.unknown.items():
-        console.warn(held_message(save_claim(audit, line, minutes, held=UNKNOWN).run))
-    for _, line, _ in missed:
-        console.announce(f"Recovering: {line.written}")
+                starting.append(save_claim(audit.owners[line], line, minutes, after=tuple(after)))
+    for verdict in missed:
+        console.announce(f"Recovering: {verdict.line.written}")
     starter.mirror_down = audit.evidence.mirror_down
     for state in claims_last(starting):
         with console.carrying_on(state.path):
@@ -7536,15 +7952,22 @@ def recover_user(admin: Admin, audit: Audit, seen: list[UnderWay], starter: Star
     if not account:
         return
     with account.acting():
-        ticket = Ticket(account.spool.under(admin.host), "recover", admin.host)
+        ticket = Ticket(account.spool.under(account.host), "recover", account.host)
     try:
         with acting_as(audit.owner):
             if not poll_until(ticket.acquire, MINUTE):
                 raise Failure("another -R has been busy for a minute; nothing is started")
-        missed = audit.missed(seen, recovering=True)
+        verdicts = audit.verdicts(seen)
         if admin.debug:
-            show_evidence(admin, [audit])
-        start_missed(audit, missed, starter)
+            show_evidence(admin, [audit], verdicts)
+        warn_of_fleet(admin, verdicts, Verdict.FORGOTTEN)
+        for line, runs in by_line(v for v in verdicts if v.kind == Verdict.FORGOTTEN).items():
+            minutes = [verdict.instant for verdict in runs]
+            claim = save_claim(audit.owners[line], line, minutes, held=UNKNOWN)
+            admin.console.warn(held_message(claim.run))
+        # For an unfinished run of the fleet, that starts a standby.
+        kinds = (Verdict.MISSED, Verdict.CUT_SHORT, Verdict.UNFINISHED)
+        start_missed(audit, select_verdicts(admin, verdicts, *kinds), starter)
     finally:
         with acting_as(audit.owner):
             ticket.release()
@@ -7556,7 +7979,7 @@ def recover(admin: Admin) -> None:
     def serve(sink: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
-            audit = Audit(admin.account, admin.others, lines, window)
+            audit = Audit(admin.account, admin.given_host, admin.others, lines, window)
             recover_user(admin, audit, seen, starter)
         except Exception as error:  # such as MemoryError, which fork() would keep silent about
             admin.console.error(f"{lines[0].user}: {explain(error)}")
@@ -7594,6 +8017,8 @@ def line_problems(line: Line) -> Iterator[str]:
             yield "a quote or bracket is not closed"
     if line.schedule and not line.schedule.next_starts(int(time.time()), 1):
         yield "this schedule never fires; correct its dates, and write ranges from low to high"
+    if account_expiry(line.user) <= time.time():
+        yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
     if line.problem and not (line.at_boot and line.calls[0].conditional):
         yield f"-M has to leave it out: {line.problem}"
     try:
@@ -8098,7 +8523,7 @@ noexcuses - run a cronjob until it succeeds
 
     noexcuses [options] [--] cmd args...
     noexcuses -l | -p | -k pid|all | -x pid|all
-    noexcuses [-D] -M period | -R period
+    noexcuses [-D] [--unsure] -M period | -R period
     noexcuses -A host | -f
     noexcuses --check [file] | --history period | --output id|pid
 
@@ -8181,7 +8606,10 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
 - `-R` period
   Start those runs.
 - `-D`
-  With `-M` or `-R`, first print the evidence: the runs that cron owed, and the log entries.
+  With `-M` or `-R`, first print the evidence: the runs that were due, the log entries, and the
+  unsure runs with their reasons.
+- `--unsure`
+  With `-M` or `-R`, include the runs of which it can't be told whether they were missed.
 - `-U` user
   Become this user first, to run a job or for any action. Only root can name another user. A job
   keeps root's environment, apart from `HOME`, `LOGNAME` and `USER`. If the user can't enter the
@@ -8367,16 +8795,19 @@ runs, and prints what is missing, oldest first. It never executes any part of a 
 
     2027-01-04 02:00:00 host cron1 user dba cmd noexcuses /opt/jobs/dump
 
-The window begins at the start of the minute that lies one period back; the limit is 400 days. A
-run is not yet missed in the first 10 seconds of its minute (`-R` waits those out), nor while its
-line is still on its way to the wrapper. Jobs of at(1) and anacron(8) are never recovered.
+The window begins at the start of the minute that lies one period back; the limit is 400 days. A run
+is not yet missed in the first 10 seconds of its minute (`-R` waits those out), nor while its line
+is still on its way to the wrapper, nor while cron is about to make it up after a step of the clock.
+Jobs of at(1) and anacron(8) are never recovered.
 
 ## Which lines
 
 Root reads all of `cronpath` and `syscron`. Others get their own crontab, through `crontab -l` if
 need be, and their lines in the system's files. Files that cron skips are skipped: one named after
-no user, one with a wrong owner, and one that others can write. A crontab that can't be read is an
-error. A bad line gets a warning, and the rest of its file still counts.
+no user, one with a wrong owner, and one that others can write. So are a user's crontab whose mode
+is not 0600, and the lines of an expired account. A crontab or a log that can't be read is an error,
+and a mirror a warning. A bad line gets a warning, and the rest of its file still counts. A
+crontab's date says when it was changed, so don't install one with an old date.
 
 Schedules follow Debian's cron. Day of month and day of week must both match if either field begins
 with `*`; otherwise one is enough. When the clocks change, a job whose minute or hour field begins
@@ -8391,30 +8822,29 @@ A line is guarded if it runs noexcuses on a command: by any path, in a list, a p
 or `sh -c`, and behind nice, ionice, env, flock, timeout, time, nohup, setsid, stdbuf, taskset,
 chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su, runuser, python or
 perl. Behind any other program, or inside a script, it is not seen; `--check` shows which lines are.
+An expansion in a line matches any text. Duplicate lines need a run each, and a line with several
+wrappers has run if any of them has.
 
 ## Did it run
 
-Each line is judged as its owner, with the configuration that it would read. Logs in the spool, in
-`/var/tmp` and in the mirror count, and so do rotated ones, plain or packed with gzip, bzip2 or xz.
-If a line's log can't be read or trusted, that is an error, and `-R` starts nothing for it. A mirror
-that can't be read is only a warning.
-
 A logged or saved run accounts for the latest scheduled run, at or before its start, of a line that
-it matches. So a late start counts, and so does running the job by hand afterwards. An expansion in
-the line matches any text, and exact matches go first. Duplicate lines need an entry each. A line
-with several wrappers has run if any of them has. If it can't be told which of two lines ran, `-M`
-says so and `-R` starts neither. A first attempt that was cut short shows in both `-l` and `-M`, and
-whichever of `-x` and `-R` comes first takes it.
+it matches; so running the job by hand afterwards counts. A run without one is missed only on proof:
 
-A line whose condition skipped the wrapper, as in `test -f x && noexcuses job`, leaves no trace. It
-is reported, and each `-R` tests the condition again. A condition that uses a command's output, as
-in `[ $(date +\%u) = 1 ] &&`, can't be asked about the past, so that line is left out with a
-warning.
+- It was owed.
+  The crontab has not changed since. Or it changed only after the outage (in this boot, or on a
+  standby), and the line's last runs are logged on this very schedule.
+- It would have been seen.
+  The log holds an earlier run of the line. Or the line is new, the log reaches back past the run,
+  and nothing shows that the host was up then.
 
-A new line has no missed past. If the log shows that the host was up when a run was due, and the
-crontab has been changed since, then that run and the line's earlier ones are left out, with a
-warning. So are the runs due before the change, if the line's first logged run was due after it.
-Without such evidence, as on a standby host that has just got the crontab, runs count as missed.
+Any other is unsure, as when part of the log is lost, the clock was wrong or the zone has changed.
+It is never started by itself: a warning gives the reason, and `--unsure -R` starts it. If
+`cronpath` holds copies that cron doesn't read, a run is simply missed if nothing had been logged
+before it.
+
+Logs in the spool, in `/var/tmp` and in the mirror count, also rotated and packed ones. A line whose
+condition skipped the wrapper, as in `test -f x && noexcuses job`, leaves no trace, so each `-R`
+tests it again; one whose condition uses a command's output is left out with a warning.
 
 ## Recovering
 
@@ -8422,7 +8852,8 @@ Without such evidence, as on a standby host that has just got the crontab, runs 
 with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute.
 Output goes where a retry's would. Runs of one line go oldest first, each after the first attempt of
 the one before, and different lines start `stagger` apart. `-R` doesn't wait for them. A run is
-started once, however often and however concurrently `-R` is called. Behind `env -i` or sudo, the
+started once, however often and however concurrently `-R` is called. A first attempt that was cut
+short is taken by whichever of `-x` and `-R` comes first. Behind `env -i`, sudo or `su -l`, the
 wrapper doesn't learn the missed minute, and its job sees the present one. A user whose logs are
 slow to read holds up the next user by 2 seconds at most.
 
@@ -8600,8 +9031,23 @@ All have mode 0600. HOST is the host name up to its first dot.
 - `noexcuses.HOST.lock.*`, `noexcuses.HOST.draft.*`
   Places in the queue for a lock, and state files that are being written.
 - `noexcuses.HOST.USER.log`
-  One line for each attempt and each ending. It may be rotated; keep as much as `-R` looks back. If
-  something else has taken this name, the lines go to `noexcuses.HOST.USER.log.spare-*`.
+  One line for each attempt and each ending. If something else has taken this name, the lines go to
+  `noexcuses.HOST.USER.log.spare-*`.
+- `.noexcuses.HOST.USER/`
+  A private folder, with a note of the log's last entry.
+
+Logs may be rotated within their folder, and packed with gzip, bzip2 or xz. Keep each job's last
+run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:
+
+    /var/noexcuses/noexcuses.*.log {
+        su root root
+        monthly
+        rotate 14
+        nocreate
+        missingok
+        compress
+        delaycompress
+    }
 
 A log line looks like this, on one line:
 
@@ -8627,7 +9073,8 @@ environment is never shown.
   `last_result`, `next_attempt`, `holder`, `config`, `delay`, and the arrays `options` and
   `command`.
 - `-M`
-  `scheduled`, `host`, `user`, `command` as the crontab has it, and `where`, its file and line.
+  `scheduled`, `host`, `user`, `command` as the crontab has it, and `where`, its file and line. With
+  `--unsure`, such a run has its reason in `unsure`.
 - `--history`
   `id`, `scheduled`, `started`, `user`, `outcome`, `attempts`, `time_to_success`, and the array
   `command`.
