@@ -3954,6 +3954,10 @@ class Turn:
         """Tell whether acquire() would work, if that is cheap to see at every wake-up."""
         return False
 
+    def is_busy(self) -> bool:
+        """Tell whether a live run is known to have the turn that acquire() didn't get."""
+        return True
+
     def next_look(self) -> Deadline:
         """Return when acquire() is worth trying again in any case."""
         raise NotImplementedError
@@ -4294,6 +4298,7 @@ class Lease(Turn):
         self.me = f"{this_machine()}:{run.id}"
         self.record, self.text = FleetRecord(), ""
         self.seen_at = 0.0  # since when we have seen that text unchanged
+        self.versions_seen = 0
         self.renewed = 0.0  # when we asked for the last renewal; the answer may be much later
         self.is_ours = self.was_ours = False
         self.pause_after: float | None = None  # after a failure: how long all hosts must wait
@@ -4328,6 +4333,7 @@ class Lease(Turn):
             raise
         if text != self.text:
             self.seen_at = time.monotonic()
+            self.versions_seen += 1
         self.record, self.text = decode_record(self.key, text), text
 
     def names_us(self, record: FleetRecord) -> bool:
@@ -4366,6 +4372,9 @@ class Lease(Turn):
             self.pause_after = None
         return self.is_ours
 
+    def is_busy(self) -> bool:
+        return self.versions_seen > 1  # one look can't tell a live holder from a dead one
+
     def next_look(self) -> Deadline:
         return Deadline(next(self.pauses))
 
@@ -4389,7 +4398,7 @@ class Lease(Turn):
         return self.renewed + self.config.lease * 0.9  # a little before another host may start
 
     def is_lost(self) -> bool:
-        return self.was_ours and not self.is_ours
+        return self.was_ours and not (self.is_ours and time.monotonic() < self.give_up_at())
 
     def release(self) -> None:
         """Let any host go next. If the store can't be told, the lease runs out."""
@@ -4691,7 +4700,8 @@ class Books:
     4. Mail and the notify command go out: tell_ending().
     5. The mirror gets the entry and loses its copy, and last the state file goes: remove().
 
-    Owner.close() takes steps 2 to 5, for every other ending too.
+    Owner.close() takes steps 2 to 5, for other endings too. end_run() takes 3 to 5 for a run that
+    has no owner.
     """
 
     def __init__(self, state: StateFile, account: Account) -> None:
@@ -4846,9 +4856,10 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
         if not take_or_ask(state, outcome, wait):
             return
         run = state.run
+        is_unreported = run.once and run.outcome == "succeeded"  # its next owner tells the fleet
+        if outcome != "cancelled" and (is_unreported or run.attempt().is_alive()):
+            return
         if run.attempt().is_alive():
-            if outcome != "cancelled":
-                return
             Family(run.attempt()).end(CANCEL_GRACE)
         if state.perl:
             state.write(state.path)
@@ -4887,7 +4898,7 @@ class Event:
 #   leave    exit now; the run stays saved         stop    pass TERM on; leave if the attempt fails
 #   end      end the run, with the event's ending  pass    pass the signal on to the job
 #   wake     make the next attempt due now         kill    end the attempt, with all its processes
-#   requeue  give up all turns, and ask again      soon    the same in 2 s: the terminal has told it
+#   requeue  give up all turns, and ask again      soon    kill in 2 s: the job has had the Ctrl-C
 #   -        nothing. A signal is forgotten; the other events last, and count in a later phase.
 #
 # fmt: off
@@ -5399,7 +5410,7 @@ class Owner:
         while not (is_reported and (is_logged or self.state.fd < 0 or self.state.commit())):
             self.detach(status)
             self.await_another_try(is_reported)
-            is_reported = is_reported or bool(self.state.request()) or report()
+            is_reported = is_reported or self.state.request() == "cancelled" or report()
             is_logged = is_logged or books.log_ending(again=True)
         if is_logged:
             books.remove()
@@ -5410,7 +5421,7 @@ class Owner:
         waiter, wakes = self.waiter, self.waiter.wakes
 
         def is_asked() -> bool:
-            return waiter.wakes > wakes or (not is_reported and bool(self.state.request()))
+            return waiter.wakes > wakes or (not is_reported and self.state.request() == "cancelled")
 
         waiter.until(is_asked, Deadline(min(self.account.config.lease / 6, 10)))
 
@@ -5653,7 +5664,7 @@ class Guard:
         """Wait for a turn, or end a run that is to be skipped rather than wait."""
         self.waiter.turns.append(turn)
         while not turn.acquire():
-            if may_skip and not self.run.attempts:
+            if may_skip and not self.run.attempts and turn.is_busy():
                 raise Ended("skipped")
             self.waiter.until(turn.is_free, turn.next_look())
 
@@ -8908,12 +8919,13 @@ The record's key is `fleetprefix`, the user, a hash of the arguments and the she
 folder, and the run's minute. So give a line with expansions in its arguments a name:
 `--once=invoice`. A command is never read from the store.
 
-`--lock` with `--once` holds across the fleet, in no particular order. `-l` hides a standby while
-the run is healthy, and `-l -v` names the holder. `-x` skips a retry delay but never displaces a
-holder. `-k` with a pid or id cancels on all hosts, and `-k all` only this host's copies. `-M` and
-`-R` leave out what another host has done; for a run that is unfinished elsewhere, `-M` warns and
-`-R` starts a standby. Finished records last 7 days, and those that no host works on any more 30. An
-older run with no record is reported as unknown; `-R` saves it, and it starts only if `-x` names it.
+`--lock` with `--once` holds across the fleet, in no particular order, and `--skip-if-busy` first
+waits for a sign that the holder is alive. `-l` hides a standby while the run is healthy, and
+`-l -v` names the holder. `-x` skips a retry delay but never displaces a holder. `-k` with a pid or
+id cancels on all hosts, and `-k all` only this host's copies. `-M` and `-R` leave out what another
+host has done; for a run that is unfinished elsewhere, `-M` warns and `-R` starts a standby.
+Finished records last 7 days, and those that no host works on any more 30. An older run with no
+record is reported as unknown; `-R` saves it, and it starts only if `-x` names it.
 
 ## The store
 

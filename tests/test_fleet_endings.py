@@ -142,3 +142,30 @@ def test_old_records_that_must_stay_do_not_keep_others_from_going(fleet):
         assert all(fleet.server.client.ttl(key) > 0 for key in fleet.records())
     else:
         assert old not in fleet.records()
+
+
+def test_a_dead_holder_of_the_fleets_lock_makes_no_run_skip(box, fleet):
+    job = box.job(allowed=True)
+    (host,) = fleet.add(1)
+    record = "noexcuses 1 state=running holder=gone:aB3xYz patience=1.000"
+    fleet.server.put(f"{fleet.prefix}root/.lock/db", record)
+    fleet.run(host, "--lock", "db", "--skip-if-busy", job, status=0)
+    assert len(job.successes) == 1
+
+
+@pytest.mark.parametrize("daemon", ["alive", "dead"])
+def test_a_newer_run_does_not_call_off_the_report_of_a_success(box, fleet, daemon):
+    job = box.job(body=HOLD, allowed=True)
+    (host,) = fleet.add(1)
+    wrapper = fleet.start(host, "--latest", job)
+    job.started()
+    host.relay.mode = "closed"
+    job.release()
+    assert wrapper.wait(30) == 0
+    if daemon == "dead":
+        host.crash()
+    fleet.run(host, "--latest", job, at=60, status=75)
+    host.relay.mode = "open"
+    host.nx("-x", "all")
+    host.settle()
+    assert ["state=done" in record for record in fleet.records().values()] == [True, True]
