@@ -171,14 +171,22 @@ HOLD = "until test -e released; do sleep 0.02 9>&-; done"
 
 
 class Host:
-    """A host name with a /var and a configuration of its own."""
+    """A host name with a /var and a configuration of its own.
+
+    Its crontabs are copies in a `cronpath`, where a run is missed if nothing was logged before it.
+    After `use_system_crontabs` or `cron` they are in cron's own folder, where that takes proof.
+    """
+
+    COPIES = "cronpath = /var/copies\n"
 
     def __init__(self, box, name):
         self.box, self.name = box, name
         self.var = box.folder(f"{name}.var", 0o755)
         self.spool, self.tmp = self.var / "noexcuses", self.var / "tmp"
-        self.crontabs = self.var / "spool/cron/crontabs"
-        for folder, mode in ((self.spool, 0o1777), (self.tmp, 0o1777), (self.crontabs, 0o1730)):
+        self.crontabs = self.copies = self.var / "copies"
+        self.system_crontabs = self.var / "spool/cron/crontabs"
+        modes = {self.spool: 0o1777, self.tmp: 0o1777, self.system_crontabs: 0o1730}
+        for folder, mode in (*modes.items(), (self.copies, 0o755)):
             folder.mkdir(parents=True)
             folder.chmod(mode)
         (self.var / "run").mkdir()
@@ -290,8 +298,18 @@ class Host:
         self.crash()
         self.boot_id.write_text(os.urandom(16).hex())
 
+    def use_system_crontabs(self):
+        """Keep the crontabs, those so far and those to come, where cron reads them."""
+        if self.crontabs == self.copies:
+            self.crontabs = self.system_crontabs
+            for path in self.copies.iterdir():
+                path.rename(self.crontabs / path.name)
+            self.conf.write_text(self.conf.read_text().replace(self.COPIES, ""))
+
     def crontab(self, *rows, user="root", age=500 * 86400):
         """Install a crontab that has not been changed for age seconds."""
+        if self.crontabs == self.copies and "cronpath" not in self.conf.read_text():
+            self.conf.write_text(self.conf.read_text() + self.COPIES)
         path = self.crontabs / user
         path.write_text("".join(f"{row}\n" for row in (f"PATH={self.box.path}", *rows)))
         path.chmod(0o600)
@@ -301,6 +319,7 @@ class Host:
 
     def cron(self, instant, **env):
         """Start the real cron with its clock just before instant. Its jobs see the real clock."""
+        self.use_system_crontabs()
         env |= fake_clock("@" + stamp(instant - 2))
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
         script = 'mount -t tmpfs none /run; exec env "$@" /usr/sbin/cron -f'
