@@ -85,6 +85,7 @@ def start_and_daemon(box):
 def host_with_log(box, name, jobs, entries):
     """Make a host whose hourly lines have all run, for as long as it takes to log that many."""
     host, now = box.host(name), int(time.time()) + 600
+    host.use_system_crontabs()
     host.crontab(*(f"{n % 60} * * * * noexcuses /opt/jobs/job {n} >>log 2>&1" for n in range(jobs)))
     hour, folder = now // 3600 * 3600, box.home()
     with host.log_path().open("w") as log:
@@ -100,7 +101,7 @@ def host_with_log(box, name, jobs, entries):
                     " event=succeeded\n"
                     for n in range(minute, jobs, 60)
                 )
-    assert host.missed("7d") == []
+    assert host.unaccounted("7d") == []
     return host
 
 

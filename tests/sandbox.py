@@ -258,6 +258,14 @@ class Host:
     def missed(self, period="1h", *args, **options):
         return self.nx(*args, "-M", period, **options).out.splitlines()
 
+    def unaccounted(self, period="1h", *args, **options):
+        """List the unsure runs too. Only this shows that a run is known to have happened."""
+        return self.missed(period, "--unsure", *args, **options)
+
+    def spooled(self):
+        """List what is in the spool, apart from the users' private folders."""
+        return sorted(set(self.spool.iterdir()) - set(self.spool.glob(".noexcuses.*.*/")))
+
     def states(self):
         return sorted(self.var.glob("[nt]*/noexcuses.*.state.*"))
 

@@ -9,6 +9,7 @@ from sandbox import NX, fake_clock
 
 @pytest.mark.needs("faketime")
 def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
+    host.use_system_crontabs()
     host.crontab("0 0 29 2 * noexcuses true", "@reboot noexcuses 'true | cat'", "* * * * * true")
     env = fake_clock("@2027-01-01 00:00:00")
     assert host.nx("--check", env=env).out.splitlines() == [

@@ -79,7 +79,7 @@ def test_wrong_entries_hide_no_run_from_m_or_the_history(host, job, wrong, copie
     host.nx("true", env=wrong)
     right, other = host.log_path().read_text().splitlines(keepends=True)
     host.log_path().write_text(right + other * copies)
-    assert host.missed() == [] and job.path in host.nx("--history", "1h").out
+    assert host.unaccounted() == [] and job.path in host.nx("--history", "1h").out
 
 
 @pytest.mark.parametrize("boot", ["last", "this"])

@@ -127,7 +127,7 @@ def test_a_line_with_an_assignment_is_checked_missed_and_recovered(box, host):
     assert [row.split()[-2] for row in host.missed()] == ["MODE=test"]
     host.nx("-R", "1h")
     host.settle()
-    assert lines(job.dir / "modes") == ["prod", "test"] and host.missed() == []
+    assert lines(job.dir / "modes") == ["prod", "test"] and host.unaccounted() == []
     assert job.successes[-1].startswith(iso(due))
 
 
@@ -240,7 +240,7 @@ def test_a_run_in_the_last_release_is_not_missed(host, releases):
     host.crontab(f"{schedule(minute_ago(5))} {line}")
     host.sh(line)
     releases.deploy()
-    assert host.missed() == []
+    assert host.unaccounted() == []
 
 
 @pytest.mark.slow
@@ -288,7 +288,7 @@ def test_unit_words_in_settings_and_actions(host):
     host.crontab(f"{schedule(minute_ago(5))} noexcuses --timeout 5min true")
     assert host.nx("false", status=75).err == "" and host.jobs()[0]["delay"] == 7200
     assert "false" in host.nx("--history", "1 week").out
-    assert host.missed("2min") == [] and len(host.missed("1 hour")) == 1
+    assert host.unaccounted("2min") == [] and len(host.missed("1 hour")) == 1
     host.nx("-R", "1day")
     until(lambda: "succeeded" in host.events())
 

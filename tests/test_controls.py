@@ -149,7 +149,7 @@ def test_silent(box, host, way):
     assert starter.communicate() == ("", "")
     host.settle()
     assert way.events() == ["succeeded"] and not box.mails()
-    assert list(host.spool.iterdir()) == [host.log_path()]
+    assert host.spooled() == [host.log_path()]
 
 
 def test_silent_shows_a_failure_and_never_swallows_a_file(box, host):
@@ -192,7 +192,7 @@ def test_in_a_recovered_line_expire_counts_from_the_missed_minute(box, host, job
     host.nx("-R", "1h")
     host.settle()
     assert host.events() == ["expired"] and not job.starts
-    assert len(box.mails()) == 1 and host.missed() == []
+    assert len(box.mails()) == 1 and host.unaccounted() == []
 
 
 def hold_lock(box, host, *options):
@@ -232,7 +232,7 @@ def test_skip_if_busy_skips_only_a_first_attempt(box, host, way):
     tickets(host, 2) if way.before else until(lambda: way.events() == ["skipped"])
     holders[0].release()
     host.settle()
-    assert len(job.starts) == 2 * len(way.before) and host.missed() == []
+    assert len(job.starts) == 2 * len(way.before) and host.unaccounted() == []
 
 
 def test_ten_runs_go_in_order_of_arrival(box, host, job):
@@ -301,7 +301,7 @@ def test_latest_waits_for_an_older_attempt(box, host, way):
     host.settle()
     assert not job.overlaps and way.events()[0] == "failed"
     assert sorted(way.events()[1:]) == [*way.before, "succeeded", "superseded"]
-    assert host.missed() == []
+    assert host.unaccounted() == []
 
 
 @pytest.mark.slow
@@ -330,7 +330,7 @@ def test_latest_recovers_only_the_last_run_and_none_after_a_later_one(box, host)
     for _ in range(2):
         host.nx("-R", "3d")
         host.settle()
-    assert job.successes == [f"{iso(due)} cron1 "] and host.missed("3d") == []
+    assert job.successes == [f"{iso(due)} cron1 "] and host.unaccounted("3d") == []
 
 
 def test_notify(box, host, way):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -55,7 +56,7 @@ def log(host):
 def clear(*folders):
     for folder in folders:
         for path in folder.iterdir():
-            path.unlink()
+            (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
 def has_crashed(host):
@@ -259,7 +260,7 @@ def test_a_launch_that_cannot_fork_stays_owed_and_is_tried_again(box, host, ran_
         host.nx("-x", "all")
     host.settle()
     assert host.events() == ["succeeded"] * (ran_before + 1)
-    assert job.successes[-1].startswith(iso(minute)) and host.missed() == []
+    assert job.successes[-1].startswith(iso(minute)) and host.unaccounted() == []
 
 
 def test_the_sweep_catches_a_program_that_saves_its_state_after_the_first_attempt(box):

@@ -59,7 +59,7 @@ def test_a_run_in_another_release_is_not_missed(box, fleet):
         host.crontab(f"{schedule(fleet.minute)} {line}")
     assert len(second.missed()) == 1
     first.sh(line, env=fleet.clock())
-    assert second.missed() == []
+    assert second.unaccounted() == []
     second.nx("-R", "1h")
     second.settle()
     assert where(job) == ["h0"]
@@ -84,7 +84,7 @@ def test_a_run_that_is_recorded_under_the_real_folder_is_not_missed(box, fleet):
     deploy(host, "release")
     host.crontab(f"{schedule(fleet.minute)} cd /var/current && noexcuses --once {job}")
     fleet.server.put(fleet.key(digest("/var/release", job.path)), DONE)
-    assert host.missed() == []
+    assert host.unaccounted() == []
     host.nx("-R", "1h")
     host.settle()
     assert not job.starts

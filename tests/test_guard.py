@@ -30,7 +30,7 @@ def unusual_process():
 def test_a_success_leaves_only_a_log_line(host):
     result = host.nx("echo", "two words", "")
     assert (result.out, result.err) == ("two words \n", "")
-    assert list(host.spool.iterdir()) == [host.log_path()]
+    assert host.spooled() == [host.log_path()]
     assert host.log_path().stat().st_mode & 0o777 == 0o600
     when = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
     assert re.fullmatch(

@@ -47,10 +47,10 @@ def test_a_timeout_ends_the_job(box, host):
 
 
 @pytest.mark.needs("faketime")
-def test_root_sees_from_a_users_log_that_a_line_is_new(host):
+def test_root_sees_from_a_users_log_that_a_line_may_be_new(host):
     host.nx("true", user="dba", env=fake_clock("-20m"))
     host.crontab(f"{schedule(minute_ago(10))} noexcuses false", user="dba", age=60)
-    assert host.missed() == []
+    assert host.missed() == [] and len(host.unaccounted()) == 1
 
 
 @pytest.mark.needs("cron", "faketime")
@@ -61,9 +61,10 @@ def test_a_line_on_its_way_to_the_wrapper_is_not_missed(box, host, shell):
     host.start("flock", lock, gate, user="dba")
     gate.started()
     line = f"{schedule(due)} flock {lock} noexcuses true"
+    host.use_system_crontabs()
     crontab = host.crontab(f"SHELL={shell}", line, user="dba")
     crontab.parent.chmod(0o1731)
     host.cron(due)
     waiter = rf"-> FLOCK .*:{lock.stat().st_ino} "
     until(lambda: re.search(waiter, Path("/proc/locks").read_text()))
-    assert host.nx("-v", "-R", "1h", user="dba").out == ""
+    assert host.nx("-v", "--unsure", "-R", "1h", user="dba").out == ""

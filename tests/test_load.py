@@ -41,7 +41,7 @@ trap 'exit 1' TERM; test $NOEXCUSES_ATTEMPT -gt $(($1 % 2 * 2)) && echo $1 >>suc
     starter.wait(120)
     host.nx("-R", "1h")
     until(lambda: not host.processes(), "all jobs to end", timeout=120)
-    assert [p for p in host.spool.iterdir() if ".output." not in p.name] == [host.log_path()]
+    assert [p for p in host.spooled() if ".output." not in p.name] == [host.log_path()]
     endings = Counter()
     for command, event in (WHOLE.fullmatch(line).groups() for line in lines(host.log_path())):
         if event in ("succeeded", "cancelled"):

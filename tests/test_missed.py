@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import time
 
 import pytest
 from sandbox import HOLD, NX, fake_clock, lines, minute_ago, schedule, stamp
@@ -185,7 +184,7 @@ def test_a_live_or_failed_run_counts_and_one_cut_short_does_not(box, host, due):
     host.start(NX, slow)
     slow.started()
     host.log_path().unlink()
-    assert host.missed() == []
+    assert host.unaccounted() == []
     host.reboot()
     assert commands(host.missed()) == [f"noexcuses {slow}"]
     assert len(host.nx("-l").out.splitlines()) == 2
@@ -209,7 +208,7 @@ def test_a_line_is_judged_with_its_own_configuration(box, host, due):
     host.crontab(f"{schedule(due)} noexcuses -C {conf} true")
     assert len(host.missed()) == 1
     host.nx("-C", conf, "true")
-    assert host.missed() == [] and not host.log_path().exists()
+    assert host.unaccounted() == [] and not host.log_path().exists()
 
 
 @pytest.mark.slow
@@ -301,84 +300,22 @@ def test_the_system_crontabs_and_the_files_that_cron_skips(box, host, due):
         with open(path, "w") as file:
             file.write(f"{schedule(due)} root noexcuses {os.path.basename(path)}\n")
     (folder / "open").chmod(0o664)
-    result = host.nx("-M", "1h")
+    result = host.nx("--unsure", "-M", "1h")
     assert commands(result.out.splitlines()) == ["noexcuses crontab", "noexcuses a_B-1"]
     assert "open: cron skips it" in result.err
     host.configure(syscron=folder / "x.dpkg-old")
-    assert commands(host.missed()) == ["noexcuses x.dpkg-old"]
+    assert commands(host.unaccounted()) == ["noexcuses x.dpkg-old"]
 
 
 def test_under_cronie_what_it_does_differently_is_left_out(box, host, due):
+    host.use_system_crontabs()
     host.crontabs.rmdir()
     host.crontabs = host.crontabs.parent
     rows = [f"-{schedule(due)} -n noexcuses kept", "0 0 * * sat-sun noexcuses x", "~ * * * * true"]
     host.crontab(*rows, "1~9 * * * * noexcuses x", "CRON_TZ=UTC", "* * * * * noexcuses x")
     (box.dir / "cron.d/a.b").write_text(f"{schedule(due)} root noexcuses dotted\n")
-    result = host.nx("-M", "1h")
+    result = host.nx("--unsure", "-M", "1h")
     assert commands(result.out.splitlines()) == ["-n noexcuses kept", "noexcuses dotted"]
     assert [line.split(": ")[1][-6:] for line in result.err.splitlines()] == [
         f"line {n}" for n in (3, 5, 7)
     ]
-
-
-@pytest.mark.needs("faketime")
-class TestEditedCrontabs:
-    """An every-minute line, and a log in which the host was up from 20 to 15 minutes ago."""
-
-    def first_missed(self, host, now):
-        result = host.nx("-M", "30m", **at(now + 30))
-        return (now - minute_of(result.out)) // 60, "the line seems to be newer" in result.err
-
-    def install(self, host, now, changed):
-        os.utime(host.crontab("* * * * * noexcuses true"), (now - changed * 60,) * 2)
-
-    @pytest.fixture
-    def now(self, host):
-        now = minute_ago(0)
-        for minutes in (20, 15):
-            host.nx("true", "other", **at(now - minutes * 60 + 1))
-        return now
-
-    @pytest.mark.slow
-    def test_a_new_line_has_no_missed_past(self, host, now):
-        self.install(host, now, changed=2.5)
-        assert self.first_missed(host, now) == (2, True)
-
-    @pytest.mark.slow
-    def test_an_outage_before_the_edit_still_counts(self, host, now):
-        host.reboot()
-        self.install(host, now, changed=2.5)
-        assert self.first_missed(host, now) == (14, True)
-
-    @pytest.mark.slow
-    def test_without_an_edit_or_without_a_log_all_is_missed(self, host, now):
-        self.install(host, now, changed=60)
-        assert self.first_missed(host, now) == (30, False)
-        self.install(host, now, changed=2.5)
-        host.log_path().unlink()
-        assert self.first_missed(host, now) == (30, False)
-
-    @pytest.mark.slow
-    def test_on_the_day_of_installation(self, host, now):
-        host.log_path().unlink()
-        self.install(host, now, changed=2.5)
-        host.nx("true", **at(now - 119))
-        assert self.first_missed(host, now) == (1, True)
-
-    @pytest.mark.slow
-    def test_a_run_from_before_the_window_shows_that_the_line_is_old(self, host, now):
-        host.log_path().unlink()
-        host.nx("true", **at(now - 5 * 86400))
-        host.nx("true", "other", **at(now - 4 * 86400))
-        first, filler = host.log_path().read_bytes().splitlines(keepends=True)
-        host.log_path().write_bytes(first + filler * 5000)
-        host.reboot()
-        self.install(host, now, changed=2.5)
-        host.nx("true", **at(now - 119))
-        assert self.first_missed(host, now) == (30, False)
-
-
-def minute_of(text):
-    import calendar
-
-    return calendar.timegm(time.strptime(text[:19], "%Y-%m-%d %H:%M:%S"))

@@ -19,7 +19,7 @@ def test_a_users_program_named_cron_does_not_set_the_zone(box, host, job, name):
     program = box.script(name, "echo; read line")
     namesake = host.start(program, user="eve", env={"TZ": "Asia/Tokyo"}, stdin=subprocess.PIPE)
     namesake.stdout.readline()
-    assert host.missed() == [] and host.nx("-v", "-R", "1h").out == ""
+    assert host.unaccounted() == [] and host.nx("-v", "-R", "1h").out == ""
     namesake.communicate("\n")
     host.settle()
     assert not job.starts

@@ -28,7 +28,7 @@ def test_its_job_is_listed_and_run(box, host, spool):
     assert host.nx("-v", "-x", "14").out == f"Executing: {UPLOAD}\n"
     host.quiet()
     assert lines(box.dir / "ran") == [f"/srv/db.sql|São Paulo|eu west|{box.home()}"]
-    assert list(spool.iterdir()) == [host.log_path()]
+    assert host.spooled() == [host.log_path()]
 
 
 def test_its_job_is_retried_like_ours(box, host, spool):
@@ -44,7 +44,7 @@ def test_its_job_is_retried_like_ours(box, host, spool):
 
 def test_its_job_is_cancelled(box, host, spool):
     assert host.nx("-v", "-k", "14").out == "Cancelling: 14\n"
-    assert list(spool.iterdir()) == [host.log_path()] and not lines(box.dir / "ran")
+    assert host.spooled() == [host.log_path()] and not lines(box.dir / "ran")
 
 
 def test_its_job_is_adopted(box, host, spool):
@@ -72,7 +72,7 @@ def test_its_log_counts(host, spool):
     assert result.out.split()[-1] == "monthly" and result.out.count("\n") == 1 and not result.err
     kept = [line for line in host.log_path().read_bytes().splitlines(True) if b" # " in line]
     host.log_path().write_bytes(b"".join(kept))
-    assert not any("weekly" in row for row in host.missed(env=env))
+    assert not any("weekly" in row for row in host.unaccounted(env=env))
 
 
 @pytest.mark.needs("faketime")
@@ -86,7 +86,7 @@ def test_its_local_times_are_read_in_the_lines_zone_and_in_both_passes(box, host
         entry("2027-10-31 02:30:01", "hourly") * 2 + entry("2027-10-30 22:15:01", "zoned")
     )
     now = calendar.timegm((2027, 10, 31, 2, 20, 0))
-    assert host.missed("2h", env=fake_clock(str(now)) | {"FAKETIME_FMT": "%s"}) == []
+    assert host.unaccounted("2h", env=fake_clock(str(now)) | {"FAKETIME_FMT": "%s"}) == []
 
 
 @pytest.mark.needs("perl")
@@ -96,7 +96,7 @@ def test_its_live_daemon_is_signalled_and_a_stranger_is_not(box, host, spool, st
     script.write_text('$| = 1; $SIG{HUP} = sub { print "hup\\n" }; print "up\\n"; sleep while 1;')
     daemon = host.start("perl", script, "/opt/jobs/upload", "/srv/db.sql", "São Paulo")
     daemon.stdout.readline()
-    (state,) = (path for path in spool.iterdir() if path != host.log_path())
+    (state,) = (path for path in host.spooled() if path != host.log_path())
     state.write_text(state.read_text().replace("pid 14", f"pid {daemon.pid}"))
     (box.dir / "fail").touch()
     assert host.jobs()[0]["state"] == ("stopped" if stranger else "waiting")

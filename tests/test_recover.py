@@ -79,11 +79,12 @@ def test_a_crontab_as_people_write_it(box, host, due, shell):
     assert result.out + result.err == ""
 
     host.log_path("dba").unlink()
-    assert host.missed() == [f"{stamp(due)} host cron1 user dba cmd {row}" for row in guarded]
-    host.nx("-R", "1h", env={"ROOT_SECRET": "x"}, cwd="/", umask=0o077)
+    expected = [f"{stamp(due)} host cron1 user dba cmd {row}" for row in guarded]
+    assert host.unaccounted() == expected
+    host.nx("--unsure", "-R", "1h", env={"ROOT_SECRET": "x"}, cwd="/", umask=0o077)
     host.settle()
     assert take_records() == by_cron
-    assert host.missed() == [] and box.mails() == []
+    assert host.unaccounted() == [] and box.mails() == []
 
 
 def test_a_recovered_run_is_logged_under_its_minute_and_retried_by_its_wrapper(host, job, due):
@@ -92,7 +93,7 @@ def test_a_recovered_run_is_logged_under_its_minute_and_retried_by_its_wrapper(h
     assert host.nx("-v", "-R", "1h").out == f"Recovering: {line}\n"
     until(lambda: host.events() == ["failed"] and len(host.states()) == len(host.processes()) == 1)
     assert host.nx("-l").out.endswith(f": noexcuses {job}\n")
-    assert host.missed() == [] and lines(host.log_path())[0].startswith(stamp(due))
+    assert host.unaccounted() == [] and lines(host.log_path())[0].startswith(stamp(due))
     job.allow()
     host.nx("-x", "all")
     host.settle()
@@ -116,7 +117,7 @@ def test_a_slow_line_is_not_started_again(box, host, due, line):
     host.crontab(f"{schedule(due)} {line.format(job=job)}")
     host.nx("-R", "1h")
     job.started()
-    assert host.nx("-v", "-R", "1h").out == host.nx("-l").out == "" and host.missed() == []
+    assert host.nx("-v", "-R", "1h").out == host.nx("-l").out == "" and host.unaccounted() == []
     job.release()
     host.settle()
     assert len(job.starts) == 1
@@ -158,7 +159,7 @@ def test_a_reboot_in_the_middle_of_a_recovery_keeps_the_nights_in_order(box, hos
     host.nx(*restart)
     job.started(3)
     until(lambda: job.successes[1:] or iso(due) in [run["scheduled"] for run in host.jobs()])
-    assert host.missed("3d") == [] and len(job.starts) == 3
+    assert host.unaccounted("3d") == [] and len(job.starts) == 3
     job.release()
     host.settle()
     assert [line.split()[0] for line in job.successes] == [iso(due - n * 86400) for n in (2, 1, 0)]
@@ -172,9 +173,9 @@ def test_lines_start_stagger_apart_in_the_background(box, host, due):
     host.nx("-R", "1h")
     until(lambda: job.successes and len(host.states()) == 1)
     (waiting,) = host.jobs()
-    assert host.missed() == [] and len(job.starts) == 1
+    assert host.unaccounted() == [] and len(job.starts) == 1
     host.nx("-k", waiting["id"])
-    assert host.missed() == [] and not host.states()
+    assert host.unaccounted() == [] and not host.states()
 
 
 @pytest.mark.slow
@@ -185,7 +186,7 @@ def test_cancelling_a_recovery_cancels_the_run_that_it_is_launching(box, host, d
     job.started()
     host.nx("-k", next(listed["id"] for listed in host.jobs() if "-c" in listed["command"]))
     host.settle()
-    assert len(job.starts) == 1 and host.missed("3d") == []
+    assert len(job.starts) == 1 and host.unaccounted("3d") == []
 
 
 @pytest.mark.slow

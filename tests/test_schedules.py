@@ -68,9 +68,9 @@ def test_each_pass_of_the_repeated_hour_needs_its_own_run(box, host):
 def test_a_cron_that_was_started_with_tz_follows_it(host):
     due = minute_ago(5)
     host.crontab(f"{schedule(due + 9 * 3600)} noexcuses true")
-    assert host.missed() == []
+    assert host.unaccounted() == []
     cron = host.cron(due - 86400, TZ="Asia/Tokyo")
     until(lambda: psutil.Process(cron.pid).name() == "cron")
-    assert [row[:19] for row in host.missed()] == [stamp(due + 9 * 3600)]
+    assert [row[:19] for row in host.unaccounted()] == [stamp(due + 9 * 3600)]
     host.nx("true")
-    assert host.missed() == []
+    assert host.unaccounted() == []

@@ -65,7 +65,7 @@ def test_a_pipe_is_saved_whole_though_the_job_read_none(box, host, reader, retry
     host.sh(f"seq {count} | {through} noexcuses {reader}", status=75)
     retry()
     assert got(box) == numbers(count)
-    assert list(host.spool.iterdir()) == [host.log_path()]
+    assert host.spooled() == [host.log_path()]
 
 
 def test_a_pipe_is_saved_whole_though_the_job_read_some(box, host, retry):
@@ -143,7 +143,7 @@ def test_input_past_the_limit_reaches_the_job_and_holds_the_run(box, host):
     assert result.out == f"{size}\n" and "limit of 1 GiB" in result.err
     assert "limit of 1 GiB" in host.nx("-x", "all").err
     host.nx("-k", "all")
-    assert list(host.spool.iterdir()) == [host.log_path()]
+    assert host.spooled() == [host.log_path()]
 
 
 def test_a_producer_that_a_crash_cut_off_holds_the_run(box, host):
@@ -185,7 +185,7 @@ def test_a_file_ends_with_just_the_good_output(box, host, writer, retry, script,
     fix(box)
     retry()
     assert {name: (box.home() / name).read_text() for name in files} == files
-    assert list(host.spool.iterdir()) == [host.log_path()] and not box.mails()
+    assert host.spooled() == [host.log_path()] and not box.mails()
 
 
 def test_a_file_that_was_touched_is_left_alone(box, host, writer, retry):
@@ -220,7 +220,7 @@ def test_dev_null_stays_dev_null(box, host, writer, retry):
     host.sh(f"noexcuses {writer} >/dev/null 2>&1", status=75)
     fix(box)
     retry()
-    assert list(host.spool.iterdir()) == [host.log_path()] and not box.mails()
+    assert host.spooled() == [host.log_path()] and not box.mails()
 
 
 @pytest.mark.slow

@@ -54,12 +54,12 @@ def test_a_line_that_is_still_on_its_way_is_not_missed(box, host, due, gate, she
     host.crontab(f"SHELL={shell}", *(f"{schedule(due)} {form}" for form in forms))
     cron = host.cron(due)
     until(lambda: len(waiting(host)) == len(FORMS))
-    assert host.missed() == [] and host.nx("-v", "-R", "1h").out == ""
+    assert host.unaccounted() == [] and host.nx("-v", "--unsure", "-R", "1h").out == ""
     gate.close()
     until(lambda: len(job.successes) == len(FORMS))
     kill(cron.pid)
     host.settle()
-    assert host.missed() == [] and len(job.starts) == len(FORMS)
+    assert host.unaccounted() == [] and len(job.starts) == len(FORMS)
 
 
 def test_a_line_that_is_caught_in_an_exec_is_not_missed(box, host, due):
@@ -67,7 +67,7 @@ def test_a_line_that_is_caught_in_an_exec_is_not_missed(box, host, due):
     host.crontab("SHELL=/bin/bash", f"{schedule(due)} test -e go || >began {again}; noexcuses true")
     host.cron(due)
     until((box.home() / "began").exists)
-    assert [row for _ in range(25) for row in host.missed()] == []
+    assert [row for _ in range(25) for row in host.unaccounted()] == []
     (box.home() / "go").touch()
     until(lambda: "succeeded" in host.events())
 
@@ -81,7 +81,7 @@ def test_a_line_that_goes_into_the_background_during_the_search_is_not_missed(bo
     host.cron(due)
     shell = until(lambda: waiting(host))[0].ppid()
     stop = ("strace", "-o", "trace", "-P", "/proc/1/cmdline", "-e", "inject=openat:signal=STOP")
-    tracer = host.start(*stop, NX, "-M", "1h")
+    tracer = host.start(*stop, NX, "--unsure", "-M", "1h")
     until(lambda: "--- stopped by SIGSTOP ---" in lines(box.home() / "trace"))
     gate.close()
     until(lambda: not alive(shell))
@@ -104,4 +104,4 @@ def test_a_line_on_its_way_does_not_hide_its_twin(box, host, due, gate):
     host.crontab(f"{schedule(due)} {twins[0]}", f"{schedule(earlier)} {twins[1]}")
     host.cron(due)
     until(lambda: waiting(host))
-    assert [row[:19] for row in host.missed()] == [stamp(earlier)]
+    assert [row[:19] for row in host.unaccounted()] == [stamp(earlier)]

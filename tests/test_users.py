@@ -53,7 +53,7 @@ def test_u_runs_a_job_as_that_user_and_m_accounts_for_it(box, host):
     assert len(host.missed()) == 1
     host.nx("-R", "1h")
     host.settle()
-    assert host.missed() == [] and host.events("dba") == ["succeeded"]
+    assert host.unaccounted() == [] and host.events("dba") == ["succeeded"]
     assert_ran_as_dba(box, host)
     assert not host.log_path().exists()
 
@@ -99,7 +99,7 @@ def test_a_user_sees_and_touches_only_their_own(box, host, job):
         host.nx(flag, listed["id"], user="eve", status=1)
     assert host.sh("cat /var/noexcuses/*", user="eve", status=1).out == ""
     assert alive(listed["pid"]) and len(job.starts) == 2
-    assert len(list(host.spool.iterdir())) == 4
+    assert len(host.spooled()) == 4
 
 
 def test_a_copied_state_file_is_never_run_as_the_user_that_it_names(box, host):
@@ -153,7 +153,7 @@ def test_something_planted_under_the_logs_name(box, host, kind):
         result = host.nx(flag, "1h", status=1)
         assert "refused" in result.err and result.out == ""
     (os.rmdir if kind == "folder" else os.unlink)(host.log_path())
-    assert host.missed() == [] and len(job.starts) == 1 and victim.read_text() == "precious"
+    assert host.unaccounted() == [] and len(job.starts) == 1 and victim.read_text() == "precious"
 
 
 @pytest.mark.slow
@@ -213,21 +213,22 @@ def test_a_user_who_holds_their_recovery_lock_does_not_hold_up_others(box, host)
 @pytest.mark.needs("crontab")
 def test_a_user_reads_their_crontab_through_the_command(box, host):
     due = minute_ago(5)
+    host.use_system_crontabs()
     os.chown(host.crontabs, 0, grp.getgrnam("crontab").gr_gid)
-    assert host.missed(user="dba") == []
+    assert host.unaccounted(user="dba") == []
     host.sh("crontab -", input=f"{schedule(due)} {NX} true own\n", user="dba")
     rows = [f"{schedule(due)} {user} {NX} true system\n" for user in ("dba", "root")]
     (box.dir / "cron.d/x").write_text("".join(rows))
-    assert [row.split()[-1] for row in host.missed(user="dba")] == ["own", "system"]
-    host.nx("-R", "1h", user="dba")
+    assert [row.split()[-1] for row in host.unaccounted(user="dba")] == ["own", "system"]
+    host.nx("--unsure", "-R", "1h", user="dba")
     host.settle()
-    assert host.events("dba").count("succeeded") == 2 and len(host.missed()) == 1
+    assert host.events("dba").count("succeeded") == 2 and len(host.unaccounted()) == 1
 
 
 def test_a_crontab_that_is_unreadable_or_someone_elses(box, host):
     path = host.crontab(f"{schedule(minute_ago(5))} noexcuses true", user="dba")
     os.chown(path, USERS["eve"], -1)
-    assert host.missed() == []
+    assert host.unaccounted() == []
     os.chown(path, 0, -1)
     shutil.move(path, box.folder("tabs", 0o755))
     host.configure(cronpath=box.dir / "tabs")
