@@ -137,7 +137,8 @@ def test_jitter(host, way):
     else:
         way.start("--jitter 30000d", job)
         until(lambda: [j for j in host.jobs() if j["options"] and j["state"] == "waiting"])
-        assert not job.starts and host.nx("-l").out == ""
+        listed = ["# recovering" in row for row in host.nx("-l").out.splitlines()]
+        assert not job.starts and listed == [True] * (way.name == "recovered")
 
 
 def test_a_short_jitter_only_delays(host):

@@ -37,7 +37,8 @@ def cron2(box, mirror):
 
 
 def roles(folder):
-    return sorted(".".join(path.name.split(".")[1:3]) for path in folder.iterdir())
+    files = (path for path in folder.iterdir() if not path.is_dir())
+    return sorted(".".join(path.name.split(".")[1:3]) for path in files)
 
 
 def test_the_mirror_follows_the_spool(host, mirror, job):

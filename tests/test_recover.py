@@ -117,7 +117,9 @@ def test_a_slow_line_is_not_started_again(box, host, due, line):
     host.crontab(f"{schedule(due)} {line.format(job=job)}")
     host.nx("-R", "1h")
     job.started()
-    assert host.nx("-v", "-R", "1h").out == host.nx("-l").out == "" and host.unaccounted() == []
+    assert host.nx("-v", "-R", "1h").out == "" and host.unaccounted() == []
+    (listed,) = host.nx("-l").out.splitlines()
+    assert "# recovering 1 " in listed
     job.release()
     host.settle()
     assert len(job.starts) == 1
