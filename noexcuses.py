@@ -1635,6 +1635,7 @@ class Recipe(Record):
     user: str = ""  # whose run it is, whoever owns the file; the first release left this out
     umask: int = 0o022
     nice: int = 0
+    folder_is_closed: bool = False  # to its user, as root's home is behind sudo
     limits: tuple[str, ...] = ()  # NAME:soft:hard
     ignored: tuple[str, ...] = ()  # the numbers of ignored signals
     stdin_path: str = ""
@@ -1928,6 +1929,7 @@ FIXED_CODEC = Codec(
     ("user", "user", ""),
     ("umask", "umask", 0o022),
     ("nice", "nice", 0),
+    ("closed", "folder_is_closed", False),
     ("limits", "limits", ()),
     ("ignored", "ignored", ()),
     ("stdin_path", "stdin_path", ""),
@@ -4490,6 +4492,7 @@ def describe_process(run: Run) -> None:
     run.limits = tuple(f"{name}:{soft}:{hard}" for name, (soft, hard) in limits)
     with ignoring(OSError):  # a folder that is already gone: retries fail rather than go elsewhere
         run.cwd = os.getcwd()
+        run.folder_is_closed = not os.access(".", os.X_OK)
         pwd = run.environment().get("PWD", run.cwd)
         if pwd != run.cwd and os.path.isabs(pwd) and os.path.samefile(pwd, "."):
             run.pwd = pwd
@@ -4505,7 +4508,7 @@ def restore_process(run: Run) -> None:
         for ceiling in (resource.getrlimit(which)[1], int(hard)):
             with ignoring(ValueError, OSError):
                 resource.setrlimit(which, (int(soft), ceiling))
-    os.chdir(run.folder())
+    os.chdir("/" if run.folder_is_closed else run.folder())  # a job can't have used a closed one
 
 
 def is_shell_text(args: Sequence[str]) -> bool:
@@ -8695,8 +8698,8 @@ or expired is logged as such, and is not a missed run.
 A retry is the same run again, also after a reboot: the same arguments and environment byte for
 byte, and the same umask, niceness, resource limits and folder. It enters the folder by the name
 that the shell had for it, so after `cd current` it follows that symlink to the newest release. If
-the folder is gone, the attempt fails. Nothing of the restarting admin's environment reaches the
-job.
+the folder is gone, the attempt fails; if it was closed to the user all along, as root's home is
+behind sudo, the retry runs in `/`. Nothing of the restarting admin's environment reaches the job.
 
 ## Input
 

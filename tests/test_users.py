@@ -292,3 +292,9 @@ def test_a_users_command_sees_nothing_of_roots_environment(host, job):
     host.fail(job, user="eve")
     shown = host.nx("-U", "eve", "-p", env=ROOTS).out
     assert "LOGNAME=eve" in shown and "hunter2" not in shown
+
+
+def test_a_job_that_began_in_a_folder_closed_to_its_user_can_be_retried(box, host, retry):
+    host.nx("test $NOEXCUSES_ATTEMPT = 2", user="dba", cwd=box.home("root"), status=75)
+    retry()
+    assert host.events("dba") == ["failed", "succeeded"]
