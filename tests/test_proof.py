@@ -21,6 +21,7 @@ from nights import (
     recover,
     run_at,
 )
+from pausing import OPEN, Stepped
 from sandbox import HOLD, NX, REPO, fake_clock, iso, kill, lines, minute_ago, stamp, until
 
 pytestmark = pytest.mark.needs("faketime")
@@ -296,11 +297,14 @@ class TestTheyRan:
         return [newest - n * HOUR for n in (3, 2, 1, 0)]
 
     @pytest.mark.parametrize("zone", ["Europe/Moscow", "Asia/Tokyo"])
-    def test_the_zone_has_moved_east(self, box, host, job, hours, zone):
-        run_at(host, f"noexcuses {job}", *hours)
+    def test_the_zone_has_moved_east(self, box, host, job, nights, zone):
+        runs = [nights[0] - HOUR, nights[0]]  # in the new zone, both were due before either ran
+        hours = ",".join(str(time.gmtime(instant).tm_hour) for instant in runs)
+        host.crontab(f"0 {hours} * * * noexcuses {job}")
+        run_at(host, f"noexcuses {job}", nights[1], *runs)
         box.set_zone(zone)
         host.reboot()
-        assert assert_starts_nothing(host, job, "4h") == ""
+        assert assert_starts_nothing(host, job) == ""
 
     @pytest.mark.parametrize("clock", ["1970", "a year ahead"])
     def test_the_clock_was_wrong_for_some_hours(self, host, job, hours, clock):
@@ -373,5 +377,28 @@ class TestLaunches:
         until(lambda: gate.starts or job.starts[1:], "the line to start")
         host.nx("-R", "1d")
         gate.release()
+        host.settle()
+        assert minutes_of(job) == [iso(nights[1]), iso(nights[0])]
+
+    @pytest.mark.slow
+    @pytest.mark.needs("strace")
+    def test_a_background_line_reaches_its_wrapper_while_a_second_recovery_reads(
+        self, box, host, nights
+    ):
+        gate, job = (box.job(name, body=HOLD, allowed=True) for name in ("gate", "job"))
+        host.crontab(f"{daily(nights[0])} (gate; noexcuses {job}) &")
+        job.release()
+        run_at(host, f"noexcuses {job}", nights[1])
+        (job.dir / "released").unlink()
+        host.reboot()
+        host.nx("-R", "1d")
+        gate.started()
+        (claim,) = host.states()
+        second = Stepped(host, [OPEN], NX, "-v", "-R", "1d")
+        second.run_to(re.escape(claim.name))
+        gate.release()
+        until(lambda: job.starts[1:] and not claim.exists(), "the wrapper to take over")
+        assert second.finish() == ("", "")
+        job.release()
         host.settle()
         assert minutes_of(job) == [iso(nights[1]), iso(nights[0])]
