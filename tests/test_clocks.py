@@ -65,10 +65,12 @@ def test_latest_recovers_a_missed_run_in_spite_of_one_from_the_future(host, job)
     daily = " ".join(schedule(due).split()[:2]) + " * * *"
     host.crontab(f"{daily} noexcuses --latest {job}")
     job.allow()
+    host.nx("--latest", job, env=fake_clock("-1d"))
     host.nx("--latest", job, env=fake_clock("+3d"))
+    host.nx("true", "corrected before the run was due", env=fake_clock("-20m"))
     host.nx("-R", "1h")
     host.settle()
-    assert job.successes[1:] == [f"{iso(due)} cron1 "]
+    assert job.successes[2:] == [f"{iso(due)} cron1 "]
 
 
 @pytest.mark.parametrize("copies", [1, 5000])
@@ -91,7 +93,7 @@ def test_a_wrong_entry_does_not_show_that_the_host_was_up(host, wrong, boot):
     host.nx("true", "at a wrong time", env=wrong)
     if boot == "last":
         host.reboot()
-    host.crontab(f"{schedule(due)} noexcuses echo missed", age=60)
+    host.crontab(f"{schedule(due)} noexcuses echo missed", age=600)
     assert [row[:19] for row in host.missed()] == [stamp(due)]
 
 
