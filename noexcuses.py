@@ -1681,9 +1681,7 @@ class Progress(Record):
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
     reboots: int = 0  # how many attempts in a row have ended with the machine
-    leftover: int = (
-        0  # in a claim: the shell that has ended, whose background commands may not have
-    )
+    leftover: int = 0  # in a claim: the shell that has ended, but perhaps not all that it began
     outcome: str = ""
 
 
@@ -6020,9 +6018,7 @@ class Line(Record):
     text: str = ""  # its input
     env: dict[str, str]
     calls: Sequence[Call] = ()
-    key: str = (
-        ""  # the digest of its command, a dot, and the digest of all else that a run depends on
-    )
+    key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
     problem: str = ""  # why its runs can't be judged
 
     def is_due_at(self, instant: float) -> bool:
@@ -6699,6 +6695,13 @@ class Timeline:
         at = bisect_left(self.times, instant)
         return self.entries[at - 1] if at else None
 
+    def entries_around(self, instant: float) -> list[Entry]:
+        """Return the last entry before an instant, and the first after it."""
+        from bisect import bisect_left
+
+        at = bisect_left(self.times, instant)
+        return self.entries[max(0, at - 1) : at + 1]
+
     def last_up(self, instant: float) -> float:
         """Return the last moment, up to an instant, at which the host is known to have been up."""
         if any(stretch.start <= instant <= stretch.end for stretch in self.uptimes):
@@ -6739,10 +6742,19 @@ class Case:
         )
         # The runs that are logged under another zone, by their local minute.
         self.rezoned = {entry.local[:16] for entry in past if timeline.has_other_zone(entry)}
+        self.skipped: dict[int, bool] = {}  # what has_skipped() has found
         self.misdated: list[Stretch] = []  # with the line's own runs only
         self.logged_anyway: set[int] = set()  # the runs that those account for
         for stretch in timeline.misdated:
             self.add_misdated(stretch)
+
+    def has_skipped(self, last: int) -> bool:
+        """Tell whether, in the week up to a run, the host was up at a due time with no run."""
+        if last not in self.skipped and self.line.schedule:
+            due = self.line.schedule.starts(max(self.minutes[0], last - 7 * DAY), last)
+            unlogged = set(due).difference(self.minutes)
+            self.skipped[last] = any(self.timeline.last_up(t) == t for t in unlogged)
+        return self.skipped[last]
 
     def is_plausible(self, entry: Entry) -> bool:
         """Tell whether an entry's start can be right."""
@@ -6824,11 +6836,11 @@ def find_doubt(case: Case, instant: int) -> str:
         return f"the log doesn't show which of this line and {other.where} ran"
     if line.is_copy and not before:
         return ""  # the admin vouches for it, as with the Perl tool
-    if any(stretch.start < instant <= stretch.end for stretch in timeline.lost):
+    if any(instant <= stretch.end for stretch in timeline.lost):  # its recovery may be in that part
         return "that part of the log is lost"
     if any(stretch.start < instant < stretch.end for stretch in case.misdated):
         return "the clock was wrong"
-    if before and timeline.has_other_zone(before):
+    if any(timeline.has_other_zone(entry) for entry in timeline.entries_around(instant)):
         return "the time zone has changed"
     if line.changed >= instant:
         return "" if kept_its_schedule(case, instant) else "the crontab has changed since"
@@ -6854,6 +6866,8 @@ def kept_its_schedule(case: Case, instant: int) -> bool:
     if not (minutes and line.schedule):
         return False
     if not (timeline.host.is_standby or timeline.is_in_this_boot(line.changed)):
+        return False
+    if case.has_skipped(minutes[-1]):
         return False
     following = [line.schedule.first_after(minute) for minute in (minutes[0] - 1, *minutes)]
     next_due = following.pop()
@@ -7049,7 +7063,10 @@ def older_lines(log: Log, path: str, ledger: Ledger, lines: set[Line]) -> Iterat
                 yield text
             for line in matched:
                 wanted[line].add(entry.started)
-                if len(wanted[line]) >= RUNS_OF_PROOF and not entry.launch:
+                # A changed crontab takes a week of runs, to show a day that the line left out.
+                reach = 8 * DAY if line.changed >= ledger.start else 0
+                has_reached = max(wanted[line]) - entry.started >= reach
+                if len(wanted[line]) >= RUNS_OF_PROOF and has_reached and not entry.launch:
                     del wanted[line]
             if not wanted:
                 return

@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from host_model import DAY, FIRST_DAY, HOUR, MINUTE, Job, ModelHost, Times, run_of
@@ -84,8 +85,10 @@ class Life:
         self.host.write_crontab(**{next(self.names): job})
 
     def reschedule(self, name):
-        """Change a schedule, unless the log would be the same had it always been so."""
-        old, times = self.host.jobs[name].times, self.some_times()
+        """Move or widen a schedule, unless the log would be the same had it always been so."""
+        old, new = self.host.jobs[name].times, self.some_times()
+        wider = [replace(old, weekdays=()), replace(old, hours=())]
+        times = self.rng.choice([new, new, *wider])
         self.former.add((name, old))
         if (name, times) not in self.former and not self.host.could_have_had(name, times):
             self.host.write_crontab(**{name: Job(times)})
@@ -183,3 +186,44 @@ def test_the_model_catches_a_rule_that_doubts_everything(monkeypatch):
     monkeypatch.setattr(nx, "find_doubt", lambda _case, _instant: "who knows")
     with pytest.raises(AssertionError, match="not recovered"):
         Life(0).play()
+
+
+def host_with(times):
+    host = ModelHost()
+    host.write_crontab(job=Job(times))
+    return host
+
+
+def kinds(host, days):
+    return {verdict.kind for verdict in host.verdicts(int(host.now) - days * DAY)}
+
+
+def test_a_run_is_unsure_once_the_entry_of_its_recovery_is_lost():
+    host = host_with(Times((0,), (3,)))
+    host.stay_up(5 * DAY)
+    host.go_down(12 * HOUR)
+    host.stay_up(DAY)
+    host.rotate()
+    (verdict,) = host.verdicts(int(host.now) - 3 * DAY)
+    assert verdict.kind == nx.Verdict.MISSED
+    host.launch(verdict)
+    host.lose_file(0)
+    assert kinds(host, 3) == {nx.Verdict.UNSURE}
+
+
+def test_a_weekend_is_unsure_if_the_line_got_it_only_at_boot():
+    host = host_with(Times((0,), (3,), (1, 2, 3, 4, 5)))
+    host.stay_up(15 * DAY + 12 * HOUR)  # until noon on a Friday
+    host.go_down(2 * DAY)
+    host.write_crontab(job=Job(Times((0,), (3,))))
+    assert kinds(host, 2) == {nx.Verdict.UNSURE}
+
+
+def test_a_run_is_not_missed_for_a_zone_that_has_been_changed_and_changed_back():
+    host = host_with(Times((0,), (9, 10, 11, 12)))
+    host.stay_up(5 * DAY + 4 * HOUR)
+    host.set_zone(9)
+    host.stay_up(2 * DAY)
+    host.set_zone(0)
+    host.stay_up(HOUR)
+    assert kinds(host, 3) - {nx.Verdict.RAN} == {nx.Verdict.UNSURE}
