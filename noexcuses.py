@@ -1757,7 +1757,7 @@ class EntryFields(Record):
     boot: str = ""
     pid: int = 0
     mirrored: bool = False
-    previous: float = 0.0  # in a file's first entry: see Log.last_written
+    previous: float = 0.0  # see Log.link
     once_name: str = ""
     reason: str = ""
     by: str = ""  # the host that adopted it
@@ -2653,8 +2653,7 @@ class Log:
         def write(folder: str) -> None:
             with auto_close(self.open(folder)) as fd:
                 poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 2)  # worth a short wait, not a job
-                is_first = not os.fstat(fd).st_size
-                entries[0].previous = (self.last_written() or UNKNOWN_TIME) if is_first else 0.0
+                entries[0].previous = self.link(fd)
                 append_lines(fd, b"".join(map(encode_entry, entries)))
                 self.note_written(folder, entries[-1].written)
 
@@ -2665,6 +2664,14 @@ class Log:
             return False
         return True
 
+    def link(self, fd: int) -> float:
+        """Return when the previous entry was written, if that is not the last line of this file."""
+        size, noted = os.fstat(fd).st_size, self.last_written()
+        if not size:
+            return noted or UNKNOWN_TIME
+        last_line = os.pread(fd, 8192, max(0, size - 8192)).rstrip(b"\n").rpartition(b"\n")[2]
+        return noted if noted > written_at(last_line) else 0.0
+
     def note_written(self, folder: str, instant: float) -> None:
         """Note, outside the log, when its last entry was written."""
         if private := self.spool.private_folder(folder, make=True):
@@ -2674,7 +2681,7 @@ class Log:
                 os.write(fd, b"%20.3f\n" % instant)
 
     def last_written(self) -> float:
-        """Return that note, or 0. Each new file of the log begins with it, so a lost one shows."""
+        """Return that note, or 0. If no entry has that time, part of the log has been lost."""
         instants = [0.0]
         for private in filter(None, map(self.spool.private_folder, self.spool.folders)):
             with ignoring(Failure, OSError, ValueError):
@@ -6672,7 +6679,9 @@ class Timeline:
         self.uptimes = self.find_uptimes()
         self.lost: list[Stretch] = []
         written = {entry.written for entry in everything}
-        links = [(entry.previous, entry.written) for entry in everything if entry.previous]
+        # A standby begins a file of its own for the host, which says nothing of the earlier ones.
+        linked = (entry for entry in everything if entry.previous)
+        links = [(e.previous, e.written) for e in linked if e.previous > 0 or not self.is_guest(e)]
         for previous, following in (*links, (last_written, host.now)):
             end = following if previous == UNKNOWN_TIME or previous > host.now else previous
             if previous and previous not in written and (before := self.entry_before(end)):
@@ -6687,6 +6696,11 @@ class Timeline:
                 stretch = boots.setdefault(entry.boot, Stretch(start=start, end=0))
                 stretch.end = host.now if entry.boot in host.boot_names else entry.written
         return [*boots.values(), Stretch(start=host.cron_since, end=host.now)]
+
+    def is_guest(self, entry: Entry) -> bool:
+        """Tell whether an entry comes from another machine than the one before it."""
+        before = self.entry_before(entry.written)
+        return bool(before and before.machine != entry.machine)
 
     def entry_before(self, instant: float) -> Entry | None:
         """Return the last entry that was written before an instant."""
@@ -7387,8 +7401,11 @@ class Launch:
         """Return a run that the present launch has made; if possible, one that has its tag."""
         claim, found = self.claim, list[Entry]()
         accounts = Accounts(last=self.spool.folders[0])
-        for call in find_calls(claim.args[-1], Call(env=claim.environment(), folder=claim.cwd)):
-            account = call_account(call, effective_user(), claim.host, accounts)
+        calls = find_calls(claim.args[-1], Call(env=claim.environment(), folder=claim.cwd))
+        # Without the note, a wrapper on a standby goes by its own host's name.
+        hosts = (claim.host, "") if self.owner.account.is_standby() else (claim.host,)
+        for call, host in itertools.product(calls, hosts):
+            account = call_account(call, effective_user(), host, accounts)
             with account.acting():
                 runs = History.read(account.spool, claim.began).runs.values()
             found += [known.last for known in runs if self.is_launched(known.last, call)]
