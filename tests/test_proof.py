@@ -402,3 +402,26 @@ class TestLaunches:
         job.release()
         host.settle()
         assert minutes_of(job) == [iso(nights[1]), iso(nights[0])]
+
+
+def test_the_lost_end_of_a_log_stays_unsure_after_the_next_job(host, job, nights):
+    host.crontab(f"{daily(nights[0])} noexcuses {job}")
+    run_at(host, f"noexcuses {job}", *nights[:2])
+    host.log_path().write_text(lines(host.log_path())[0] + "\n")
+    host.nx("true")
+    assert "log is lost" in assert_starts_nothing(host, job)
+
+
+def test_a_standby_recovers_a_line_behind_env_i_once_and_leaves_the_rest(box, host, job, nights):
+    standby, mirror = box.host("cron2"), box.folder("mirror", 0o1777)
+    standby.use_system_crontabs()
+    for each in (host, standby):
+        each.configure(mirror=mirror)
+        each.crontab(f"{daily(nights[0])} env -i {NX} {job}")
+    run_at(host, f"noexcuses {job}", nights[2])
+    host.reboot()
+    for _ in range(2):
+        assert recover(standby, "-H", "cron1") == ""
+    assert len(job.starts) == 2
+    standby.nx("-H", "cron1", "true")
+    assert [row[:19] for row in host.missed("2d")] == [stamp(nights[1])]
