@@ -6792,7 +6792,8 @@ class Case:
         unlogged = [
             t for t in self.ledger.unaccounted(self.line) if stretch.start < t < stretch.end
         ]
-        if sum(not self.is_plausible(entry) for entry in own.values()) >= len(unlogged):
+        unplaced = sum(not self.is_plausible(entry) for entry in own.values())
+        if stretch.start and unplaced >= len(unlogged):
             self.logged_anyway.update(unlogged)
 
 

@@ -425,3 +425,20 @@ def test_a_standby_recovers_a_line_behind_env_i_once_and_leaves_the_rest(box, ho
     assert len(job.starts) == 2
     standby.nx("-H", "cron1", "true")
     assert [row[:19] for row in host.missed("2d")] == [stamp(nights[1])]
+
+
+def test_a_log_with_only_a_run_from_the_future_leaves_a_run_unsure(host, job, nights):
+    host.crontab(f"{daily(nights[0])} noexcuses {job}")
+    run_at(host, f"noexcuses {job}", nights[0] + 3 * DAY)
+    assert UNSURE in assert_starts_nothing(host, job)
+
+
+@pytest.mark.needs("root")
+def test_cancelling_a_recovery_cancels_its_run_of_another_user(box, host, nights):
+    job = box.job("slow", HOLD)
+    host.crontab(f"{daily(nights[0])} noexcuses -U dba {job}")
+    host.nx("--unsure", "-R", "1d")
+    job.started()
+    host.nx("-k", next(run["id"] for run in host.jobs() if run["user"] == "root"))
+    host.settle()
+    assert host.events("dba")[-1] == "cancelled"
