@@ -7724,6 +7724,9 @@ def cancel(admin: Admin) -> None:
         cancel_each(admin, claims)  # first, as they may have made more runs meanwhile
         states = [s for s in admin.states() if admin.is_ours(s) and is_among_all(s)]
     cancel_each(admin, states)
+    if tags := {state.run.tag() for state in states if state.run.is_claim()}:
+        # A claim cancels the run that it is launching, unless that is another user's.
+        cancel_each(admin, [state for state in admin.states() if state.run.launch in tags])
 
 
 def cancel_each(admin: Admin, states: list[StateFile]) -> None:
@@ -8646,7 +8649,8 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
 - `-k` pid|all, `-c` pid|all
   Cancel: end the daemon and any running attempt with all its descendants (TERM, then KILL after 5
   seconds), and log that. The id from `-l -v` can stand for the pid; after a reboot two jobs may
-  share a pid. `-k all` stops a recovery too, and spares other healthy first attempts.
+  share a pid. `-k all` spares healthy first attempts, but cancels a recovery with all the runs that
+  it has yet to start; to pause one, send it SIGTERM.
 - `-x` pid|all
   Try now: wake the daemon, or start a new one. This doesn't wait for the job. If a daemon was
   killed and its attempt lives on, the next attempt waits for that one to end.
