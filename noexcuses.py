@@ -61,7 +61,7 @@ import zlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Container, Iterable, Iterator, Sequence
     from dataclasses import replace
     from typing import Any, Literal, NoReturn, TypeVar
 
@@ -152,6 +152,15 @@ def printable(text: str, spare: str = "") -> str:
         else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
         for char in text
     )
+
+
+def describe_crash(error: Exception) -> str:
+    """Return an unexpected error's type, place and text."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    place = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
+    return f"{type(error).__name__}{place}: {explain(error)}"
 
 
 def quote(word: str) -> str:
@@ -401,6 +410,22 @@ def remove(path: str) -> None:
     """Remove a file if that can be done. What stays is tidied later, or does no harm."""
     with ignoring(OSError):
         os.unlink(path)
+
+
+def make_private_folder(path: str) -> None:
+    """Make a folder with mode 0700, if it is missing and that can be done."""
+    with ignoring(OSError):
+        if not os.path.lexists(path):
+            os.mkdir(path, 0o700)
+            os.chmod(path, 0o700)  # whatever the job's umask
+
+
+def list_folder(path: str) -> list[str]:
+    """Return the names in a folder, or none if there is no such folder."""
+    try:
+        return os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def sync_folder(path: str) -> None:
@@ -1678,6 +1703,7 @@ class Progress(Record):
     trouble: str = ""  # why the fleet's store can't be used
     held: str = ""  # why it waits until -x names it
     forced: bool = False  # -x has named it
+    parked: bool = False  # its owner has left it on purpose, so no sweep revives it
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
     reboots: int = 0  # how many attempts in a row have ended with the machine
@@ -1715,6 +1741,11 @@ class Run(Controls, Start, Recipe, Progress):
     def attempt(self) -> ProcessId:
         """Return the process of the attempt in progress, which may have outlived its owner."""
         return ProcessId(self.attempt_pid, self.attempt_born, self.boot)
+
+    def program(self) -> str:
+        """Return the name of the job's program or, for shell text, its first word."""
+        words = split_assignments(self.args)[1][0].split()
+        return os.path.basename(words[0]) if words else ""
 
     def folder(self) -> str:
         """Return the folder by the name that the shell had for it, which may follow a symlink."""
@@ -1971,6 +2002,7 @@ PROGRESS_CODEC = Codec(
     ("stopped", "stopped", False),
     ("reboots", "reboots", 0),
     ("leftover", "leftover", 0),
+    ("parked", "parked", False),
     ("outcome", "outcome", ""),
 )
 ENTRY_CODEC = Codec(
@@ -2463,6 +2495,25 @@ def append_lines(fd: int, data: bytes) -> None:
     write_durably(fd, [data if not size or os.pread(fd, 1, size - 1) == b"\n" else b"\n" + data])
 
 
+class Listings:
+    """Lists folders, and remembers those that are crowded with other files until they change."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[int, int, int], list[str]] = {}
+
+    def names(self, folder: str, status: os.stat_result) -> list[str]:
+        """Return the names of noexcuses files in a folder, whose status has just been read."""
+        version = (status.st_dev, status.st_ino, status.st_ctime_ns)
+        if version in self.known:
+            return self.known[version]
+        everything = os.listdir(folder)
+        names = [name for name in everything if name.startswith("noexcuses.")]
+        # Within one tick of the file system's clock, a further change would not show.
+        if len(everything) - len(names) > 5000 and status.st_ctime < time.time() - 2:
+            self.known = {version: names}
+        return names
+
+
 class Spool:
     """One user's files under one host name, in some folders. The first is preferred for writing."""
 
@@ -2478,10 +2529,11 @@ class Spool:
         self.host, self.user = host, user
         self.console = console or Console(mute=True)
         self.lenient = lenient  # a folder that can't be listed counts as empty: a job must go on
-        self.log = Log(self)
+        self.listings = Listings()
+        self.log, self.index = Log(self), Index(self)
 
-    def paths(self) -> Iterator[tuple[str, str]]:
-        """List anyone's noexcuses files, as folder and name."""
+    def paths(self, word: str = "") -> Iterator[tuple[str, str]]:
+        """List anyone's noexcuses files whose names hold word, as folder and name."""
         seen = set()
         for folder in self.folders:
             with ignoring(NotADirectoryError, OSError if self.lenient else FileNotFoundError):
@@ -2492,48 +2544,69 @@ class Spool:
                 if (status.st_dev, status.st_ino) in seen:
                     continue
                 seen.add((status.st_dev, status.st_ino))
-                names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
+                names = [name for name in self.listings.names(folder, status) if word in name]
                 yield from ((folder, name) for name in sorted(names))
 
     def private_folder(self, folder: str, make: bool = False) -> str:
         """Return our own subfolder of a folder, or nothing. No run depends on what it holds."""
         path = f"{folder}/.noexcuses.{self.host}.{self.user}"
-        with ignoring(OSError):
-            if make and not os.path.lexists(path):
-                os.mkdir(path, 0o700)
-                os.chmod(path, 0o700)  # whatever the job's umask
+        if make:
+            make_private_folder(path)
         with ignoring(OSError):
             status = os.lstat(path)
             if status.st_uid == os.geteuid() and status.st_mode & 0o170022 == stat.S_IFDIR:
                 return path
         return ""
 
-    def files(self, role: str, tag: str = "", host: str = "") -> list[str]:
-        """List our own files of one role, or only those of one run.
+    def files(
+        self, role: str, tag: str = "", host: str = "", skip: Container[str] = ()
+    ) -> list[str]:
+        """List our own files of one role, or only those of one run, except the paths in skip.
 
         Apart from the state, a run's files end in random letters and are found by listing: another
         user could take a name that can be foreseen.
         """
         found = []
-        for folder, name in self.paths():
-            if tag in name:
+        for folder, name in self.paths(tag):
+            path = f"{folder}/{name}"
+            if path not in skip:
                 its_host, its_role, its_tag = parse_name(name)
                 if its_role == role and tag in ("", its_tag) and host in ("", its_host):
-                    found.append(f"{folder}/{name}")
+                    found.append(path)
         return list(filter(is_own, found))
 
-    def states(self) -> list[StateFile]:
-        """Read our own runs, of any host. A bad file is reported and left alone."""
-        found, seen = [], set[str]()
+    def states(self, skip: Iterable[str] = ()) -> list[StateFile]:
+        """Read our own runs, of any host, except the paths in skip."""
+        found, seen = [], set(skip)
         # A claim moves on once its wrapper has saved a run, which the first listing may lack.
         for _ in range(2):
-            for path in sorted(set(self.files("state")) - seen):
-                seen.add(path)
-                with self.console.carrying_on():
-                    state = StateFile(Run(), path)
-                    if state.look():
-                        found.append(state)
+            paths = self.files("state", skip=seen)
+            seen.update(paths)
+            found += self.read_states(paths)
         return found
+
+    def read_states(self, paths: Iterable[str]) -> list[StateFile]:
+        """Read those of some state files that still exist. A bad one is reported and left alone."""
+        found = []
+        for path in paths:
+            with self.console.carrying_on():
+                state = StateFile(Run(), path)
+                if state.look():
+                    found.append(state)
+        return found
+
+    def states_of(self, ids: Iterable[str]) -> list[StateFile]:
+        """Read some of our own runs under this host's name, without listing any folder."""
+        paths = (self.state_path(folder, run_id) for run_id in ids for folder in self.folders)
+        return self.read_states(filter(is_own, paths))
+
+    def state_path(self, folder: str, run_id: str) -> str:
+        """Return the path that a run's state file has in a folder."""
+        return f"{folder}/noexcuses.{self.host}.state.{run_id}"
+
+    def state_ids(self) -> set[str]:
+        """Return the ids in the names of this host's state files, whoever owns them."""
+        return {name[-6:] for _, name in self.paths(f"noexcuses.{self.host}.state.")}
 
     def in_first_folder(self, work: Callable[[str], T]) -> T:
         """Do work in the first folder that allows it."""
@@ -2555,12 +2628,12 @@ class Spool:
         """Give a run a state file."""
 
         def write(folder: str) -> None:
-            while os.path.lexists(path := f"{folder}/noexcuses.{run.host}.state.{run.id}"):
-                run.id = new_id()
+            while os.path.lexists(path := self.state_path(folder, state.run.id)):
+                state.run.id = new_id()
             state.write(path)
 
-        run = state.run
         self.in_first_folder(write)
+        self.index.add(state)
 
     def new_file(self, role: str, tag: str, source: int = -1) -> tuple[int, str]:
         """Make a durable file for a run, where there is room: empty, or a copy of source."""
@@ -2595,30 +2668,51 @@ class Spool:
 
     def outputs(self, tag: str) -> list[str]:
         """List a run's output files."""
-        return [path for role in OUTPUT_ROLES for path in self.files(role, tag, self.host)]
+        paths = [f"{folder}/{name}" for folder, name in self.paths(f".{tag}.")]
+        wanted = [(self.host, role, tag) for role in OUTPUT_ROLES]
+        return [
+            p
+            for each in wanted
+            for p in paths
+            if parse_name(os.path.basename(p)) == each and is_own(p)
+        ]
 
     def discard(self, state: StateFile) -> None:
         """Remove an ended run's state file, and the input that it no longer needs."""
-        for path in self.files("stdin", state.run.id, state.run.host):
-            remove(path)
+        run = state.run
+        if run.input in ("saved", "partial"):
+            for path in self.files("stdin", run.id, run.host):
+                remove(path)
+        self.index.remove(state)
         if state.fd < 0 or state.is_saved():
             remove(state.path)
 
     def tidy(self, keep: int) -> None:
-        """Remove the old output of ended runs, and whatever a crash left half made."""
+        """Remove the old output of ended runs, and whatever a crash left half made.
+
+        The files of other runs are touched, or those in /var/tmp might be cleaned away.
+        """
         names = [(f"{folder}/{name}", *parse_name(name)) for folder, name in self.paths()]
         live = {tag for _, _, role, tag in names if role == "state"}
+        lives = {"stdin": DAY, "draft": DAY, **dict.fromkeys(OUTPUT_ROLES, keep)}
         for path, _, role, tag in names:
-            if role in ("stdin", "draft", *OUTPUT_ROLES) and tag[:6] not in live:
-                with ignoring(OSError):
-                    status = os.lstat(path)
-                    age = keep if role in OUTPUT_ROLES else DAY
-                    if status.st_uid == os.geteuid() and time.time() - status.st_mtime > age:
-                        os.unlink(path)
+            with ignoring(OSError):
+                status = os.lstat(path)
+                age = time.time() - status.st_mtime
+                if not role or status.st_uid != os.geteuid():
+                    continue
+                is_perls = role == "state" and status.st_size < FIXED_AT  # its date is its start
+                if tag[:6] in live:
+                    if age > DAY and not is_perls:
+                        os.utime(path, follow_symlinks=False)
+                elif age > lives.get(role, FOREVER):
+                    os.unlink(path)
 
     def under(self, host: str) -> Spool:
         """Return the same folders under a host's name, without any messages."""
-        return Spool(self.folders, host, self.user, lenient=self.lenient)
+        spool = Spool(self.folders, host, self.user, lenient=self.lenient)
+        spool.listings = self.listings
+        return spool
 
 
 class Log:
@@ -2692,7 +2786,7 @@ class Log:
         """List the files that are named like it, whoever owns them."""
         return [
             f"{folder}/{name}"
-            for folder, name in self.spool.paths()
+            for folder, name in self.spool.paths(self.name)
             if name == self.name or name.startswith((f"{self.name}.", f"{self.name}-"))
         ]
 
@@ -2738,6 +2832,97 @@ class Log:
         return next((event for event in self.events(run.id, run.started) if event in ENDINGS), "")
 
 
+def without_numbers(text: str) -> str:
+    """Return text without its digits, which is mostly what a date in a command changes."""
+    return text.translate(dict.fromkeys(b"0123456789"))
+
+
+class Marker:
+    """A run's entry in the Index: the name of an empty file. Names sort by the runs' age."""
+
+    def __init__(self, name: str) -> None:
+        """Read a name, or raise ValueError."""
+        self.name = name
+        _, _, self.id, self.args, shape, folder, self.start = name.split("-")
+        # From narrow to wide: the same job; the same but for numbers; the same program and folder.
+        self.keys = (self.args + folder, shape + folder, folder)
+
+    @staticmethod
+    def of(run: Run) -> Marker:
+        """Return a run's marker."""
+        args, shape = digest(*run.args), without_numbers("\0".join(run.args))
+        # Runs that cron has started in one minute come from different lines.
+        start = str(run.scheduled) if run.cron_started else run.id
+        times = f"{max(run.scheduled, 0):012d}-{max(run.started, 0):016.3f}"
+        digests = f"{args}-{digest(shape)[:8]}-{digest(run.folder())[:8]}"
+        return Marker(f"{times}-{run.id}-{digests}-{start}")
+
+
+class Index:
+    """Finds the saved runs of one program, without reading the others or listing the spool.
+
+    It is a subfolder of the private folder for each program, with a Marker for each run. The state
+    files stay the truth: a sweep, or -x all, mends the markers that a crash has left wrong.
+    """
+
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+
+    def place(self, folder: str, run: Run, make: bool = False) -> str:
+        """Return the subfolder for a run's program in one of the spool's folders, or nothing."""
+        private = self.spool.private_folder(folder, make)
+        path = private and f"{private}/{digest(without_numbers(run.program()))}"
+        if path and make:
+            make_private_folder(path)
+        return path
+
+    def add(self, state: StateFile) -> None:
+        """Make a run's marker. A claim has none."""
+        if state.run.is_claim():
+            return
+        if place := self.place(os.path.dirname(state.path), state.run, make=True):
+            with ignoring(OSError):
+                os.close(os.open(f"{place}/{Marker.of(state.run).name}", os.O_CREAT, 0o600))
+
+    def remove(self, state: StateFile) -> None:
+        """Remove a run's marker."""
+        if place := self.place(os.path.dirname(state.path), state.run):
+            remove(f"{place}/{Marker.of(state.run).name}")
+
+    def markers(self, run: Run) -> list[Marker]:
+        """List the markers of a run's program, oldest first."""
+        found = []
+        for place in filter(None, (self.place(folder, run) for folder in self.spool.folders)):
+            for name in list_folder(place):
+                with ignoring(ValueError):
+                    found.append(Marker(name))
+        return sorted(found, key=lambda marker: marker.name)
+
+    def is_complete(self) -> bool:
+        """Tell whether a sweep has added the runs that an earlier release saved."""
+        folders = filter(None, map(self.spool.private_folder, self.spool.folders))
+        return any(os.path.exists(f"{folder}/indexed") for folder in folders)
+
+    def mend(self, states: list[StateFile]) -> None:
+        """Add the markers that these runs lack, and remove those whose runs have gone."""
+        ours = (state for state in states if state.run.host == self.spool.host and not state.perl)
+        names = {Marker.of(state.run).name: state for state in ours}
+        privates = list(filter(None, map(self.spool.private_folder, self.spool.folders)))
+        for place in (f"{private}/{name}" for private in privates for name in list_folder(private)):
+            for name in list_folder(place):
+                with ignoring(ValueError):
+                    if not names.pop(name, None) and not self.spool.states_of([Marker(name).id]):
+                        remove(f"{place}/{name}")
+            with ignoring(OSError):
+                if time.time() - os.stat(place).st_mtime > 40 * DAY:
+                    os.rmdir(place)
+        for state in names.values():
+            self.add(state)
+        for private in privates:
+            with ignoring(OSError):
+                os.close(os.open(f"{private}/indexed", os.O_CREAT, 0o600))
+
+
 class Mirror:
     """The second copy of a user's spool. Any call may hang, so callers use a helper process.
 
@@ -2752,8 +2937,8 @@ class Mirror:
 
     def hosts(self) -> list[str]:
         """List the hosts that this mirror counts as mounted for: those that have a log in it."""
-        names = (name for _, name in self.remote.paths() if not parse_name(name)[1])
-        return [name.split(".")[1] for name in names if ".log" in name]
+        names = (name for _, name in self.remote.paths(".log") if not parse_name(name)[1])
+        return [name.split(".")[1] for name in names]
 
     def covers(self, run: Run) -> bool:
         """Tell whether a run belongs here: only then does its daemon look for an adoption."""
@@ -3004,6 +3189,7 @@ class Accounts:
 
     def __init__(self, console: Console | None = None, last: str = "") -> None:
         self.console = console
+        self.listings = Listings()
         self.last = last  # a folder in which every user may have files
         self.configs: dict[tuple[int, str, str], Config | str] = {}  # or why there is none
 
@@ -3026,7 +3212,9 @@ class Accounts:
         config = self.configs[key]
         if isinstance(config, str):
             raise NoAnswer(config)
-        return Account(user, replace(config), host, self.console, last=self.last)
+        account = Account(user, replace(config), host, self.console, last=self.last)
+        account.spool.listings = self.listings
+        return account
 
 
 class KnownRun:
@@ -3565,14 +3753,14 @@ class StdinUsers:
             self.written = self.written or bool(os.lstat(link).st_mode & stat.S_IWUSR)
 
 
-def scratch_file(spool: Spool, role: str, tag: str) -> int:
-    """Make a file for a run: in the spool or, if none can be written, in memory."""
+def scratch_file(spool: Spool, role: str, tag: str) -> tuple[int, str]:
+    """Make a file for a run: in the spool or, if none can be written, in memory with no path."""
     try:
-        return spool.new_file(role, tag)[0]
+        return spool.new_file(role, tag)
     except Failure:
         if (fd := linux_call("memfd_create", role.encode(), 1)) < 0:  # MFD_CLOEXEC
             raise OSError(errno.ENOSPC, "no spool can be written") from None
-        return fd
+        return fd, ""
 
 
 class Input:
@@ -3641,7 +3829,7 @@ class Input:
             self.record("partial")
         try:
             if self.copy < 0:
-                self.copy = scratch_file(self.spool, "stdin", run.id)
+                self.copy = scratch_file(self.spool, "stdin", run.id)[0]
             if not self.lost and os.fstat(self.copy).st_size + len(data) > LARGEST_INPUT:
                 self.lost = "its input is larger than the limit of 1 GiB"
             if not self.lost:
@@ -3769,7 +3957,7 @@ class Input:
             self.copy = open_own(whole, os.O_RDONLY)
             return
         run.input = "partial"
-        for folder, name in self.spool.paths():
+        for folder, name in self.spool.paths(run.id):
             if parse_name(name) == (run.host, "stdin", run.id):
                 self.copy = open_own(f"{folder}/{name}", os.O_RDONLY)  # it names a changed owner
                 return
@@ -3825,6 +4013,7 @@ class Output:
     def __init__(self, run: Run, spool: Spool) -> None:
         self.run, self.spool = run, spool
         self.files: dict[str, int] = {}  # the attempt's files in the spool, by role
+        self.paths: dict[str, str] = {}  # and their names, unless they are only in memory
 
     def plans(self) -> Iterator[tuple[int, str, tuple[str, ...]]]:
         """Return stdout and stderr as descriptor, role and plan."""
@@ -3850,24 +4039,22 @@ class Output:
                     streams[fd] = os.open(plan[1], flags, 0o666)
                     os.set_blocking(streams[fd], True)
             if fd not in streams:
-                self.files[role] = scratch_file(self.spool, role, run.tag())
+                self.files[role], self.paths[role] = scratch_file(self.spool, role, run.tag())
                 streams[fd] = os.dup(self.files[role])
         return streams
 
     def load(self) -> None:
         """Open the files that an earlier owner's attempt wrote."""
-        for role in OUTPUT_ROLES:
-            for path in self.spool.files(role, self.run.tag(), self.run.host)[:1]:
-                with ignoring(Failure, OSError):
-                    self.files[role] = open_own(path, os.O_RDONLY)
+        for path in self.spool.outputs(self.run.tag()):
+            role = parse_name(os.path.basename(path))[1]
+            with ignoring(Failure, OSError):
+                self.files[role], self.paths[role] = open_own(path, os.O_RDONLY), path
 
     def drop(self, *roles: str) -> None:
         """Throw away the last attempt's output, or some of it."""
-        for role in roles or OUTPUT_ROLES:
-            for path in self.spool.files(role, self.run.tag(), self.run.host):
-                remove(path)
-            if role in self.files:
-                os.close(self.files.pop(role))
+        for role in self.files.keys() & (roles or OUTPUT_ROLES):
+            remove(self.paths.pop(role))
+            os.close(self.files.pop(role))
 
     def close(self) -> None:
         """Close the files, and leave them in the spool."""
@@ -3921,11 +4108,11 @@ class Output:
         """Remove empty files, and name the others. They stay for `keep` from now."""
         for role in [role for role, fd in self.files.items() if not os.fstat(fd).st_size]:
             self.drop(role)
-        paths = self.spool.outputs(self.run.tag()) if self.files else []
+        paths = tuple(filter(None, map(self.paths.get, self.files)))
         for path in paths:
             with ignoring(OSError):
                 os.utime(path)
-        return tuple(paths)
+        return paths
 
     def text(self) -> Iterator[bytes]:
         """Read the kept output."""
@@ -4742,7 +4929,7 @@ class Books:
         if run.boot != me.boot:
             run.attempt_pid = run.leftover = 0
         run.pid, run.born, run.boot = me.pid, me.born, me.boot
-        run.machine, run.daemon = this_machine(), daemon
+        run.machine, run.daemon, run.parked = this_machine(), daemon, False
         self.state.commit()
 
     def record_success(self, status: int) -> None:
@@ -4795,8 +4982,6 @@ class Books:
         """Take step 5."""
         self.sync_mirror()
         self.spool.discard(self.state)
-        with ignoring(OSError):
-            self.spool.tidy(self.account.config.keep)
 
     def mail(self, subject: str, body: Iterable[bytes]) -> None:
         """Mail the run's owner. If that fails, the log says so, and the output stays."""
@@ -5433,23 +5618,26 @@ class Owner:
 
         waiter.until(is_asked, Deadline(min(self.account.config.lease / 6, 10)))
 
-    def serve(self, work: Callable[[], int]) -> int:
-        """Return the exit status of work. An unexpected error is logged: a daemon has no stderr."""
+    def serve(self, work: Callable[[], T]) -> T:
+        """Return the result of work. An unexpected error is logged: a daemon has no stderr."""
         try:
             return work()
-        except Leave:
+        except Leave as leave:
+            if leave.status < 0:
+                self.park()
             raise
         except Exception as error:
-            if isinstance(error, Failure) and not self.run.daemon:  # the caller is told
-                raise
-            trace = error.__traceback__
-            while trace and trace.tb_next:
-                trace = trace.tb_next
-            place = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
-            self.books.log("crashed", f"{type(error).__name__}{place}: {explain(error)}")
+            if self.run.daemon or not isinstance(error, Failure):  # else the caller is told
+                self.books.log("crashed", describe_crash(error))
+                self.park()
             raise
         finally:
             self.waiter.release_turns()
+
+    def park(self) -> None:
+        """Record that the run is to stay without an owner until -x."""
+        self.run.parked = True
+        self.state.commit()
 
 
 class FleetRun:
@@ -5559,7 +5747,13 @@ def is_newer(run: Run | Entry, other: Run) -> bool:
 
 def saved_twins(run: Run, spool: Spool) -> list[StateFile]:
     """List the other saved runs of a run's job."""
-    states = (s for s in spool.under(run.host).states() if s.run.host == run.host and not s.perl)
+    spool, args = spool.under(run.host), digest(*run.args)
+    if spool.index.is_complete():
+        states = spool.states_of(m.id for m in spool.index.markers(run) if m.args == args)
+    else:
+        states = [
+            state for state in spool.states() if state.run.host == run.host and not state.perl
+        ]
     return [state for state in states if state.run.id != run.id and is_same_job(state.run, run)]
 
 
@@ -5878,12 +6072,50 @@ def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     return sorted(states, key=lambda state: state.run.is_claim())
 
 
+def start_sweep(account: Account) -> None:
+    """Have a child tidy the spool and revive daemons, unless one has in the last minute."""
+
+    def sweep(_: int) -> None:
+        drop_inherited(fd)
+        set_title("noexcuses: sweep")
+        spool = account.spool.under(account.host)
+        states = spool.states()
+        spool.index.mend(states)
+        spool.tidy(account.config.keep)
+        revive(states, account)
+
+    private = next(filter(None, map(account.spool.private_folder, account.spool.folders)), "")
+    path = f"{private}/swept"
+    with ignoring(OSError):
+        swept = os.stat(path).st_mtime if private and os.path.exists(path) else 0
+        if not private or abs(time.time() - swept) < MINUTE:
+            return
+        with auto_close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+            if try_lock(fd, fcntl.LOCK_EX):
+                os.fchmod(fd, 0o600)
+                os.utime(fd)
+                Child(sweep)
+
+
+def revive(states: list[StateFile], account: Account) -> None:
+    """Give a new daemon to each run, and each backlog, whose owner was killed in this boot."""
+    starter, boot = Starter(0, Console(mute=True)), this_boot()
+    for state in states:
+        run = state.run
+        is_abandoned = state.phase() in (Phase.CUT_SHORT, Phase.STOPPED) and not run.parked
+        if is_abandoned and run.boot == boot and run.host == account.host:
+            with ignoring(Failure, OSError):
+                starter.pause = int(min(max(run.due - time.time(), 0), run.next_delay()))
+                starter.start(state)
+
+
 # ==================================================================================================
 # Crontabs
 #
 # Schedules, the lines of a crontab, and the Ledger that matches log entries to scheduled runs. All
 # of it works on values that it is given.
 # ==================================================================================================
+
 
 NICKNAMES = {
     "@yearly": "0 0 1 1 *",
@@ -7460,6 +7692,7 @@ class Admin:
         self.hosts = {self.me.pw_uid: self.host}  # of the accounts that have been listed
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.others = Accounts(self.console, last=self.config.spool)
+        account.spool.listings = self.others.listings
         self.rc_owners: set[int] | None = None
 
     def users_with_settings(self) -> set[int]:
@@ -8488,7 +8721,13 @@ def guard_command(options: Options, account: Account, env: list[str], stdin: Std
     account.mirror_down = bool(note and note.mirror_down)
     state = StateFile(new_run(options, account, env, note))
     owner = Owner(state, account, Signals(), has_caller=True)
-    return owner.serve(lambda: Guard(owner).begin(stdin))
+    try:
+        status = owner.serve(lambda: Guard(owner).begin(stdin))
+    except Leave as leave:
+        status = leave.status
+    if status >= 0:
+        start_sweep(account)
+    return status
 
 
 def run_command(words: Sequence[str], console: Console) -> int:
@@ -8796,7 +9035,9 @@ newest run matters, say so with `--latest`.
 
 # AFTER A REBOOT
 
-Daemons die with the machine, and their runs stay in the spool. Run this at boot:
+A daemon that is killed with SIGKILL, as by the OOM killer, comes back with one of its user's next
+guarded jobs: at most once a minute, these leave a sweep behind, which also tidies the spool. But
+daemons die with the machine, and their runs stay in the spool. Run this at boot:
 
     noexcuses -x all; noexcuses -R 1d
 
@@ -9088,7 +9329,7 @@ All have mode 0600. HOST is the host name up to its first dot.
   One line for each attempt and each ending. If something else has taken this name, the lines go to
   `noexcuses.HOST.USER.log.spare-*`.
 - `.noexcuses.HOST.USER/`
-  A private folder, with a note of the log's last entry.
+  A private folder, with a note of the log's last entry and an index of the saved runs.
 
 Logs may be rotated within their folder, and packed with gzip, bzip2 or xz. Keep each job's last
 run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:
