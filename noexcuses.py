@@ -2980,18 +2980,24 @@ class Mirror:
                 lacking += filter(written_at, tail)
         return lacking[::-1]
 
-    def remote_ending(self, run: Run, copies: list[StateFile]) -> str:
+    def remote_ending(self, run: Run, has_copy: bool) -> str:
         """Return the ending that an adoption has given a local run, or nothing."""
-        if not any((copy.run.host, copy.run.id) == (run.host, run.id) for copy in copies):
-            # An adopter renames the copy first, and logs that next.
-            renamed = any(copy.pending == (run.host, run.id) for copy in copies)
-            if renamed or "adopted" in self.remote.log.events(run.id, run.started):
-                return "forgotten"
+        # An adopter renames the copy first, and logs that next.
+        if not has_copy and self.is_renamed(run):
+            return "forgotten"
+        if not has_copy and "adopted" in self.remote.log.events(run.id, run.started):
+            return "forgotten"
         if len(run.adopted_from) == 2:  # its first host may have been alive, and in mid-attempt
             host, run_id = run.adopted_from
             if "succeeded" in self.remote.under(host).log.events(run_id, run.started):
                 return "elsewhere"
         return ""
+
+    def is_renamed(self, run: Run) -> bool:
+        """Tell whether an adopter has renamed a run's copy, and not yet finished with it."""
+        # The copy keeps its id, unless the run has been adopted before.
+        paths = self.remote.files("state", "" if run.adopted_from else run.id)
+        return any(copy.pending == (run.host, run.id) for copy in self.remote.read_states(paths))
 
     def put(self, state: StateFile, copy: StateFile | None, largest: float) -> None:
         """Bring one run's copy up to date."""
@@ -3008,36 +3014,45 @@ class Mirror:
             with auto_close(open_own(copy.path, os.O_RDWR)) as fd:
                 state.write_slot(fd)
 
-    def catch_up(self, largest: float) -> tuple[dict[str, str], bool]:
-        """Add what is lacking and remove what has ended.
+    def catch_up(self, largest: float, own: Run | None) -> tuple[dict[str, str], bool]:
+        """Add what is lacking and remove what has ended: for every run, or as far as it shows.
 
-        Return the endings that adoptions have given local runs, by id, and whether the mirror has
-        lost a log that it once had.
+        With the caller's own run, only those are read whose names or log lines differ. Return the
+        endings that adoptions have given local runs, and whether the mirror has lost its log.
         """
-        if not self.local.log.paths() and not self.local.files("state", host=self.host):
+        ids = self.local.state_ids()
+        if not ids and not self.local.log.paths() and not self.local.files("state", host=self.host):
             return {}, False
         log_missing = self.host not in self.hosts()
         with self.locked_log(self.host) as log:
             # In this order, each copy that goes has its ending among the lines, and each run that
             # has a line among them gets its copy.
-            copies = self.remote.states()
+            if own:
+                ids = {own.id} | (ids ^ self.remote.state_ids())
+            copies = self.remote.states_of(ids) if own else self.remote.states()
             over = {copy.run.id for copy in copies if self.local.log.ending(copy.run)}
             lacking = self.lacking_lines()
+            if own:
+                logged = {os.fsdecode(line.rpartition(b" # id=")[2][:6]) for line in lacking}
+                more = set(filter(str.isalnum, logged)) - ids
+                copies += self.remote.states_of(more)
+                states = self.local.states_of(ids | more)
+            else:
+                states = self.local.states()
             mine = {copy.run.id: copy for copy in copies if copy.run.host == self.host}
             remote_endings = {}
-            for state in self.local.states():
+            for state in states:
                 run = state.run
                 if self.covers(run) and not run.outcome:
-                    if remote_ending := self.remote_ending(run, copies):
+                    copy = mine.pop(run.id, None)
+                    if remote_ending := self.remote_ending(run, has_copy=bool(copy)):
                         remote_endings[run.id] = remote_ending
                     elif not state.perl:
-                        self.put(state, mine.get(run.id), largest)
-                    mine.pop(run.id, None)
-            ended = [copy for copy in mine.values() if copy.run.id in over]
+                        self.put(state, copy, largest)
             if lacking:
                 append_lines(log, b"\n".join(lacking) + b"\n")
-            for copy in ended:
-                self.remote.discard(copy)
+            for run_id in over & mine.keys():
+                self.remote.discard(mine[run_id])
         return remote_endings, log_missing and any(b" mirrored=" in line for line in lacking)
 
     def moved_away(self) -> list[str]:
@@ -3045,13 +3060,9 @@ class Mirror:
         # In this order: a run that is being copied right now has its state there before its lines.
         runs = [state.run for state in self.local.states() if self.covers(state.run)]
         known = {run.id for run in runs if self.remote.log.events(run.id, run.started)}
-        copies = self.remote.states()
-        return [
-            run.id
-            for run in runs
-            if (run.id in known or self.remote_ending(run, copies) == "forgotten")
-            and not self.remote.files("state", run.id, run.host)
-        ]
+        there = {path[-6:] for path in self.remote.files("state", host=self.host)}
+        gone = [run for run in runs if run.id not in there]
+        return [run.id for run in gone if run.id in known or self.is_renamed(run)]
 
     def seize(self, old: str) -> None:
         """Rename another host's state files to this host. Of several adopters, one gets each."""
@@ -3167,14 +3178,16 @@ class Account:
         """Return the mirror, which must be used through call() only."""
         return Mirror(self.spool, self.config)
 
-    def catch_up_mirror(self, largest: int = SMALL_INPUT) -> dict[str, str]:
+    def catch_up_mirror(self, own: Run | None = None, largest: int = SMALL_INPUT) -> dict[str, str]:
         """Bring the mirror up to date, if there is one. Return Mirror.catch_up's endings."""
         if not self.config.mirror or self.mirror_down:
             return {}
         folder, console = self.config.mirror, self.spool.console
         patience = MOUNT_TIME + (largest - SMALL_INPUT) / MIB
         try:
-            endings, log_missing = call_in_child(lambda: self.mirror().catch_up(largest), patience)
+            endings, log_missing = call_in_child(
+                lambda: self.mirror().catch_up(largest, own), patience
+            )
         except (Failure, OSError) as error:
             self.mirror_down = True
             console.warn(f"cannot write the mirror {folder}: {explain(error)}")
@@ -4918,7 +4931,7 @@ class Books:
 
     def sync_mirror(self, largest: int = SMALL_INPUT) -> str:
         """Catch the mirror up. Return the ending that another host has given the run, if any."""
-        return self.account.catch_up_mirror(largest).get(self.run.id, "")
+        return self.account.catch_up_mirror(self.run, largest).get(self.run.id, "")
 
     def record_owner(self, daemon: bool) -> None:
         """Record that this process is the owner."""
