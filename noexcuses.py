@@ -12,6 +12,7 @@ Glossary:
     phase    Where a run is in its life; see below.
     hold     To keep a run from starting until -x names it.
     turn     The right to make an attempt while other runs wait: a ticket, or a fleet's lease.
+    backlog  A job's runs beyond the first few. They are queued, and one daemon takes them in turn.
     claim    The promise of -R to start a line for some missed minutes. It is stored like a run.
     launch   One such start. The line's own wrapper then makes the run.
     account  A user, with their settings and folders.
@@ -25,8 +26,8 @@ each, Guard.loop() has the transitions, and Books the order of the records:
                                   WAITING --due, turn--> RETRYING --failure--> WAITING
 
     While it waits, a run can also be cancelled, expire or give way, which leads to ENDING.
-    Without its owner it is CUT_SHORT, STOPPED or HELD. Then -x gives it a new owner, for whom it is
-    ORPHANED as long as the old owner's attempt lives on.
+    Without its owner it is CUT_SHORT, STOPPED, QUEUED or HELD. Then -x, a sweep or a Backlog gives
+    it a new owner, for whom it is ORPHANED as long as the old owner's attempt lives on.
 
 Each section says what it owns, and uses only those above it. A new control begins in Controls.
 
@@ -460,6 +461,13 @@ def is_locked(fd: int) -> bool:
     free = try_lock(fd, fcntl.LOCK_SH)
     fcntl.flock(fd, fcntl.LOCK_UN)
     return not free
+
+
+def take_lock(fd: int) -> bool:
+    """Take a file's exclusive flock, unless another process has that. Return whether we did."""
+    # One that only looks holds the shared lock for an instant, which is worth waiting for.
+    poll_until(lambda: try_lock(fd, fcntl.LOCK_EX) or is_locked(fd), 2)
+    return try_lock(fd, fcntl.LOCK_EX)
 
 
 def chunks(fd: int, offset: int = 0) -> Iterator[bytes]:
@@ -1703,6 +1711,7 @@ class Progress(Record):
     trouble: str = ""  # why the fleet's store can't be used
     held: str = ""  # why it waits until -x names it
     forced: bool = False  # -x has named it
+    queue: str = ""  # the key of the backlog that it waits in
     parked: bool = False  # its owner has left it on purpose, so no sweep revives it
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
@@ -1853,11 +1862,12 @@ class Phase:
     # The run has no owner, so no process to take a signal. -x gives it one, and -k ends it.
     CUT_SHORT = "cut short"  # its owner died before any attempt had ended
     STOPPED = "stopped"  # its owner died, or was stopped, later than that
+    QUEUED = "queued"  # it waits in a Backlog, whose daemon takes it in its turn
     HELD = "held"  # it starts only if -x names it
 
     OWNED = (STARTING, RUNNING, STANDBY, WAITING, RETRYING, ORPHANED, ENDING)
     ATTEMPTING = (RUNNING, RETRYING, ORPHANED)
-    OUTSTANDING = (WAITING, RETRYING, ORPHANED, CUT_SHORT, STOPPED, HELD)  # it needs attention
+    OUTSTANDING = (WAITING, RETRYING, ORPHANED, CUT_SHORT, STOPPED, QUEUED, HELD)
 
 
 def phase_of(run: Run, owned: bool) -> str:
@@ -1867,8 +1877,10 @@ def phase_of(run: Run, owned: bool) -> str:
     if not owned:
         if run.hold_reason():
             return Phase.HELD
+        if run.queue:
+            return Phase.QUEUED
         return Phase.STOPPED if run.failures else Phase.CUT_SHORT
-    is_healthy = not (run.failures or run.note or run.trouble or run.is_claim())
+    is_healthy = not (run.failures or run.note or run.trouble or run.queue or run.is_claim())
     if run.attempt_pid and run.attempt_born < run.born:
         return Phase.ORPHANED
     if run.attempt_pid:
@@ -2003,6 +2015,7 @@ PROGRESS_CODEC = Codec(
     ("reboots", "reboots", 0),
     ("leftover", "leftover", 0),
     ("parked", "parked", False),
+    ("queue", "queue", ""),
     ("outcome", "outcome", ""),
 )
 ENTRY_CODEC = Codec(
@@ -2350,10 +2363,8 @@ class StateFile:
             fd = open_own(self.path, os.O_RDWR)
         except FileNotFoundError:
             return False
-        # A lister holds the shared lock for an instant; only an exclusive one means an owner.
-        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX) or is_locked(fd), 2)
         # An owner unlinks and then unlocks, so the lock that we get may be a finished run's.
-        if not (try_lock(fd, fcntl.LOCK_EX) and is_linked(fd, self.path)):
+        if not (take_lock(fd) and is_linked(fd, self.path)):
             os.close(fd)
             return False
         self.fd, self.owned = fd, False
@@ -3954,6 +3965,16 @@ class Input:
         if self.source >= 0:
             self.complete()
 
+    def is_awaited(self) -> bool:
+        """Tell whether a producer may yet write, so that a process must stay to listen."""
+        return self.source >= 0
+
+    def close(self) -> None:
+        """Close the copy."""
+        if self.copy >= 0:
+            os.close(self.copy)
+        self.copy = -1
+
     def abandon(self) -> None:
         """Let go of the caller's stdin once the run has ended."""
         self.stop_feeding()
@@ -4165,6 +4186,10 @@ class Turn:
         """Tell whether a live run is known to have the turn that acquire() didn't get."""
         return True
 
+    def busy_for(self) -> float:
+        """Return the seconds for which another run is known to have had the turn."""
+        return 0
+
     def next_look(self) -> Deadline:
         """Return when acquire() is worth trying again in any case."""
         raise NotImplementedError
@@ -4218,6 +4243,7 @@ class Ticket(Turn):
                 break
             os.close(self.fd)
         self.place = Place(path=path)
+        self.holder = self.place.process  # the first in the queue, when we last read all of it
         try:
             self.place.number = 1 + max((other.number for other in self.others()), default=0)
             self.write(Process(os.getpid()).id())
@@ -4269,10 +4295,14 @@ class Ticket(Turn):
         poll_until(all_have_chosen, 1)  # a newcomer chooses its number in an instant
         ahead = [place for place in queue if place.order() < self.place.order()]
         self.ahead = ahead[-1].path if ahead else ""
+        self.holder = (ahead[0] if ahead else self.place).process
         # A job that has the turn may call noexcuses, and would then wait for us for ever.
         return not ahead or is_our_caller(ahead[0].process)
 
     is_free = acquire
+
+    def busy_for(self) -> float:
+        return time.time() - instant_of(self.holder.born) if self.holder.is_alive() else 0
 
     def next_look(self) -> Deadline:
         return Deadline(1)  # a waiter that dies wakes nobody
@@ -4506,6 +4536,7 @@ class Lease(Turn):
         self.record, self.text = FleetRecord(), ""
         self.seen_at = 0.0  # since when we have seen that text unchanged
         self.versions_seen = 0
+        self.made_at = time.monotonic()
         self.renewed = 0.0  # when we asked for the last renewal; the answer may be much later
         self.is_ours = self.was_ours = False
         self.pause_after: float | None = None  # after a failure: how long all hosts must wait
@@ -4582,6 +4613,9 @@ class Lease(Turn):
     def is_busy(self) -> bool:
         return self.versions_seen > 1  # one look can't tell a live holder from a dead one
 
+    def busy_for(self) -> float:
+        return time.monotonic() - self.made_at
+
     def next_look(self) -> Deadline:
         return Deadline(next(self.pauses))
 
@@ -4654,6 +4688,10 @@ LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
 HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
+FEW = (5, 8, 10)  # how many runs with each of a Marker's keys may have daemons of their own
+MOST_BACKLOGS = 8  # for one program; beyond that, its runs share one more
+PROBES = 3  # the failed attempts after which a backlog waits for its delay
+HUNG = 3  # seconds after which a lock's holder is worth queueing behind
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
 BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
 LEASE_LOST = "lease lost"
@@ -4670,11 +4708,16 @@ class Ended(Exception):
         self.outcome = outcome
 
 
+class Crowded(Exception):
+    """A run would have to wait, and is to do that in a backlog, with no process of its own."""
+
+
 class Displaced(Exception):
     """A fleet lease was lost before the attempt could start."""
 
 
 # A job's process
+
 
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
 SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
@@ -5034,6 +5077,8 @@ def held_message(run: Run) -> str:
 
 def take_or_ask(state: StateFile, outcome: str, wait: bool) -> bool:
     """Ask a run's owner to end it. Return True if it has none, and is now ours."""
+    if state.take():
+        return True
     state.ask(outcome)
     kill = Deadline(2 * CANCEL_GRACE + 2)
     while not state.take():
@@ -5064,6 +5109,7 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
         run = state.run
         is_unreported = run.once and run.outcome == "succeeded"  # its next owner tells the fleet
         if outcome != "cancelled" and (is_unreported or run.attempt().is_alive()):
+            state.ask(outcome)  # of its next owner
             return
         if run.attempt().is_alive():
             Family(run.attempt()).end(CANCEL_GRACE)
@@ -5077,6 +5123,7 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
             raise Failure("cannot write the log")
         books.tell_ending()
         books.remove()
+        books.output.close()
     finally:
         state.release()
 
@@ -5387,13 +5434,112 @@ class Attempt:
             self.state.commit()
 
 
+class QueueFile:
+    """The file through which a backlog's daemon is found: it is locked, and names that process.
+
+    Its first byte is a request to the daemon.
+    """
+
+    NOTHING, NEW_RUNS, TRY_ALL = b" ", b"+", b"!"
+
+    def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
+        places = (spool.index.place(folder, run, make) for folder in spool.folders)
+        self.place = next(filter(None, places), "")
+        self.path = self.place and f"{self.place}/queue.{key}"
+        self.fd = -1  # while we are its daemon
+
+    def mutex(self) -> auto_close:
+        """Keep others, during a block, from queueing a run and from leaving the backlog."""
+        fd = os.open(self.place, os.O_RDONLY)
+        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 10)  # failing that, a sweep revives it
+        return auto_close(fd)
+
+    def is_served(self) -> bool:
+        """Tell whether it has a daemon."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDONLY)) as fd:
+            return is_locked(fd)
+        return False
+
+    def lock(self) -> bool:
+        """Become its daemon, and return True; unless it has one. Call this in mutex()."""
+        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        os.fchmod(fd, 0o600)
+        if take_lock(fd):
+            self.fd = fd
+        else:
+            os.close(fd)
+        return self.fd >= 0
+
+    def sign(self) -> None:
+        """Put this process into the file."""
+        me = Process(os.getpid()).id()
+        with ignoring(OSError):
+            os.pwrite(self.fd, f" {me.pid} {me.born:.3f} {me.boot}".ljust(60).encode(), 1)
+
+    def release(self) -> None:
+        """Stop being its daemon. Call this in mutex()."""
+        remove(self.path)
+        os.close(self.fd)
+        self.fd = -1
+
+    def swap_request(self, old: bytes, new: bytes) -> bool:
+        """Replace the request if it is one of old, and return whether it was."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
+            if os.pread(fd, 1, 0).strip(b"\0") in old:
+                return bool(os.pwrite(fd, new, 0))
+        return False
+
+    def wake(self) -> None:
+        """Tell its daemon to try now."""
+        with (
+            ignoring(Failure, OSError, ValueError),
+            auto_close(os.open(self.path, os.O_RDONLY)) as fd,
+        ):
+            pid, born, boot = os.pread(fd, 60, 1).decode().split()
+            ProcessId(int(pid), float(born), boot).send(signal.SIGHUP)
+
+
+def census(markers: Iterable[Marker]) -> dict[str, set[str]]:
+    """Map each key to the starts of the runs that have it."""
+    starts: dict[str, set[str]] = {}
+    for marker in markers:
+        for key in marker.keys:
+            starts.setdefault(key, set()).add(marker.start)
+    return starts
+
+
+def backlog_key(marker: Marker, starts: dict[str, set[str]], served: set[str]) -> str:
+    """Return the key of the backlog in which a run must wait, or nothing if it has few like it.
+
+    starts is the census of the runs that count, and served has the keys of the program's backlogs.
+    """
+    job, _, widest = marker.keys
+    pairs = zip(marker.keys, FEW, strict=True)
+    joinable = served - {widest}
+    crowded = [key for key, few in pairs if len(starts[key]) > few or key in joinable]
+    if not crowded:
+        return ""
+    # Arguments that come again are a job of their own, which must not wait behind another's runs.
+    choices = [job, *crowded] if len(starts[job]) > 1 else crowded
+    has_room = len(served) < MOST_BACKLOGS
+    return next((key for key in choices if has_room or key in served), widest)
+
+
+def served_keys(spool: Spool, run: Run) -> set[str]:
+    """Return the keys of the backlogs of a run's program that have a daemon."""
+    place = QueueFile(spool, run, "").place
+    keys = [name[6:] for name in list_folder(place) if name.startswith("queue.")]
+    return {key for key in keys if QueueFile(spool, run, key).is_served()}
+
+
 class Handover(Record):
     """What Starter tells the process that it starts, through HANDOVER_VARIABLE."""
 
     fd: int = 0  # of the state file, which is locked already
     path: str = ""
     pause: int = 0  # before the attempt
-    named: bool = False  # -x has named this run, so it starts even if it is held
+    named: bool = False  # -x has named this run, so it starts even if it is held or queued
+    try_all: bool = False  # -x all wants an attempt for each run in its backlog
     mirror_down: bool = False
 
 
@@ -5417,6 +5563,7 @@ class Owner:
         self.books = Books(state, account)
         self.input = Input(state, account.spool)
         self.waiter = Waiter(state, signals, self.input)
+        self.keeps: list[int] = []  # further descriptors that its daemon needs
         self.was_ending = bool(self.run.outcome)  # so its last owner may have half closed the books
 
     def begin(self, stdin: StdinUsers) -> None:
@@ -5432,10 +5579,10 @@ class Owner:
         set_title(title_of(run))  # until the run was saved, -R could know it only by its arguments
         self.books.sync_mirror()
 
-    def resume(self, handover: Handover) -> None:
-        """Become the daemon of a run whose owner is gone, or of a claim that -R has saved."""
+    def resume(self, handover: Handover, is_daemon: bool = False) -> None:
+        """Become the daemon of a run that has no owner, or of a claim that -R has saved."""
         run, waiter = self.run, self.waiter
-        run.daemon = False
+        run.daemon = is_daemon
         set_title(title_of(run))
         if self.state.perl:
             self.state.write(self.state.path)
@@ -5450,14 +5597,14 @@ class Owner:
             run.held = run.hold_reason()
             self.state.commit()
             raise Failure(held_message(run))
-        if not (run.failures or run.is_claim() or run.once):
+        if not (run.failures or run.is_claim() or run.once or run.queue):
             run.note = "cut short"
         run.due = time.time() + handover.pause
         waiter.due.reset(handover.pause)
         waiter.wakes, waiter.has_waited = 1, True
         self.detach(0)
-        if not run.daemon:
-            self.books.record_owner(daemon=False)
+        if is_daemon or not run.daemon:  # detach() has not recorded us
+            self.books.record_owner(is_daemon)
         if not run.outcome and (ending := self.account.spool.log.ending(run)):
             self.books.record_outcome(ending)  # the state could not be written when it ended
             self.was_ending = True
@@ -5585,7 +5732,7 @@ class Owner:
             with auto_close(os.dup(2)) as stderr:
                 is_watched = self.console.verbose or os.isatty(2)
                 self.signals.leave_parent()
-                daemonize(run.umask, [*keep, stderr])
+                daemonize(run.umask, [*keep, *self.keeps, stderr])
                 self.signals.listen()
                 if status and run.failures and not run.fleet_host and is_watched:
                     os.dup2(stderr, 2)
@@ -5600,6 +5747,35 @@ class Owner:
         self.books.record_owner(daemon=True)
         with auto_close(sink), ignoring(BrokenPipeError):
             os.write(sink, b".")
+
+    def check_crowding(self) -> None:
+        """Raise Crowded if the run, which is about to wait, is one of too many."""
+        run, spool = self.run, self.account.spool
+        if not run.queue and self.state.is_saved() and not self.input.is_awaited():
+            with ignoring(OSError):
+                own = Marker.of(run)
+                markers = spool.index.markers(run)
+                older = [marker for marker in markers if marker.name < own.name]
+                if len(markers) > 1:
+                    run.queue = backlog_key(own, census([*older, own]), served_keys(spool, run))
+        if run.queue:
+            raise Crowded
+
+    def go_to_background(self) -> None:
+        """Get ready for a long wait: as a daemon, or in a backlog."""
+        self.leave_caller()
+        self.check_crowding()
+        self.detach(EXIT_RETRYING)
+
+    def release(self) -> None:
+        """Let go of the run and its files. If it has not ended, it stays QUEUED."""
+        self.waiter.release_turns()
+        if self.state.is_saved():
+            self.run.pid = 0  # the daemon's would name many runs
+            self.state.commit()
+        self.state.release()
+        self.books.output.close()
+        self.input.close()
 
     def close(self, status: int, report: Callable[[], bool] = lambda: True) -> int:
         """Make the records of the run's end, and return the exit status. See Books.
@@ -5640,7 +5816,8 @@ class Owner:
                 self.park()
             raise
         except Exception as error:
-            if self.run.daemon or not isinstance(error, Failure):  # else the caller is told
+            is_told = isinstance(error, Failure) and (self.run.queue or not self.run.daemon)
+            if not is_told:
                 self.books.log("crashed", describe_crash(error))
                 self.park()
             raise
@@ -5688,7 +5865,7 @@ class FleetRun:
                 continue  # the answer was too slow to leave enough of the lease
             if not lease.text and not may_create:
                 self.owner.hold(UNKNOWN)
-            self.owner.detach(EXIT_RETRYING)
+            self.owner.go_to_background()
             soonest = max(waiter.due.left(), lease.free_at() - time.monotonic())
             waiter.sleep(soonest if 0 < soonest < lease.interval() else lease.interval())
 
@@ -5713,7 +5890,7 @@ class FleetRun:
             run.trouble, run.fleet_host = printable(trouble)[:150], ""
             self.owner.state.commit()
         self.waiter.handle_events()
-        self.owner.detach(EXIT_RETRYING)
+        self.owner.go_to_background()
         self.waiter.sleep(seconds)
 
     def report(self) -> bool:
@@ -5796,18 +5973,18 @@ class Guard:
         self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
         self.fleet = FleetRun(owner) if self.run.once else None
         self.env = self.run.environment()
+        self.has_counted = False  # the runs like it, while waiting for a turn
 
-    def begin(self, stdin: StdinUsers) -> int:
-        """Guard a new run, and return the exit status."""
+    def begin(self, stdin: StdinUsers) -> None:
+        """Save a new run."""
         self.owner.begin(stdin)
         self.waiter.due.reset(self.jitter())
-        return self.loop()
 
-    def resume(self, handover: Handover) -> int:
-        """Guard a run whose owner is gone, and return the exit status."""
+    def resume(self, handover: Handover, is_daemon: bool = False) -> None:
+        """Take over a run that has no owner."""
         run, config = self.run, self.owner.account.config
         self.env.setdefault("PATH", config.path if os.geteuid() else config.supath)
-        self.owner.resume(handover)
+        self.owner.resume(handover, is_daemon)
         self.owner.outlive_orphan()
         run.attempt_pid = 0
         if run.replaces_output() and not (run.stamps or run.outcome):
@@ -5815,16 +5992,18 @@ class Guard:
             until = max(run.alive, run.started) + 2 * HEARTBEAT
             run.stamps = stamp_outputs(run, 0 if has_newer(run, self.spool) else until)
             self.owner.state.commit()
-        return self.loop()
 
     def loop(self) -> int:
-        """Make attempts until the run has an outcome, and return the exit status."""
+        """Make attempts until the run has an outcome, and return the exit status.
+
+        Where it would wait, one of many runs raises Crowded instead: -> QUEUED.
+        """
         while not self.run.outcome:
             try:
                 result = self.attempt()  # STARTING, STANDBY or WAITING -> RUNNING or RETRYING
                 if not self.record_success(result):  # -> ENDING
                     self.record_failure(result)  # -> WAITING
-                    self.owner.detach(EXIT_RETRYING)
+                    self.owner.go_to_background()
                     self.mirror_large_input()
             except Ended as ended:  # -> ENDING
                 self.books.record_outcome(ended.outcome)
@@ -5881,6 +6060,10 @@ class Guard:
         while not turn.acquire():
             if may_skip and not self.run.attempts and turn.is_busy():
                 raise Ended("skipped")
+            # In a backlog it is the only waiter already.
+            if turn.busy_for() > HUNG and not self.run.queue and not self.has_counted:
+                self.has_counted = True
+                self.owner.check_crowding()
             self.waiter.until(turn.is_free, turn.next_look())
 
     def take_fleet_lock(self, fleet: FleetRun) -> None:
@@ -5963,6 +6146,224 @@ class Guard:
 # Restarting
 
 
+class Backlog:
+    """The queued runs of one job, and the one daemon that takes them in turn.
+
+    It makes a pass after each delay: the oldest run, and then others in rotation, so that one which
+    always fails blocks none. PROBES failures end the pass. After a success, or for -x all, every
+    run gets an attempt, oldest first. Between passes it owns the oldest run, like any daemon.
+    """
+
+    def __init__(self, owner: Owner) -> None:
+        self.run, self.key = owner.run, owner.run.queue
+        self.account, self.signals = owner.account, owner.signals
+        self.spool = owner.account.spool.under(owner.run.host)
+        self.file = QueueFile(self.spool, self.run, self.key, make=True)
+        self.due = Deadline(0)  # of the next pass
+        self.cursor = ""  # the marker of the last run that was tried in rotation
+        self.pause = 0.0  # what the runs that were tried in this pass have asked for
+        self.tries_all = self.is_eager = False  # in this pass; is_eager skips the fleet's delays
+        self.leases: dict[str, Lease] = {}  # by run id: a takeover must watch a record for a while
+
+    def join(self, owner: Owner, status: int, try_all: bool = False) -> bool:
+        """Queue a run, and become the backlog's daemon if it has none. Then return True.
+
+        If it has one, raise Leave with status. False means that it can't be used.
+        """
+        owner.waiter.release_turns()
+        owner.leave_caller()
+        try:
+            with self.file.mutex():
+                if not owner.state.commit():
+                    return False
+                is_ours = self.file.lock()
+                request = QueueFile.TRY_ALL if try_all else QueueFile.NEW_RUNS
+                self.file.swap_request(QueueFile.NOTHING + QueueFile.NEW_RUNS, request)
+                if not is_ours:
+                    owner.release()
+        except OSError:
+            return False
+        if not is_ours:
+            if try_all:
+                self.file.wake()
+            raise Leave(status)
+        owner.keeps.append(self.file.fd)
+        owner.detach(status)
+        self.file.sign()
+        self.due.reset(owner.waiter.due.left() if owner.run.failures else 0)
+        owner.release()
+        return True
+
+    def serve(self) -> int:
+        """Make passes until no run is left, and return the exit status."""
+        while True:
+            try:
+                with self.file.mutex():  # or a run that is queued just now would be stranded
+                    oldest = next(filter(None, map(self.take, self.markers())), None)
+                    if not oldest:
+                        self.file.release()
+                        return 0
+                if self.attend(oldest, self.rest):
+                    self.make_pass()
+                    start_sweep(self.account)
+            except OSError:
+                self.idle_waiter().sleep(1)
+
+    def markers(self) -> list[Marker]:
+        """List the runs that may be in this backlog, oldest first."""
+        return [marker for marker in self.spool.index.markers(self.run) if self.key in marker.keys]
+
+    def take(self, marker: Marker) -> Owner | None:
+        """Become the owner of a run, if it is queued here."""
+        for state in self.spool.states_of([marker.id]):
+            if state.run.queue != self.key or state.phase() not in (Phase.QUEUED, Phase.STOPPED):
+                continue
+            with ignoring(Failure):
+                if state.take():
+                    count_reboot(state)
+                    return Owner(state, Account.of_saved_run(state), self.signals, has_caller=False)
+        return None
+
+    def attend(self, owner: Owner, work: Callable[[Guard], bool]) -> bool:
+        """Resume a run that we have taken, do work with it, and let go of it again."""
+
+        def resume_and_work() -> bool:
+            guard.resume(Handover(), is_daemon=True)
+            return work(guard)
+
+        guard = Guard(owner)
+        try:
+            return owner.serve(resume_and_work)
+        except Leave as leave:
+            if leave.status < 0:
+                raise
+            return False  # it is held now
+        except Failure as error:  # it is held, or its input has changed owner
+            owner.run.held = owner.run.held or str(error)[:150]
+            return False
+        finally:
+            owner.release()
+
+    def rest(self, guard: Guard) -> bool:
+        """Wait with a run until the next pass is due. Return False if the run ends first."""
+        run, waiter = guard.run, guard.waiter
+        waiter.due = self.due
+        run.due = time.time() + max(self.due.left(), 0)
+        guard.owner.state.commit()
+        try:
+            if not run.outcome:
+                waiter.until_due()
+                return True
+        except Ended as ended:
+            guard.books.record_outcome(ended.outcome)
+        guard.loop()
+        return False
+
+    def try_once(self, guard: Guard) -> bool:
+        """Give a run one attempt, or one look at the fleet's store. Return whether it has ended."""
+        run, waiter = guard.run, guard.waiter
+        began = run.began
+        waiter.lease, waiter.wakes = self.leases.pop(run.id, None), self.is_eager
+        if waiter.lease:
+            waiter.lease.run = run
+        try:
+            guard.loop()
+        except Crowded:
+            if waiter.lease and len(self.leases) < 100:
+                self.leases[run.id] = waiter.lease
+            if run.began != began or not run.once:
+                self.pause = max(self.pause, waiter.due.left(), 0.01)
+            else:
+                self.pause = max(self.pause, run_lease(guard.owner.account.config, run).interval())
+            return False
+        self.tries_all = self.tries_all or run.outcome == "succeeded"
+        return True
+
+    def make_pass(self) -> None:
+        """Give some of the runs an attempt, or all of them; and plan the next pass."""
+        self.pause, self.tries_all, self.is_eager = 0.0, False, False
+        left, failures = self.markers(), 0
+        while left and (self.tries_all or failures < PROBES):
+            if self.file.swap_request(QueueFile.TRY_ALL, QueueFile.NOTHING):
+                left, self.tries_all, self.is_eager = self.markers(), True, True
+                continue
+            marker = left[0]
+            if failures and not self.tries_all:
+                marker = next((each for each in left if each.name > self.cursor), marker)
+                self.cursor = marker.name
+            left.remove(marker)
+            owner = self.take(marker)
+            has_ended = self.attend(owner, self.try_once) if owner else self.wake_own_daemon(marker)
+            failures += 0 if has_ended else 1
+        self.due.reset(self.pause)
+
+    def wake_own_daemon(self, marker: Marker) -> bool:
+        """Have one of the job's first few runs tried, in its place. Return False if that fails.
+
+        After a failure its daemon queues it here.
+        """
+        states = self.spool.states_of([marker.id]) if self.key != marker.keys[-1] else []
+        state = next((each for each in states if each.phase() == Phase.WAITING), None)
+        if not state or not state.run.daemon or state.run.queue or state.run.once:
+            return True
+        failures, is_gone = state.run.failures, False
+
+        def has_been_tried() -> bool:
+            nonlocal is_gone
+            is_gone = not state.look()
+            return is_gone or state.run.failures > failures or not state.owned
+
+        state.owner().send(signal.SIGHUP)
+        self.idle_waiter().until(has_been_tried, Deadline(max(state.run.delay, MINUTE)), poll=1)
+        self.tries_all = self.tries_all or is_gone
+        self.pause = max(self.pause, 0 if is_gone else state.run.due - time.time())
+        return is_gone
+
+    def idle_waiter(self) -> Waiter:
+        """Return a waiter for the moments in which we own no run."""
+        nothing = StateFile(Run(daemon=True))
+        return Waiter(nothing, self.signals, Input(nothing, self.spool))
+
+
+def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int:
+    """Guard a new run, or one that is handed over, and perhaps its backlog. Return the status."""
+    guard, run = Guard(owner), owner.run
+
+    def work() -> Backlog | int:
+        if stdin:
+            guard.begin(stdin)
+        else:
+            guard.resume(handover)
+        must_queue = bool(run.queue and not (handover.named or run.outcome))
+        while True:
+            if must_queue:
+                backlog = Backlog(owner)
+                if backlog.join(owner, EXIT_RETRYING if stdin else 0, handover.try_all):
+                    return backlog
+                run.queue = ""
+                owner.detach(EXIT_RETRYING)
+                owner.waiter.sleep(1)
+            try:
+                return guard.loop()
+            except Crowded:
+                must_queue = True
+
+    result = owner.serve(work)
+    if isinstance(result, Backlog):
+        return result.serve()
+    if run.outcome == "succeeded":
+        wake_backlog(run, owner.account.spool)
+    return result
+
+
+def wake_backlog(run: Run, spool: Spool) -> None:
+    """Tell the backlog of a job that works again. Only once, as its runs may fail for good."""
+    for key in Marker.of(run).keys[:-1]:
+        file = QueueFile(spool, run, key)
+        if file.swap_request(QueueFile.NEW_RUNS, QueueFile.NOTHING):
+            file.wake()
+
+
 def count_reboot(state: StateFile) -> None:
     """Note whether a taken run's last attempt ended with the machine, and stop a boot loop."""
     run = state.run
@@ -5985,6 +6386,7 @@ class Starter:
         self.stagger, self.console = stagger, console
         self.pause = 0
         self.mirror_down = False  # -R has just waited for it in vain
+        self.try_all = False  # for -x all
         self.children: list[Child] = []
         self.sleepers: list[tuple[int, StateFile]] = []
 
@@ -6010,6 +6412,7 @@ class Starter:
         finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME")  # the job never sees these
         env = {name: os.environ[name] for name in finding_us if name in os.environ}
         handover = Handover(fd=state.fd, path=state.path, pause=self.next_pause(), named=named)
+        handover.try_all = self.try_all
         # Later, the mirror may be back, with an adoption.
         handover.mirror_down = self.mirror_down and handover.pause < MOUNT_TIME
         env[HANDOVER_VARIABLE] = HANDOVER_CODEC.pack(handover)
@@ -6113,13 +6516,54 @@ def start_sweep(account: Account) -> None:
 def revive(states: list[StateFile], account: Account) -> None:
     """Give a new daemon to each run, and each backlog, whose owner was killed in this boot."""
     starter, boot = Starter(0, Console(mute=True)), this_boot()
+    backlogs = set[tuple[str, str]]()
     for state in states:
         run = state.run
-        is_abandoned = state.phase() in (Phase.CUT_SHORT, Phase.STOPPED) and not run.parked
-        if is_abandoned and run.boot == boot and run.host == account.host:
-            with ignoring(Failure, OSError):
-                starter.pause = int(min(max(run.due - time.time(), 0), run.next_delay()))
-                starter.start(state)
+        if run.boot != boot or run.host != account.host or run.parked:
+            continue
+        if state.phase() == Phase.QUEUED:
+            is_seen = (run.program(), run.queue) in backlogs
+            backlogs.add((run.program(), run.queue))
+            if is_seen or QueueFile(account.spool, run, run.queue).is_served():
+                continue
+        elif state.phase() not in (Phase.CUT_SHORT, Phase.STOPPED):
+            continue
+        with ignoring(Failure, OSError):
+            starter.pause = int(min(max(run.due - time.time(), 0), run.next_delay()))
+            starter.start(state)
+
+
+def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
+    """Queue those of a user's stopped runs that are too many for a daemon each, as for -x all.
+
+    Return the ids of the runs that -x all must leave to a backlog: all in it but one, and the job's
+    first few, which its daemon wakes in their turn.
+    """
+    spool.index.mend(states)
+    programs: dict[str, list[StateFile]] = {}
+    for state in states:
+        is_special = state.perl or state.run.is_claim() or state.run.outcome
+        if not is_special and state.phase() != Phase.HELD:
+            programs.setdefault(without_numbers(state.run.program()), []).append(state)
+    left_alone = set()
+    for runs in programs.values():
+        markers = {state: Marker.of(state.run) for state in runs}
+        starts, keys = census(markers.values()), {state.run.queue for state in runs} - {""}
+        for state, marker in markers.items():
+            is_stopped = state.phase() in (Phase.CUT_SHORT, Phase.STOPPED)
+            if is_stopped and (key := backlog_key(marker, starts, keys)) and state.take():
+                state.run.queue = key
+                state.commit()
+                state.release()
+                keys.add(key)
+        # Starting one queued run reaches its backlog's daemon, or makes one.
+        messengers = {state.run.queue: state for state in runs if state.phase() == Phase.QUEUED}
+        for state, marker in markers.items():
+            run = state.run
+            its_keys = {run.queue} if run.queue or run.once else set(marker.keys[:-1])
+            if its_keys & messengers.keys() and state not in messengers.values():
+                left_alone.add(state.run.id)
+    return left_alone
 
 
 # ==================================================================================================
@@ -7855,7 +8299,7 @@ def is_named(target: str, run_id: str, pid: int) -> bool:
 def run_state(state: StateFile) -> str:
     """Return the word that -l shows for a run's phase."""
     if state.phase() not in Phase.OWNED:
-        return "stopped"
+        return "queued" if state.phase() == Phase.QUEUED else "stopped"
     return "running" if state.phase() in Phase.ATTEMPTING else "waiting"
 
 
@@ -7868,7 +8312,7 @@ def state_facts(state: StateFile) -> dict[str, Any]:
     planned = now == "waiting" and run.due and not run.fleet_host
     return {
         "id": run.id,
-        "pid": run.pid,
+        "pid": None if state.phase() == Phase.QUEUED else run.pid,
         "user": name_of(state),
         "host": run.host,
         "state": now,
@@ -7908,7 +8352,8 @@ def list_runs(admin: Admin) -> None:
             prefix = f"{name_of(state)}@{run.host} " if foreign else ""
             command = quote_all(invocation(admin, run))
             comment = f"  # {run.result()}" if run.is_claim() else ""
-            admin.console.show(f"{prefix}pid {run.pid}: noexcuses {command}{comment}")
+            name = f"queued {run.id}" if state.phase() == Phase.QUEUED else f"pid {run.pid}"
+            admin.console.show(f"{prefix}{name}: noexcuses {command}{comment}")
         return
     rows = list(map(state_facts, runs))
     if admin.json:
@@ -7951,16 +8396,16 @@ def show_processes(admin: Admin) -> None:
 # -k and -x
 
 
-def cancel_run(state: StateFile, everywhere: bool) -> None:
+def cancel_run(state: StateFile, everywhere: bool, wait: bool) -> None:
     """Cancel one of our own runs."""
     run = state.run
-    if run.once and everywhere and not run.outcome:
+    if run.once and everywhere and not run.outcome and not wait:  # once, on the first call
         try:
             run_lease(Account.of_saved_run(state).config, run).finish("cancelled")
         except Failure as error:
             remedy = "`-k all` cancels this host's copies only"
             raise Failure(f"{error}; not cancelled ({remedy})") from None
-    end_run(state, "cancelled")
+    end_run(state, "cancelled", wait)
 
 
 def cancel(admin: Admin) -> None:
@@ -7976,11 +8421,31 @@ def cancel(admin: Admin) -> None:
 
 
 def cancel_each(admin: Admin, states: list[StateFile]) -> None:
-    """Cancel runs, each as its user."""
+    """Cancel runs, each user's in one helper."""
+
+    def cancel_all(runs: list[StateFile]) -> list[str]:
+        problems = []
+        # Queued ones go first, or a backlog's daemon would take one after another as they end.
+        runs.sort(key=lambda state: state.owned)
+        for wait in (False, True):  # so that the owners all end their runs at the same time
+            for state in runs:
+                try:
+                    cancel_run(state, everywhere, wait)
+                except (Failure, OSError) as error:
+                    problems.append(f"pid {state.run.pid}: {explain(error)}")
+                    state.owned = False
+            runs = [state for state in runs if state.owned]
+        return problems
+
+    everywhere = admin.value.lower() != "all"
+    by_user: dict[int, list[StateFile]] = {}
     for state in states:
-        admin.console.announce(f"Cancelling: {state.run.pid}")
-        with admin.console.carrying_on(f"pid {state.run.pid}"):
-            as_user(state.uid, MINUTE, cancel_run, state, admin.value.lower() != "all")
+        admin.console.announce(f"Cancelling: {state.run.pid or state.run.id}")
+        by_user.setdefault(state.uid, []).append(state)
+    for uid, runs in by_user.items():
+        with admin.console.carrying_on(find_user(uid).pw_name):
+            for problem in as_user(uid, MINUTE + len(runs), cancel_all, runs):
+                admin.console.error(problem)
 
 
 def resume(text: str, console: Console) -> int:
@@ -8001,17 +8466,30 @@ def resume(text: str, console: Console) -> int:
     account = Account.of_saved_run(state, console)
     account.mirror_down = handover.mirror_down
     owner = Owner(state, account, Signals(), has_caller=False)
-    worker = Launch(owner) if state.run.is_claim() else Guard(owner)
-    return owner.serve(lambda: worker.resume(handover))
+    if state.run.is_claim():
+        return owner.serve(lambda: Launch(owner).resume(handover))
+    return guard_run(owner, None, handover)
 
 
 def execute_runs(admin: Admin) -> None:
     """-x"""
     finish_adoptions(admin)
-    starter = Starter(admin.config.stagger, admin.console)
-    for state in claims_last(admin.pick()):
+    starter, states = Starter(admin.config.stagger, admin.console), admin.pick()
+    starter.try_all = admin.value.lower() == "all"
+    left_alone = set[str]()
+    groups: dict[tuple[int, str, str], list[StateFile]] = {}
+    for state in states:
+        place = (state.uid, state.run.host, os.path.dirname(state.path))
+        if starter.try_all:
+            groups.setdefault(place, []).append(state)
+    for (uid, host, folder), group in groups.items():
+        user = find_user(uid)
+        with admin.console.carrying_on(user.pw_name), acting_as(user):
+            left_alone |= queue_crowds(group, Spool([folder], host, user.pw_name))
+    for state in claims_last(states):
         with admin.console.carrying_on(f"pid {state.run.pid}"):
-            if starter.start(state, named=admin.value.lower() != "all", wake=True):
+            is_left = state.run.id in left_alone
+            if is_left or starter.start(state, named=not starter.try_all, wake=True):
                 admin.console.announce(f"Executing: {quote_all(state.run.args)}")
     starter.finish()
 
@@ -8735,7 +9213,7 @@ def guard_command(options: Options, account: Account, env: list[str], stdin: Std
     state = StateFile(new_run(options, account, env, note))
     owner = Owner(state, account, Signals(), has_caller=True)
     try:
-        status = owner.serve(lambda: Guard(owner).begin(stdin))
+        status = guard_run(owner, stdin, Handover())
     except Leave as leave:
         status = leave.status
     if status >= 0:
@@ -8894,7 +9372,7 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
   and the recoveries of `-R` that are in progress. Another user's or host's job begins with
   `user@host`. When all is well this prints nothing, so in a crontab it mails you only when a job is
   stuck. With `-v` it shows every run, healthy first attempts too, with its id and its state:
-  running, waiting, or stopped (it has no daemon).
+  running, waiting, queued, or stopped (it has no daemon).
 - `-p`
   Run ps(1) on the daemons of the outstanding jobs, and show their whole commands. A plain ps shows
   only `noexcuses: PROGRAM (ID)`, as arguments may be secret.
@@ -9043,8 +9521,19 @@ A job must report failure by its exit status: use `set -e` and `set -o pipefail`
 rename it, and use transactions. Take dates from `NOEXCUSES_SCHEDULED` rather than from the clock.
 
 A failing run never suppresses the next one, because noexcuses can't know whether Tuesday's run
-makes up for Monday's. A job that fails every hour therefore gains a daemon every hour. If only the
-newest run matters, say so with `--latest`.
+makes up for Monday's. If only the newest run matters, say so with `--latest`.
+
+## Long outages
+
+The first five outstanding runs of a job have a daemon each. Further ones are queued: each is a file
+with no process, and one daemon takes them in turn. After each delay it tries the oldest and two
+others. Once one succeeds, or a new run does, it goes through them all, oldest first and one at a
+time; `-x all` asks for the same. Standbys of `--once` are queued too, and so are the runs behind a
+`--lock` that has been held for over 3 seconds, whose callers then get status 75.
+
+`-l` shows such a run as `queued ID`, and `-k` and `-x` take that id. Commands that differ only in
+their numbers count as one job from the ninth run on, and those with one program and folder from the
+eleventh; lines that cron starts in the same minute count as one run there.
 
 # AFTER A REBOOT
 
