@@ -3702,6 +3702,8 @@ def config_path(call: Call) -> str:
 # ==================================================================================================
 
 LARGEST_INPUT = 1 << 30
+KEPT_END = 32 * 1024  # of a failed attempt's output, at each end
+RESERVE = 64 * MIB  # of the spool, or a twentieth if that is less, which no output may take
 
 # Programs that hand their stdin to one command and never read it themselves.
 NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "strace", "faketime")
@@ -4094,6 +4096,33 @@ class Output:
         """Close the files, and leave them in the spool."""
         while self.files:
             os.close(self.files.popitem()[1])
+
+    def room(self) -> float:
+        """Return how many more bytes the attempt may write: below 0 if it has taken too many."""
+        room = FOREVER
+        for fd in self.files.values():
+            space = os.fstatvfs(fd)
+            if space.f_blocks:  # else it is in memory
+                reserve = min(RESERVE, space.f_blocks * space.f_frsize // 20)
+                # A little is always allowed, or nothing could run on a disk that others have filled.
+                little = 2 * KEPT_END - os.fstat(fd).st_size
+                room = min(room, max(space.f_bavail * space.f_frsize - reserve, little))
+        return room
+
+    def is_cut_off(self) -> bool:
+        """Tell whether the attempt has filled the spool, so that some output is missing."""
+        return self.room() < 0 and any(not os.fstatvfs(fd).f_bavail for fd in self.files.values())
+
+    def shorten(self) -> None:
+        """Cut a failed attempt's output down to its beginning and its end."""
+        for fd in self.files.values():
+            with ignoring(OSError):
+                size = os.fstat(fd).st_size
+                if size > 2 * KEPT_END + 100:
+                    mark = b"\n[noexcuses: %d bytes cut]\n" % (size - 2 * KEPT_END)
+                    rest = mark + os.pread(fd, KEPT_END, size - KEPT_END)
+                    os.ftruncate(fd, KEPT_END + len(rest))
+                    os.pwrite(fd, rest, KEPT_END)
 
     def sync(self) -> None:
         """Make the attempt's output durable."""
@@ -4694,6 +4723,8 @@ PROBES = 3  # the failed attempts after which a backlog waits for its delay
 HUNG = 3  # seconds after which a lock's holder is worth queueing behind
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
 BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
+SPOOL_FULL = "its output would fill the spool"
+FASTEST_OUTPUT = 2000 * MIB  # bytes a second
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
@@ -5326,7 +5357,7 @@ class Attempt:
 
     def __init__(self, owner: Owner, env: dict[str, str]) -> None:
         self.state, self.run, self.waiter = owner.state, owner.run, owner.waiter
-        self.lease_time = owner.account.config.lease
+        self.output, self.lease_time = owner.books.output, owner.account.config.lease
         self.deadline, self.why_ended = Deadline(), ""  # when it is ended, and what that means
         # Should we die, the last sign of life tells who has changed a `>` file since.
         has_heartbeat = owner.has_caller and self.run.replaces_output()
@@ -5373,10 +5404,14 @@ class Attempt:
         waiter, job = self.waiter, self.job
         if waiter.until(self.is_over, self.deadline):
             if not (waiter.interrupted and job.status):
-                return ""
+                return SPOOL_FULL if self.output.is_cut_off() else ""
             self.why_ended = "cancelled"
         why = self.why_ended
-        graces = {"cancelled": CANCEL_GRACE, LEASE_LOST: min(GRACE, self.lease_time // 6)}
+        graces = {
+            SPOOL_FULL: 0,
+            "cancelled": CANCEL_GRACE,
+            LEASE_LOST: min(GRACE, self.lease_time // 6),
+        }
         self.family.end(graces.get(why, GRACE), waiter.pause)
         waiter.until(lambda: job.status is not None)
         return why
@@ -5421,13 +5456,18 @@ class Attempt:
         return min((turn.last_moment() for turn in self.waiter.turns), default=FOREVER)
 
     def next_look(self) -> float:
-        """Return the seconds until the attempt needs a look. No signal tells of a survivor."""
-        return self.heartbeat.left() if self.job.status is None else 1
+        """Return the seconds until the attempt needs a look that no signal asks for."""
+        if self.job.status is not None:  # for its survivors
+            return 1
+        until_full = max(self.output.room() / FASTEST_OUTPUT, 0.05)
+        return min(self.heartbeat.left(), until_full)
 
     def tend(self) -> None:
         """Do what is due after a wake-up."""
         if self.watchdog:
             self.watchdog.extend(self.last_moment())
+        if self.job.status is None and self.output.room() < 0:
+            self.limit(0, SPOOL_FULL)
         if self.job.status is None and self.heartbeat.has_passed():
             self.heartbeat.reset(HEARTBEAT)
             self.run.alive = time.time()
@@ -6124,12 +6164,13 @@ class Guard:
         if self.owner.has_caller:
             run.stamps = stamp_outputs(run)
         self.owner.state.commit()
+        if self.owner.has_caller:
+            self.books.output.replay()
+        self.books.output.shorten()  # before the log needs the room
         self.books.log("failed", run.note)
         if waiter.lease:
             waiter.lease.pause_after = 0 if waiter.stopping else pause
         waiter.release_turns()
-        if self.owner.has_caller:
-            self.books.output.replay()
         self.books.notify("failed")
         if ending := self.books.sync_mirror():
             raise Ended(ending)
@@ -8066,6 +8107,8 @@ class Launch:
             owner.state.commit()
             raise Leave(-signal.SIGTERM)
         self.waiter.handle_events()
+        if not result.succeeded:
+            self.books.output.shorten()
         self.advance(self.await_trace(), result.problem)
 
     def is_line_free(self) -> bool:
@@ -9502,10 +9545,12 @@ behind sudo, the retry runs in `/`. Nothing of the restarting admin's environmen
   is kept in the spool. So `noexcuses a | b` can't feed a retry to b; write
   `noexcuses 'a | b'`.
 
-`2>&1` stays one stream. Of failed attempts only the last one's output is kept. When a retry
-succeeds and leaves kept output, the log entry names the file, and the first 1 MiB is mailed as cron
-would have: to `MAILTO` or else the owner, unless `MAILTO` is empty or there is no sendmail.
-`MAILFROM`, `CONTENT_TYPE` and `CONTENT_TRANSFER_ENCODING` set the headers, as under cron.
+`2>&1` stays one stream. Of failed attempts only the last one's output is kept, and of that the
+first and the last 32 KiB. An attempt whose output is about to take the spool's last 64 MiB, or its
+last twentieth if that is less, is ended and has failed. When a retry succeeds and leaves kept
+output, the log entry names the file, and the first 1 MiB is mailed as cron would have: to `MAILTO`
+or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`, `CONTENT_TYPE` and
+`CONTENT_TRANSFER_ENCODING` set the headers, as under cron.
 
 ## Signals
 
