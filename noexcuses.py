@@ -2264,6 +2264,7 @@ def decode_entry(line: bytes) -> Entry:
 OUTPUT_ROLES = ("output", "errors")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
+MOST_RUNS = 250_000  # of one user, and log lines, that an action takes into memory
 UNKNOWN_TIME = -1.0
 
 
@@ -2504,6 +2505,21 @@ def append_lines(fd: int, data: bytes) -> None:
     """Append to a log durably, on a new line even if the last writer was cut short."""
     size = os.fstat(fd).st_size
     write_durably(fd, [data if not size or os.pread(fd, 1, size - 1) == b"\n" else b"\n" + data])
+
+
+class TooMany(Failure):
+    """A period has more runs than we take into memory."""
+
+    def __init__(self) -> None:
+        super().__init__(f"the period has over {MOST_RUNS:,} runs or log lines; give a shorter one")
+
+
+def at_most(lines: Iterable[bytes]) -> list[bytes]:
+    """Return a log's lines, or refuse if they are more than we take into memory."""
+    found = list(itertools.islice(lines, MOST_RUNS + 1))
+    if len(found) > MOST_RUNS:
+        raise TooMany
+    return found
 
 
 class Listings:
@@ -3264,7 +3280,11 @@ class History:
         """Return a spool's saved runs, and the logged ones whose entries hold word."""
         history = History()
         states = spool.states()  # first, so that a run which ends meanwhile is in the log
-        history.add_log(list(spool.log.entries(since, word))[::-1])
+        wanted, entries = os.fsencode(word), []
+        for line in reversed(at_most(line for line in spool.log.lines(since) if wanted in line)):
+            with ignoring(ValueError):
+                entries.append(decode_entry(line))
+        history.add_log(entries)
         for state in states:
             if state.run.host == spool.host and (claims or not state.run.is_claim()):
                 history.add_state(state, spool.user)
@@ -6633,6 +6653,7 @@ SCHEDULE_FIELDS = (
 )
 LONGEST_COMMAND = 998  # bytes, in Debian's cron
 LONGEST_LINE = 60_000  # for any cron: the line's input must fit into a pipe
+MOST_LINES, MOST_VARIABLES = 5000, 1000  # guarded lines, and variables, in one crontab
 LONGEST_STEP = 3 * HOUR  # of the clock, for which cron makes up the runs
 
 
@@ -6680,7 +6701,7 @@ class Schedule:
     def __init__(self, fields: Sequence[str]) -> None:
         parsed = [parse_field(fields[at], *kind) for at, kind in enumerate(SCHEDULE_FIELDS)]
         minutes, hours, days, months, weekdays = (values for values, _ in parsed)
-        self.times = [hour * HOUR + minute * MINUTE for hour in hours for minute in minutes]
+        self.hours, self.minutes = hours, minutes
         self.wildcard = fields[0].startswith("*") or fields[1].startswith("*")
         self.firsts: dict[float, float] = {}  # what first_after() has found
         self.portable = not any(back for _, back in parsed) and "~" not in "".join(fields)
@@ -6689,7 +6710,9 @@ class Schedule:
         # Both day fields must match if either begins with *, even */2. Otherwise one is enough.
         both = fields[2].startswith("*") or fields[4].startswith("*")
         choices = [(day, weekday)] if both else [(day, "*"), ("*", weekday)]
-        self.dates = [f"0 0 {d} {month} {w}" for d, w in choices if all((d, w, month, self.times))]
+        self.dates = [
+            f"0 0 {d} {month} {w}" for d, w in choices if all((d, w, month, hours, minutes))
+        ]
 
     def days(self, start: int, end: int) -> list[int]:
         """List the matching midnights between two wall times. croniter only gets plain lists."""
@@ -6718,12 +6741,13 @@ class Schedule:
     def starts(self, start: int, end: int) -> list[int]:
         """List the instants at which cron starts the line, from start to just before end."""
         found = []
+        times = [hour * HOUR + minute * MINUTE for hour in self.hours for minute in self.minutes]
         for day in self.days(start - 2 * DAY, end + DAY):
             offset = utc_offset(day - DAY)
             if offset == utc_offset(day + 2 * DAY):
-                found += [day + wall - offset for wall in self.times]
+                found += [day + wall - offset for wall in times]
             else:
-                found += [instant for wall in self.times for instant in self.starts_at(day + wall)]
+                found += [instant for wall in times for instant in self.starts_at(day + wall)]
         return sorted(instant for instant in found if start <= instant < end)
 
     def first_after(self, instant: float) -> float:
@@ -6813,6 +6837,9 @@ class Crontab:
                 self.problems.append(f"{where}: it has a CR; save the file with Unix line ends")
             if comment or not text:
                 continue
+            if len(self.lines) > MOST_LINES or len(self.env) > MOST_VARIABLES:
+                limits = f"{MOST_LINES} guarded lines or {MOST_VARIABLES} variables"
+                raise Failure(f"{self.path}: it has more than the limit of {limits}")
             try:
                 if number == 1 and data.startswith(BOM):
                     raise Failure("it begins with a byte order mark; save the file without one")
@@ -6929,9 +6956,13 @@ class Ledger:
     def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
         self.start, self.end = start, end
         # A run that is too young to be missed must still take its entry, or an older one would.
-        self.owed = {
-            line: line.schedule.starts(start, end + HOUR) if line.schedule else [] for line in lines
-        }
+        self.owed: dict[Line, list[int]] = {}
+        count = 0
+        for line in lines:
+            self.owed[line] = line.schedule.starts(start, end + HOUR) if line.schedule else []
+            count += len(self.owed[line])
+            if count > MOST_RUNS:
+                raise TooMany
         self.real_names = real_names  # of the calls' folders, without symlinks
         self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
         self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
@@ -7351,7 +7382,7 @@ def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]]
         entry.event = entry.event or "failed"  # a saved run has none
         others.append(encode_entry(entry).rstrip(b"\n"))
     paths = filter(is_own, log.paths())
-    return {path: list(log.lines_of(path, since)) for path in paths}, others
+    return {path: at_most(log.lines_of(path, since)) for path in paths}, others
 
 
 class Host(Record):
@@ -7671,7 +7702,7 @@ class Evidence:
                 if os.lstat(path).st_uid not in (0, os.geteuid()) and path != current:
                     self.console.warn(f"{path}: ignored, as it belongs to another user")
                 elif path not in self.logs:
-                    self.add_log(path, log.lines_of(path, self.since))
+                    self.add_log(path, at_most(log.lines_of(path, self.since)))
         if any(path not in paths and is_own(path) for path in log.paths()):  # just rotated
             self.logs = {name: log for name, log in self.logs.items() if name not in paths}
             self.read_logs(account)
@@ -8064,6 +8095,7 @@ class Launch:
     def __init__(self, owner: Owner) -> None:
         self.owner, self.claim = owner, owner.run
         self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.irrelevant = {owner.state.path}  # the state files that need not be read again
 
     def resume(self, handover: Handover) -> int:
         """Make the claim's remaining launches, and return the exit status."""
@@ -8113,14 +8145,15 @@ class Launch:
 
     def is_line_free(self) -> bool:
         """Tell whether the line's earlier runs are all past their first attempts."""
-        claim = self.claim
-        for other in self.spool.under(claim.host).states():
-            is_earlier = other.run.id in claim.after or other.run.launch.startswith(
-                f"{claim.launch}-"
-            )
-            if is_earlier and other.owned and not other.run.failures:
-                return False
-        return True
+        claim, is_free = self.claim, True
+        for other in self.spool.under(claim.host).states(skip=self.irrelevant):
+            run = other.run
+            is_earlier = run.id in claim.after or run.launch.startswith(f"{claim.launch}-")
+            if not is_earlier or run.failures or run.queue:
+                self.irrelevant.add(other.path)
+            elif other.owned:
+                is_free = False
+        return is_free
 
     def is_launched(self, entry: Entry, call: Call) -> bool:
         """Tell whether a run comes from the present launch."""
@@ -8140,9 +8173,15 @@ class Launch:
         for call, host in itertools.product(calls, hosts):
             account = call_account(call, effective_user(), host, accounts)
             with account.acting():
-                runs = History.read(account.spool, claim.began).runs.values()
-            found += [known.last for known in runs if self.is_launched(known.last, call)]
-        return max(found, key=lambda entry: entry.launch, default=None)
+                # The states first, so that a run which ends meanwhile is in the log.
+                states = account.spool.states(skip=self.irrelevant)
+                saved = [entry_for(state.run, "", "") for state in states]
+                for entry in itertools.chain(saved, account.spool.log.entries(claim.began)):
+                    if self.is_launched(entry, call):
+                        found.append(entry)
+                        if entry.launch:
+                            return entry
+        return found[0] if found else None
 
     def await_trace(self) -> Entry | None:
         """Find that run, waiting up to an hour for what the launch has left in the background."""
@@ -8722,9 +8761,10 @@ def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range,
 def show_missed(admin: Admin) -> None:
     """-M"""
     by_user, window, seen = guarded_lines(admin, patient=False)
-    audits = [
-        Audit(admin.account, admin.given_host, admin.others, lines, window) for lines in by_user
-    ]
+    audits = []
+    for lines in by_user:
+        with admin.console.carrying_on(lines[0].user):
+            audits.append(Audit(admin.account, admin.given_host, admin.others, lines, window))
     verdicts = [verdict for audit in audits for verdict in audit.verdicts(seen)]
     verdicts.sort(key=lambda verdict: verdict.instant)
     missed = select_verdicts(admin, verdicts, Verdict.MISSED, Verdict.CUT_SHORT)
@@ -9977,10 +10017,12 @@ to each attempt, and cron needs the backslash before `%`.
 
 # LIMITS
 
-Saved input is limited to 1 GiB, a state file to 16 MiB, and a configuration file or crontab to
-4 MiB. Descriptors above 2 reach the first attempt only. A job always starts with SIGPIPE and
-SIGXFSZ at their defaults, because Python hides what the caller had chosen. Only root can give a
-restarted job a higher priority or hard limit than its own. `-R` doesn't apply PAM's limits.
+A period for `-M`, `-R` or `--history` may hold 250,000 runs of one user. Saved input is limited to
+1 GiB, a state file to 16 MiB, and a configuration file or crontab to 4 MiB; a crontab also to 5000
+guarded lines and 1000 variables. Descriptors above 2 reach the first attempt only. A job always
+starts with SIGPIPE and SIGXFSZ at their defaults, because Python hides what the caller had chosen.
+Only root can give a restarted job a higher priority or hard limit than its own. `-R` doesn't apply
+PAM's limits.
 
 A command that has replaced or outlived its line's shell is known only by its job's arguments. While
 it runs, it hides the latest missed run of any line with the same job; a later `-R` finds that run.
