@@ -4124,7 +4124,7 @@ class Output:
             space = os.fstatvfs(fd)
             if space.f_blocks:  # else it is in memory
                 reserve = min(RESERVE, space.f_blocks * space.f_frsize // 20)
-                # A little is always allowed, or nothing could run on a disk that others have filled.
+                # A little is always allowed, as others may have filled the disk.
                 little = 2 * KEPT_END - os.fstat(fd).st_size
                 room = min(room, max(space.f_bavail * space.f_frsize - reserve, little))
         return room
