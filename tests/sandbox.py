@@ -5,6 +5,7 @@ spool or configuration. It adopts every daemon, so it can see and end exactly wh
 """
 
 import ctypes
+import fcntl
 import json
 import os
 import re
@@ -81,6 +82,15 @@ def alive(pid):
 def kill(pid, number=signal.SIGKILL):
     os.kill(pid, number)
     until(lambda: not alive(pid), f"the end of {pid}")
+
+
+def is_locked(file):
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(file, fcntl.LOCK_UN)
+    return False
 
 
 def lines(path):
@@ -265,6 +275,13 @@ class Host:
     def spooled(self):
         """List what is in the spool, apart from the users' private folders."""
         return sorted(set(self.spool.iterdir()) - set(self.spool.glob(".noexcuses.*.*/")))
+
+    def make_sweep_due(self):
+        """Have each user's next guarded job leave a sweep behind, as if a minute had passed."""
+        for path in self.var.glob("[nt]*/.noexcuses.*/swept"):
+            with path.open() as file:
+                until(lambda: not is_locked(file), "the last sweep to end")
+                os.utime(path, (0, 0))
 
     def states(self):
         return sorted(self.var.glob("[nt]*/noexcuses.*.state.*"))
