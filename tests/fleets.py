@@ -54,11 +54,10 @@ class Fleet:
         """Start a wrapper as cron would have."""
         return host.start(NX, "--once", *args, env=self.clock(at) | dict(env), **options)
 
-    def run(self, host, *args, status, **options):
-        process = self.start(host, *args, **options)
-        out, err = process.communicate(timeout=60)
-        assert process.returncode == status, err
-        return out + err
+    def run(self, host, *args, status, at=0, env=(), **options):
+        env = self.clock(at) | dict(env)
+        process = host.nx("--once", *args, status=status, env=env, **options)
+        return process.out + process.err
 
     def key(self, name):
         """Give the key of a job's run in the fleet's minute."""

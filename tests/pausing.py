@@ -43,6 +43,8 @@ class Stepped:
         options = ["-D", "-f", "-y", "-s", "4096", "-o", fifo, "-e", f"trace={kinds}"]
         options += ["-e", f"inject={kinds}:{fault or 'signal=STOP'}"]
         options += [f"--trace-path={path}" for path in paths]
+        if not host.sweep_stamps():  # the first job's sweep would mix its calls with the command's
+            host.put_off_sweep()
         self.process = host.start("strace", *options, *command)
 
     def next_line(self, deadline):

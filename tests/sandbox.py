@@ -84,13 +84,15 @@ def kill(pid, number=signal.SIGKILL):
     until(lambda: not alive(pid), f"the end of {pid}")
 
 
-def is_locked(file):
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    fcntl.flock(file, fcntl.LOCK_UN)
-    return False
+def until_unlocked(path):
+    def take():
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    with path.open() as file:
+        until(take, f"the lock on {path}")
 
 
 def lines(path):
@@ -240,11 +242,15 @@ class Host:
         )
 
     def run(self, *command, status=0, input=None, **options):
-        """Run a command to its end, and check its exit status."""
+        """Run a command, and any sweep that it leaves, to the end. Check its exit status."""
+        user = options.get("user", "root")
+        earlier = self.sweep_stamps(user)
         if input is not None:
             options["stdin"] = subprocess.PIPE
         process = self.start(*command, **options)
         process.out, process.err = process.communicate(input, timeout=DEADLINE)
+        for path, _ in self.sweep_stamps(user).items() - earlier.items():
+            until_unlocked(path)
         assert status in (None, process.returncode), (process.returncode, process.err, process.out)
         assert "Traceback" not in (process.err or "")
         return process
@@ -276,12 +282,26 @@ class Host:
         """List what is in the spool, apart from the users' private folders."""
         return sorted(set(self.spool.iterdir()) - set(self.spool.glob(".noexcuses.*.*/")))
 
+    def sweep_stamps(self, user="root"):
+        """Give the time of a user's last sweep, by the file that it keeps locked while it runs."""
+        stamps = {}
+        for folder in (self.spool, self.tmp):
+            path = folder / f".noexcuses.{self.name}.{user}/swept"
+            with suppress(OSError):
+                stamps[path] = path.stat().st_mtime_ns
+        return stamps
+
     def make_sweep_due(self):
         """Have each user's next guarded job leave a sweep behind, as if a minute had passed."""
         for path in self.var.glob("[nt]*/.noexcuses.*/swept"):
-            with path.open() as file:
-                until(lambda: not is_locked(file), "the last sweep to end")
-                os.utime(path, (0, 0))
+            until_unlocked(path)
+            os.utime(path, (0, 0))
+
+    def put_off_sweep(self):
+        """Keep root's jobs from leaving a sweep for a minute, so that killed runs stay dead."""
+        folder = self.spool / f".noexcuses.{self.name}.root"
+        folder.mkdir(0o700, exist_ok=True)
+        (folder / "swept").touch(0o600)
 
     def states(self):
         return sorted(self.var.glob("[nt]*/noexcuses.*.state.*"))

@@ -239,9 +239,9 @@ def test_skip_if_busy_skips_only_a_first_attempt(box, host, way):
 def test_ten_runs_go_in_order_of_arrival(box, host, job):
     host.fail("--lock", "db", job)  # it waits to retry, and holds nobody up
     turn, wrappers = box.job("turn", HOLD, allowed=True), []
-    for number in range(10):
-        wrappers.append(host.start(NX, "--lock", "db", turn, number))
-        tickets(host, number + 1)
+    for letter in "qrstuvwxyz":  # numbers would make them one job, whose ninth run may be queued
+        wrappers.append(host.start(NX, "--lock", "db", turn, letter))
+        tickets(host, len(wrappers))
     kill(wrappers[3].pid)
     wrappers[6].send_signal(signal.SIGSTOP)
     turn.release()
@@ -251,10 +251,11 @@ def test_ten_runs_go_in_order_of_arrival(box, host, job):
     until(lambda: len(host.states()) == 2)
     host.nx("-x", wrappers[3].pid)
     until(lambda: len(host.states()) == 1)
-    assert "".join(line[-1] for line in turn.successes) == "0124567893" and not turn.overlaps
+    assert "".join(line[-1] for line in turn.successes) == "qrsuvwxyzt" and not turn.overlaps
 
 
 def test_the_turn_lasts_as_long_as_a_dead_holders_job(box, host):
+    host.put_off_sweep()
     job = box.job(body=HOLD, allowed=True)
     wrapper = host.start(NX, "--lock", "db", job)
     orphan = job.started()

@@ -280,6 +280,7 @@ def test_the_first_attempt_can_read_the_terminal(host):
 @pytest.mark.parametrize(("code", "events"), [(1, ["failed"]), (0, ["succeeded"])])
 def test_sigterm_is_passed_on_and_keeps_the_run_unless_it_succeeds(box, host, code, events):
     job = box.job(body=f"trap 'exit {code}' TERM; touch ready; {HOLD}")
+    host.put_off_sweep()
     wrapper = host.start(NX, job)
     until((job.dir / "ready").exists)
     wrapper.terminate()

@@ -321,8 +321,9 @@ def test_an_adoption_that_is_cut_short_leaves_the_run_to_the_adopter_alone(box, 
     assert lines(job.dir / "input") == ["data"]
 
 
+@pytest.mark.parametrize("command", ["-l", "true"])
 def test_a_run_that_ends_during_a_catch_up_keeps_its_copy_until_its_ending_is_mirrored(
-    host, mirror, job
+    host, mirror, job, command
 ):
     state = stopped_run(host, job)
     content, first_log = state.read_bytes(), host.log_path().read_bytes()
@@ -336,8 +337,10 @@ def test_a_run_that_ends_during_a_catch_up_keeps_its_copy_until_its_ending_is_mi
         path.write_bytes(content)
     for path in (host.log_path(), mirrored_log):
         path.write_bytes(first_log)
+    if command == "true":  # a job reads only the runs of which the mirror lacks something
+        mirrored_log.write_bytes(b"")
     host.configure(mirror=mirror)
-    wrapper = Stepped(host, [LOCK, UNLINK], NX, "true")
+    wrapper = Stepped(host, [LOCK, UNLINK], NX, command)
     wrapper.run_to(MIRRORED_LOG + ".*LOCK_EX")
     wrapper.run_to(re.escape(str(copy)))
     host.log_path().write_bytes(whole_log)

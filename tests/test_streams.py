@@ -261,6 +261,7 @@ def test_kept_output_goes_after_keep_unless_its_run_is_outstanding(box, host):
     for days, left in ((29, 2), (31, 1)):
         for path in host.spool.glob("*.output.*"):
             os.utime(path, (time.time() - days * 86400,) * 2)
+        host.make_sweep_due()
         host.run(NX, "true")
         assert len(list(host.spool.glob("*.output.*"))) == left
     assert next(host.spool.glob("*.output.*")).read_text() == "outstanding\n"

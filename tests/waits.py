@@ -7,7 +7,7 @@ import signal
 from collections import namedtuple
 
 import psutil
-from sandbox import HOLD, NX, alive, kill, until
+from sandbox import HOLD, NX, alive, kill, until, until_unlocked
 
 Usage = namedtuple("Usage", "wakeups own_seconds all_seconds")
 
@@ -127,6 +127,8 @@ def store_down_at_the_finish(fleet):
     host.relay.mode = "closed"
     job.release()
     assert "reported later" in wrapper.communicate(timeout=60)[1]
+    for path in host.sweep_stamps():
+        until_unlocked(path)
     (daemon,) = until(lambda: daemons(host))
     return daemon
 
