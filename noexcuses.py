@@ -1639,6 +1639,7 @@ def unescape(text: str) -> str:
     return os.fsdecode(first + b"".join(bytes([int(part[:2], 16)]) + part[2:] for part in others))
 
 
+INTERPRETERS = ("sh", "bash", "python", "perl", "php", "ruby", "node", "cd")
 RECORD_LIFE = 7 * DAY
 
 
@@ -1752,9 +1753,11 @@ class Run(Controls, Start, Recipe, Progress):
         return ProcessId(self.attempt_pid, self.attempt_born, self.boot)
 
     def program(self) -> str:
-        """Return the name of the job's program or, for shell text, its first word."""
-        words = split_assignments(self.args)[1][0].split()
-        return os.path.basename(words[0]) if words else ""
+        """Return the name of the job's program; for an interpreter, with that of its script."""
+        words = " ".join(split_assignments(self.args)[1][:4]).split()
+        names = [os.path.basename(word) for word in words if not word.startswith("-")]
+        is_interpreter = names and names[0].rstrip("0123456789.") in INTERPRETERS
+        return " ".join(names[: 2 if is_interpreter else 1])
 
     def folder(self) -> str:
         """Return the folder by the name that the shell had for it, which may follow a symlink."""
@@ -2881,7 +2884,8 @@ class Marker:
         # Runs that cron has started in one minute come from different lines.
         start = str(run.scheduled) if run.cron_started else run.id
         times = f"{max(run.scheduled, 0):012d}-{max(run.started, 0):016.3f}"
-        digests = f"{args}-{digest(shape)[:8]}-{digest(run.folder())[:8]}"
+        # Runs with different delays can't share a backlog, which has one delay.
+        digests = f"{args}-{digest(shape)[:8]}-{digest(run.folder(), str(run.delay))[:8]}"
         return Marker(f"{times}-{run.id}-{digests}-{start}")
 
 
@@ -9613,8 +9617,9 @@ makes up for Monday's. If only the newest run matters, say so with `--latest`.
 The first five outstanding runs of a job have a daemon each. Further ones are queued: each is a file
 with no process, and one daemon takes them in turn. After each delay it tries the oldest and two
 others. Once one succeeds, or a new run does, it goes through them all, oldest first and one at a
-time; `-x all` asks for the same. Standbys of `--once` are queued too, and so are the runs behind a
-`--lock` that has been held for over 3 seconds, whose callers then get status 75.
+time; `-x all` asks for the same. An attempt that hangs holds up those behind it, so give such a job
+a `--timeout`. Standbys of `--once` are queued too, and so are the runs behind a `--lock` that has
+been held for over 3 seconds, whose callers then get status 75.
 
 `-l` shows such a run as `queued ID`, and `-k` and `-x` take that id. Commands that differ only in
 their numbers count as one job from the ninth run on, and those with one program and folder from the
