@@ -1905,6 +1905,7 @@ class Codec:
         self.kinds = {wire: (attribute, type(default)) for wire, attribute, default in rows}
         # Where the class has another default than the format, a missing word means the format's.
         self.defaults = {name: value for _, name, value in rows if getattr(cls, name) != value}
+        self.known: dict[str, tuple[str, object]] = {}  # by word: most of a log's come again
 
     def pack(self, record: Record) -> str:
         """Return the words for a record."""
@@ -1924,19 +1925,29 @@ class Codec:
         values = vars(record)
         values.update(self.defaults)
         lists: dict[str, list[str]] = {}
+        known = self.known
+        if len(known) > 5000:
+            known.clear()
         for word in text.split(" "):
+            if word in known:
+                attribute, values[attribute] = known[word]
+                continue
             wire, _, value = word.partition("=")
             attribute, kind = self.kinds.get(wire, ("", None))
             if kind is str:
                 values[attribute] = unescape(value)
             elif kind is tuple:
                 lists.setdefault(attribute, []).append(unescape(value))
+                continue
             elif kind is bool:
                 values[attribute] = value == "True"
             elif kind:
                 values[attribute] = kind(value)  # type: ignore[call-arg]
                 if not -100 < values[attribute] < 2e11:  # every time in this range has a date
                     raise ValueError(word)
+            else:
+                continue
+            known[word] = attribute, values[attribute]
         for attribute, items in lists.items():
             values[attribute] = tuple(items)
 
@@ -2242,7 +2253,9 @@ def decode_entry(line: bytes) -> Entry:
         if entry.event not in EVENTS or not command.endswith(b">>"):
             raise ValueError(comment)
         entry.args = tuple(map(unescape, os.fsdecode(command[:-2]).split(">> <<")))
-        entry.config, entry.local = unescape(entry.config), before[-19:]
+        entry.config, entry.local = sys.intern(unescape(entry.config)), before[-19:]
+        entry.host, entry.user = sys.intern(entry.host), sys.intern(entry.user)
+        entry.delay = sys.intern(entry.delay)
         return entry
     left, right = (b"<<", b">>") if command.startswith(b"<<") else (b"\xab", b"\xbb")
     if not (command.startswith(left) and command.endswith(right)):
@@ -2267,7 +2280,7 @@ def decode_entry(line: bytes) -> Entry:
 OUTPUT_ROLES = ("output", "errors")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
-MOST_RUNS = 250_000  # of one user, and log lines, that an action takes into memory
+MOST_RUNS = 200_000  # of one user, and log lines, that an action takes into memory
 UNKNOWN_TIME = -1.0
 
 
@@ -3285,9 +3298,10 @@ class History:
         history = History()
         states = spool.states()  # first, so that a run which ends meanwhile is in the log
         wanted, entries = os.fsencode(word), []
-        for line in reversed(at_most(line for line in spool.log.lines(since) if wanted in line)):
+        lines = at_most(line for line in spool.log.lines(since) if wanted in line)
+        while lines:  # each one's memory is freed for its entry
             with ignoring(ValueError):
-                entries.append(decode_entry(line))
+                entries.append(decode_entry(lines.pop()))
         history.add_log(entries)
         for state in states:
             if state.run.host == spool.host and (claims or not state.run.is_claim()):
@@ -7022,10 +7036,10 @@ class Ledger:
 
     def choice(self, entry: Entry, fit: Fit, start: float, back: int = 0) -> Choice | None:
         """Return the line's latest run at an entry's start, or back runs before, if that fits."""
-        from bisect import bisect_right
+        import bisect
 
         owed = self.owed[fit.line]
-        at = bisect_right(owed, start)
+        at = bisect.bisect_right(owed, start)
         if at <= back or not EARLIEST_TIME < start < self.end + 5 * MINUTE:
             return None
         instant = owed[at - 1 - back]
@@ -7057,18 +7071,25 @@ class Ledger:
             found += [
                 choice for start in starts[zone] if (choice := self.choice(entry, fit, start))
             ]
+        if len(found) < 2:
+            return found
         found.sort(key=lambda choice: choice.rank, reverse=True)
         best = sum(choice.rank == found[0].rank for choice in found)
         return found[: best + 10]  # a late start gives way to the few runs that began meanwhile
 
-    def is_free(self, choice: Choice) -> bool:
-        """Tell whether a run still lacks an entry for a call. After DST's gap it can need two."""
+    def starts_at(self, line: Line, instant: int) -> int:
+        """Count a line's starts at an instant."""
         from bisect import bisect_left, bisect_right
 
+        return bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
+
+    def is_free(self, choice: Choice) -> bool:
+        """Tell whether a run still lacks an entry for a call. After DST's gap it can need two."""
         line, instant = choice.fit.line, choice.instant
-        taken = [index for index, _ in self.taken.get((line, instant), ())]
-        wanted = bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
-        return taken.count(choice.fit.call_index) < wanted
+        if (line, instant) not in self.taken:
+            return True
+        taken = [index for index, _ in self.taken[line, instant]]
+        return taken.count(choice.fit.call_index) < self.starts_at(line, instant)
 
     def account(self, entries: Iterable[Entry]) -> None:
         """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
@@ -9025,7 +9046,8 @@ def show_history(admin: Admin) -> None:
     since = window_start(admin)
     runs = admin.collect(lambda spool: runs_since(spool, since))
     runs.sort(key=lambda known: (known.last.scheduled, known.last.started))
-    rows = list(map(run_facts, runs))
+    runs.reverse()
+    rows = [run_facts(runs.pop()) for _ in range(len(runs))]  # each run makes room for its row
     if admin.json:
         admin.show_json(rows)
         return
@@ -10022,7 +10044,7 @@ to each attempt, and cron needs the backslash before `%`.
 
 # LIMITS
 
-A period for `-M`, `-R` or `--history` may hold 250,000 runs of one user. Saved input is limited to
+A period for `-M`, `-R` or `--history` may hold 200,000 runs of one user. Saved input is limited to
 1 GiB, a state file to 16 MiB, and a configuration file or crontab to 4 MiB; a crontab also to 5000
 guarded lines and 1000 variables. Descriptors above 2 reach the first attempt only. A job always
 starts with SIGPIPE and SIGXFSZ at their defaults, because Python hides what the caller had chosen.
