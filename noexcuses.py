@@ -5851,6 +5851,8 @@ class Owner:
         if self.state.is_saved():
             self.run.pid = 0  # the daemon's would name many runs
             self.state.commit()
+        with ignoring(OSError, ValueError):  # our parent may not have exited yet, and shares it
+            fcntl.flock(self.state.fd, fcntl.LOCK_UN)
         self.state.release()
         self.books.output.close()
         self.input.close()
