@@ -6597,7 +6597,9 @@ def start_sweep(account: Account) -> None:
 def revive(states: list[StateFile], account: Account) -> None:
     """Give a new daemon to each run, and each backlog, whose owner was killed in this boot."""
     starter, boot = Starter(0, Console(mute=True)), this_boot()
-    backlogs = set[tuple[str, str]]()
+    # One whose daemon was stopped on purpose has a parked run.
+    parked = (state.run for state in states if state.run.parked and state.run.boot == boot)
+    backlogs = {(run.program(), run.queue) for run in parked}
     for state in states:
         run = state.run
         if run.boot != boot or run.host != account.host or run.parked:
