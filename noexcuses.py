@@ -6451,7 +6451,8 @@ def count_reboot(state: StateFile) -> None:
     if run.outcome or not (run.attempt_pid or run.stopped):
         return
     run.stopped = False
-    if run.boot == this_boot():
+    # A container's new pid namespace can have the number of its last one.
+    if run.boot == this_boot() and run.born > Process(1).born - HALF_TICK:
         run.reboots = 0
     else:
         run.attempt_pid, run.reboots = 0, run.reboots + 1
