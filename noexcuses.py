@@ -5518,7 +5518,8 @@ class QueueFile:
     Its first byte is a request to the daemon.
     """
 
-    NOTHING, NEW_RUNS, TRY_ALL = b" ", b"+", b"!"
+    # Each includes those before it: none; runs have failed; runs have had no attempt; -x all.
+    REQUESTS = NOTHING, NEW_RUNS, TRY_NEW, TRY_ALL = b" ", b"+", b"1", b"!"
 
     def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
         places = (spool.index.place(folder, run, make) for folder in spool.folders)
@@ -6253,19 +6254,21 @@ class Backlog:
         """
         owner.waiter.release_turns()
         owner.leave_caller()
+        request = QueueFile.NEW_RUNS if self.run.attempts or self.run.once else QueueFile.TRY_NEW
+        request = QueueFile.TRY_ALL if try_all else request
         try:
             with self.file.mutex():
                 if not owner.state.commit():
                     return False
                 is_ours = self.file.lock()
-                request = QueueFile.TRY_ALL if try_all else QueueFile.NEW_RUNS
-                self.file.swap_request(QueueFile.NOTHING + QueueFile.NEW_RUNS, request)
+                weaker = QueueFile.REQUESTS[: QueueFile.REQUESTS.index(request)]
+                self.file.swap_request(b"".join(weaker), request)
                 if not is_ours:
                     owner.release()
         except OSError:
             return False
         if not is_ours:
-            if try_all:
+            if request != QueueFile.NEW_RUNS:
                 self.file.wake()
             raise Leave(status)
         owner.keeps.append(self.file.fd)
@@ -6376,7 +6379,16 @@ class Backlog:
             owner = self.take(marker)
             has_ended = self.attend(owner, self.try_once) if owner else self.wake_own_daemon(marker)
             failures += 0 if has_ended else 1
+        while self.file.swap_request(QueueFile.TRY_NEW, QueueFile.NEW_RUNS):
+            self.make_first_attempts()
         self.due.reset(self.pause)
+
+    def make_first_attempts(self) -> None:
+        """Give an attempt to each run that has had none, as it was queued behind a lock."""
+        for marker in self.markers():
+            is_new = any(not state.run.attempts for state in self.spool.states_of([marker.id]))
+            if is_new and (owner := self.take(marker)):
+                self.attend(owner, self.try_once)
 
     def wake_own_daemon(self, marker: Marker) -> bool:
         """Have one of the job's first few runs tried, in its place. Return False if that fails.
