@@ -6872,9 +6872,6 @@ class Crontab:
                 self.problems.append(f"{where}: it has a CR; save the file with Unix line ends")
             if comment or not text:
                 continue
-            if len(self.lines) > MOST_LINES or len(self.env) > MOST_VARIABLES:
-                limits = f"{MOST_LINES} guarded lines or {MOST_VARIABLES} variables"
-                raise Failure(f"{self.path}: it has more than the limit of {limits}")
             try:
                 if number == 1 and data.startswith(BOM):
                     raise Failure("it begins with a byte order mark; save the file without one")
@@ -6891,6 +6888,9 @@ class Crontab:
                     error = Failure(f"{error}; a no-break space is not a blank")
                 effect = "Debian's cron ignores the whole file" if self.debian else "cron skips it"
                 self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
+            if len(self.lines) > MOST_LINES or len(self.env) > MOST_VARIABLES:
+                limits = f"{MOST_LINES} guarded lines or {MOST_VARIABLES} variables"
+                raise Failure(f"{self.path}: it has more than the limit of {limits}")
 
     def set_variable(self, name: str, value: str, bare: bool) -> None:
         """Record a NAME=value line. Debian's cron strips trailing blanks even between quotes."""
@@ -8436,7 +8436,7 @@ def state_facts(state: StateFile) -> dict[str, Any]:
     planned = now == "waiting" and run.due and not run.fleet_host
     return {
         "id": run.id,
-        "pid": None if state.phase() == Phase.QUEUED else run.pid,
+        "pid": None if run.queue and not state.owned else run.pid,
         "user": name_of(state),
         "host": run.host,
         "state": now,
@@ -8476,7 +8476,8 @@ def list_runs(admin: Admin) -> None:
             prefix = f"{name_of(state)}@{run.host} " if foreign else ""
             command = quote_all(invocation(admin, run))
             comment = f"  # {run.result()}" if run.is_claim() else ""
-            name = f"queued {run.id}" if state.phase() == Phase.QUEUED else f"pid {run.pid}"
+            is_pidless = run.queue and not state.owned
+            name = f"{state.phase()} {run.id}" if is_pidless else f"pid {run.pid}"
             admin.console.show(f"{prefix}{name}: noexcuses {command}{comment}")
         return
     rows = list(map(state_facts, runs))
