@@ -1,9 +1,10 @@
 """Measure the installed program. Run it with the tests' Python: .venv/bin/python tests/benchmark.py
 
 It prints each figure beside its target, and exits 1 if one is missed. Arguments name the parts to
-run; by default it runs all of start, missed, listing, fleet and waiting.
+run, which are the keys of PARTS; by default it runs them all.
 """
 
+import itertools
 import os
 import platform
 import shutil
@@ -12,24 +13,18 @@ import subprocess
 import sys
 import time
 
+import benchmark_growth
 import fleets
 import psutil
+import released
 import sandbox
 import stores
 import waits
+from measuring import median_seconds, missed, private_memory, report
 from sandbox import HOLD, NX, kill, until
 
-MIB = 2**20
 LEASE = 6
 WINDOW = 30  # seconds for which the waiters are watched
-missed = []
-
-
-def report(name, value, unit, target=None):
-    verdict = "" if target is None else f"(target: at most {target}{unit})"
-    print(f"{name:<58}{value:7.2f}{unit:<5}{verdict}", flush=True)
-    if target is not None and value > target:
-        missed.append(name)
 
 
 def measure(host, *commands, rounds):
@@ -52,12 +47,6 @@ def measure(host, *commands, rounds):
     assert process.wait() == 0
     each = (rows[at :: len(commands)] for at in range(len(commands)))
     return [(statistics.median(t for t, _ in own), max(m for _, m in own)) for own in each]
-
-
-def private_memory(pid):
-    """Give the memory that a process alone has dirtied or mapped, once it is asleep."""
-    until(lambda: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
-    return psutil.Process(pid).memory_full_info().uss / MIB
 
 
 def start_and_daemon(box):
@@ -124,10 +113,32 @@ def missed_runs(box):
     )
 
 
+def against_release(box):
+    """Compare CPU times with those of the released program."""
+    old, host = released.program(box), host_with_log(box, "compared", 100, 10**5)
+    host.run(old, "-M", "7d")  # which compiles it
+    ours, theirs = median_seconds((host, NX, "-M", "7d"), (host, old, "-M", "7d"), rounds=9)
+    report("-M 7d, 100 hourly lines, 100,000 log lines", ours, " s")
+    report(f"  against {released.COMMIT}", ours / theirs, "x", 1)
+    new_host, old_host = box.host("new"), box.host("old")
+    bare, ours, theirs = median_seconds(
+        (new_host, sys.executable, "-c", "pass"),
+        (new_host, NX, "true"),
+        (old_host, old, "true"),
+        rounds=50,
+    )
+    report("noexcuses true, against python -c pass", ours / bare, "x", 2.5)
+    report(f"  the same for {released.COMMIT}", theirs / bare, "x")
+
+
 def listing(box):
-    host = box.host("listing")
+    host, folder = box.host("listing"), box.folder("programs", 0o755)
+    # Runs of one program would be queued, and so would those whose names differ only in digits.
+    programs = [folder / "".join(name) for name in itertools.product("abcdefghij", repeat=3)]
+    for program in programs:
+        program.symlink_to(shutil.which("false"))
     for first in range(0, 1000, 100):
-        host.sh(f"for n in $(seq {first} {first + 99}); do noexcuses false $n; done", status=75)
+        host.sh("; ".join(f"noexcuses {p}" for p in programs[first : first + 100]), status=75)
     assert len(host.nx("-p").out.splitlines()) == 1001
     jobs, processes = measure(host, [NX, "-l"], [NX, "-p"], rounds=5)
     report("-l with 1,000 waiting daemons", jobs[0], " s", 0.5)
@@ -215,6 +226,8 @@ PARTS = {
     "listing": listing,
     "fleet": fleet,
     "waiting": waiting,
+    "release": against_release,
+    **benchmark_growth.PARTS,
 }
 
 
