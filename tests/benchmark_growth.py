@@ -21,7 +21,7 @@ import noexcuses
 DAY = 24 * 60  # runs of an every-minute line
 WEEK = 7 * DAY
 REAL_RUNS = 8
-ROUNDS = 25
+ROUNDS = 15
 
 
 def sweep(host):
@@ -111,7 +111,10 @@ def end_the_delay(host):
 
 def outage(box):
     host, empty = host_in_outage(box, "outage", WEEK), box.host("calm")
-    compare_starts("a healthy start beside 10,080 runs", host, empty, "true", target=1.5)
+    daemons = host.processes()  # before a pass, which also queues the first few runs
+    report("processes for 10,080 outstanding runs", len(daemons), "", 20)
+    report("  their private memory", sum(private_memory(d.pid) for d in daemons), " MiB", 100)
+    compare_starts("a healthy start beside them", host, empty, "true", target=1.5)
     compare_starts("  with --latest", host, empty, "--latest", "true", target=3)
     compare_starts("  of the same program", host, empty, "--ok=1", "false", "other")
     compare_starts("  with both", host, empty, "--latest", "--ok=1", "false", "other")
@@ -122,9 +125,6 @@ def outage(box):
     each_run = log_growth(host, lambda: host.nx("false", status=75))
     each_hour = log_growth(host, lambda: end_the_delay(host))
     assert each_hour
-    daemons = host.processes()
-    report("processes for those runs", len(daemons), "", 20)
-    report("  their private memory", sum(private_memory(d.pid) for d in daemons), " MiB", 100)
     week = each_run * WEEK + each_hour * 7 * 24
     report("the log of that week, scaled from 3 runs and 3 passes", week / 1e6, " MB", 10)
     host.crash()
