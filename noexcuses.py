@@ -3368,6 +3368,10 @@ PREFIXES = {
     **dict.fromkeys(SHELLS, ("-o -O", 0)),
 }
 PIPES = ("|", "|&")
+NESTING = {
+    **dict.fromkeys(("(", "{", "if", "for", "while", "until", "case"), 1),
+    **dict.fromkeys((")", "}", "fi", "done", "esac"), -1),
+}
 FILTERS = ("grep", "egrep", "fgrep", "zgrep", "head")
 NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
 
@@ -3382,6 +3386,7 @@ class Word:
     def __init__(self, text: str = "", pattern: str = "") -> None:
         self.text, self.pattern = text, pattern
         self.inner: list[str] = []  # the commands that it substitutes
+        self.start = self.end = 0  # where it stands in the command
 
     def add(self, text: str, pattern: str = "") -> None:
         """Append literal text, or an expansion's likely text and its wildcard."""
@@ -3402,12 +3407,27 @@ def is_known(text: str) -> bool:
     return ONE not in text and MANY not in text
 
 
+class Redirect(Record):
+    """A redirection, such as `2>>` and its target."""
+
+    operator: str
+    target: str
+    start: int  # where it stands in the command
+
+    def has_file(self) -> bool:
+        """Tell whether it opens a file that may be out of reach."""
+        is_inline = self.operator.endswith("&") or "<<" in self.operator
+        return not is_inline and self.target != os.devnull
+
+
 class Lexer:
-    """Splits a command line into words and operators, dropping redirections and comments."""
+    """Splits a command line into words, redirections and operators, dropping comments."""
 
     def __init__(self, text: str, env: dict[str, str]) -> None:
         self.text, self.env, self.at = text, env, 0
         self.unclosed = False
+        self.tokens: list[tuple[int, int]] = []
+        self.redirects: list[Redirect] = []
 
     def match(self, pattern: str) -> str:
         """Consume and return what a regular expression matches here, or nothing."""
@@ -3482,19 +3502,30 @@ class Lexer:
                 return word
 
     def commands(self) -> Iterator[tuple[list[Word], str]]:
-        """Yield each simple command, with the operator that follows it."""
+        """Yield each simple command, with the operator that follows it.
+
+        Meanwhile tokens has the spans of its words and redirections, and redirects the latter.
+        """
         words: list[Word] = []
         while True:
             self.match(r"[ \t]*(?:#[^\n]*)?")
-            if self.at >= len(self.text):
+            start = self.at
+            if start >= len(self.text):
                 break
-            if self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
-                self.word()
+            if operator := self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
+                redirect = Redirect(operator=operator.strip(), target=self.word().text, start=start)
+                self.redirects.append(redirect)
+                self.tokens.append((start, self.at))
             elif operator := self.match(r"&&|\|\||\|&|[;&|()\n]"):
+                if operator in "()":
+                    self.tokens.append((start, self.at))
                 yield words, operator
-                words = []
+                words, self.tokens, self.redirects = [], [], []
             else:
-                words += self.word().split()
+                for word in self.word().split():
+                    word.start, word.end = start, self.at
+                    words.append(word)
+                self.tokens.append((start, self.at))
         yield words, ""
 
 
@@ -3507,6 +3538,122 @@ def is_filter(words: list[Word]) -> bool:
     if name == "sed":
         return bool(re.search(r"(^|[\d/;{\s])[qQ]($|[;}\s])", script))
     return name in FILTERS or (name.endswith("awk") and "exit" in script)
+
+
+class Step:
+    """One command at the top level of a line: a simple one, or a whole group, loop or `if`."""
+
+    def __init__(self) -> None:
+        self.start = self.end = -1  # where it stands in the line
+        self.operator = ""  # that follows it
+        self.parts: list[tuple[list[Word], str]] = []  # its simple commands, with their operators
+        self.redirects: list[Redirect] = []
+
+    def is_compound(self) -> bool:
+        """Tell whether it is more than a simple command."""
+        return len(self.parts) > 1
+
+    def words(self) -> list[Word]:
+        """Return a simple command's words from its name on, without the assignments."""
+        if self.is_compound():
+            return []
+        return list(itertools.dropwhile(is_assignment, self.parts[0][0]))
+
+    def name(self) -> str:
+        """Return the name of a simple command's program, or nothing."""
+        return "".join(os.path.basename(word.text) for word in self.words()[:1])
+
+    def assigns(self) -> set[str]:
+        """Return the names that it sets or exports, or that stand in front of its command."""
+        words = (word for part, _ in self.parts for word in part)
+        return {word.text.partition("=")[0] for word in words if is_assignment(word)}
+
+
+def is_assignment(word: Word) -> bool:
+    """Tell whether a word has the form NAME=value."""
+    name, equals, _ = word.text.partition("=")
+    return bool(equals) and name.isidentifier()
+
+
+def read_steps(command: str, env: dict[str, str]) -> list[Step]:
+    """Split a command into its steps. Raise Failure for what a shell would refuse."""
+    lexer, steps, step, depth = Lexer(command, env), [], Step(), 0
+    for words, operator in lexer.commands():
+        names = (word.text for word in words)
+        for name in itertools.takewhile((*KEYWORDS, *NESTING).__contains__, names):
+            depth += NESTING.get(name, 0)
+        in_case = any(part and part[0].text == "case" for part, _ in (*step.parts, (words, "")))
+        depth += 0 if in_case else NESTING.get(operator, 0)  # a pattern ends in a lone )
+        if lexer.tokens:
+            step.start = lexer.tokens[0][0] if step.start < 0 else step.start
+            step.end = lexer.tokens[-1][1]
+        step.parts.append((words, operator))
+        step.redirects += lexer.redirects
+        if depth < 0 or (step.start < 0 and operator):
+            raise Failure(f"the shell can't read it: there is a stray {operator or words[0].text}")
+        if not depth and operator != ")" and step.start >= 0:
+            step.operator = operator
+            steps.append(step)
+            step = Step()
+    if lexer.unclosed or depth:
+        raise Failure("a quote, bracket or block is not closed")
+    if steps and steps[-1].operator in ("&&", "||", *PIPES):
+        raise Failure(f"the shell can't read it: nothing follows {steps[-1].operator}")
+    return steps
+
+
+def is_wrapper(word: Word) -> bool:
+    """Tell whether a word names this program."""
+    return os.path.basename(word.text) in ("noexcuses", "noexcuses.py")
+
+
+class Rest(Record):
+    """What follows the wrapper in its pipeline and && chain, and is owed after a retry."""
+
+    text: str
+    stages: int  # of the wrapper's own pipeline, after it
+    has_chain: bool  # an && follows that pipeline
+    own_variables: set[str]  # those that the line sets for the wrapper alone
+
+
+def find_rest(command: str, env: dict[str, str]) -> Rest | None:
+    """Return the rest of a line, if it has one. Raise Failure if a retry can't reproduce it.
+
+    env has the variables that the line's shell exports.
+    """
+    import re
+
+    steps = read_steps(command, env)
+    calls = find_calls(command, Call(env=env))
+    if not any(call.follows in ("&&", *PIPES) for call in calls):
+        return None
+    direct = [at for at, step in enumerate(steps) if any(map(is_wrapper, step.words()[:1]))]
+    if len(calls) > 1:
+        raise Failure("the line calls noexcuses more than once")
+    if len(direct) != 1:
+        raise Failure("noexcuses is in a group, or behind another program")
+    earlier, (own, *later) = steps[: direct[0]], steps[direct[0] :]
+    rest, operator = [], own.operator
+    while operator in ("&&", *PIPES):
+        rest.append(later.pop(0))
+        operator = rest[-1].operator
+    if not rest:
+        return None
+    if operator == "&" or any(step.name() in ("exec", "set", "trap", "eval") for step in earlier):
+        raise Failure("the line changes its shell, or goes into the background")
+    text = command[rest[0].start : rest[-1].end]
+    assigned = {name for step in earlier for name in step.assigns()}
+    exported = {name for step in earlier if step.name() == "export" for name in step.assigns()}
+    has_source = any(step.name() in (".", "source", "read") for step in earlier)
+    for name in re.findall(r"\$\{?(\w+|[?$!])", text):
+        is_lost = name not in (*env, *exported) and (name in assigned or has_source)
+        if is_lost or name in ("?", "$", "!") or name in assigned & own.assigns():
+            raise Failure(f"it uses ${name}, which is not exported")
+    operators = [step.operator for step in (own, *rest[:-1])]
+    stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
+    prefix = itertools.takewhile(is_assignment, own.parts[0][0])
+    names = {word.text.partition("=")[0] for word in prefix}
+    return Rest(text=text, stages=stages, has_chain="&&" in operators, own_variables=names)
 
 
 def needs_pipefail(text: str) -> bool:
@@ -3648,7 +3795,7 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
     """Find noexcuses in one simple command, behind the programs that only run another."""
     while words:
         name = os.path.basename(words[0].text)
-        if name in ("noexcuses", "noexcuses.py"):
+        if is_wrapper(words[0]):
             return wrapper_call(words, scope)
         name = name.rstrip("0123456789.")  # python3.12
         if name not in PREFIXES:
