@@ -501,6 +501,12 @@ def silence(*fds: int) -> None:
             os.dup2(null, fd)
 
 
+def close_all(fds: Iterable[int]) -> None:
+    """Close some descriptors."""
+    for fd in fds:
+        os.close(fd)
+
+
 def close_others(exclude: Iterable[int]) -> None:
     """Close all descriptors but the standard three and these.
 
@@ -763,7 +769,7 @@ class Family:
         self.root = root
         self.known: dict[int, float] = {}  # births by pid: once a parent dies, no other tie remains
         self.reaper = os.getpid()  # the process that adopts the family's orphans
-        self.spared = 0  # the pid of a child of the reaper that is no member
+        self.spared: set[int] = set()  # the pids of the reaper's children that are no members
 
     def members(self) -> list[Process]:
         """List the live members, oldest first, so that parents precede their children."""
@@ -771,7 +777,7 @@ class Family:
         if root.pid <= 0 or root.boot != this_boot():
             return []
         younger = [
-            p for p in processes() if p.born > root.born - HALF_TICK and p.pid != self.spared
+            p for p in processes() if p.born > root.born - HALF_TICK and p.pid not in self.spared
         ]
         # If the pid has been reused, its group and session are a stranger's.
         is_reused = any(p.pid == root.pid and not root.matches(p) for p in younger)
@@ -1672,6 +1678,8 @@ class Recipe(Record):
     folder_is_closed: bool = False  # to its user, as root's home is behind sudo
     limits: tuple[str, ...] = ()  # NAME:soft:hard
     ignored: tuple[str, ...] = ()  # the numbers of ignored signals
+    shell: tuple[str, ...] = ()  # the caller, if it is `sh -c TEXT`: that shell, and the text
+    shell_env: tuple[str, ...] = ()  # the variables that it began with, where ours differ
     stdin_path: str = ""
     stdin_offset: str = ""
     stdout: tuple[str, ...] = ("keep",)  # keep | null | append, PATH | replace, PATH, OFFSET, INODE
@@ -1713,6 +1721,7 @@ class Progress(Record):
     held: str = ""  # why it waits until -x names it
     forced: bool = False  # -x has named it
     queue: str = ""  # the key of the backlog that it waits in
+    owes_rest: bool = False  # a retry has succeeded, and the rest of its line has yet to run
     parked: bool = False  # its owner has left it on purpose, so no sweep revives it
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
@@ -1987,6 +1996,8 @@ FIXED_CODEC = Codec(
     ("closed", "folder_is_closed", False),
     ("limits", "limits", ()),
     ("ignored", "ignored", ()),
+    ("shell", "shell", ()),
+    ("shell_env", "shell_env", ()),
     ("stdin_path", "stdin_path", ""),
     ("stdin_offset", "stdin_offset", ""),
     ("stdout", "stdout", ("keep",)),
@@ -2029,6 +2040,7 @@ PROGRESS_CODEC = Codec(
     ("reboots", "reboots", 0),
     ("leftover", "leftover", 0),
     ("parked", "parked", False),
+    ("owes_rest", "owes_rest", False),
     ("queue", "queue", ""),
     ("outcome", "outcome", ""),
 )
@@ -2278,6 +2290,7 @@ def decode_entry(line: bytes) -> Entry:
 
 
 OUTPUT_ROLES = ("output", "errors")
+KEPT_ROLES = (*OUTPUT_ROLES, "rest")  # the last is the output of the rest of a line
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
 MOST_RUNS = 200_000  # of one user, and log lines, that an action takes into memory
@@ -2601,6 +2614,27 @@ class Spool:
                 return path
         return ""
 
+    def private_folders(self) -> list[str]:
+        """List the private folders that exist."""
+        return list(filter(None, map(self.private_folder, self.folders)))
+
+    def keep_error(self, run_id: str, text: bytes) -> None:
+        """Replace the kept end of a run's stderr. Nothing depends on that, so this never fails."""
+        paths = [f"{folder}/error.{run_id}" for folder in self.private_folders()]
+        for path in paths:
+            remove(path)
+        if text and paths:
+            with ignoring(OSError), auto_close(create(paths[0])) as fd:
+                write_all(fd, text)
+
+    def kept_error(self, run_id: str) -> bytes:
+        """Return the end of the stderr of a run's last failed attempt, or nothing."""
+        for folder in self.private_folders():
+            path = f"{folder}/error.{run_id}"
+            with ignoring(Failure, OSError), auto_close(open_own(path, os.O_RDONLY)) as fd:
+                return os.read(fd, CHUNK)
+        return b""
+
     def files(
         self, role: str, tag: str = "", host: str = "", skip: Container[str] = ()
     ) -> list[str]:
@@ -2712,7 +2746,7 @@ class Spool:
     def outputs(self, tag: str) -> list[str]:
         """List a run's output files."""
         paths = [f"{folder}/{name}" for folder, name in self.paths(f".{tag}.")]
-        wanted = [(self.host, role, tag) for role in OUTPUT_ROLES]
+        wanted = [(self.host, role, tag) for role in KEPT_ROLES]
         return [
             p
             for each in wanted
@@ -2737,7 +2771,10 @@ class Spool:
         """
         names = [(f"{folder}/{name}", *parse_name(name)) for folder, name in self.paths()]
         live = {tag for _, _, role, tag in names if role == "state"}
-        lives = {"stdin": DAY, "draft": DAY, **dict.fromkeys(OUTPUT_ROLES, keep)}
+        lives = {"stdin": DAY, "draft": DAY, "error": keep, **dict.fromkeys(KEPT_ROLES, keep)}
+        for folder in self.private_folders():
+            errors = (name for name in list_folder(folder) if name.startswith("error."))
+            names += [(f"{folder}/{name}", self.host, "error", name[6:]) for name in errors]
         for path, _, role, tag in names:
             with ignoring(OSError):
                 status = os.lstat(path)
@@ -2820,7 +2857,7 @@ class Log:
     def last_written(self) -> float:
         """Return that note, or 0. If no entry has that time, part of the log has been lost."""
         instants = [0.0]
-        for private in filter(None, map(self.spool.private_folder, self.spool.folders)):
+        for private in self.spool.private_folders():
             with ignoring(Failure, OSError, ValueError):
                 instants.append(float(read_text_file(f"{private}/logged")[0]))
         return max(instant for instant in instants if 0 <= instant < 2e11)
@@ -2944,14 +2981,14 @@ class Index:
 
     def is_complete(self) -> bool:
         """Tell whether a sweep has added the runs that an earlier release saved."""
-        folders = filter(None, map(self.spool.private_folder, self.spool.folders))
+        folders = self.spool.private_folders()
         return any(os.path.exists(f"{folder}/indexed") for folder in folders)
 
     def mend(self, states: list[StateFile]) -> None:
         """Add the markers that these runs lack, and remove those whose runs have gone."""
         ours = (state for state in states if state.run.host == self.spool.host and not state.perl)
         names = {Marker.of(state.run).name: state for state in ours}
-        privates = list(filter(None, map(self.spool.private_folder, self.spool.folders)))
+        privates = self.spool.private_folders()
         for place in (f"{private}/{name}" for private in privates for name in list_folder(private)):
             for name in list_folder(place):
                 with ignoring(ValueError):
@@ -3374,6 +3411,14 @@ NESTING = {
 }
 FILTERS = ("grep", "egrep", "fgrep", "zgrep", "head")
 NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
+
+
+SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
+
+
+def is_shell_text(args: Sequence[str]) -> bool:
+    """Tell whether a command is a lone argument that holds spaces or shell syntax."""
+    return len(args) == 1 and any(char in SHELL_SYNTAX for char in args[0])
 
 
 class Word:
@@ -3887,6 +3932,7 @@ def config_path(call: Call) -> str:
 # ==================================================================================================
 
 LARGEST_INPUT = 1 << 30
+KEPT_ERROR = 4096  # bytes
 KEPT_END = 32 * 1024  # of a failed attempt's output, at each end
 RESERVE = 64 * MIB  # of the spool, or a twentieth if that is less, which no output may take
 
@@ -4240,14 +4286,14 @@ class Output:
         """Return stdout and stderr as descriptor, role and plan."""
         return zip((1, 2), OUTPUT_ROLES, (self.run.stdout, self.run.stderr), strict=True)
 
-    def open(self, first: bool) -> dict[int, int]:
+    def open(self, first: bool, is_piped: bool) -> dict[int, int]:
         """Return new descriptors to put in the place of 1 and 2. A first attempt needs none."""
         run, streams = self.run, dict[int, int]()
         if first and not run.silent:
             return streams
         self.drop()
         for fd, role, plan in self.plans():
-            one_mail = not first and plan == run.stdout == ("keep",)
+            one_mail = not (first or is_piped) and plan == run.stdout == ("keep",)
             if 1 in streams and (plan[0] == "stdout" or one_mail):
                 streams[2] = os.dup(streams[1])
             elif first and plan[0] != "keep":
@@ -4264,6 +4310,18 @@ class Output:
                 streams[fd] = os.dup(self.files[role])
         return streams
 
+    def open_for_rest(self, is_piped: bool) -> dict[int, int]:
+        """Return the descriptors for the rest of a line. Its input may be the job's output."""
+        self.drop("rest")
+        self.files["rest"], self.paths["rest"] = scratch_file(self.spool, "rest", self.run.tag())
+        has_input = is_piped and self.run.stdout == ("keep",) and "output" in self.files
+        path = f"/proc/self/fd/{self.files['output']}" if has_input else os.devnull
+        return {0: os.open(path, os.O_RDONLY), **{fd: os.dup(self.files["rest"]) for fd in (1, 2)}}
+
+    def is_undelivered(self) -> bool:
+        """Tell whether some output has had to stay out of its `>` file."""
+        return any(role in self.files and plan[0] == "replace" for _, role, plan in self.plans())
+
     def load(self) -> None:
         """Open the files that an earlier owner's attempt wrote."""
         for path in self.spool.outputs(self.run.tag()):
@@ -4273,7 +4331,7 @@ class Output:
 
     def drop(self, *roles: str) -> None:
         """Throw away the last attempt's output, or some of it."""
-        for role in self.files.keys() & (roles or OUTPUT_ROLES):
+        for role in self.files.keys() & (roles or KEPT_ROLES):
             remove(self.paths.pop(role))
             os.close(self.files.pop(role))
 
@@ -4362,10 +4420,149 @@ class Output:
                 os.utime(path)
         return paths
 
-    def text(self) -> Iterator[bytes]:
-        """Read the kept output."""
-        for fd in self.files.values():
-            yield from chunks(fd)
+    def text(self, *roles: str) -> Iterator[bytes]:
+        """Read the kept output, or some of it."""
+        for role, fd in self.files.items():
+            if role in (roles or KEPT_ROLES):
+                yield from chunks(fd)
+
+
+class ErrorTail:
+    """Learns the end of what one attempt writes to stderr, wherever that goes.
+
+    A file is read back. For a pipe or /dev/null the job gets a pipe of ours instead, and when
+    something comes through that, a child passes it on, for as long as anyone writes.
+    """
+
+    def __init__(self, streams: dict[int, int]) -> None:
+        """streams has the descriptors that replace the job's 1 and 2, and is changed to suit."""
+        self.target = self.source = self.barrier = -1
+        self.child: Child | None = None
+        self.text, self.start = b"", 0
+        stderr, stdout = streams.get(2, 2), streams.get(1, 1)
+        is_closed = stderr == 2 and not os.get_inheritable(2)
+        status = os.fstat(stderr)
+        if stat.S_ISREG(status.st_mode):
+            appends = fcntl.fcntl(stderr, fcntl.F_GETFL) & os.O_APPEND
+            self.start = status.st_size if appends else os.lseek(stderr, 0, os.SEEK_CUR)
+            self.target = os.dup(stderr)
+        elif not is_closed and (is_stream(stderr) or is_null(stderr)):
+            self.target = os.dup(stderr)
+            self.source, sink = os.pipe()
+            if is_stream(stderr) and os.path.sameopenfile(stdout, stderr):  # keep their order
+                streams[1] = os.dup(sink)
+                if stdout != 1:
+                    os.close(stdout)
+            if stderr != 2:
+                os.close(stderr)
+            streams[2] = sink
+
+    def wanted(self) -> list[int]:
+        """List the descriptors to wait for."""
+        return [self.source] if self.source >= 0 else []
+
+    def tend(self) -> None:
+        """Start the child if the job has written, and close the pipe if it never will."""
+        if self.source >= 0 and poll_fds([self.source], 0):
+            self.hand_over()
+
+    def hand_over(self) -> None:
+        """Leave the pipe to a child, unless it is empty for good."""
+        if unread(self.source) or not is_finished(self.source):
+            try:
+                barrier, self.barrier = os.pipe()
+                with auto_close(barrier):
+                    self.child = Child(lambda reply: self.relay(barrier, reply), "up")
+            except OSError:  # then we pass on what has come
+                self.close("barrier")
+                with ignoring(OSError):
+                    write_all(self.target, self.read(unread(self.source)))
+                return
+        self.close("source")
+
+    def read(self, size: int) -> bytes:
+        """Read from the pipe, and remember the end."""
+        data = os.read(self.source, size) if size else b""
+        self.text = (self.text + data[-KEPT_ERROR:])[-KEPT_ERROR:]
+        return data
+
+    def relay(self, barrier: int, reply: int) -> None:
+        """Be the child. When barrier closes: reply with the text, pass all on, and hang up."""
+        drop_inherited(self.source, self.target, barrier, reply)
+        set_title("noexcuses: stderr")
+        pending, is_open = b"", True
+        while is_open or pending or barrier >= 0:
+            reading = [self.source] if is_open and not pending else []
+            reading += [barrier] if barrier >= 0 else []
+            ready = poll_fds(reading, FOREVER, [self.target] if pending else [])
+            if self.source in ready:
+                pending = self.read(CHUNK)
+                is_open = bool(pending)
+            if barrier in ready:
+                barrier = -1
+                pending += self.read(unread(self.source)) if is_open else b""
+                with ignoring(BrokenPipeError):
+                    os.write(reply, b"." + self.text)
+            try:
+                if self.target in ready:  # a pipe takes this much without blocking
+                    pending = pending[os.write(self.target, pending[: select.PIPE_BUF]) :]
+            except BlockingIOError:
+                pass
+            except OSError:  # its reader has gone, which the job must feel too
+                self.close("source")
+                pending, is_open = b"", False
+            if barrier < 0 and not pending and reply >= 0:
+                os.close(reply)
+                reply = -1
+
+    def finish(self) -> bytes:
+        """Return the text, once all that the job has written has been passed on."""
+        with ignoring(OSError):
+            if self.source >= 0:
+                self.hand_over()
+            self.close("barrier")
+            if self.child and poll_fds([self.child.fd], GRACE):
+                self.text = os.read(self.child.fd, 2 * KEPT_ERROR)[1:]
+                is_finished(self.child.fd, GRACE)
+            elif self.target >= 0 and stat.S_ISREG(os.fstat(self.target).st_mode):
+                self.text = read_end(f"/proc/self/fd/{self.target}", self.start)
+        self.close("source", "target")
+        if self.child:
+            self.child.close()
+        return self.text
+
+    def close(self, *names: str) -> None:
+        """Close some of our descriptors."""
+        for name in names:
+            if getattr(self, name) >= 0:
+                os.close(getattr(self, name))
+            setattr(self, name, -1)
+
+
+def read_end(path: str, start: float = 0) -> bytes:
+    """Return the last KEPT_ERROR bytes of a plain file, from the offset start on."""
+    with auto_close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)) as fd:
+        return os.pread(fd, KEPT_ERROR, int(max(start, os.fstat(fd).st_size - KEPT_ERROR)))
+
+
+def redirected_error(run: Run) -> bytes:
+    """Return the end of the file to which a job's own shell text has just sent its stderr."""
+    if not is_shell_text(run.args) or ">" not in run.args[0]:
+        return b""
+    scope, path = Call(env=run.environment(), folder=run.folder()), ""
+    with ignoring(Failure, OSError):
+        for step in read_steps(run.args[0], scope.env):
+            if step.name() == "cd" and step.words()[1:]:
+                scope = change_folder(scope, step.words()[-1].text)
+            stdout = ""
+            for redirect in step.redirects:
+                target = os.path.join(scope.folder, redirect.target)
+                stdout = target if redirect.operator in (">", ">>", "1>", "1>>") else stdout
+                if redirect.operator.startswith(("2>", "&>")):
+                    path = stdout if redirect.operator == "2>&" else target
+        if os.path.isfile(path) and os.stat(path).st_mtime > run.began - 1:
+            return read_end(path)
+    return b""
 
 
 # ==================================================================================================
@@ -4936,7 +5133,6 @@ class Displaced(Exception):
 
 
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
-SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
 
 # Runs the text $1 with pipefail: in this shell, $0, or else in the bash $2, made to act like dash.
 WITH_PIPEFAIL = """
@@ -4962,6 +5158,51 @@ def describe_process(run: Run) -> None:
             run.pwd = pwd
 
 
+def note_shell(run: Run) -> None:
+    """Record the caller, if it is `sh -c TEXT` with a pipe or an && that may follow us."""
+    parent = Process(os.getppid())
+    shell = os.fsdecode(read_proc(f"{parent.pid}/cmdline")).partition("\0")[0]
+    text = shell_text_of(parent.pid)
+    if os.path.basename(shell) in SHELLS and ("|" in text or "&&" in text):
+        run.shell = (shell, text)
+        variables = os.fsdecode(read_proc(f"{parent.pid}/environ")).split("\0")[:-1]
+        run.shell_env = tuple(set(variables) - set(run.env))
+
+
+def rest_of(run: Run) -> Rest | None:
+    """Return the rest of a run's line, if it has one that can be reproduced."""
+    if len(run.shell) != 2:
+        return None
+    text, env = run.shell[1], run.environment()
+    with ignoring(Failure):
+        # The line may call a script that has replaced itself with noexcuses.
+        if any(fits(call.pattern, run.args) for call in find_calls(text, Call(env=env))):
+            return find_rest(text, env)
+    return None
+
+
+def break_pipeline(stages: int) -> None:
+    """End the last stage of our pipeline, so that it fails and its && chain waits for the retry."""
+
+    def find_stages() -> bool:
+        siblings = [process for process in processes() if process.parent == os.getppid()]
+        readers = {open_files(p.pid).get(f"/proc/{p.pid}/fd/0"): p for p in siblings}
+        pid = os.getpid()
+        found.clear()
+        while reader := readers.pop(open_files(pid).get(f"/proc/{pid}/fd/1", ""), None):
+            found.append(reader.id())
+            pid = reader.pid
+        return len(found) >= stages
+
+    found: list[ProcessId] = []
+    if is_stream(1):
+        poll_until(lambda: find_stages() and not unread(1), 2)
+    if found:
+        for number in (signal.SIGPIPE, signal.SIGTERM):  # a shell keeps quiet about the first
+            found[-1].send(number)
+            poll_until(lambda: not found[-1].is_alive(), 0.5)
+
+
 def restore_process(run: Run) -> None:
     """Undo describe_process(). Only root can raise a priority or a hard limit."""
     os.umask(run.umask)
@@ -4973,11 +5214,6 @@ def restore_process(run: Run) -> None:
             with ignoring(ValueError, OSError):
                 resource.setrlimit(which, (int(soft), ceiling))
     os.chdir("/" if run.folder_is_closed else run.folder())  # a job can't have used a closed one
-
-
-def is_shell_text(args: Sequence[str]) -> bool:
-    """Tell whether a command is a lone argument that holds spaces or shell syntax."""
-    return len(args) == 1 and any(char in SHELL_SYNTAX for char in args[0])
 
 
 def title_of(run: Run) -> str:
@@ -5077,7 +5313,8 @@ class Watchdog:
     def __init__(self, job: ProcessId, deadline: float) -> None:
         def watch(source: int) -> None:
             drop_inherited(source)
-            until, family.spared = deadline, os.getpid()
+            until = deadline
+            family.spared.add(os.getpid())
             while poll_fds([source], until - time.monotonic()) and (news := os.read(source, 4096)):
                 until = float(news.split()[-1])
                 family.members()  # to know them before the owner, their reaper, may die
@@ -5142,11 +5379,12 @@ def failure_status(status: int) -> int:
     return os.WEXITSTATUS(status) or 1
 
 
-def notify(run: Run, event: str) -> str:
+def notify(run: Run, event: str, error: bytes) -> str:
     """Run the notify command, and return what went wrong. Do this in a helper."""
     env = run.environment() | {
         "NOEXCUSES_EVENT": event,
         "NOEXCUSES_ID": run.id,
+        "NOEXCUSES_ERROR": os.fsdecode(error.replace(b"\0", b"")),
         "NOEXCUSES_ATTEMPT": str(run.attempts),
         "NOEXCUSES_STATUS": "0" if event == "succeeded" else str(failure_status(run.status)),
         "NOEXCUSES_SCHEDULED": run.scheduled_text,
@@ -5163,7 +5401,8 @@ class Books:
     1. The attempt's output is synced, and then the outcome in the state file: record_success().
        From here on the job is never started again.
     2. A fleet's store is told: FleetRun.report().
-    3. The output is copied into its `>` file, and then the log gets its entry: log_ending().
+    3. The output is copied into its `>` file, the rest of the line runs (Owner.finish_line()), and
+       then the log gets its entry: log_ending().
     4. Mail and the notify command go out: tell_ending().
     5. The mirror gets the entry and loses its copy, and last the state file goes: remove().
 
@@ -5175,6 +5414,7 @@ class Books:
         self.state, self.run, self.account = state, state.run, account
         self.spool, self.console = account.spool, account.spool.console
         self.output = Output(self.run, self.spool)
+        self.has_mailed = False
 
     def entry(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> Entry:
         """Describe something that happens to the run now."""
@@ -5234,10 +5474,22 @@ class Books:
         entry = self.entry(run.outcome, output=self.output.kept())
         return self.spool.log.append(*for_each_minute(entry, run) or [entry])
 
+    def report_rest(self, rest: Rest, problem: str) -> None:
+        """Log and mail that the rest of a line has failed. The job's output is kept."""
+        reason = f"the rest of its line {problem}"
+        self.log("undelivered", reason, self.output.kept())
+        text = (
+            f"The job has succeeded, but {reason}:\n\n    {rest.text}\n\n"
+            f"For the job's output: noexcuses --output {self.run.id}\n\n"
+        )
+        body = itertools.chain([os.fsencode(text)], self.output.text("rest"))
+        self.mail(f"unfinished: {self.run.shell[1]}", body)
+        self.has_mailed = True
+
     def tell_ending(self) -> None:
         """Take step 4."""
         run, command = self.run, quote_all(self.run.args)
-        if run.outcome == "succeeded" and self.output.files:
+        if run.outcome == "succeeded" and self.output.files and not self.has_mailed:
             self.mail(command, self.output.text())
         if run.outcome == "expired":
             text = (
@@ -5275,8 +5527,11 @@ class Books:
 
         if not self.run.notify:
             return
+        error_text = self.spool.kept_error(self.run.id)
         try:
-            reason = call_in_child(lambda: log(notify(self.run, event)), 1, HELPER_TIME + 5)
+            reason = call_in_child(
+                lambda: log(notify(self.run, event, error_text)), 1, HELPER_TIME + 5
+            )
         except NoAnswer:
             return
         except (Failure, OSError) as error:
@@ -5439,6 +5694,8 @@ class Waiter:
         for turn in self.turns:
             seconds = min(seconds, turn.renew_at - time.monotonic())
         reading, writing = self.input.wanted()
+        if self.attempt and self.attempt.errors:
+            reading += self.attempt.errors.wanted()
         self.input.move(self.signals.poll(reading, seconds, writing))
         # No renewal may come between the job's end and the record of it. And a job that succeeds
         # while a renewal fails has succeeded: it must not count as ended for the lost lease.
@@ -5540,7 +5797,7 @@ class Result(Record):
 class Attempt:
     """One start of a run's command, from the fork until its processes have gone."""
 
-    def __init__(self, owner: Owner, env: dict[str, str]) -> None:
+    def __init__(self, owner: Owner, job: JobProcess, errors: ErrorTail | None = None) -> None:
         self.state, self.run, self.waiter = owner.state, owner.run, owner.waiter
         self.output, self.lease_time = owner.books.output, owner.account.config.lease
         self.deadline, self.why_ended = Deadline(), ""  # when it is ended, and what that means
@@ -5549,10 +5806,7 @@ class Attempt:
         self.heartbeat = Deadline(HEARTBEAT if has_heartbeat else FOREVER)
         self.is_signalled = False
         self.watchdog: Watchdog | None = None
-        owner.signals.listen()
-        self.run.attempts += 1
-        self.job = owner.spawn(env | {"NOEXCUSES_SCHEDULED": self.run.scheduled_text})
-        self.family = Family(self.job.id)
+        self.job, self.family, self.errors = job, Family(job.id), errors
 
     def carry_out(self) -> Result:
         """Let the job through its gate, and wait for its end."""
@@ -5563,7 +5817,7 @@ class Attempt:
         try:
             if self.last_moment() < FOREVER:
                 self.watchdog = Watchdog(job.id, self.last_moment())
-                self.family.spared = self.watchdog.child.pid
+                self.family.spared.add(self.watchdog.child.pid)
             if run.timeout:
                 self.limit(run.timeout, f"timed out after {format_period(run.timeout)}")
             waiter.signals.forget(PASSED_ON)  # these came before the attempt
@@ -5651,6 +5905,9 @@ class Attempt:
         """Do what is due after a wake-up."""
         if self.watchdog:
             self.watchdog.extend(self.last_moment())
+        if self.errors:
+            self.errors.tend()
+            self.family.spared.add(self.errors.child.pid if self.errors.child else 0)
         if self.job.status is None and self.output.room() < 0:
             self.limit(0, SPOOL_FULL)
         if self.job.status is None and self.heartbeat.has_passed():
@@ -5799,6 +6056,7 @@ class Owner:
         run.ignored = tuple(map(str, sorted(self.signals.ignored)))
         run.stdout = describe_output(1)
         run.stderr = ("stdout",) if os.path.sameopenfile(1, 2) else describe_output(2)
+        note_shell(run)
         self.input.capture(stdin)
         self.books.record_owner(daemon=False)
         self.ensure_saved()
@@ -5838,7 +6096,7 @@ class Owner:
     def outlive_orphan(self) -> None:
         """Wait for an attempt that an earlier owner's death has left running, or time it out."""
         run, orphan = self.run, self.run.attempt()
-        if run.outcome or not orphan.is_alive():
+        if (run.outcome and not run.owes_rest) or not orphan.is_alive():
             return
         timeout = Deadline(instant_of(orphan.born) + (run.timeout or FOREVER) - time.time())
         while not self.waiter.until(lambda: not orphan.is_alive(), timeout, poll=1):
@@ -5868,8 +6126,13 @@ class Owner:
             self.run.stamps = stamp_outputs(self.run)
             self.state.commit()
 
-    def spawn(self, env: dict[str, str]) -> JobProcess:
-        """Fork the job. A first attempt inherits what a retry gets from the state file."""
+    def spawn(
+        self, args: Sequence[str], env: dict[str, str], streams: dict[int, int]
+    ) -> JobProcess:
+        """Fork a command. A first attempt inherits what a retry gets from the state file.
+
+        streams has the descriptors to put in the place of 0, 1 and 2, which are then closed here.
+        """
 
         def prepare() -> None:
             for fd, stream in streams.items():
@@ -5882,15 +6145,23 @@ class Owner:
             blocked = self.signals.blocked if self.has_caller else ()
             reset_signals(set(map(int, run.ignored)), blocked)
 
-        run, streams = self.run, self.books.output.open(self.has_caller)
+        run = self.run
+        try:
+            self.signals.listen()
+            return JobProcess(args, env | {"NOEXCUSES_SCHEDULED": run.scheduled_text}, prepare)
+        finally:
+            close_all(streams.values())
+
+    def open_streams(self) -> dict[int, int]:
+        """Return the descriptors that the next attempt gets in the place of 0, 1 and 2."""
+        rest = None if self.has_caller else rest_of(self.run)
+        streams = self.books.output.open(self.has_caller, is_piped=bool(rest and rest.stages))
         try:
             stdin = self.input.for_first_attempt() if self.has_caller else self.input.for_retry()
-            if stdin >= 0:
-                streams[0] = stdin
-            return JobProcess(run.args, env, prepare)
-        finally:
-            for stream in streams.values():
-                os.close(stream)
+        except OSError:
+            close_all(streams.values())
+            raise
+        return streams | {0: stdin} if stdin >= 0 else streams
 
     def await_input(self) -> None:
         """Read the input to its end, if a producer has begun to write."""
@@ -5915,6 +6186,9 @@ class Owner:
             self.await_input()
             self.input.leave_caller()
             self.has_caller = False
+            rest = rest_of(self.run)
+            if rest and rest.stages and rest.has_chain:
+                break_pipeline(rest.stages)
             if self.input.lost:
                 self.hold(self.input.lost)
 
@@ -6012,6 +6286,8 @@ class Owner:
         """
         books = self.books
         is_reported = report()
+        if self.run.owes_rest and self.run.outcome == "succeeded":
+            self.finish_line()
         is_logged = books.log_ending(again=self.was_ending)
         self.waiter.release_turns()
         books.tell_ending()
@@ -6025,6 +6301,39 @@ class Owner:
         if is_logged:
             books.remove()
         return -signal.SIGINT if self.waiter.interrupted else status
+
+    def finish_line(self) -> None:
+        """Run the rest of the line after a retry's success. Its failure repeats no job."""
+        run, output, rest = self.run, self.books.output, rest_of(self.run)
+        output.deliver(self.was_ending)
+        problem = "was not run, as its `>` file has been touched" if output.is_undelivered() else ""
+        if rest and not problem:
+            try:
+                problem = self.run_rest(rest)
+            except OSError as error:
+                problem = f"could not start: {explain(error)}"
+        run.owes_rest, run.attempt_pid = False, 0
+        self.state.commit()
+        if rest and problem:
+            self.books.report_rest(rest, problem)
+        elif rest and rest.stages and run.stdout == ("keep",):
+            output.drop("output")
+
+    def run_rest(self, rest: Rest) -> str:
+        """Run the rest of the line as its shell would have, and return what went wrong."""
+        run, env = self.run, self.run.environment()
+        for name in rest.own_variables:
+            env.pop(name, None)
+        originals = (item.split("=", 1) for item in run.shell_env if "=" in item)
+        env |= {name: value for name, value in originals if name in rest.own_variables}
+        streams = self.books.output.open_for_rest(is_piped=bool(rest.stages))
+        began, job = run.began, self.spawn((run.shell[0], "-c", rest.text), env, streams)
+        result = Attempt(self, job).carry_out()
+        run.began = began
+        is_filtered = rest.stages and not needs_pipefail(f"job | {rest.text}")
+        if not result.problem and result.status in (0, 1 << 8 if is_filtered else 0):
+            return ""
+        return f"failed: {result.problem or describe_status(result.status)}"
 
     def await_another_try(self, is_reported: bool) -> None:
         """Wait before close() tries again; not if -x asks, or if -k calls the report off."""
@@ -6201,6 +6510,7 @@ class Guard:
         self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
         self.fleet = FleetRun(owner) if self.run.once else None
         self.env = self.run.environment()
+        self.errors: ErrorTail | None = None  # of the attempt that has yet to be recorded
         self.has_counted = False  # the runs like it, while waiting for a turn
 
     def begin(self, stdin: StdinUsers) -> None:
@@ -6244,15 +6554,26 @@ class Guard:
 
     def attempt(self) -> Result:
         """Make the next attempt, when it is allowed. A lack of files or memory is a failure too."""
+        run, owner = self.run, self.owner
         try:
             self.wait_until_allowed()
-            number = str(self.run.attempts + 1)
-            result = Attempt(self.owner, self.env | {"NOEXCUSES_ATTEMPT": number}).carry_out()
+            run.attempts += 1
+            streams = owner.open_streams()
+            self.errors = ErrorTail(streams)
+            job = owner.spawn(
+                run.args, self.env | {"NOEXCUSES_ATTEMPT": str(run.attempts)}, streams
+            )
+            result = Attempt(owner, job, self.errors).carry_out()
         except (Failure, OSError) as error:
             result = Result(problem=f"cannot start: {explain(error)}")
         if result.status == NOT_STARTED:
-            self.owner.console.error(result.problem)
+            owner.console.error(result.problem)
         return result
+
+    def finish_errors(self) -> bytes:
+        """Return the end of the last attempt's stderr, once all of it has been passed on."""
+        errors, self.errors = self.errors, None
+        return errors.finish() if errors else b""
 
     def wait_until_allowed(self) -> None:
         """Wait until an attempt may start, with all the turns that it needs."""
@@ -6331,15 +6652,21 @@ class Guard:
         """Record a success, and return whether it was one."""
         if result.succeeded:
             try:
+                self.run.owes_rest = not self.owner.has_caller and bool(rest_of(self.run))
                 self.books.record_success(result.status)
             except OSError as error:
                 result.problem = f"its output could not be saved: {explain(error)}"
+        if self.run.outcome:
+            self.finish_errors()
+            if self.run.failures:
+                self.spool.keep_error(self.run.id, b"")
         return bool(self.run.outcome)
 
     def record_failure(self, result: Result) -> None:
         """Record a failed attempt, and plan the next. Raise if there is to be none."""
         run, waiter = self.run, self.waiter
         run.status, run.attempt_pid = result.status, 0
+        error = self.finish_errors()
         if result.cancelled:
             raise Ended("cancelled")
         pause = max(run.next_delay() - result.took, run.mindelay)
@@ -6356,6 +6683,7 @@ class Guard:
             self.books.output.replay()
         self.books.output.shorten()  # before the log needs the room
         self.books.log("failed", run.note)
+        self.spool.keep_error(run.id, error or redirected_error(run))
         if waiter.lease:
             waiter.lease.pause_after = 0 if waiter.stopping else pause
         waiter.release_turns()
@@ -6741,7 +7069,7 @@ def start_sweep(account: Account) -> None:
         spool.tidy(account.config.keep)
         revive(states, account)
 
-    private = next(filter(None, map(account.spool.private_folder, account.spool.folders)), "")
+    private = "".join(account.spool.private_folders()[:1])
     path = f"{private}/swept"
     with ignoring(OSError):
         swept = os.stat(path).st_mtime if private and os.path.exists(path) else 0
@@ -8321,7 +8649,9 @@ class Launch:
             raise Ended(ending)
         self.waiter.handle_events()
         note = LaunchNote.encode(claim, owner.account.mirror_down)
-        result = Attempt(owner, claim.environment() | {LAUNCH_VARIABLE: note}).carry_out()
+        claim.attempts += 1
+        env = claim.environment() | {LAUNCH_VARIABLE: note}
+        result = Attempt(owner, owner.spawn(claim.args, env, owner.open_streams())).carry_out()
         claim.status, claim.stopped = result.status, self.waiter.stopping
         claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
         if self.waiter.stopping:
@@ -9226,7 +9556,7 @@ def show_history(admin: Admin) -> None:
 def show_output(admin: Admin) -> None:
     """--output"""
 
-    def find(spool: Spool) -> list[tuple[float, list[int]]]:
+    def find(spool: Spool) -> list[tuple[float, list[int], bytes]]:
         since = time.time() - admin.config.keep - DAY
         history = History.read(spool, since, admin.value.lstrip("0"), claims=True)
         for state in spool.states():  # those of other hosts too
@@ -9236,18 +9566,20 @@ def show_output(admin: Admin) -> None:
             entry = known.last
             pids = (known.first.pid, known.state.run.pid if known.state else entry.pid)
             if any(is_named(admin.value, entry.id, pid) for pid in pids):
-                tags = sorted({entry.id, entry.launch} - {""})
-                paths = itertools.chain(*map(spool.under(entry.host).outputs, tags))
-                return [(entry.started, [open_own(path, os.O_RDONLY) for path in paths])]
+                spool, tags = spool.under(entry.host), sorted({entry.id, entry.launch} - {""})
+                files = [open_own(path, os.O_RDONLY) for tag in tags for path in spool.outputs(tag)]
+                return [(entry.started, files, spool.kept_error(entry.id))]
         return []
 
     found = admin.collect(find)
     if not found:
         raise Failure(f"no run has the pid or id {quote(admin.value)}")
-    files = max(found)[1]
-    if not any(os.fstat(fd).st_size for fd in files):
+    _, files, error = max(found)
+    ends = [os.pread(fd, CHUNK, max(0, os.fstat(fd).st_size - CHUNK)) for fd in files]
+    if not error and not any(ends):
         admin.console.warn(f"no output is kept for {quote(admin.value)}")
-    for piece in itertools.chain(*map(chunks, files)):
+    extra = [] if any(end.endswith(error) for end in ends) else [error]
+    for piece in itertools.chain(*map(chunks, files), extra):
         if os.isatty(1):
             piece = os.fsencode(printable(os.fsdecode(piece), "\n\t"))
         admin.console.write(piece)
@@ -9732,7 +10064,8 @@ or expired is logged as such, and is not a missed run.
   Show each run of this period: id, scheduled time, user, outcome, attempts, time from its start
   to its success, and command. A line of totals follows.
 - `--output` id|pid
-  Print the kept output of an outstanding or finished run.
+  Print the kept output of an outstanding or finished run, and why its last attempt failed: the last
+  4 KiB of that attempt's stderr, wherever that was going, except to a terminal.
 - `--json`
   With `-l`, `-M`, `--history` or `--check`, print one JSON array. See JSON.
 
@@ -9773,8 +10106,7 @@ behind sudo, the retry runs in `/`. Nothing of the restarting admin's environmen
 - `/dev/null`
   stays `/dev/null`.
 - A pipe, a terminal, or cron's mail
-  is kept in the spool. So `noexcuses a | b` can't feed a retry to b; write
-  `noexcuses 'a | b'`.
+  is kept in the spool, unless the rest of the line takes it.
 
 `2>&1` stays one stream. Of failed attempts only the last one's output is kept, and of that the
 first and the last 32 KiB. An attempt whose output is about to take the spool's last 64 MiB, or its
@@ -9782,6 +10114,18 @@ last twentieth if that is less, is ended and has failed. When a retry succeeds a
 output, the log entry names the file, and the first 1 MiB is mailed as cron would have: to `MAILTO`
 or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`, `CONTENT_TYPE` and
 `CONTENT_TRANSFER_ENCODING` set the headers, as under cron.
+
+## The rest of the line
+
+    0 2 * * * noexcuses pg_dump app | gzip > app.gz && upload
+
+If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pipeline and `&&`
+chain runs once after a retry's success, in the same shell, folder and environment, with the job's
+output as its input. If that fails, it is logged and mailed, the output is kept, and the job isn't
+repeated. After a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so
+that nothing is uploaded yet. This can't be done if the rest uses an unexported variable, or if the
+wrapper is in a group or behind another program; `--check` says so. The whole line in quotes, as
+`--convert` writes it, is safer still: then every part of it is retried, also after a crash.
 
 ## Signals
 
@@ -10090,6 +10434,8 @@ text.
   One of `succeeded`, `failed`, `expired`, `cancelled`, `skipped` and `superseded`.
 - `NOEXCUSES_ID`, `NOEXCUSES_COMMAND`
   The run's id, and its command, quoted as for a shell.
+- `NOEXCUSES_ERROR`
+  The last 4 KiB of the last failed attempt's stderr; empty after a success.
 - `NOEXCUSES_STATUS`
   0 exactly when the run has succeeded, also with `--ok`. Otherwise the last attempt's exit status,
   128 plus the number for a signal, 127 if it couldn't start, or else 1.
@@ -10108,7 +10454,8 @@ All have mode 0600. HOST is the host name up to its first dot.
   One line for each attempt and each ending. If something else has taken this name, the lines go to
   `noexcuses.HOST.USER.log.spare-*`.
 - `.noexcuses.HOST.USER/`
-  A private folder, with a note of the log's last entry and an index of the saved runs.
+  A private folder, with a note of the log's last entry, an index of the saved runs, and the ends of
+  failed attempts' stderr.
 
 Logs may be rotated within their folder, and packed with gzip, bzip2 or xz. Keep each job's last
 run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:
@@ -10211,10 +10558,11 @@ to each attempt, and cron needs the backslash before `%`.
 
 A period for `-M`, `-R` or `--history` may hold 200,000 runs of one user. Saved input is limited to
 1 GiB, a state file to 16 MiB, and a configuration file or crontab to 4 MiB; a crontab also to 5000
-guarded lines and 1000 variables. Descriptors above 2 reach the first attempt only. A job always
-starts with SIGPIPE and SIGXFSZ at their defaults, because Python hides what the caller had chosen.
-Only root can give a restarted job a higher priority or hard limit than its own. `-R` doesn't apply
-PAM's limits.
+guarded lines and 1000 variables. Descriptors above 2 reach the first attempt only. A stderr that is
+a pipe, a socket or `/dev/null` is reached through a pipe of ours, and so is a stdout that shares
+that pipe or socket. A job always starts with SIGPIPE and SIGXFSZ at their defaults, because Python
+hides what the caller had chosen. Only root can give a restarted job a higher priority or hard limit
+than its own. `-R` doesn't apply PAM's limits.
 
 A command that has replaced or outlived its line's shell is known only by its job's arguments. While
 it runs, it hides the latest missed run of any line with the same job; a later `-R` finds that run.
