@@ -1451,22 +1451,27 @@ EVERYDAY_OPTIONS = (
 ADMIN_OPTIONS = (
     ("-l", "", "list outstanding jobs"),
     ("-p", "", "run ps on their daemons"),
-    ("-k -c", "pid|all", "cancel"),
-    ("-x", "pid|all", "try now, restarting the daemon if it is gone"),
+    ("-k -c", "pid...|all", "cancel"),
+    ("-x", "pid...|all", "try now, restarting the daemon if it is gone"),
     ("-M", "period", "print the runs that cron missed in this period"),
     ("-R", "period", "start the runs that cron missed in this period"),
     ("-D", "", "with -M or -R: print the evidence first"),
     ("--unsure", "", "with -M or -R: include the runs that may have run"),
+    ("--match", "text", "only the commands that contain this text"),
+    ("--run", "text", "run the crontab line that contains this, as cron would"),
     ("-U", "user", "become this user first (root only)"),
     ("-H", "host", "act under this host's name"),
     ("-A", "host", "adopt this host's jobs from the mirror"),
     ("-f -F", "", "forget the jobs that another host has adopted"),
 )
 REPORT_OPTIONS = (
+    ("--status", "[period]", "show how each job is doing; exit 1 unless all is well"),
+    ("--metrics", "[period]", "print the same for Prometheus"),
+    ("--convert", "[file]", "print the crontab with each job guarded"),
     ("--check", "[file]", "look for what will go wrong in the crontabs"),
     ("--history", "period", "show the runs of this period"),
     ("--output", "id|pid", "show a run's kept output"),
-    ("--json", "", "with -l, -M, --history or --check: print JSON"),
+    ("--json", "", "with -l, -M, --status, --history or --check: JSON"),
 )
 OPTION_GROUPS: Sequence[tuple[str, Sequence[tuple[str, str, str]]]] = (
     ("Options", EVERYDAY_OPTIONS),
@@ -1481,7 +1486,24 @@ FLAGS = {
     for flag in flags.split()
 }
 DOCUMENTS = ("-h", "-V", "-m", "-r", "-w")
-ACTIONS = ("-l", "-p", "-k", "-x", "-M", "-R", "-A", "-f", "--check", "--history", "--output")
+ACTIONS = (
+    "-l",
+    "-p",
+    "-k",
+    "-x",
+    "-M",
+    "-R",
+    "-A",
+    "-f",
+    "--run",
+    *(flag for flag, _, _ in REPORT_OPTIONS if flag != "--json"),
+)
+MODIFIERS = {  # and the actions that each goes with
+    "-D": ("-M", "-R"),
+    "--unsure": ("-M", "-R"),
+    "--json": ("-l", "-M", "--status", "--history", "--check"),
+    "--match": ("-l", "-p", "-k", "-x", "-M", "-R", "--history", "--status", "--metrics"),
+}
 BUILTINS = (
     *("cd", "pushd", ".", "source", "exec", "eval", "command", "export", "set", "unset", "umask"),
     *("ulimit", "trap", "alias", "if", "for", "while", "until", "case", "{", "!", "[[", ":"),
@@ -1512,6 +1534,7 @@ class Options:
     def __init__(self, words: Sequence[str]) -> None:
         self.given: dict[str, str] = {}
         self.args = list(words)
+        self.targets: list[str] = []  # of -k or -x
         while self.args and self.args[0].startswith("-") and self.args[0] != "-":
             word = self.args.pop(0)
             if word == "--":
@@ -1537,7 +1560,8 @@ class Options:
             raise UsageError(f"{flag} takes no value")
         if value == "":
             raise UsageError(f"{flag}= needs a value")
-        named = name == "--check" and self.args and not self.args[0].startswith("-")
+        has_operand = self.args and (self.args[0] == "-" or not self.args[0].startswith("-"))
+        named = name in ACTIONS and wanted and has_operand
         if value is None and (named or (wanted and not wanted.startswith("["))):
             if not self.args:
                 raise UsageError(f"{flag} needs a value: {flag} {wanted}")
@@ -1553,16 +1577,22 @@ class Options:
         controls = [control.flag for control in CONTROLS if control.flag in given]
         if len(actions) > 1:
             raise UsageError(f"{actions[0]} and {actions[1]} exclude one another")
-        if "-D" in given and (self.action not in ("-M", "-R") or "--json" in given):
+        for flag, allowed in MODIFIERS.items():
+            if flag in given and self.action not in allowed:
+                raise UsageError(f"{flag} needs {', '.join(allowed[:-1])} or {allowed[-1]}")
+        if "-D" in given and "--json" in given:
             raise UsageError("-D needs -M or -R, without --json")
-        if "--unsure" in given and self.action not in ("-M", "-R"):
-            raise UsageError("--unsure needs -M or -R")
-        if "--json" in given and self.action not in ("-l", "-M", "--history", "--check"):
-            raise UsageError("--json needs -l, -M, --history or --check")
         if actions and controls:
             raise UsageError(f"{controls[0]} is for a job, not for {self.action}")
-        if given.get("--check") == "" and self.args:  # --check --json FILE
-            given["--check"] = self.args.pop(0)
+        if given.get(self.action) == "" and FLAGS[self.action][1] and self.args:
+            given[self.action] = self.args.pop(0)  # as in --check --json FILE
+        if self.action in ("-k", "-x"):
+            self.targets = [given[self.action], *self.args]
+            self.args = [word for word in self.args if not word.isalnum() and "_" not in word]
+            if len(self.targets) > 1 and "all" in map(str.lower, self.targets) and not self.args:
+                raise UsageError(f"{self.action} takes either `all` or pids and ids")
+            if "--match" in given and given[self.action].lower() != "all":
+                raise UsageError(f"--match needs {self.action} all")
         if actions and self.args:
             raise UsageError(f"{self.action} takes no command, but got {quote(self.args[0])}")
         if not actions and not self.args:
@@ -2959,7 +2989,7 @@ class Index:
 
     def add(self, state: StateFile) -> None:
         """Make a run's marker. A claim has none."""
-        if state.run.is_claim():
+        if state.run.is_claim() or state.perl:
             return
         if place := self.place(os.path.dirname(state.path), state.run, make=True):
             with ignoring(OSError):
@@ -3988,6 +4018,14 @@ def peek(fd: int) -> bytes | None:
     return None
 
 
+def pipe_with(text: str) -> int:
+    """Return a pipe that holds a line's % input, and has no writer left."""
+    source, sink = os.pipe()
+    with auto_close(sink):
+        write_all(sink, os.fsencode(text))
+    return source
+
+
 class StdinUsers:
     """What our callers have to do with the pipe on our stdin."""
 
@@ -4120,10 +4158,7 @@ class Input:
         """Open the input again."""
         run = self.state.run
         if run.is_claim():  # a line's % input comes through a pipe, as from cron
-            fd, sink = os.pipe()
-            with auto_close(sink):
-                write_all(sink, os.fsencode(run.text))
-            return fd
+            return pipe_with(run.text)
         if run.input == "file":
             fd = os.open(run.stdin_path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
             os.set_blocking(fd, True)
@@ -7110,7 +7145,8 @@ def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
     Return the ids of the runs that -x all must leave to a backlog: all in it but one, and the job's
     first few, which its daemon wakes in their turn.
     """
-    spool.index.mend(states)
+    for state in states:  # an earlier release's have no markers
+        spool.index.add(state)
     programs: dict[str, list[StateFile]] = {}
     for state in states:
         is_special = state.perl or state.run.is_claim() or state.run.outcome
@@ -7276,12 +7312,14 @@ class Schedule:
 
 
 class Line(Record):
-    """A crontab line that guards a job."""
+    """A crontab's line that starts a command. It is guarded if it has calls."""
 
     where: str = ""  # file and line number
     changed: float = 0.0  # when that file was
     is_copy: bool = False  # from a cronpath that this host's cron doesn't read
     user: str = ""
+    row: int = 0  # its index in that file
+    when: str = ""  # its schedule as the crontab has it
     at_boot: bool = False
     schedule: Schedule | None = None
     written: str = ""  # the command as the crontab has it
@@ -7296,6 +7334,11 @@ class Line(Record):
         """Tell whether cron starts it in an instant's minute."""
         minute = minute_of(instant)
         return bool(self.schedule and self.schedule.starts(minute, minute + 1))
+
+    def start_folder(self) -> str:
+        """Return the folder in which cron starts it, as the effective user."""
+        home = self.env["HOME"]
+        return home if os.access(home, os.X_OK, effective_ids=True) else "/"
 
     def facts(self) -> dict[str, Any]:
         """Describe it for --json."""
@@ -7335,6 +7378,7 @@ class Crontab:
         self.path, self.user, self.changed, self.debian = path, user, changed, debian
         self.env: dict[str, str] = {}
         self.lines: list[Line] = []
+        self.wants_all = False  # the lines that are not guarded too
         self.problems: list[str] = []
 
     def parse(self, data: bytes, defaults: Callable[[str], dict[str, str]]) -> None:
@@ -7357,7 +7401,7 @@ class Crontab:
                 if variable := parse_variable(text):
                     self.set_variable(*variable, bare=text.rstrip().endswith("="))
                 else:
-                    self.parse_entry(text, where, defaults)
+                    self.parse_entry(text, number, defaults)
             except Failure as error:
                 if "\xa0" in text:
                     error = Failure(f"{error}; a no-break space is not a blank")
@@ -7373,7 +7417,9 @@ class Crontab:
         if self.debian and bare and not value:
             raise Failure(f'an empty value needs quotes: {name}=""')
 
-    def parse_entry(self, text: str, where: str, defaults: Callable[[str], dict[str, str]]) -> None:
+    def parse_entry(
+        self, text: str, number: int, defaults: Callable[[str], dict[str, str]]
+    ) -> None:
         """Read a schedule and its command."""
         import re
 
@@ -7385,8 +7431,9 @@ class Crontab:
             raise Failure(f"expected five time fields{user} and a command")
         if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
             raise Failure(f"the command is longer than {LONGEST_COMMAND} bytes; use a script")
-        line = Line(where=where, changed=self.changed, written=written, env={})
-        line.user = self.user or fields.pop()
+        line = Line(where=f"{self.path} line {number}", row=number - 1, written=written, env={})
+        line.changed, line.user = self.changed, self.user or fields.pop()
+        line.when = " ".join(fields)
         if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
             raise Failure(f"bad schedule {quote(fields[0])}")
         portable = self.debian or ("CRON_TZ" not in self.env and "~" not in "".join(fields))
@@ -7402,7 +7449,7 @@ class Crontab:
         line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
         line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
         line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
-        if line.calls:
+        if line.calls or self.wants_all:
             self.lines.append(line)
 
 
@@ -7660,6 +7707,7 @@ CRONPATHS = (
     "/var/spool/cron",
 )
 CRON_SLACK = 10  # seconds that cron has to start a run
+BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
@@ -7746,7 +7794,9 @@ def account_expiry(user: str) -> float:
 class CrontabReader:
     """Reads the crontabs that cron would run, as far as they are ours to serve."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: Account, wants_all: bool = False) -> None:
+        self.wants_all = wants_all  # the lines that are not guarded too
+        self.skipped: list[str] = []  # the files in a system's folder whose names cron refuses
         self.config, self.console, self.me = account.config, account.spool.console, account.user
         self.folder = cronpath(account.config)
         # The system's own folder tells which cron it has.
@@ -7767,6 +7817,7 @@ class CrontabReader:
     def parse(self, path: str, user: str, data: bytes, changed: float) -> None:
         """Parse one crontab, and add its lines and problems to ours."""
         crontab, me = Crontab(path, user, changed, self.debian), self.me
+        crontab.wants_all = self.wants_all
         crontab.parse(data, self.defaults)
         self.problems += first_few(crontab.problems, path, 50)
         for line in crontab.lines:
@@ -7787,8 +7838,8 @@ class CrontabReader:
             elif not stat.S_ISDIR(status.st_mode):
                 self.parse(path, user, read_text_file(path)[0], status.st_mtime)
 
-    def read_through_command(self) -> None:
-        """Read our own crontab with crontab(1). Debian's can show when it was installed."""
+    def ask_command(self) -> tuple[bytes, float]:
+        """Return our own crontab from crontab(1), and its date, which Debian's can show."""
         import subprocess
 
         env = {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin", "CRONTAB_NOHEADER": "N"}
@@ -7800,7 +7851,7 @@ class CrontabReader:
             _, installed, _, data = data.split(b"\n", 3)
             with ignoring(ValueError):
                 changed = time.mktime(time.strptime(os.fsdecode(installed[-25:-1])))
-        self.parse("crontab -l", self.me.pw_name, data, changed)
+        return data, changed
 
     def read_users(self) -> None:
         """Read our own crontab; as root, everyone's."""
@@ -7816,20 +7867,35 @@ class CrontabReader:
         except PermissionError:
             if self.folder not in CRONPATHS:  # crontab(1) would show some other file
                 raise
-            self.read_through_command()
+            self.parse("crontab -l", self.me.pw_name, *self.ask_command())
 
-    def read_system(self, path: str) -> None:
-        """Read a crontab that has a user column, or those in a folder whose names cron accepts."""
+    def accepts_name(self, name: str) -> bool:
+        """Tell whether cron reads a file of this name in a system's folder."""
         import re
 
         accepted = r"[A-Za-z0-9_-]+" if self.debian else r"(?!.*(~|\.rpm(save|orig|new))$)[^.#].*"
+        return bool(re.fullmatch(accepted, name))
+
+    def read_system(self, path: str) -> None:
+        """Read a crontab that has a user column, or those in a folder whose names cron accepts."""
         if not os.path.isdir(path):
             self.read_file(path)
             return
         for name in sorted(os.listdir(path)):
             with self.console.carrying_on("cannot read a crontab"):
-                if re.fullmatch(accepted, name):
+                if self.accepts_name(name):
                     self.read_file(f"{path}/{name}")
+                elif not name.startswith(".") and not name.endswith(BACKUP_ENDINGS):
+                    with ignoring(Failure, OSError):
+                        if b"noexcuses" in read_text_file(f"{path}/{name}")[0]:
+                            self.skipped.append(f"{path}/{name}")
+
+    def user_of(self, path: str) -> str:
+        """Return whose crontab a named file is, by where it lies; nothing for the system's."""
+        folder, name = os.path.split(os.path.abspath(path))
+        if {f"{folder}/{name}", folder} & {*self.config.syscron, *Config.syscron}:
+            return ""
+        return name if folder == self.folder else self.me.pw_name
 
     def read_all(self) -> None:
         """Read the users' crontabs and the system's."""
@@ -7840,11 +7906,20 @@ class CrontabReader:
                 self.read_system(path)
 
     def read_named(self, path: str) -> None:
-        """Read the file that --check names. Where it lies says whose it is."""
+        """Read the file that --check names."""
         folder, name = os.path.split(os.path.abspath(path))
-        system = {f"{folder}/{name}", folder} & {*self.config.syscron, *Config.syscron}
-        user = name if folder == self.folder else self.me.pw_name
-        self.parse(path, "" if system else user, read_text_file(path)[0], 0)
+        if folder in (*self.config.syscron, *Config.syscron) and not self.accepts_name(name):
+            self.skipped.append(path)
+        self.parse(path, self.user_of(path), read_text_file(path)[0], 0)
+
+    def own_crontab(self) -> bytes:
+        """Return the text of our own crontab, which is empty if we have none."""
+        try:
+            return read_text_file(f"{self.folder}/{self.me.pw_name}")[0]
+        except FileNotFoundError:
+            return b""
+        except PermissionError:
+            return self.ask_command()[0]
 
 
 def line_account(line: Line, host: str, accounts: Accounts) -> Account:
@@ -8574,7 +8649,7 @@ def save_claim(
         held=held,
     )
     with account.acting():
-        claim.cwd = env["HOME"] if os.access(env["HOME"], os.X_OK, effective_ids=True) else "/"
+        claim.cwd = line.start_folder()
         state = StateFile(claim)
         account.spool.save(state)
     state.release()
@@ -8749,6 +8824,8 @@ class Admin:
         self.given_host = self.host if "-H" in self.given else ""  # else each user's own setting
         self.hosts = {self.me.pw_uid: self.host}  # of the accounts that have been listed
         self.json, self.debug = "--json" in options.given, "-D" in options.given
+        self.targets, self.match = options.targets, self.given.get("--match", "")
+        self.has_matched = False
         self.others = Accounts(self.console, last=self.config.spool)
         account.spool.listings = self.others.listings
         self.rc_owners: set[int] | None = None
@@ -8791,9 +8868,19 @@ class Admin:
                 found += work(account.spool)
         return found
 
+    def wants(self, *commands: str) -> bool:
+        """Tell whether --match, if given, lets through a command that has these spellings."""
+        is_wanted = any(self.match in command for command in commands)
+        self.has_matched = self.has_matched or is_wanted
+        return is_wanted
+
+    def wants_job(self, args: Sequence[str]) -> bool:
+        """Tell the same of a run's arguments."""
+        return not self.match or self.wants(" ".join(args), quote_all(args))
+
     def states(self) -> list[StateFile]:
-        """List all saved runs, by user and command."""
-        states = self.collect(Spool.states)
+        """List the saved runs, by user and command."""
+        states = [state for state in self.collect(Spool.states) if self.wants_job(state.run.args)]
         return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
 
     def is_ours(self, state: StateFile) -> bool:
@@ -8811,30 +8898,34 @@ class Admin:
             )
 
     def pick(self) -> list[StateFile]:
-        """Return the runs that -k or -x means."""
-        target, states = self.value, self.states()
-        if target.lower() == "all":
-            picked = [state for state in states if self.is_ours(state) and is_among_all(state)]
-            if not picked:
-                self.console.warn("no outstanding jobs")
-                if "-x" in self.given:
-                    self.name_other_hosts([state for state in states if not self.is_ours(state)])
-            return picked
-        named = [state for state in states if is_named(target, state.run.id, state.run.pid)]
-        picked = list(filter(self.is_ours, named))
-        if len(picked) > 1:
-            ids = ", ".join(state.run.id for state in picked)
-            raise Failure(f"several jobs have pid {target}; give one of their ids instead: {ids}")
+        """Return the runs that -k or -x means. If one of them is not found, none is."""
+        states = self.states()
+        if self.value.lower() != "all":
+            return list(dict.fromkeys(self.find(target, states) for target in self.targets))
+        picked = [state for state in states if self.is_ours(state) and is_among_all(state)]
         if not picked:
+            self.console.warn("no outstanding jobs")
+            if "-x" in self.given:
+                self.name_other_hosts([state for state in states if not self.is_ours(state)])
+        return picked
+
+    def find(self, target: str, states: list[StateFile]) -> StateFile:
+        """Return the run that has a pid or an id."""
+        named = [state for state in states if is_named(target, state.run.id, state.run.pid)]
+        ours = list(filter(self.is_ours, named))
+        if len(ours) > 1:
+            ids = ", ".join(state.run.id for state in ours)
+            raise Failure(f"several jobs have pid {target}; give one of their ids instead: {ids}")
+        if not ours:
             hint = f" on this host; add -H {named[0].run.host}" if named else ""
             raise Failure(f"no job has the pid or id {quote(target)}{hint}")
-        return picked
+        return ours[0]
 
     def command(self, *words: str) -> str:
         """Return a command to suggest, which acts for the same user, host and settings as ours."""
         kept = [
             word
-            for flag in ("-C", "-U", "-H")
+            for flag in ("-C", "-U", "-H", "--match")
             if flag in self.given
             for word in (flag, self.given[flag])
         ]
@@ -9197,6 +9288,7 @@ def by_line(verdicts: Iterable[Verdict]) -> dict[Line, list[Verdict]]:
 
 def select_verdicts(admin: Admin, verdicts: list[Verdict], *kinds: str) -> list[Verdict]:
     """Return the verdicts of some kinds, and with --unsure those too. Else warn of the unsure."""
+    verdicts = [verdict for verdict in verdicts if admin.wants(verdict.line.written)]
     if "--unsure" in admin.given:
         return [verdict for verdict in verdicts if verdict.kind in (*kinds, Verdict.UNSURE)]
     for line, runs in by_line(v for v in verdicts if v.kind == Verdict.UNSURE).items():
@@ -9212,7 +9304,7 @@ def select_verdicts(admin: Admin, verdicts: list[Verdict], *kinds: str) -> list[
 def warn_of_fleet(admin: Admin, verdicts: list[Verdict], *kinds: str) -> None:
     """Say what the store has made of the runs of some kinds."""
     for verdict in verdicts:
-        if verdict.kind in kinds and verdict.reason:
+        if verdict.kind in kinds and verdict.reason and admin.wants(verdict.line.written):
             when = local_time(verdict.instant)
             admin.console.warn(f"{verdict.line.where}: the run of {when} is {verdict.reason}")
 
@@ -9246,7 +9338,7 @@ def show_evidence(admin: Admin, audits: list[Audit], verdicts: list[Verdict]) ->
 def window_start(admin: Admin) -> int:
     """Return the start of the minute that lies one period back."""
     try:
-        period = parse_period(admin.value)
+        period = parse_period(admin.value or "7d")
     except Failure as error:
         raise UsageError(error) from None
     if period > LONGEST_WINDOW:
@@ -9305,11 +9397,12 @@ def show_missed(admin: Admin) -> None:
     admin.show_json(rows)
 
 
-def start_missed(audit: Audit, missed: list[Verdict], starter: Starter) -> None:
+def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Starter) -> None:
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
     console, states = audit.console, audit.evidence.states.values()
     cut_short = {verdict.run_id for verdict in missed}
     claims = [state for state in states if state.run.is_claim() and not state.run.held]
+    claims = [state for state in claims if admin.wants_job(state.run.args)]
     starting = [s for s in states if not s.owned and (s.run.id in cut_short or s in claims)]
     for line, verdicts in by_line(missed).items():
         after = {verdict.run_id for verdict in verdicts if verdict.run_id}
@@ -9340,13 +9433,14 @@ def recover_user(admin: Admin, audit: Audit, seen: list[UnderWay], starter: Star
         if admin.debug:
             show_evidence(admin, [audit], verdicts)
         warn_of_fleet(admin, verdicts, Verdict.FORGOTTEN)
+        verdicts = [verdict for verdict in verdicts if admin.wants(verdict.line.written)]
         for line, runs in by_line(v for v in verdicts if v.kind == Verdict.FORGOTTEN).items():
             minutes = [verdict.instant for verdict in runs]
             claim = save_claim(audit.owners[line], line, minutes, held=UNKNOWN)
             admin.console.warn(held_message(claim.run))
         # For an unfinished run of the fleet, that starts a standby.
         kinds = (Verdict.MISSED, Verdict.CUT_SHORT, Verdict.UNFINISHED)
-        start_missed(audit, select_verdicts(admin, verdicts, *kinds), starter)
+        start_missed(admin, audit, select_verdicts(admin, verdicts, *kinds), starter)
     finally:
         with acting_as(audit.owner):
             ticket.release()
@@ -9384,6 +9478,27 @@ def recover(admin: Admin) -> None:
 
 
 # --check
+
+
+def run_crontab_line(admin: Admin) -> None:
+    """--run"""
+    crontabs = CrontabReader(admin.account, wants_all=True)
+    crontabs.read_all()
+    lines = [line for line in crontabs.lines if admin.value in line.written]
+    if len(lines) != 1:
+        for line in lines:
+            admin.console.tell(f"{line.where}: {line.written}")
+        raise Failure(f"{len(lines) or 'no'} lines contain {quote(admin.value)}; nothing is run")
+    (line,) = lines
+    become(user_named(line.user))
+    os.chdir(line.start_folder())
+    os.umask(Run.umask)
+    with auto_close(pipe_with(line.text)) as stdin:
+        os.dup2(stdin, 0)
+    os.set_inheritable(0, True)
+    close_others(())
+    reset_signals()
+    os.execve(line.env["SHELL"], [line.env["SHELL"], "-c", line.command], line.env)
 
 
 def line_problems(line: Line) -> Iterator[str]:
@@ -9540,6 +9655,7 @@ def show_history(admin: Admin) -> None:
     """--history"""
     since = window_start(admin)
     runs = admin.collect(lambda spool: runs_since(spool, since))
+    runs = [known for known in runs if admin.wants_job(known.last.args)]
     runs.sort(key=lambda known: (known.last.scheduled, known.last.started))
     runs.reverse()
     rows = [run_facts(runs.pop()) for _ in range(len(runs))]  # each run makes room for its row
@@ -9750,10 +9866,21 @@ COMMANDS: dict[str, Callable[[Admin], None]] = {
     "-R": recover,
     "-A": adopt,
     "-f": forget,
+    "--run": run_crontab_line,
     "--check": check_crontabs,
     "--history": show_history,
     "--output": show_output,
 }
+
+
+def check_match(admin: Admin) -> None:
+    """Refuse a --match that fits no run and no line, or a typo would pass for health."""
+    if admin.match and not admin.has_matched:
+        crontabs = CrontabReader(admin.account)
+        with admin.console.carrying_on():
+            crontabs.read_all()
+        if not any(admin.match in line.written for line in crontabs.lines):
+            raise Failure(f"no run and no guarded line contains {quote(admin.match)}")
 
 
 def switch_user(name: str, env: list[str]) -> list[str]:
@@ -9866,8 +9993,10 @@ def run_command(words: Sequence[str], console: Console) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
     admin = Admin(options, system, account)
     COMMANDS[options.action](admin)
+    check_match(admin)
     refused = options.action == "-A" and console.failed  # the mirror may not be mounted
-    if options.action not in ("-f", "--check") and not refused:
+    is_passive = options.action in ("-f", "--check", "--convert", "--status", "--metrics")
+    if not (is_passive or refused):
         account.catch_up_mirror()
     return EXIT_FAILED if console.failed else 0
 
@@ -9910,10 +10039,12 @@ noexcuses - run a cronjob until it succeeds
 # SYNOPSIS
 
     noexcuses [options] [--] cmd args...
-    noexcuses -l | -p | -k pid|all | -x pid|all
+    noexcuses --status [period] | --metrics [period]
+    noexcuses -l | -p | -k pid...|all | -x pid...|all
     noexcuses [-D] [--unsure] -M period | -R period
     noexcuses -A host | -f
-    noexcuses --check [file] | --history period | --output id|pid
+    noexcuses --convert [file] | --check [file] | --run text
+    noexcuses --history period | --output id|pid
 
 # DESCRIPTION
 
@@ -9982,12 +10113,12 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
 - `-p`
   Run ps(1) on the daemons of the outstanding jobs, and show their whole commands. A plain ps shows
   only `noexcuses: PROGRAM (ID)`, as arguments may be secret.
-- `-k` pid|all, `-c` pid|all
+- `-k` pid...|all, `-c` pid...|all
   Cancel: end the daemon and any running attempt with all its descendants (TERM, then KILL after 5
   seconds), and log that. The id from `-l -v` can stand for the pid; after a reboot two jobs may
   share a pid. `-k all` spares healthy first attempts, but cancels a recovery with all the runs that
   it has yet to start; to pause one, send it SIGTERM.
-- `-x` pid|all
+- `-x` pid...|all
   Try now: wake the daemon, or start a new one. This doesn't wait for the job. If a daemon was
   killed and its attempt lives on, the next attempt waits for that one to end.
 - `-M` period
@@ -9999,6 +10130,13 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
   unsure runs with their reasons.
 - `--unsure`
   With `-M` or `-R`, include the runs of which it can't be told whether they were missed.
+- `--match` text
+  Limit `-l`, `-p`, `-k all`, `-x all`, `-M`, `-R`, `--history`, `--status` or `--metrics` to the
+  commands that contain this text. It is an error if no run and no guarded line does.
+- `--run` text
+  Run the one crontab line that contains this text, guarded or not, now and in the foreground, with
+  the user, shell, folder, environment and input that cron would give it. Its output and status are
+  yours. If no line or several match, nothing is run.
 - `-U` user
   Become this user first, to run a job or for any action. Only root can name another user. A job
   keeps root's environment, apart from `HOME`, `LOGNAME` and `USER`. If the user can't enter the
