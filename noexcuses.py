@@ -1839,6 +1839,7 @@ class EntryFields(Record):
     boot: str = ""
     pid: int = 0
     mirrored: bool = False
+    took: float = 0.0  # the successful attempt's time, if that began later than the run
     previous: float = 0.0  # see Log.link
     once_name: str = ""
     reason: str = ""
@@ -1866,6 +1867,10 @@ class Entry(Start, EntryFields):
     def began(self) -> float:
         """Return the instant from which it accounts for a scheduled run."""
         return self.scheduled if self.launch else self.cron_started or self.started
+
+    def duration(self) -> float:
+        """Return how long the attempt of a success took."""
+        return self.took or max(self.written - self.started, 0)
 
     def heading(self) -> str:
         """Return the time that its line begins with. A recovered run goes by its missed minute."""
@@ -2091,6 +2096,7 @@ ENTRY_CODEC = Codec(
     ("boot", "boot", ""),
     ("pid", "pid", 0),
     ("mirrored", "mirrored", False),
+    ("took", "took", 0.0),
     ("previous", "previous", 0.0),
     ("once_name", "once_name", ""),
     ("reason", "reason", ""),
@@ -5507,6 +5513,8 @@ class Books:
         if run.outcome == "closed" and not self.account.config.mirror:  # only a mirror needs it
             return True
         entry = self.entry(run.outcome, output=self.output.kept())
+        if run.outcome == "succeeded" and run.began > run.started + 1 and not again:
+            entry.took = max(entry.written - run.began, 0.001)
         return self.spool.log.append(*for_each_minute(entry, run) or [entry])
 
     def report_rest(self, rest: Rest, problem: str) -> None:
@@ -8453,6 +8461,7 @@ class Audit:
         self.owners: dict[Line, Account] = {}  # of the lines that can be judged
         self.wrappers: dict[Line, list[Account]] = {}
         self.runs: list[KnownRun] = []
+        self.left_out: dict[Line, str] = {}  # and why
         for line in lines:
             try:
                 if line.problem:
@@ -8462,8 +8471,10 @@ class Audit:
                 ]
                 self.owners[line] = line_account(line, host, others)
             except NoAnswer as error:
+                self.left_out[line] = str(error)
                 self.console.error(f"{line.where}: left out; {error}")
             except Failure as error:
+                self.left_out[line] = str(error)
                 self.console.warn(f"{line.where}: left out, as {error}")
         # A line that is left out still takes its own entries, which another line might fit.
         folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
@@ -8494,6 +8505,7 @@ class Audit:
                     self.console.error(
                         f"{explain(error)}; can't tell what {account.spool.user} missed"
                     )
+        self.left_out |= dict.fromkeys(unreadable, "its log can't be read")
         return [line for line in self.owners if line not in unreadable]
 
     def mirrors(self, account: Account) -> list[Mirror]:
@@ -8859,6 +8871,15 @@ class Admin:
                     self.console.error(f"{user.pw_name}: {explain(error)}")
         self.hosts = {account.user.pw_uid: account.host for account in found}
         return found
+
+    def account_of(self, line: Line | None, user: str) -> Account:
+        """Return the account that has a line's runs, or else a user's."""
+        if line:
+            return call_account(line.calls[0], user_named(user), self.given_host, self.others)
+        if user == self.me.pw_name:
+            return self.account
+        owner = user_named(user)
+        return self.others.get(owner, self.given_host, self.system.config, owner.pw_dir)
 
     def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
         """Gather something from each user's spool, as that user."""
@@ -9346,7 +9367,9 @@ def window_start(admin: Admin) -> int:
     return minute_of(time.time() - period)
 
 
-def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range, list[UnderWay]]:
+def guarded_lines(
+    admin: Admin, patient: bool, at_boot: bool = False
+) -> tuple[list[list[Line]], range, list[UnderWay]]:
     """Read the crontabs. Return each user's lines, the window, and the lines that are under way."""
     start, crontabs = window_start(admin), CrontabReader(admin.account)
     crontabs.read_all()
@@ -9354,7 +9377,7 @@ def guarded_lines(admin: Admin, patient: bool) -> tuple[list[list[Line]], range,
         admin.console.warn(problem)
     by_user: dict[str, list[Line]] = {}
     for line in crontabs.lines:
-        if not line.at_boot:
+        if at_boot or not line.at_boot:
             by_user.setdefault(line.user, []).append(line)
     now = time.time()
     minute = minute_of(now)
@@ -9665,7 +9688,7 @@ def show_history(admin: Admin) -> None:
     admin.show_table(rows, "id scheduled user outcome attempts time_to_success command")
     outcomes = [row["outcome"] for row in rows]
     counts = ", ".join(f"{outcomes.count(word)} {word}" for word in dict.fromkeys(outcomes))
-    total = "1 run" if len(rows) == 1 else f"{len(rows)} runs"
+    total = count_of(rows, "run")
     admin.console.show(f"{total}: {counts}" if rows else total)
 
 
@@ -9699,6 +9722,381 @@ def show_output(admin: Admin) -> None:
         if os.isatty(1):
             piece = os.fsencode(printable(os.fsdecode(piece), "\n\t"))
         admin.console.write(piece)
+
+
+# --status and --metrics
+
+UNHEALTHY = ("held", "stopped", "failing", "slow", "missed", "unsure")  # the worst first
+MARKS = {
+    "succeeded": ".",
+    "elsewhere": ".",
+    "recovered": ".",
+    "failed": "x",
+    "expired": "x",
+    "": ">",
+}
+DOUBTS = {Verdict.MISSED: "missed", Verdict.FORGOTTEN: "missed", Verdict.UNSURE: "unsure"}
+
+
+class Health:
+    """How one guarded line is doing, or one outstanding job that has no line: a row of --status."""
+
+    def __init__(
+        self, admin: Admin, line: Line | None, runs: list[KnownRun], verdicts: list[Verdict]
+    ) -> None:
+        self.admin, self.line, self.now = admin, line, time.time()
+        self.runs = sorted(runs, key=lambda known: (known.last.scheduled, known.last.started))
+        self.saved = list(dict.fromkeys(known.state for known in self.runs if known.state))
+        self.outstanding = [
+            k for k in self.runs if k.state and k.state.phase() in Phase.OUTSTANDING
+        ]
+        successes = [
+            known.last for known in self.runs if known.last.event in ("succeeded", "elsewhere")
+        ]
+        self.last_success = max((entry.written for entry in successes), default=0)
+        self.times = [entry.duration() for entry in successes if entry.event == "succeeded"][-10:]
+        # A new line has no past to be unsure of.
+        first = min(self.runs[0].last.scheduled if runs else FOREVER, line.changed if line else 0)
+        self.doubts = [
+            v
+            for v in verdicts
+            if v.kind in DOUBTS and (v.instant >= first or v.kind != Verdict.UNSURE)
+        ]
+        self.user = line.user if line else runs[0].last.user
+        self.args = line.calls[0].args if line else runs[0].last.args
+        self.state, self.reason, self.remedy, self.error = "", "", "", ""
+
+    def command(self) -> str:
+        """Return the line's command, or else the job's."""
+        return self.line.written if self.line else quote_all(self.args)
+
+    def next_run(self) -> float:
+        """Return when cron next starts it, or 0."""
+        instant = (
+            self.line.schedule.first_after(self.now) if self.line and self.line.schedule else 0
+        )
+        return instant if instant < FOREVER else 0
+
+    def diagnose(self, due: int, problem: str) -> None:
+        """Set the state, its reason and its remedy. due is the last run's; problem is -M's."""
+        last = self.runs[-1].last if self.runs else None
+        is_running = any(state.phase() in Phase.OWNED for state in self.saved)
+        if not self.diagnose_saved():
+            if last and last.event == "expired":
+                self.found("failing", "its last run has expired", "--output", last.id)
+                self.error = self.last_error(last.id, last.host)
+            elif self.doubts and self.doubts[-1].instant == due:
+                self.diagnose_doubt(self.doubts[-1])
+            elif problem:
+                self.found("unsure", problem, "--check")
+            else:
+                self.state = "running" if is_running else "ok" if last else "new"
+
+    def found(self, state: str, reason: str, *remedy: str) -> None:
+        """Record an unhealthy state."""
+        self.state, self.reason, self.remedy = state, reason, self.admin.command(*remedy)
+
+    def diagnose_saved(self) -> bool:
+        """Look for trouble among the saved runs, and return whether there is any."""
+        stuck = [state for state in self.saved if state.phase() in Phase.OUTSTANDING]
+        held = [state for state in stuck if state.phase() == Phase.HELD]
+        served = {state.run.queue for state in stuck if state.owned and state.run.queue}
+        stopped = [state for state in stuck if not state.owned and state.run.queue not in served]
+        failing = [state for state in stuck if not state.run.is_claim() or state.run.note]
+        if failing:
+            run = max(failing, key=lambda state: state.run.began).run
+            self.error = ": ".join(filter(None, (run.result(), self.last_error(run.id, run.host))))
+        if held:
+            self.found("held", f"held, as {held[0].run.hold_reason()}", "-x", held[0].run.id)
+        elif stopped:
+            self.found("stopped", f"{count_of(stopped, 'run')} with no daemon", *self.wake(stopped))
+        elif failing:
+            dues = [state.run.due for state in failing if state.phase() == Phase.WAITING]
+            due = f", next attempt {short_time(min(dues))}" if dues and min(dues) > self.now else ""
+            self.found(
+                "failing", f"{count_of(failing, 'run')} outstanding{due}", *self.wake(failing)
+            )
+        for state in self.saved:
+            took = self.now - state.run.began
+            is_slow = self.times and took > max(3 * max(self.times), MINUTE)
+            if (
+                is_slow
+                and state.phase() in Phase.ATTEMPTING
+                and not (self.state or state.run.is_claim())
+            ):
+                reason = f"an attempt has taken {format_period(took)}"
+                self.found(
+                    "slow",
+                    f"{reason}, against {short_period(max(self.times))} at most",
+                    "-k",
+                    state.run.id,
+                )
+        return bool(self.state)
+
+    def diagnose_doubt(self, verdict: Verdict) -> None:
+        """Record that the last run is missed or unsure."""
+        when, state = short_time(verdict.instant), DOUBTS[verdict.kind]
+        period = format_period((self.now - verdict.instant) // MINUTE * MINUTE + HOUR)
+        remedy = [*self.narrow(), "-R", period]
+        if state == "missed":
+            self.found(state, f"cron has not started the run of {when}", *remedy)
+        else:
+            self.found(
+                state, f"the run of {when} is not logged, but {verdict.reason}", "--unsure", *remedy
+            )
+
+    def wake(self, states: list[StateFile]) -> list[str]:
+        """Return the options that start some runs now."""
+        if len(states) <= 3:
+            return ["-x", *(state.run.id for state in states)]
+        return [*self.narrow(), "-x", "all"]
+
+    def narrow(self) -> list[str]:
+        """Return a --match for this job: as many of its arguments as the line spells out."""
+        text = ""
+        for count in range(1, len(self.args) + 1):
+            longer = " ".join(self.args[:count])
+            text = longer if longer in self.command() and is_known(longer) else text
+        return ["--match", text] if text and not self.admin.match else []
+
+    def last_error(self, run_id: str, host: str) -> str:
+        """Return the last line that a run's failed attempt wrote to stderr."""
+        with ignoring(Failure, OSError):
+            account = self.admin.account_of(self.line, self.user)
+            with account.acting():
+                text = os.fsdecode(account.spool.under(host).kept_error(run_id))
+            return "".join(text.strip().splitlines()[-1:])
+        return ""
+
+    def marks(self) -> str:
+        """Return a letter for each of the last ten runs."""
+        marks = [(known.last.scheduled, mark_of(known)) for known in self.runs[-10:]]
+        marks += [(v.instant, "?" if v.kind == Verdict.UNSURE else "m") for v in self.doubts[-10:]]
+        return "".join(mark for _, mark in sorted(marks)[-10:])
+
+    def facts(self) -> dict[str, Any]:
+        """Describe it for --json."""
+        kinds = [DOUBTS[verdict.kind] for verdict in self.doubts]
+        return {
+            "state": self.state,
+            "healthy": self.state not in UNHEALTHY,
+            "where": self.line.where if self.line else None,
+            "user": self.user,
+            "schedule": self.line.when if self.line else None,
+            "command": self.command(),
+            "last_runs": self.marks(),
+            "last_success": iso_time(self.last_success) if self.last_success else None,
+            "usual_time": round(sorted(self.times)[len(self.times) // 2], 3)
+            if self.times
+            else None,
+            "next": iso_time(self.next_run()) if self.next_run() else None,
+            "outstanding": len(self.outstanding),
+            "missed": kinds.count("missed"),
+            "unsure": kinds.count("unsure"),
+            "error": self.error or None,
+            "reason": self.reason or None,
+            "remedy": self.remedy or None,
+        }
+
+
+def mark_of(known: KnownRun) -> str:
+    """Return a run's letter in --status."""
+    state = known.state
+    if state and state.phase() in Phase.OUTSTANDING:
+        return "m" if state.run.is_claim() else "x"
+    return MARKS.get(known.last.event, "-")
+
+
+def count_of(things: Sequence[object], noun: str) -> str:
+    """Return "1 run" or "2 runs"."""
+    return f"1 {noun}" if len(things) == 1 else f"{len(things)} {noun}s"
+
+
+def short_period(seconds: float) -> str:
+    """Return a period in its two largest units."""
+    for _, size in UNITS:
+        if seconds >= size:
+            step = {DAY: HOUR, HOUR: MINUTE}.get(size, 1)
+            return format_period(seconds // step * step)
+    return "0s"
+
+
+def short_time(instant: float) -> str:
+    """Return the time of day, or the date if that is over a day away."""
+    distance = abs(instant - time.time())
+    layout = "%H:%M" if distance < DAY else "%a %H:%M" if distance < 6 * DAY else "%Y-%m-%d"
+    return time.strftime(layout, time.localtime(instant))
+
+
+def line_healths(
+    admin: Admin, audit: Audit, lines: list[Line], seen: list[UnderWay]
+) -> list[Health]:
+    """Return the Health of each of one user's lines."""
+    verdicts, ledger = by_line(audit.verdicts(seen)), audit.ledger
+    places = {entry: line for (line, _), taken in ledger.taken.items() for _, entry in taken}
+    runs: dict[Line, list[KnownRun]] = {line: [] for line in lines}
+    for known in audit.runs:
+        fitting = [places[known.last]] if known.last in places else ledger.lines_of(known.last)
+        for line in sorted(fitting, key=lambda line: line.where)[:1]:
+            runs[line].append(known)
+    # The last success of a rare line lies before the period.
+    rare = {
+        line for line in audit.wrappers if not any(k.last.event == "succeeded" for k in runs[line])
+    }
+    older = History()
+    older.add_log(sorted(audit.read_older(rare), key=lambda entry: entry.written))
+    for key, known in older.runs.items():
+        for line in ledger.lines_of(known.last) & rare:
+            if known.last.event in ENDINGS and all(k.last.run_key() != key for k in runs[line]):
+                runs[line].append(known)
+    found = []
+    for line in lines:
+        health = Health(admin, line, runs[line], verdicts.get(line, []))
+        health.diagnose(
+            max(ledger.due(line)[-1:], default=0),
+            "" if line.at_boot else audit.left_out.get(line, ""),
+        )
+        found.append(health)
+    return found
+
+
+def healths(admin: Admin) -> list[Health]:
+    """Return the rows of --status, the unhealthy ones first."""
+    by_user, window, seen = guarded_lines(admin, patient=False, at_boot=True)
+    rows: list[Health] = []
+    for lines in by_user:
+        with admin.console.carrying_on(lines[0].user):
+            audit = Audit(admin.account, admin.given_host, admin.others, lines, window)
+            rows += line_healths(admin, audit, lines, seen)
+    placed = {state.path for row in rows for state in row.saved}
+    jobs: dict[object, History] = {}
+    for state in admin.states():
+        if state.path not in placed and state.phase() in Phase.OUTSTANDING and admin.is_ours(state):
+            job = (state.uid, state.run.queue or (state.run.args, state.run.folder()))
+            jobs.setdefault(job, History()).add_state(state, name_of(state))
+    for history in jobs.values():
+        rows.append(Health(admin, None, list(history.runs.values()), []))
+        rows[-1].diagnose(0, "")
+    order = (*UNHEALTHY, "")
+    rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
+    return sorted(rows, key=lambda row: order.index(row.state if row.state in order else ""))
+
+
+def status_cells(row: Health) -> dict[str, str]:
+    """Return a row's cells, by their headings."""
+    usual, now = row.facts()["usual_time"], row.now
+    job = " ".join(row.args) if all(map(is_known, row.args)) else row.command()
+    return {
+        "STATE": row.state,
+        "LAST RUNS": row.marks() or "-",
+        "LAST SUCCESS": f"{short_period(now - row.last_success)} ago" if row.last_success else "-",
+        "TAKES": "-" if usual is None else short_period(usual),
+        "NEXT": short_time(row.next_run()) if row.next_run() else "-",
+        "SCHEDULE": row.line.when if row.line else "-",
+        "COMMAND": printable(job if row.user == row.admin.me.pw_name else f"({row.user}) {job}"),
+    }
+
+
+def status_table(rows: list[Health], width: int, has_colour: bool) -> Iterator[str]:
+    """Yield the lines of --status for a terminal of some width."""
+    import textwrap
+
+    cells = [status_cells(row) for row in rows]
+    widths = {name: max(len(name), *(len(each[name]) for each in cells)) + 2 for name in cells[0]}
+    needed = min(widths.pop("COMMAND"), 30)
+    for name in ("SCHEDULE", "TAKES", "NEXT", "LAST RUNS"):  # they give way to the command
+        if sum(widths.values()) + needed > width:
+            del widths[name]
+    yield "".join(name.ljust(size) for name, size in widths.items()) + "COMMAND"
+    for row, each in zip(rows, cells, strict=True):
+        text = "".join(each[name].ljust(size) for name, size in widths.items()) + each["COMMAND"]
+        text = text if len(text) <= width else text[: width - 3] + "..."
+        colour = 33 if row.state in ("slow", "unsure") else 31 if row.state in UNHEALTHY else 32
+        yield text.replace(row.state, f"\033[{colour}m{row.state}\033[m", 1) if has_colour else text
+        margin = " " * widths["STATE"]
+        for detail in ("; ".join(filter(None, (row.reason, row.error))), row.remedy):
+            yield from textwrap.wrap(
+                printable(detail),
+                width,
+                initial_indent=margin,
+                subsequent_indent=margin,
+                break_on_hyphens=False,
+            )
+
+
+def show_status(admin: Admin) -> None:
+    """--status"""
+    rows, console = healths(admin), admin.console
+    console.failed = console.failed or any(row.state in UNHEALTHY for row in rows)
+    if admin.json:
+        admin.show_json(row.facts() for row in rows)
+    elif rows:
+        width = os.get_terminal_size(1).columns or 80 if os.isatty(1) else MIB
+        has_colour = os.isatty(1) and not os.environ.get("NO_COLOR")
+        lines = status_table(rows, max(width, 40), has_colour)
+        console.write(os.fsencode("".join(f"{line}\n" for line in lines)))
+    elif not admin.match:
+        console.warn("no guarded lines, and no outstanding jobs")
+
+
+METRICS: dict[str, tuple[str, Callable[[Health], float | None]]] = {
+    "healthy": (
+        "Whether the job is healthy, as --status judges it",
+        lambda row: int(row.state not in UNHEALTHY),
+    ),
+    "last_success_timestamp_seconds": (
+        "When it last succeeded",
+        lambda row: row.last_success or None,
+    ),
+    "next_run_timestamp_seconds": ("When cron next starts it", lambda row: row.next_run() or None),
+    "last_duration_seconds": (
+        "How long its last success took",
+        lambda row: row.times[-1] if row.times else None,
+    ),
+    "outstanding_runs": ("Its runs that have yet to succeed", lambda row: len(row.outstanding)),
+    "missed_runs": (
+        "Its runs in the period that cron didn't start",
+        lambda row: row.facts()["missed"],
+    ),
+    "unsure_runs": (
+        "Its runs in the period that may have been missed",
+        lambda row: row.facts()["unsure"],
+    ),
+}
+
+
+def metric_labels(rows: list[Health]) -> Iterator[str]:
+    """Yield each row's labels. They depend on no other line, and hold no argument."""
+    import hashlib
+
+    copies: dict[str, int] = {}
+    for row in rows:
+        place = "" if row.line else row.runs[0].last.cwd
+        labels = {
+            "user": row.user,
+            "program": "".join(Run(args=row.args).program().split()[:1]).partition("=")[0],
+            "schedule": row.line.when if row.line else "",
+            "line": hashlib.sha256(os.fsencode(place + row.command())).hexdigest()[:6],
+        }
+        identity = repr(labels)
+        copies[identity] = copies.get(identity, 0) + 1
+        labels["line"] += f"-{copies[identity]}" if copies[identity] > 1 else ""
+        values = (
+            printable(value).replace("\\", "\\\\").replace('"', '\\"') for value in labels.values()
+        )
+        yield ",".join(f'{name}="{value}"' for name, value in zip(labels, values, strict=True))
+
+
+def show_metrics(admin: Admin) -> None:
+    """--metrics"""
+    rows = sorted(healths(admin), key=lambda row: row.line.where if row.line else "")
+    labels = list(metric_labels(rows))
+    for name, (meaning, measure) in METRICS.items():
+        lines = [f"# HELP noexcuses_{name} {meaning}.", f"# TYPE noexcuses_{name} gauge"]
+        for row, label in zip(rows, labels, strict=True):
+            if (value := measure(row)) is not None:
+                lines.append(f"noexcuses_{name}{{{label}}} {round(value, 3)}")
+        admin.console.show(*lines)
 
 
 # ==================================================================================================
@@ -9867,6 +10265,8 @@ COMMANDS: dict[str, Callable[[Admin], None]] = {
     "-A": adopt,
     "-f": forget,
     "--run": run_crontab_line,
+    "--status": show_status,
+    "--metrics": show_metrics,
     "--check": check_crontabs,
     "--history": show_history,
     "--output": show_output,
@@ -10192,6 +10592,10 @@ or expired is logged as such, and is not a missed run.
 
 ## Reports
 
+- `--status` [period]
+  Show how each guarded line is doing, and each outstanding job that has no line. See STATUS.
+- `--metrics` [period]
+  Print the same facts in Prometheus's text format.
 - `--check` [file]
   Print each guarded line of the crontabs, or of this file, with its next three runs. Exit 1, with
   line and remedy, for what will go wrong: a line that cron rejects, a missing final newline, a CR,
@@ -10205,7 +10609,42 @@ or expired is logged as such, and is not a missed run.
   Print the kept output of an outstanding or finished run, and why its last attempt failed: the last
   4 KiB of that attempt's stderr, wherever that was going, except to a terminal.
 - `--json`
-  With `-l`, `-M`, `--history` or `--check`, print one JSON array. See JSON.
+  With `-l`, `-M`, `--status`, `--history` or `--check`, print one JSON array. See JSON.
+
+# STATUS
+
+`--status` looks back 7 days, or as far as its period says. Unhealthy rows come first, each with its
+reason, the job's last error, and the command that deals with it. It exits 1 if there is any, so it
+serves as a monitoring check. It fits a terminal's width, and uses colour unless `NO_COLOR` is set.
+The last ten runs show as `.` (succeeded), `x` (failed), `>` (running), `m` (missed), `?` (unsure)
+or `-` (cancelled, skipped or superseded).
+
+- `ok`, `running`, `new`
+  Healthy: its last run has ended well; an attempt is in progress; it has not been due yet.
+- `failing`
+  It has outstanding runs, or its last one expired.
+- `slow`
+  An attempt has taken over a minute, and over three times the longest of its last ten successes.
+- `stopped`, `held`
+  A run has no daemon, or waits until `-x` names it.
+- `missed`, `unsure`
+  As `-M` judges its latest due run. A line that `-M` has to leave out is unsure too.
+
+`--metrics` has the gauges `noexcuses_healthy`, `noexcuses_last_success_timestamp_seconds`,
+`noexcuses_next_run_timestamp_seconds`, `noexcuses_last_duration_seconds`, and
+`noexcuses_outstanding_runs`, `noexcuses_missed_runs` and `noexcuses_unsure_runs`. Their labels are
+`user`, `program`, `schedule`, and `line`, a short hash of the command. For node_exporter's textfile
+collector, with an alert rule:
+
+    PROM=/var/lib/prometheus/node-exporter/noexcuses.prom
+    * * * * * noexcuses -q --metrics > $PROM.new; mv $PROM.new $PROM
+
+    groups:
+      - name: noexcuses
+        rules:
+          - alert: CronjobUnhealthy
+            expr: noexcuses_healthy == 0
+            for: 30m
 
 # RETRIES
 
@@ -10634,6 +11073,10 @@ environment is never shown.
 - `-M`
   `scheduled`, `host`, `user`, `command` as the crontab has it, and `where`, its file and line. With
   `--unsure`, such a run has its reason in `unsure`.
+- `--status`
+  `state`, `healthy`, `where`, `user`, `schedule`, `command`, `last_runs`, `last_success`,
+  `usual_time` (the median of the last ten), `next`, the counts `outstanding`, `missed` and
+  `unsure`, `error`, `reason` and `remedy`.
 - `--history`
   `id`, `scheduled`, `started`, `user`, `outcome`, `attempts`, `time_to_success`, and the array
   `command`.
@@ -10648,7 +11091,8 @@ environment is never shown.
 - 75
   The run has not succeeded yet, and is being retried or is waiting.
 - 1
-  An action failed, wholly or in part; or the run was cancelled or expired while its caller waited.
+  An action failed, wholly or in part, or `--status` or `--check` found a fault; or the run was
+  cancelled or expired while its caller waited.
 - 2
   The command line is wrong. The job was not run.
 
