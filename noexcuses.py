@@ -1338,6 +1338,15 @@ CONTROLS = [each for each in SETTINGS.values() if each.flag]
 SYNONYMS = {"psfull": "psfp", "pslong": "pslp"}
 
 
+def check_text(path: str, data: bytes) -> bytes:
+    """Return a file's data, unless it is too large or no text."""
+    if len(data) > LARGEST_TEXT:
+        raise Failure(f"{path}: larger than the limit of 4 MiB")
+    if b"\0" in data:
+        raise Failure(f"{path}: holds NUL bytes, so it is a binary file or UTF-16, not plain text")
+    return data
+
+
 def read_text_file(path: str) -> tuple[bytes, os.stat_result]:
     """Read a configuration file or a crontab. A FIFO or a huge file is refused, not waited for."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -1348,11 +1357,7 @@ def read_text_file(path: str) -> tuple[bytes, os.stat_result]:
         data = os.read(fd, min(status.st_size, LARGEST_TEXT) + 1)
     finally:
         os.close(fd)
-    if len(data) > LARGEST_TEXT:
-        raise Failure(f"{path}: larger than the limit of 4 MiB")
-    if b"\0" in data:
-        raise Failure(f"{path}: holds NUL bytes, so it is a binary file or UTF-16, not plain text")
-    return data, status
+    return check_text(path, data), status
 
 
 def strip_comment(line: str) -> str:
@@ -3737,10 +3742,258 @@ def find_rest(command: str, env: dict[str, str]) -> Rest | None:
     return Rest(text=text, stages=stages, has_chain="&&" in operators, own_variables=names)
 
 
+CONDITIONS = (
+    "test",
+    "[",
+    "[[",
+    "which",
+    "type",
+    "hash",
+    "pgrep",
+    "pidof",
+    "mountpoint",
+    "on_ac_power",
+)
+PREPARATIONS = ("cd", "export", "umask", "ulimit")  # a child of the shell inherits what they do
+SHELL_ONLY = ("", ".", "source", "set", "unset", "eval", "exec", "trap", "read", "alias")
+HARMLESS = ("sleep", "exit", "true", ":")
+SINKS = ("logger", "mail", "mailx", "systemd-cat", "ts")  # their status says nothing of the job
+SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
+
+
+def is_condition(step: Step) -> bool:
+    """Tell whether a step only asks something, so that its failure means "not now"."""
+    texts = [word.text for word in step.words()]
+    if texts[:1] == ["!"] or texts[:2] in (["command", "-v"], ["command", "-V"]):
+        return True
+    is_quiet = any(text.startswith("-") and "q" in text for text in texts)
+    is_search = step.name() in FILTERS[:-1] or (step.name() == "systemctl" and "is-active" in texts)
+    return step.name() in CONDITIONS or (is_search and (is_quiet or step.operator in ("&&", "||")))
+
+
+def stops_early(step: Step) -> bool:
+    """Tell whether a stage may leave its input unread, which kills the stage before it."""
+    options = [word.text for word in step.words() if word.text.startswith("-")]
+    is_grep = step.name() in FILTERS[:-1]
+    return (
+        any(set(option) & set("qml") for option in options) if is_grep else is_filter(step.words())
+    )
+
+
+def split_after(steps: list[Step], *operators: str) -> list[list[Step]]:
+    """Split steps into groups that end with one of some operators."""
+    groups: list[list[Step]] = [[]]
+    for step in steps:
+        groups[-1].append(step)
+        if step.operator in operators:
+            groups.append([])
+    return list(filter(None, groups))
+
+
+class Converter:
+    """Works out the edits that guard a command. Raise Failure where that can't be done safely.
+
+    Each list of the line (what lies between two ; or &) is taken by itself. Conditions in front
+    stay outside, and so do what follows || and a filter at the end. The work between them gets the
+    wrapper in front if it is a plain command, and else goes into quotes as a whole.
+    """
+
+    def __init__(self, command: str, env: dict[str, str], wrapper: str) -> None:
+        self.command, self.env, self.wrapper = command, env, wrapper
+        self.shell = os.path.basename(env.get("SHELL", "sh"))
+        self.insertions: list[tuple[int, str]] = []
+        self.quoted: list[range] = []  # the parts that go between single quotes
+        self.removed: list[range] = []
+
+    def plan(self) -> None:
+        """Fill in the edits."""
+        if self.shell not in SHELLS:
+            raise Failure(f"its SHELL, {self.shell}, is not of the Bourne type")
+        steps = read_steps(self.command, self.env)
+        if self.shell in ("sh", "dash") and uses_bash_redirect(steps):
+            raise Failure("/bin/sh may read &> as &; write > file 2>&1")
+        lists = split_after(steps, ";", "&", "\n")
+        for at, steps in enumerate(lists):
+            later = [step for each in lists[at + 1 :] for step in each]
+            sets_state = any(step.name() in SHELL_ONLY and not step.is_compound() for step in steps)
+            is_idle = all(is_condition(s) or s.name() in (*PREPARATIONS, *HARMLESS) for s in steps)
+            has_scope = sets_state or any(self.changes_shell(step) for step in steps)
+            if later and has_scope and not is_idle:  # what follows depends on it
+                self.guard_whole(steps + later)
+                return
+            if not is_idle:
+                self.guard_list(steps)
+        if not self.insertions:
+            raise Failure("it starts no job")
+
+    @staticmethod
+    def changes_shell(step: Step) -> bool:
+        """Tell whether a step can change the folder or the variables of the steps after it."""
+        if step.is_compound():
+            return step.parts[0][1] != "(" or bool(step.parts[0][0])
+        return step.name() in PREPARATIONS
+
+    def guard_list(self, steps: list[Step]) -> None:
+        """Guard one list of pipelines that && and || join."""
+        pipelines = split_after(steps, "&&", "||")
+        after_or = False
+        while pipelines[1:] and (
+            is_condition(pipelines[0][-1]) or pipelines[0][0].name() == "sleep"
+        ):
+            if pipelines[0][-1].operator == "||" and any(
+                p[-1].operator == "&&" for p in pipelines[1:]
+            ):
+                break  # then what follows the && is owed in either case
+            after_or = pipelines.pop(0)[-1].operator == "||"
+        work: list[Step] = []
+        for pipeline in pipelines:
+            work += pipeline
+            if pipeline[-1].operator == "||" and not is_condition(pipeline[-1]):
+                break
+            if after_or and pipeline[-1].operator == "&&":
+                raise Failure("its || and && can't be told apart from its work")
+        self.guard_work(work)
+
+    def guard_work(self, steps: list[Step]) -> None:
+        """Guard the steps that are to succeed, leaving a filter at their end outside."""
+        silent = (*PREPARATIONS, *SHELL_ONLY)
+
+        def is_setup(step: Step) -> bool:
+            return step.name() in silent and step.operator == "&&" and not step.is_compound()
+
+        setup = list(itertools.takewhile(is_setup, steps[:-1]))
+        pipeline = steps[len(setup) :]
+        if all(step.operator in PIPES for step in pipeline[:-1]):
+            while pipeline[1:] and self.can_stay_outside(pipeline[-1], has_setup=bool(setup)):
+                pipeline.pop()
+            steps = setup + pipeline
+        if len(steps) == 1 and self.is_plain(steps[0]):
+            self.lock_first(steps[0])
+            self.guard_plain(steps[0])
+            return
+        if not setup:
+            self.lock_first(steps[0])
+        # Outside the quotes, /dev/null hides nothing from us.
+        last, end = steps[-1], steps[-1].end
+        if len(pipeline) == 1 and last.words() and not any(r.has_file() for r in last.redirects):
+            starts = [r.start for r in last.redirects if r.start > last.words()[-1].start]
+            if len(starts) == len(last.redirects) and starts:
+                end = last.words()[-1].end
+        self.guard_whole(steps, end)
+
+    def can_stay_outside(self, step: Step, has_setup: bool) -> bool:
+        """Tell whether a pipeline's last stage is a filter that works outside the quotes."""
+        text = self.command[step.start : step.end]
+        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
+        needs_setup = has_setup and ("$" in text or is_relative)
+        return step.name() in (*FILTERS[:-1], *SINKS) and not (needs_setup or stops_early(step))
+
+    def is_plain(self, step: Step) -> bool:
+        """Tell whether a step means the same with the wrapper in front, and opens no file."""
+        words = step.words()
+        if (
+            not words
+            or step.name() in (*BUILTINS, *SHELL_VERSIONS)
+            or words[0].text.startswith("-")
+        ):
+            return False
+        assignments = step.parts[0][0][: -len(words)]
+        is_literal = all(is_known(word.pattern) for word in assignments)
+        begins_with_word = step.start == step.parts[0][0][0].start
+        return is_literal and begins_with_word and not any(r.has_file() for r in step.redirects)
+
+    def guard_plain(self, step: Step) -> None:
+        """Put the wrapper in front of a step. A shell that it calls on a pipeline gets pipefail."""
+        self.check_work([step])
+        self.insertions.append((step.start, f"{self.wrapper} "))
+        if hides_failure([word.text for word in step.words()]):
+            if step.name() not in ("bash", "sh", "dash"):
+                raise Failure(f"{step.name()} -c hides a failure inside its pipeline")
+            self.unwrap(step)
+
+    def unwrap(self, step: Step) -> None:
+        """Give pipefail to `sh -c TEXT`: by bash's option, or through the wrapper's shell."""
+        shell, option = step.words()[:2]
+        if step.name() == "bash":
+            self.insertions.append((option.start, "-o pipefail "))
+        elif len(step.words()) == 3 and self.shell in ("sh", "dash"):
+            self.removed.append(range(shell.start, step.words()[2].start))
+        else:
+            raise Failure("sh -c hides a failure inside its pipeline")
+
+    def lock_first(self, step: Step) -> None:
+        """Keep the skip of `flock -n FILE` as a condition. In a retry, a busy lock is a failure."""
+        words = step.words()[1:]
+        options = take_options(words, PREFIXES["flock"][0].split())
+        if step.name() == "flock" and options.keys() & {"-n", "--nonblock", "--nb"}:
+            probe = self.command[step.words()[0].start : words[0].end] if words else ""
+            is_first = not self.command[: step.start].rstrip().endswith("||")
+            if probe and is_first:
+                self.insertions.append((step.start, f"{probe} true && "))
+
+    def guard_whole(self, steps: list[Step], end: int = 0) -> None:
+        """Put steps into quotes behind the wrapper, so that nothing in them fails harmlessly."""
+        self.check_work(steps)
+        last_list = split_after(steps, ";", "&", "\n")[-1]
+        if is_condition(steps[0]) and steps[0].operator == "&&" and steps[0] not in last_list:
+            raise Failure("what follows its condition depends on what that guards")
+        self.insertions.append((steps[0].start, f"{self.wrapper} '"))
+        for pipeline in split_after(steps, "&&", "||", ";", "&", "\n"):
+            asks = is_condition(pipeline[-1]) and pipeline[-1].operator in ("&&", "||")
+            if asks and pipeline[-1].operator == "&&" and pipeline[-1] in last_list[:-1]:
+                self.surround(pipeline[0].start, pipeline[-1].end, "exit 0")
+            elif not asks:
+                for step in pipeline[1:]:
+                    if stops_early(step):
+                        raise Failure(
+                            f"{step.name()} may stop reading, so a failure before it can't be seen"
+                        )
+                    if step.name() in (*FILTERS, *SINKS):
+                        self.surround(step.start, step.end, "true")
+        self.insertions.append((end or steps[-1].end, "'"))
+        self.quoted.append(range(steps[0].start, end or steps[-1].end))
+
+    def surround(self, start: int, end: int, otherwise: str) -> None:
+        """Make a part of the quoted text harmless if it fails."""
+        self.insertions += [(start, "{ "), (end, f" || {otherwise}; }}")]
+
+    def check_work(self, steps: list[Step]) -> None:
+        """Refuse work that may fail when all is well, as it would be retried for ever."""
+        last = steps[-1]
+        is_piped = len(steps) > 1 and steps[-2].operator in PIPES
+        if is_condition(last) or (last.name() in (*FILTERS[:-1], "diff", "cmp") and not is_piped):
+            raise Failure(f"the status of {last.name()} doesn't say that it has failed")
+        for step in filter(Step.is_compound, steps):
+            previous, in_test = "", False
+            for words, operator in step.parts:
+                texts = [word.text for word in words]
+                if {"then", "do"} & set(texts[:1]):
+                    in_test = False
+                if {"if", "elif", "while", "until"} & set(texts[:2]):
+                    in_test = True
+                name = next((text for text in texts if text not in KEYWORDS), "")
+                asks = name in (*CONDITIONS, "command") and operator == "&&"
+                if not in_test and (asks or (previous in PIPES and name in FILTERS)):
+                    raise Failure(f"{name} inside a group can fail when all is well")
+                previous = operator
+
+
+def uses_bash_redirect(steps: list[Step]) -> bool:
+    """Tell whether steps have &> or &>>, which dash reads as & and a redirection."""
+    return any(redirect.operator.startswith("&>") for step in steps for redirect in step.redirects)
+
+
+def hides_failure(args: Sequence[str]) -> bool:
+    """Tell whether a command is `sh -c TEXT` with a pipeline, and without pipefail."""
+    is_shell = len(args) > 2 and os.path.basename(args[0]) in SHELLS and args[1] == "-c"
+    return is_shell and "pipefail" not in args[2] and needs_pipefail(args[2])
+
+
 def needs_pipefail(text: str) -> bool:
     """Tell whether shell text has a pipeline, and none in which a healthy stage can fail.
 
-    grep fails if nothing matches, the writer to head dies of SIGPIPE, and so does yes.
+    grep fails if nothing matches, the writer to head dies of SIGPIPE, and so does yes. A stage
+    like `{ grep x || true; }` has seen to that itself.
     """
     if "|" not in text:
         return False
@@ -3749,9 +4002,11 @@ def needs_pipefail(text: str) -> bool:
         after_pipe = False
         for words, operator in Lexer(texts.pop(), {}).commands():
             texts += [inner for word in words for inner in word.inner]
+            is_tamed = operator == "||" and [word.text for word in words[:1]] == ["{"]
             take_assignments(words, Call(env={}))
             name = os.path.basename(words[0].text) if words else ""
-            if (after_pipe and is_filter(words)) or (operator in PIPES and name == "yes"):
+            may_fail = after_pipe and is_filter(words) and not is_tamed
+            if may_fail or (operator in PIPES and name == "yes"):
                 return False
             after_pipe = operator in PIPES or (after_pipe and not words)
             has_pipe = has_pipe or after_pipe
@@ -3803,6 +4058,9 @@ class Call(Record):
     tainted: bool = False  # a variable holds a command's output
     conditional: bool = False  # a test of a command's output comes first
     problem: str = ""
+    sourced: bool = False  # an earlier . or source may have set PATH
+    tested: tuple[str, ...] = ()  # the words of the conditions that come first
+    prefixes: tuple[str, ...] = ()  # the programs in front of it
 
 
 def change_folder(scope: Call, target: str) -> Call:
@@ -3882,6 +4140,7 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
         if name not in PREFIXES:
             break
         valued, has_operand = PREFIXES[name]
+        scope = replace(scope, prefixes=(*scope.prefixes, words[0].text))
         words = words[1:]
         options = take_options(words, valued.split())
         user = options.get("-u") or options.get("--user")
@@ -3924,6 +4183,9 @@ def read_command(
         scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
     is_test = is_keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
     is_producer = operator == "|" and not has_conditions
+    scope.sourced = scope.sourced or name in (".", "source")
+    if name in ("test", "[", "command", "which", "mkdir"):
+        scope.tested += tuple(word.text for word in words)
     if uses_output and is_test and not found and not is_producer:
         scope.conditional = True
     return found, scope
@@ -7348,22 +7610,63 @@ class Line(Record):
         home = self.env["HOME"]
         return home if os.access(home, os.X_OK, effective_ids=True) else "/"
 
+    def is_frequent(self) -> bool:
+        """Tell whether it runs every five minutes or more often."""
+        return bool(self.schedule and len(self.schedule.minutes) >= 12)
+
+    def admin_calls(self) -> list[Options]:
+        """List its calls of noexcuses that guard nothing, such as `noexcuses -x all`."""
+        found = []
+        for words, _ in Lexer(self.command, self.env).commands():
+            for at in (at for at, word in enumerate(words) if is_wrapper(word)):
+                with ignoring(UsageError):
+                    found.append(Options([word.text for word in words[at + 1 :]]))
+        return [options for options in found if options.action]
+
     def facts(self) -> dict[str, Any]:
         """Describe it for --json."""
         return {"user": self.user, "command": self.written, "where": self.where}
 
 
-def split_input(written: str) -> tuple[str, str]:
-    """Split a line's command from its input at the first unescaped %, even between quotes."""
+def input_part(written: str) -> str:
+    """Return a line's command from its first unescaped % on, even if that is between quotes."""
     import re
 
     pieces = re.findall(r"(?s)\\.?|.", written)
-    end = pieces.index("%") if "%" in pieces else len(pieces)
-    command, rest = "".join(pieces[:end]), "".join(pieces[end + 1 :])
-    text = "%".join(part.replace("%", "\n") for part in rest.split("\\%"))
+    return "".join(pieces[pieces.index("%") :]) if "%" in pieces else ""
+
+
+def split_input(written: str) -> tuple[str, str]:
+    """Return what the shell gets of a line's command, and the input that cron makes of the rest."""
+    import re
+
+    rest = input_part(written)
+    text = "%".join(part.replace("%", "\n") for part in rest[1:].split("\\%"))
     if text and not text.endswith("\n"):
         text += "\n"
-    return re.sub(r"\\([%\\])", r"\1", command), text
+    return re.sub(r"\\([%\\])", r"\1", written.removesuffix(rest)), text
+
+
+def convert_command(written: str, env: dict[str, str], wrapper: str) -> str:
+    """Return a line's command, as a crontab has it, with its job guarded; or raise Failure."""
+    command = split_input(written)[0]
+    converter = Converter(command, env, wrapper)
+    converter.plan()
+    insertions: dict[int, str] = {}
+    for at, text in converter.insertions:
+        insertions[at] = insertions.get(at, "") + text.replace("\\", "\\\\").replace("%", "\\%")
+    pieces, rest = [], written
+    for at, char in enumerate(command):
+        size = 2 if rest.startswith(("\\%", "\\\\")) else 1  # cron has taken a backslash away
+        piece, rest = rest[:size], rest[size:]
+        if char == "'" and any(at in part for part in converter.quoted):
+            piece = "'\\''"
+        is_removed = any(at in part for part in converter.removed)
+        pieces += [insertions.get(at, ""), "" if is_removed else piece]
+    converted = "".join(pieces) + insertions.get(len(command), "") + rest
+    if len(os.fsencode(converted)) > LONGEST_COMMAND:
+        raise Failure(f"it would be longer than cron's {LONGEST_COMMAND} bytes; use a script")
+    return converted
 
 
 def parse_variable(text: str) -> tuple[str, str] | None:
@@ -7386,6 +7689,7 @@ class Crontab:
         self.path, self.user, self.changed, self.debian = path, user, changed, debian
         self.env: dict[str, str] = {}
         self.lines: list[Line] = []
+        self.count = 0  # of the guarded ones
         self.wants_all = False  # the lines that are not guarded too
         self.problems: list[str] = []
 
@@ -7415,7 +7719,7 @@ class Crontab:
                     error = Failure(f"{error}; a no-break space is not a blank")
                 effect = "Debian's cron ignores the whole file" if self.debian else "cron skips it"
                 self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
-            if len(self.lines) > MOST_LINES or len(self.env) > MOST_VARIABLES:
+            if self.count > MOST_LINES or len(self.env) > MOST_VARIABLES:
                 limits = f"{MOST_LINES} guarded lines or {MOST_VARIABLES} variables"
                 raise Failure(f"{self.path}: it has more than the limit of {limits}")
 
@@ -7457,7 +7761,8 @@ class Crontab:
         line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
         line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
         line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
-        if line.calls or self.wants_all:
+        self.count += bool(line.calls)
+        if line.calls or (self.wants_all and len(self.lines) < 2 * MOST_LINES):
             self.lines.append(line)
 
 
@@ -9524,47 +9829,247 @@ def run_crontab_line(admin: Admin) -> None:
     os.execve(line.env["SHELL"], [line.env["SHELL"], "-c", line.command], line.env)
 
 
+FREQUENT = "it runs every five minutes or more often; if only the newest run matters, add --latest"
+
+
+def restarts_at_boot(lines: Iterable[Line], user: str) -> bool:
+    """Tell whether there is a sign that -x all runs for a user at boot."""
+    import re
+
+    for line in lines:
+        restarts = "noexcuses.init" in line.command or any(
+            "-x" in o.given for o in line.admin_calls()
+        )
+        if line.at_boot and restarts and line.user in (user, "root"):
+            return True
+    for path in ("/etc/default/noexcuses.init", "/etc/default/noexcuses"):
+        with ignoring(Failure, OSError):
+            pattern = rb"""(?im)^(\xef\xbb\xbf)?\s*restart=['"]?(yes|y|true|on|1)\b"""
+            return bool(re.search(pattern, read_text_file(path)[0]))
+    return False
+
+
+def boot_line(wrapper: str) -> str:
+    """Return the command that restarts and recovers a user's jobs at boot."""
+    return f"{wrapper} -q -x all; {wrapper} -R 1d".replace("%", "\\%")
+
+
+def read_for_conversion(admin: Admin, reader: CrontabReader) -> tuple[bytes, Crontab]:
+    """Return the text that --convert is to work on, and its lines, whoever's they are."""
+
+    def defaults(name: str) -> dict[str, str]:
+        with ignoring(Failure):
+            return reader.defaults(name)
+        return {"HOME": ONE, "SHELL": "/bin/sh"}
+
+    path, user = admin.value or "crontab -l", admin.me.pw_name
+    if admin.value == "-":
+        path, data = "stdin", check_text("stdin", sys.stdin.buffer.read(LARGEST_TEXT + 1))
+    elif admin.value:
+        data, user = read_text_file(path)[0], reader.user_of(path)
+    else:
+        data = reader.own_crontab()
+    crontab = Crontab(path, user, 0, reader.debian)
+    crontab.wants_all = True
+    crontab.parse(data, defaults)
+    return data, crontab
+
+
+def convert_crontab(admin: Admin) -> None:
+    """--convert"""
+    reader, console = CrontabReader(admin.account, wants_all=True), admin.console
+    data, crontab = read_for_conversion(admin, reader)
+    rows, wrapper = os.fsdecode(data).split("\n"), quote(os.path.abspath(sys.argv[0]))
+    guarded = [line for line in crontab.lines if line.calls]
+    for line in crontab.lines:
+        try:
+            if line.calls or line.admin_calls() or "\r" in line.written:
+                continue
+            if line.at_boot:
+                raise Failure("it runs at boot, and a daemon that it starts must not be retried")
+            if mention := mention_problem(line):
+                raise Failure(mention)
+            converted = convert_command(line.written, line.env, wrapper)
+        except Failure as error:
+            console.warn(f"{line.where}: left as it is, as {error}")
+            continue
+        rows[line.row] = rows[line.row].removesuffix(line.written) + converted
+        guarded.append(line)
+        if line.is_frequent():
+            console.warn(f"{line.where}: {FREQUENT}")
+    for problem in first_few(crontab.problems, crontab.path, 50):
+        console.error(problem)
+    reader.console = Console(mute=True)
+    reader.read_all()
+    # Our own crontab is about to be replaced, so its line at boot counts for nothing.
+    others = [line for line in reader.lines if line.user != crontab.user or "/etc/" in line.where]
+    is_covered = all(restarts_at_boot(crontab.lines + others, line.user) for line in guarded)
+    if not is_covered and not rows[-1]:
+        rows[-1:] = [f"@reboot {'' if crontab.user else 'root '}{boot_line(wrapper)}", ""]
+    console.write(os.fsencode("\n".join(rows)))
+
+
+def mention_problem(line: Line) -> str:
+    """Return the fault for which a line that holds the word noexcuses is not guarded, if any."""
+    import re
+
+    if line.calls or not re.search(r"(^|[\s/'\"(])noexcuses\s", line.written) or line.admin_calls():
+        return ""
+    if "noexcuses" not in line.command:
+        return "cron ends the command at the first %, before noexcuses; write \\%"
+    try:
+        words = read_steps(line.command, line.env)[0].words()
+    except (Failure, IndexError) as error:
+        return str(error) if isinstance(error, Failure) else ""
+    with ignoring(Failure, IndexError):
+        if user_named(words[0].text) and not find_program(words[0].text, line.env.get("PATH", "")):
+            return f"a user's crontab has no column for the user; remove {words[0].text}"
+    return ""
+
+
 def line_problems(line: Line) -> Iterator[str]:
     """Yield what will go wrong with a guarded line, and how to mend it."""
-    lexer = Lexer(line.command, {})
-    if list(lexer.commands()) and lexer.unclosed:
-        if "%" in line.written.replace("\\%", ""):
-            yield "cron ends the command at the first %, even in quotes; write \\%"
-        else:
-            yield "a quote or bracket is not closed"
-    if line.schedule and not line.schedule.next_starts(int(time.time()), 1):
+    try:
+        steps = read_steps(line.command, line.env)
+    except Failure as error:
+        is_cut = "%" in line.written.replace("\\%", "")
+        yield (
+            "cron ends the command at the first %, even in quotes; write \\%"
+            if is_cut
+            else str(error)
+        )
+        steps = []
+    if line.schedule and line.schedule.first_after(time.time()) == FOREVER:
         yield "this schedule never fires; correct its dates, and write ranges from low to high"
     if account_expiry(line.user) <= time.time():
         yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
-    if line.problem and not (line.at_boot and line.calls[0].conditional):
+    if problem := shape_problem(line, steps):
+        yield f"{problem}; {remedy_for(line, steps)}"
+    elif line.problem and not (line.at_boot and line.calls[0].conditional):
         yield f"-M has to leave it out: {line.problem}"
+    for call in line.calls:
+        yield from call_problems(call)
+    yield from redirect_problems(line, steps)
+
+
+def shape_problem(line: Line, steps: list[Step]) -> str:
+    """Return what is wrong with the place of the wrapper in a line, or nothing."""
+    for call in line.calls:
+        if "part of the shell" in call.problem:
+            return call.problem.partition(";")[0]
+        if "flock" in map(os.path.basename, call.prefixes):
+            return "its retries run outside flock's lock"
+        if hides_failure(call.args):
+            return f"{call.args[0]} -c hides a failure inside its pipeline"
     try:
-        uid = user_named(line.user).pw_uid
-        yield from as_user(
-            uid, MOUNT_TIME, lambda: [p for c in line.calls for p in call_problems(c)]
-        )
-    except NoAnswer:
-        yield "its folder or its PATH doesn't answer; is a mount dead?"
+        if steps:
+            find_rest(line.command, line.env)
+    except Failure as error:
+        return f"the rest of the line won't run after a retry, as {error}"
+    return ""
+
+
+def remedy_for(line: Line, steps: list[Step]) -> str:
+    """Return the advice to write a line as --convert would, keeping its wrapper's options."""
+    command, wrapper = line.command, ""
+    for words, _ in reversed([part for step in steps for part in step.parts]):
+        for at in (at for at, word in enumerate(words[:-1]) if is_wrapper(word)):
+            with ignoring(UsageError, IndexError):
+                job = words[-len(Options([word.text for word in words[at + 1 :]]).args)]
+                wrapper = command[words[at].start : job.start].strip()
+                command = command[: words[at].start] + command[job.start :]
+            break
+    if wrapper and not find_calls(command, Call(env=line.env)):
+        written = command.replace("\\\\", "\\\\\\\\").replace("%", "\\%") + input_part(line.written)
+        with ignoring(Failure):
+            return f"write: {convert_command(written, line.env, wrapper)}"
+    return "put the whole job into quotes, or into a script, behind one noexcuses"
 
 
 def call_problems(call: Call) -> Iterator[str]:
     """Yield what will go wrong with one use of noexcuses."""
     path = call.env.get("PATH", "")
     variables, args = split_assignments(call.args)
-    programs = [(call.program, path)]
-    if not is_shell_text(args):
-        programs.append((args[0], variables.get("PATH", path)))
+    programs = [(name, path) for name in call.prefixes[:1] if name not in (*BUILTINS, "time")]
+    if not call.user:  # sudo and su have a PATH of their own
+        programs.append((call.program, path))
+        if not is_shell_text(args):
+            programs.append((args[0], variables.get("PATH", path)))
     for name, path in programs:
-        searchable = is_known(name + ("" if name.startswith("/") else path + call.folder))
-        if searchable and not find_program(name, path, call.folder):
+        is_settled = name.startswith("/") or (is_known(path + call.folder) and not call.sourced)
+        is_searchable = is_settled and is_known(name) and name not in call.tested
+        if is_searchable and not find_program(name, path, call.folder):
             problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
             yield f"{problem}; give its full path, or set PATH"
-    if call.follows in PIPES:
-        yield "a retry's output can't reach the pipe; write noexcuses bash -o pipefail -c 'a | b'"
-    if call.follows == "&&":
-        yield "what follows && won't run after a successful retry; write noexcuses sh -c 'a && b'"
     if "PYTHONHOME" in call.env:
         yield "PYTHONHOME can keep noexcuses from starting; write noexcuses env PYTHONHOME=... job"
+    try:
+        if is_known(delay := call.options.given.get("-d", "0")):
+            parse_period(delay)
+    except Failure as error:
+        yield f"-d: {error}"
+
+
+def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
+    """Yield what is wrong with the redirections of a line, and of the shell text that it guards."""
+    texts = [steps]
+    for call in line.calls:
+        with ignoring(Failure):
+            if is_shell_text(call.args) and is_known(call.args[0]):
+                texts.append(read_steps(call.args[0], call.env))
+    shell = os.path.basename(os.path.realpath(line.env.get("SHELL", "/bin/sh")))
+    if shell == "dash" and any(map(uses_bash_redirect, texts)):
+        yield "dash reads &> as &, so the job's status is lost; write > file 2>&1"
+    for each, folder in zip(
+        texts, (line.env["HOME"], *(call.folder for call in line.calls)), strict=False
+    ):
+        scope = Call(env=line.env, folder=folder)
+        for step in each:
+            if step.name() == "mkdir" or step.is_compound() or is_condition(step):
+                break  # it may make the folder, or ask for it
+            if step.name() == "cd":
+                scope = change_folder(scope, step.words()[-1].text if step.words()[1:] else "~")
+            for redirect in (r for r in step.redirects if r.has_file() and ">" in r.operator):
+                parent = os.path.dirname(os.path.join(scope.folder, redirect.target))
+                if is_known(parent) and not os.path.isdir(parent):
+                    yield f"it writes into {parent}, which doesn't exist; make that folder"
+    is_once = any("--once" in call.options.given for call in line.calls)
+    if is_once and any(
+        r.operator in (">", "1>") and r.has_file() for step in steps for r in step.redirects
+    ):
+        yield f"with --once, each host that loses empties its > file; {remedy_for(line, steps)}"
+
+
+def line_advice(line: Line) -> Iterator[str]:
+    """Yield what may be meant in a guarded line, but is worth knowing."""
+    with ignoring(Failure):
+        steps = read_steps(line.command, line.env)
+        for at, step in enumerate(steps):
+            if not any(map(is_wrapper, step.words())):
+                continue
+            following = steps[at + 1 : at + 2]
+            is_guarded = any(map(is_wrapper, following[0].words())) if following else True
+            if at and steps[at - 1].operator in PIPES:
+                yield f"a failure before the pipe is not retried; {remedy_for(line, steps)}"
+            if step.operator == ";" and not is_guarded:
+                yield "what follows the ; runs after the first attempt, whether that fails or not"
+            if step.operator == "||":
+                yield "what follows the || runs after a failed first attempt, before any retry"
+    if line.is_frequent() and not any(
+        {"--latest", "--skip-if-busy"} & call.options.given.keys() for call in line.calls
+    ):
+        yield FREQUENT
+
+
+def checked_line(admin: Admin, line: Line, checked: set[object]) -> list[str]:
+    """Return all the problems of a guarded line. Its paths are looked at as its user."""
+    try:
+        problems = as_user(
+            user_named(line.user).pw_uid, MOUNT_TIME, lambda: list(line_problems(line))
+        )
+    except NoAnswer:
+        problems = ["its folder or its PATH doesn't answer; is a mount dead?"]
+    return problems + list(check_accounts(line, admin, checked))
 
 
 def storage_problems(config: Config, env: dict[str, str], console: Console) -> Iterator[str]:
@@ -9619,32 +10124,69 @@ def check_accounts(line: Line, admin: Admin, checked: set[object]) -> Iterator[s
 
 def check_crontabs(admin: Admin) -> None:
     """--check"""
-    crontabs, console = CrontabReader(admin.account), admin.console
+    crontabs, console = CrontabReader(admin.account, wants_all=True), admin.console
     if admin.value:
         crontabs.read_named(admin.value)
     else:
         crontabs.read_all()
-    # A line with --once is checked with its own variables, which may hold the credentials.
-    used = any("--once" in call.options.given for line in crontabs.lines for call in line.calls)
-    ours = replace(admin.config, once=bool(admin.config.fleet) and not used)
-    general = crontabs.problems + list(storage_problems(ours, dict(os.environ), console))
-    rows, checked = [], set[object]()
-    for line in crontabs.lines:
-        found = (*line_problems(line), *check_accounts(line, admin, checked))
-        problems = [problem for problem in found if problem not in general]
+    lines = [line for line in crontabs.lines if line.calls]
+    general, advice = general_problems(admin, crontabs), []
+    for user in dict.fromkeys(line.user for line in lines):
+        if not (admin.value or restarts_at_boot(crontabs.lines, user)):
+            command = boot_line(quote(os.path.abspath(sys.argv[0])))
+            advice.append(f"nothing seems to restart {user}'s jobs at boot; add: @reboot {command}")
+    rows: list[dict[str, Any]] = []
+    checked = set[object]()
+    for line in lines:
+        problems = [
+            problem for problem in checked_line(admin, line, checked) if problem not in general
+        ]
         starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
-        rows.append({**line.facts(), "next": list(map(iso_time, starts)), "problems": problems})
+        next_runs = list(map(iso_time, starts))
+        rows.append(
+            {
+                **line.facts(),
+                "next": next_runs,
+                "problems": problems,
+                "advice": list(line_advice(line)),
+            }
+        )
         if not admin.json:
             console.show(f"{line.where}: {line.written}")
             console.show(*(f"    next: {local_time(instant)}" for instant in starts))
-        for problem in problems:
-            console.error(f"{line.where}: {problem}")
-    for problem in general:
-        console.error(problem)
-    if general:
-        rows.append({**dict.fromkeys(Line(env={}).facts()), "next": [], "problems": general})
+    if general or advice:
+        rows.append(
+            {
+                **dict.fromkeys(Line(env={}).facts()),
+                "next": [],
+                "problems": general,
+                "advice": advice,
+            }
+        )
     if admin.json:
         admin.show_json(rows)
+    for kind, say in (("advice", console.warn), ("problems", console.error)):  # problems come last
+        for row in rows:
+            for text in row[kind]:
+                say(
+                    ": ".join(
+                        filter(None, (row["where"], "advice" if kind == "advice" else "", text))
+                    )
+                )
+
+
+def general_problems(admin: Admin, crontabs: CrontabReader) -> list[str]:
+    """List the problems that belong to no guarded line."""
+    problems = list(crontabs.problems)
+    for path in crontabs.skipped:
+        problems.append(f"{path}: cron skips it for its name; use only letters, digits, - and _")
+    for line in crontabs.lines:
+        if problem := mention_problem(line):
+            problems.append(f"{line.where}: it is not guarded: {problem}")
+    # A line with --once is checked with its own variables, which may hold the credentials.
+    used = any("--once" in call.options.given for line in crontabs.lines for call in line.calls)
+    ours = replace(admin.config, once=bool(admin.config.fleet) and not used)
+    return problems + list(storage_problems(ours, dict(os.environ), admin.console))
 
 
 # --history and --output
@@ -10267,6 +10809,7 @@ COMMANDS: dict[str, Callable[[Admin], None]] = {
     "--run": run_crontab_line,
     "--status": show_status,
     "--metrics": show_metrics,
+    "--convert": convert_crontab,
     "--check": check_crontabs,
     "--history": show_history,
     "--output": show_output,
@@ -10596,12 +11139,14 @@ or expired is logged as such, and is not a missed run.
   Show how each guarded line is doing, and each outstanding job that has no line. See STATUS.
 - `--metrics` [period]
   Print the same facts in Prometheus's text format.
+- `--convert` [file]
+  Print your crontab, or this file (`-` is stdin), with each job guarded. See CONVERTING A CRONTAB.
 - `--check` [file]
-  Print each guarded line of the crontabs, or of this file, with its next three runs. Exit 1, with
-  line and remedy, for what will go wrong: a line that cron rejects, a missing final newline, a CR,
-  a `%` in quotes, a schedule that never fires, a program that is not on the crontab's `PATH`, a `|`
-  or `&&` after the job, a line that `-M` has to leave out, `PYTHONHOME`, and a spool, mirror or
-  store that can't be used.
+  Print each guarded line of the crontabs, or of this file, with its next three runs. Then give
+  advice, and last the problems, each with its remedy; those make it exit 1. They include a line or
+  a file that cron rejects or cuts short, a line that holds the word but is not guarded, a program
+  or a folder that is missing, a wrapper whose place hides a failure or leaves a lock, a line that
+  `-M` has to leave out, and a spool, mirror or store that can't be used.
 - `--history` period
   Show each run of this period: id, scheduled time, user, outcome, attempts, time from its start
   to its success, and command. A line of totals follows.
@@ -10610,6 +11155,28 @@ or expired is logged as such, and is not a missed run.
   4 KiB of that attempt's stderr, wherever that was going, except to a terminal.
 - `--json`
   With `-l`, `-M`, `--status`, `--history` or `--check`, print one JSON array. See JSON.
+
+# CONVERTING A CRONTAB
+
+    noexcuses --convert > new && crontab new && noexcuses --check
+
+`--convert` installs nothing, and changes only the commands. When nothing fails, each does what it
+did before. A plain command gets the wrapper in front; work that has a `cd`, a pipe or a redirection
+into a file goes into quotes as a whole, so that a failure of any part is retried. What says "not
+now" stays outside, and so do a filter at the end and what follows `||`:
+
+    test -x /opt/sync && /opt/sync | grep -v noise
+    test -x /opt/sync && noexcuses /opt/sync | grep -v noise
+
+    cd /srv && dump | gzip > db.gz
+    noexcuses 'cd /srv && dump | gzip > db.gz'
+
+    flock -n lock job
+    flock -n lock true && noexcuses flock -n lock job
+
+In the last pair a busy lock skips the run as before, and a retry takes the lock too. A line that
+can't be converted safely, and an `@reboot` line, stay as they are, with the reason on stderr. The
+line for boot is added if nothing restarts your jobs. A line that cron would reject makes it exit 1.
 
 # STATUS
 
@@ -11081,8 +11648,8 @@ environment is never shown.
   `id`, `scheduled`, `started`, `user`, `outcome`, `attempts`, `time_to_success`, and the array
   `command`.
 - `--check`
-  `where`, `user`, `command`, and the arrays `next` and `problems`. Problems that belong to no
-  guarded line come last, with a null `where`.
+  `where`, `user`, `command`, and the arrays `next`, `problems` and `advice`. Those that belong to
+  no guarded line come last, with a null `where`.
 
 # EXIT STATUS
 
