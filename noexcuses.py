@@ -3702,21 +3702,25 @@ class Rest(Record):
     own_variables: set[str]  # those that the line sets for the wrapper alone
 
 
-def find_rest(command: str, env: dict[str, str]) -> Rest | None:
-    """Return the rest of a line, if it has one. Raise Failure if a retry can't reproduce it.
+def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | None:
+    """Return what follows a job in a line, if anything. Raise Failure if a retry can't do that.
 
     env has the variables that the line's shell exports.
     """
     import re
 
     steps = read_steps(command, env)
-    calls = find_calls(command, Call(env=env))
+    calls = [call for call in find_calls(command, Call(env=env)) if fits(call.pattern, args)]
     if not any(call.follows in ("&&", *PIPES) for call in calls):
         return None
-    direct = [at for at, step in enumerate(steps) if any(map(is_wrapper, step.words()[:1]))]
     if len(calls) > 1:
-        raise Failure("the line calls noexcuses more than once")
-    if len(direct) != 1:
+        raise Failure("the line has that job more than once")
+    direct = []
+    for at, step in enumerate(steps):
+        if any(map(is_wrapper, step.words()[:1])):
+            own_calls = wrapper_call(step.words(), Call(env=env))
+            direct += [at for call in own_calls if fits(call.pattern, args)]
+    if not direct:
         raise Failure("noexcuses is in a group, or behind another program")
     earlier, (own, *later) = steps[: direct[0]], steps[direct[0] :]
     rest, operator = [], own.operator
@@ -5476,11 +5480,8 @@ def rest_of(run: Run) -> Rest | None:
     """Return the rest of a run's line, if it has one that can be reproduced."""
     if len(run.shell) != 2:
         return None
-    text, env = run.shell[1], run.environment()
     with ignoring(Failure):
-        # The line may call a script that has replaced itself with noexcuses.
-        if any(fits(call.pattern, run.args) for call in find_calls(text, Call(env=env))):
-            return find_rest(text, env)
+        return find_rest(run.shell[1], run.environment(), run.args)
     return None
 
 
@@ -6635,8 +6636,12 @@ class Owner:
         began, job = run.began, self.spawn((run.shell[0], "-c", rest.text), env, streams)
         result = Attempt(self, job).carry_out()
         run.began = began
-        is_filtered = rest.stages and not needs_pipefail(f"job | {rest.text}")
-        if not result.problem and result.status in (0, 1 << 8 if is_filtered else 0):
+        fine = [0]
+        if rest.stages and not needs_pipefail(f"job | {rest.text}"):  # grep has found nothing
+            fine.append(1 << 8)
+        if "noexcuses" in rest.text:  # another wrapper has taken over
+            fine.append(EXIT_RETRYING << 8)
+        if not result.problem and result.status in fine:
             return ""
         return f"failed: {result.problem or describe_status(result.status)}"
 
@@ -9961,11 +9966,11 @@ def shape_problem(line: Line, steps: list[Step]) -> str:
             return "its retries run outside flock's lock"
         if hides_failure(call.args):
             return f"{call.args[0]} -c hides a failure inside its pipeline"
-    try:
-        if steps:
-            find_rest(line.command, line.env)
-    except Failure as error:
-        return f"the rest of the line won't run after a retry, as {error}"
+        try:
+            if steps:
+                find_rest(line.command, line.env, call.args)
+        except Failure as error:
+            return f"the rest of the line won't run after a retry, as {error}"
     return ""
 
 
@@ -10378,7 +10383,7 @@ class Health:
     def diagnose_doubt(self, verdict: Verdict) -> None:
         """Record that the last run is missed or unsure."""
         when, state = short_time(verdict.instant), DOUBTS[verdict.kind]
-        period = format_period((self.now - verdict.instant) // MINUTE * MINUTE + HOUR)
+        period = format_period((self.now - verdict.instant) // MINUTE * MINUTE + 10 * MINUTE)
         remedy = [*self.narrow(), "-R", period]
         if state == "missed":
             self.found(state, f"cron has not started the run of {when}", *remedy)
