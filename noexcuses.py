@@ -1661,7 +1661,7 @@ EVENTS = (
     "recovered",  # -R's shell reached the line's wrapper
     "unreached",  # it did not
     "takeover",  # -A was run for this host
-    "undelivered",  # the notify command or sendmail has failed
+    "undelivered",  # the notify command, sendmail or the rest of the line has failed
     "crashed",  # the run's owner has met an error that it can't handle
 )
 NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
@@ -5705,7 +5705,7 @@ class Books:
     1. The attempt's output is synced, and then the outcome in the state file: record_success().
        From here on the job is never started again.
     2. A fleet's store is told: FleetRun.report().
-    3. The output is copied into its `>` file, the rest of the line runs (Owner.finish_line()), and
+    3. The output is copied into its `>` file, the rest of the line runs (RestOfLine), and
        then the log gets its entry: log_ending().
     4. Mail and the notify command go out: tell_ending().
     5. The mirror gets the entry and loses its copy, and last the state file goes: remove().
@@ -5718,7 +5718,7 @@ class Books:
         self.state, self.run, self.account = state, state.run, account
         self.spool, self.console = account.spool, account.spool.console
         self.output = Output(self.run, self.spool)
-        self.has_mailed = False
+        self.has_mailed = False  # about the run's end
 
     def entry(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> Entry:
         """Describe something that happens to the run now."""
@@ -5779,18 +5779,6 @@ class Books:
         if run.outcome == "succeeded" and run.began > run.started + 1 and not again:
             entry.took = max(entry.written - run.began, 0.001)
         return self.spool.log.append(*for_each_minute(entry, run) or [entry])
-
-    def report_rest(self, rest: Rest, problem: str) -> None:
-        """Log and mail that the rest of a line has failed. The job's output is kept."""
-        reason = f"the rest of its line {problem}"
-        self.log("undelivered", reason, self.output.kept())
-        text = (
-            f"The job has succeeded, but {reason}:\n\n    {rest.text}\n\n"
-            f"For the job's output: noexcuses --output {self.run.id}\n\n"
-        )
-        body = itertools.chain([os.fsencode(text)], self.output.text("rest"))
-        self.mail(f"unfinished: {self.run.shell[1]}", body)
-        self.has_mailed = True
 
     def tell_ending(self) -> None:
         """Take step 4."""
@@ -6592,8 +6580,8 @@ class Owner:
         """
         books = self.books
         is_reported = report()
-        if self.run.owes_rest and self.run.outcome == "succeeded":
-            self.finish_line()
+        if self.run.owes_rest and self.run.outcome == "succeeded" and (rest := rest_of(self.run)):
+            RestOfLine(self, rest).finish()
         is_logged = books.log_ending(again=self.was_ending)
         self.waiter.release_turns()
         books.tell_ending()
@@ -6607,43 +6595,6 @@ class Owner:
         if is_logged:
             books.remove()
         return -signal.SIGINT if self.waiter.interrupted else status
-
-    def finish_line(self) -> None:
-        """Run the rest of the line after a retry's success. Its failure repeats no job."""
-        run, output, rest = self.run, self.books.output, rest_of(self.run)
-        output.deliver(self.was_ending)
-        problem = "was not run, as its `>` file has been touched" if output.is_undelivered() else ""
-        if rest and not problem:
-            try:
-                problem = self.run_rest(rest)
-            except OSError as error:
-                problem = f"could not start: {explain(error)}"
-        run.owes_rest, run.attempt_pid = False, 0
-        self.state.commit()
-        if rest and problem:
-            self.books.report_rest(rest, problem)
-        elif rest and rest.stages and run.stdout == ("keep",):
-            output.drop("output")
-
-    def run_rest(self, rest: Rest) -> str:
-        """Run the rest of the line as its shell would have, and return what went wrong."""
-        run, env = self.run, self.run.environment()
-        for name in rest.own_variables:
-            env.pop(name, None)
-        originals = (item.split("=", 1) for item in run.shell_env if "=" in item)
-        env |= {name: value for name, value in originals if name in rest.own_variables}
-        streams = self.books.output.open_for_rest(is_piped=bool(rest.stages))
-        began, job = run.began, self.spawn((run.shell[0], "-c", rest.text), env, streams)
-        result = Attempt(self, job).carry_out()
-        run.began = began
-        fine = [0]
-        if rest.stages and not needs_pipefail(f"job | {rest.text}"):  # grep has found nothing
-            fine.append(1 << 8)
-        if "noexcuses" in rest.text:  # another wrapper has taken over
-            fine.append(EXIT_RETRYING << 8)
-        if not result.problem and result.status in fine:
-            return ""
-        return f"failed: {result.problem or describe_status(result.status)}"
 
     def await_another_try(self, is_reported: bool) -> None:
         """Wait before close() tries again; not if -x asks, or if -k calls the report off."""
@@ -6675,6 +6626,65 @@ class Owner:
         """Record that the run is to stay without an owner until -x."""
         self.run.parked = True
         self.state.commit()
+
+
+class RestOfLine:
+    """Runs what follows the wrapper in its line, after a retry's success."""
+
+    def __init__(self, owner: Owner, rest: Rest) -> None:
+        self.owner, self.rest = owner, rest
+        self.run, self.books, self.output = owner.run, owner.books, owner.books.output
+
+    def finish(self) -> None:
+        """Run it once. If it fails, say so and keep the job's output, but repeat nothing."""
+        self.output.deliver(self.owner.was_ending)
+        if self.output.is_undelivered():
+            problem = "was not run, as its `>` file has been touched"
+        else:
+            try:
+                problem = self.carry_out()
+            except OSError as error:
+                problem = f"could not start: {explain(error)}"
+        self.run.owes_rest, self.run.attempt_pid = False, 0
+        self.owner.state.commit()
+        if problem:
+            self.report(f"the rest of its line {problem}")
+        elif self.rest.stages and self.run.stdout == ("keep",):
+            self.output.drop("output")
+
+    def environment(self) -> dict[str, str]:
+        """Return the shell's variables: the job's, without those that were set for it alone."""
+        env, names = self.run.environment(), self.rest.own_variables
+        originals = (item.split("=", 1) for item in self.run.shell_env if "=" in item)
+        kept = {name: value for name, value in env.items() if name not in names}
+        return kept | {name: value for name, value in originals if name in names}
+
+    def carry_out(self) -> str:
+        """Run it as the line's shell would have, and return what went wrong."""
+        run, rest, began = self.run, self.rest, self.run.began
+        streams = self.output.open_for_rest(is_piped=bool(rest.stages))
+        shell = self.owner.spawn((run.shell[0], "-c", rest.text), self.environment(), streams)
+        result = Attempt(self.owner, shell).carry_out()
+        run.began = began
+        fine = [0]
+        if rest.stages and not needs_pipefail(f"job | {rest.text}"):  # grep has found nothing
+            fine.append(1 << 8)
+        if "noexcuses" in rest.text:  # another wrapper has taken over
+            fine.append(EXIT_RETRYING << 8)
+        if not result.problem and result.status in fine:
+            return ""
+        return f"failed: {result.problem or describe_status(result.status)}"
+
+    def report(self, reason: str) -> None:
+        """Log and mail its failure."""
+        self.books.log("undelivered", reason, self.output.kept())
+        text = (
+            f"The job has succeeded, but {reason}:\n\n    {self.rest.text}\n\n"
+            f"For the job's output: noexcuses --output {self.run.id}\n\n"
+        )
+        body = itertools.chain([os.fsencode(text)], self.output.text("rest"))
+        self.books.mail(f"unfinished: {self.run.shell[1]}", body)
+        self.books.has_mailed = True
 
 
 class FleetRun:
@@ -7072,7 +7082,7 @@ class Backlog:
                     if not oldest:
                         self.file.release()
                         return 0
-                if self.attend(oldest, self.rest):
+                if self.attend(oldest, self.wait_with):
                     self.make_pass()
                     start_sweep(self.account)
             except OSError:
@@ -7113,7 +7123,7 @@ class Backlog:
         finally:
             owner.release()
 
-    def rest(self, guard: Guard) -> bool:
+    def wait_with(self, guard: Guard) -> bool:
         """Wait with a run until the next pass is due. Return False if the run ends first."""
         run, waiter = guard.run, guard.waiter
         waiter.due = self.due
@@ -11625,13 +11635,13 @@ A log line looks like this, on one line:
     delay=1h cmd=<</opt/jobs/dump>> <<two words>> rc=768
     logtime=2027-01-04 02:00:09 # id=aB3xYz started=... event=failed
 
-Times are the system's local time. `rc` is the raw wait status, or -1 if the job didn't start.
-After the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` counts from 1,
+Times are the system's local time. `rc` is the raw wait status, or -1 if the job didn't start. After
+the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` counts from 1,
 `reason` explains a failure, and `output` names kept output. Bytes that would break a line are
 written as `\xNN`. Besides the notify command's events there are `elsewhere` (another host finished
-it), `adopted`, `forgotten`, `takeover`, `undelivered` (the notify command or sendmail failed) and
-`crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for the launches of
-`-R`, `recovered`, `unreached` and `closed`.
+it), `adopted`, `forgotten`, `takeover`, `undelivered` (the notify command, sendmail or the rest of
+the line failed) and `crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for
+the launches of `-R`, `recovered`, `unreached` and `closed`.
 
 # JSON
 
