@@ -6210,105 +6210,6 @@ class Attempt:
             self.state.commit()
 
 
-class QueueFile:
-    """The file through which a backlog's daemon is found: it is locked, and names that process.
-
-    Its first byte is a request to the daemon.
-    """
-
-    # Each includes those before it: none; runs have failed; runs have had no attempt; -x all.
-    REQUESTS = NOTHING, NEW_RUNS, TRY_NEW, TRY_ALL = b" ", b"+", b"1", b"!"
-
-    def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
-        places = (spool.index.place(folder, run, make) for folder in spool.folders)
-        self.place = next(filter(None, places), "")
-        self.path = self.place and f"{self.place}/queue.{key}"
-        self.fd = -1  # while we are its daemon
-
-    def mutex(self) -> auto_close:
-        """Keep others, during a block, from queueing a run and from leaving the backlog."""
-        fd = os.open(self.place, os.O_RDONLY)
-        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 10)  # failing that, a sweep revives it
-        return auto_close(fd)
-
-    def is_served(self) -> bool:
-        """Tell whether it has a daemon."""
-        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDONLY)) as fd:
-            return is_locked(fd)
-        return False
-
-    def lock(self) -> bool:
-        """Become its daemon, and return True; unless it has one. Call this in mutex()."""
-        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        os.fchmod(fd, 0o600)
-        if take_lock(fd):
-            self.fd = fd
-        else:
-            os.close(fd)
-        return self.fd >= 0
-
-    def sign(self) -> None:
-        """Put this process into the file."""
-        me = Process(os.getpid()).id()
-        with ignoring(OSError):
-            os.pwrite(self.fd, f" {me.pid} {me.born:.3f} {me.boot}".ljust(60).encode(), 1)
-
-    def release(self) -> None:
-        """Stop being its daemon. Call this in mutex()."""
-        remove(self.path)
-        os.close(self.fd)
-        self.fd = -1
-
-    def swap_request(self, old: bytes, new: bytes) -> bool:
-        """Replace the request if it is one of old, and return whether it was."""
-        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
-            if os.pread(fd, 1, 0).strip(b"\0") in old:
-                return bool(os.pwrite(fd, new, 0))
-        return False
-
-    def wake(self) -> None:
-        """Tell its daemon to try now."""
-        with (
-            ignoring(Failure, OSError, ValueError),
-            auto_close(os.open(self.path, os.O_RDONLY)) as fd,
-        ):
-            pid, born, boot = os.pread(fd, 60, 1).decode().split()
-            ProcessId(int(pid), float(born), boot).send(signal.SIGHUP)
-
-
-def census(markers: Iterable[Marker]) -> dict[str, set[str]]:
-    """Map each key to the starts of the runs that have it."""
-    starts: dict[str, set[str]] = {}
-    for marker in markers:
-        for key in marker.keys:
-            starts.setdefault(key, set()).add(marker.start)
-    return starts
-
-
-def backlog_key(marker: Marker, starts: dict[str, set[str]], served: set[str]) -> str:
-    """Return the key of the backlog in which a run must wait, or nothing if it has few like it.
-
-    starts is the census of the runs that count, and served has the keys of the program's backlogs.
-    """
-    job, _, widest = marker.keys
-    pairs = zip(marker.keys, FEW, strict=True)
-    joinable = served - {widest}
-    crowded = [key for key, few in pairs if len(starts[key]) > few or key in joinable]
-    if not crowded:
-        return ""
-    # Arguments that come again are a job of their own, which must not wait behind another's runs.
-    choices = [job, *crowded] if len(starts[job]) > 1 else crowded
-    has_room = len(served) < MOST_BACKLOGS
-    return next((key for key in choices if has_room or key in served), widest)
-
-
-def served_keys(spool: Spool, run: Run) -> set[str]:
-    """Return the keys of the backlogs of a run's program that have a daemon."""
-    place = QueueFile(spool, run, "").place
-    keys = [name[6:] for name in list_folder(place) if name.startswith("queue.")]
-    return {key for key in keys if QueueFile(spool, run, key).is_served()}
-
-
 class Handover(Record):
     """What Starter tells the process that it starts, through HANDOVER_VARIABLE."""
 
@@ -7020,7 +6921,106 @@ class Guard:
         self.owner.account.mirror_down = False  # the next attempt asks it afresh
 
 
-# Restarting
+# Backlogs
+
+
+class QueueFile:
+    """The file through which a backlog's daemon is found: it is locked, and names that process.
+
+    Its first byte is a request to the daemon.
+    """
+
+    # Each includes those before it: none; runs have failed; runs have had no attempt; -x all.
+    REQUESTS = NOTHING, NEW_RUNS, TRY_NEW, TRY_ALL = b" ", b"+", b"1", b"!"
+
+    def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
+        places = (spool.index.place(folder, run, make) for folder in spool.folders)
+        self.place = next(filter(None, places), "")
+        self.path = self.place and f"{self.place}/queue.{key}"
+        self.fd = -1  # while we are its daemon
+
+    def mutex(self) -> auto_close:
+        """Keep others, during a block, from queueing a run and from leaving the backlog."""
+        fd = os.open(self.place, os.O_RDONLY)
+        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 10)  # failing that, a sweep revives it
+        return auto_close(fd)
+
+    def is_served(self) -> bool:
+        """Tell whether it has a daemon."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDONLY)) as fd:
+            return is_locked(fd)
+        return False
+
+    def lock(self) -> bool:
+        """Become its daemon, and return True; unless it has one. Call this in mutex()."""
+        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        os.fchmod(fd, 0o600)
+        if take_lock(fd):
+            self.fd = fd
+        else:
+            os.close(fd)
+        return self.fd >= 0
+
+    def sign(self) -> None:
+        """Put this process into the file."""
+        me = Process(os.getpid()).id()
+        with ignoring(OSError):
+            os.pwrite(self.fd, f" {me.pid} {me.born:.3f} {me.boot}".ljust(60).encode(), 1)
+
+    def release(self) -> None:
+        """Stop being its daemon. Call this in mutex()."""
+        remove(self.path)
+        os.close(self.fd)
+        self.fd = -1
+
+    def swap_request(self, old: bytes, new: bytes) -> bool:
+        """Replace the request if it is one of old, and return whether it was."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
+            if os.pread(fd, 1, 0).strip(b"\0") in old:
+                return bool(os.pwrite(fd, new, 0))
+        return False
+
+    def wake(self) -> None:
+        """Tell its daemon to try now."""
+        with (
+            ignoring(Failure, OSError, ValueError),
+            auto_close(os.open(self.path, os.O_RDONLY)) as fd,
+        ):
+            pid, born, boot = os.pread(fd, 60, 1).decode().split()
+            ProcessId(int(pid), float(born), boot).send(signal.SIGHUP)
+
+
+def census(markers: Iterable[Marker]) -> dict[str, set[str]]:
+    """Map each key to the starts of the runs that have it."""
+    starts: dict[str, set[str]] = {}
+    for marker in markers:
+        for key in marker.keys:
+            starts.setdefault(key, set()).add(marker.start)
+    return starts
+
+
+def backlog_key(marker: Marker, starts: dict[str, set[str]], served: set[str]) -> str:
+    """Return the key of the backlog in which a run must wait, or nothing if it has few like it.
+
+    starts is the census of the runs that count, and served has the keys of the program's backlogs.
+    """
+    job, _, widest = marker.keys
+    pairs = zip(marker.keys, FEW, strict=True)
+    joinable = served - {widest}
+    crowded = [key for key, few in pairs if len(starts[key]) > few or key in joinable]
+    if not crowded:
+        return ""
+    # Arguments that come again are a job of their own, which must not wait behind another's runs.
+    choices = [job, *crowded] if len(starts[job]) > 1 else crowded
+    has_room = len(served) < MOST_BACKLOGS
+    return next((key for key in choices if has_room or key in served), widest)
+
+
+def served_keys(spool: Spool, run: Run) -> set[str]:
+    """Return the keys of the backlogs of a run's program that have a daemon."""
+    place = QueueFile(spool, run, "").place
+    keys = [name[6:] for name in list_folder(place) if name.startswith("queue.")]
+    return {key for key in keys if QueueFile(spool, run, key).is_served()}
 
 
 class Backlog:
@@ -7250,6 +7250,9 @@ def wake_backlog(run: Run, spool: Spool) -> None:
         file = QueueFile(spool, run, key)
         if file.swap_request(QueueFile.NEW_RUNS, QueueFile.NOTHING):
             file.wake()
+
+
+# Restarting
 
 
 def count_reboot(state: StateFile) -> None:
@@ -9820,7 +9823,7 @@ def recover(admin: Admin) -> None:
                 )
 
 
-# --check
+# --run
 
 
 def run_crontab_line(admin: Admin) -> None:
@@ -9842,6 +9845,9 @@ def run_crontab_line(admin: Admin) -> None:
     close_others(())
     reset_signals()
     os.execve(line.env["SHELL"], [line.env["SHELL"], "-c", line.command], line.env)
+
+
+# --convert
 
 
 FREQUENT = "it runs every five minutes or more often; if only the newest run matters, add --latest"
@@ -9922,6 +9928,9 @@ def convert_crontab(admin: Admin) -> None:
     if not is_covered and not rows[-1]:
         rows[-1:] = [f"@reboot {'' if crontab.user else 'root '}{boot_line(wrapper)}", ""]
     console.write(os.fsencode("\n".join(rows)))
+
+
+# --check
 
 
 def mention_problem(line: Line) -> str:
