@@ -15,10 +15,13 @@ from backlogs import (
     most_processes_until,
     named_job,
     queued,
+    slow_retries,
     succeeded,
     tried,
 )
-from sandbox import DEADLINE, HOLD, NX, alive, fake_clock, iso, minute_ago, until
+from pausing import LOCK, UNLINK, Stepped
+from sandbox import DEADLINE, HOLD, NX, alive, fake_clock, iso, lines, minute_ago, until
+from stopping import Stopped
 
 pytestmark = pytest.mark.slow
 
@@ -314,3 +317,47 @@ def test_the_files_of_queued_runs_do_not_age_out_of_var_tmp(host, job):
     host.make_sweep_due()
     yesterday = time.time() - 86400
     until(lambda: all(path.stat().st_mtime > yesterday for path in files), "fresh times")
+
+
+@pytest.mark.needs("strace")
+def test_a_run_that_is_queued_as_the_last_daemon_leaves_is_not_stranded(box, host):
+    job = named_job(box, 'test "$NOEXCUSES_ATTEMPT" != 1 || exit 3')
+    job.allow()
+    with slow_retries(host):
+        fail_runs(host, range(OWN_DAEMONS), "-d0", job)
+    host.reboot()  # these stay, so that further runs are queued
+    leaver = Stepped(host, ["/^getdents", UNLINK], "env", "RUN=5", NX, "-d0", job)
+    leaver.run_to(r"unlink.*\.state\.")
+    (index,) = (path.parent for path in host.spool.glob(".*/*/queue.*"))
+    leaver.run_to(rf"getdents.*{index.name}>.* = 0")  # it has seen that no run is left
+    trace = box.dir / "locks"
+    strace = ["strace", "-D", "-y", "-o", trace, "-e", f"trace={LOCK}"]
+    newcomer = host.start(*strace, NX, "-d0", job, env={"RUN": "6"})
+
+    def is_kept_waiting():
+        return any(f"{index.name}>" in call and "EAGAIN" in call for call in lines(trace))
+
+    until(lambda: newcomer.poll() is not None or is_kept_waiting(), "the new run to be queued")
+    leaver.finish()
+    assert newcomer.wait(DEADLINE) == 75
+    host.quiet()
+    assert succeeded(job) == [5, 6]
+
+
+@pytest.mark.needs("strace")
+def test_a_new_backlogs_daemon_finds_its_run_though_the_caller_is_slow_to_leave(box, host):
+    job = named_job(box, 'test "$NOEXCUSES_ATTEMPT" != 1 || exit 3')
+    job.allow()
+    with slow_retries(host):
+        fail_runs(host, range(OWN_DAEMONS), "-d0", job)
+    host.reboot()
+
+    def has_backlog():
+        return any(host.spool.glob(".*/*/queue.*"))
+
+    caller = Stopped(host, "wait4", "-d0", job, env={"RUN": "5"})
+    caller.run_to(r"wait4\(\d+,", when=lambda: len(host.events()) > OWN_DAEMONS)
+    until(lambda: not has_backlog(), "the daemon to leave")
+    assert caller.resume().wait(DEADLINE) == 75
+    host.quiet()
+    assert succeeded(job) == [5]
