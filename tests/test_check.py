@@ -17,7 +17,7 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
         *(f"    next: {year}-02-29 00:00:00" for year in (2028, 2032, 2036)),
         "/var/spool/cron/crontabs/root line 3: noexcuses 'true | cat'",
     ]
-    leap, _ = json.loads(host.nx("--check", "--json", env=env).out)
+    leap, *_ = json.loads(host.nx("--check", "--json", env=env).out)
     assert leap["next"][0] == "2028-02-29T00:00:00+00:00" and leap["problems"] == []
 
 
@@ -33,12 +33,10 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
         ("0 0 * * sat-sun {nx} true\n", "never fires"),
         ("@daily noexcuses true\n", "noexcuses is not a program on this crontab's PATH"),
         ("@daily {nx} nosuchjob\n", "nosuchjob is not a program"),
-        ("@daily {nx} true | cat\n", "bash -o pipefail -c 'a | b'"),
-        ("@daily (cd /; {nx} true; true) 2>&1 | cat\n", "can't reach the pipe"),
-        ("@daily {{ {nx} true; }} | cat\n", "can't reach the pipe"),
-        ("@daily sh -c '{nx} true; true' | cat\n", "can't reach the pipe"),
-        ("@daily {nx} true && true\n", "-c 'a && b'"),
-        ("@daily (cd / && {nx} true) && true\n", "-c 'a && b'"),
+        ("@daily (cd /; {nx} true; true) 2>&1 | cat\n", "won't run after a retry"),
+        ("@daily {{ {nx} true; }} | cat\n", "won't run after a retry"),
+        ("@daily sh -c '{nx} true; true' | cat\n", "won't run after a retry"),
+        ("@daily (cd / && {nx} true) && true\n", "won't run after a retry"),
         ("@daily [ $(id -u) = 0 ] && {nx} true\n", "-M has to leave it out"),
         ("@daily {nx} -C $(echo x) true\n", "-M has to leave it out"),
         ("@daily {nx} --timeout soon true\n", "noexcuses will refuse it"),
@@ -58,7 +56,7 @@ def test_what_will_go_wrong_is_named_with_its_line(box, host, text, remedy):
 )
 def test_a_pipe_or_a_condition_of_another_command_is_no_problem(host, line):
     host.crontab("@daily " + line.format(nx=NX))
-    assert host.nx("--check").err == ""
+    assert host.nx("-q", "--check").err == ""
 
 
 @pytest.mark.parametrize("setting", ["spool", "mirror"])

@@ -122,7 +122,7 @@ def test_an_assignment_reaches_every_attempt(box, host, retry):
 def test_a_line_with_an_assignment_is_checked_missed_and_recovered(box, host):
     job, due = box.job(body='echo "$MODE" >>modes', allowed=True), minute_ago(5)
     host.crontab(*(f"{schedule(due)} noexcuses MODE={mode} {job}" for mode in ("prod", "test")))
-    assert host.nx("--check").err == ""
+    assert host.nx("-q", "--check").err == ""
     host.nx("MODE=prod", job)
     assert [row.split()[-2] for row in host.missed()] == ["MODE=test"]
     host.nx("-R", "1h")

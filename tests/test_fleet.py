@@ -281,7 +281,7 @@ def test_a_missing_extra_is_named(box, fleet):
 def test_check_reaches_the_store_and_fails_for_a_redis_that_can_forget(fleet):
     (host,) = fleet.add(1)
     host.crontab("@daily noexcuses --once true")
-    assert host.nx("--check").err == ""
+    assert host.nx("-q", "--check").err == ""
     if isinstance(fleet.server, stores.Redis):
         fleet.server.client.config_set("appendfsync", "everysec")
         problem = host.nx("--check", status=1).err

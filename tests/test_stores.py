@@ -52,11 +52,12 @@ def host(box):
 
 
 def check(host, url, status, **options):
-    """Give all that --check says, besides the line and its next starts."""
+    """Give all that --check says, besides the line and its next starts, and advice."""
     host.configure(fleet=url)
     result = host.nx("--check", status=status, **options)
-    said = re.sub(r"(?m)^(.*: noexcuses --once true| +next: .*)\n", "", result.out + result.err)
+    said = result.out + result.err
     assert "s3cret" not in said
+    said = re.sub(r"(?m)^(.*: noexcuses --once true| +next: .*|.*: advice: .*)\n", "", said)
     return said.lower()
 
 
@@ -69,7 +70,7 @@ def test_the_urls_token_wins_and_the_job_keeps_its_own(host, consul, token):
     result = host.nx("--once", "printenv", "CONSUL_HTTP_TOKEN", env={"CONSUL_HTTP_TOKEN": token})
     assert result.out == f"{token}\n"
     host.crontab(f'CONSUL_HTTP_TOKEN="{token}"', LINE)
-    assert host.nx("--check").err == ""
+    assert host.nx("-q", "--check").err == ""
 
 
 @pytest.mark.slow
