@@ -8,10 +8,12 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import dropwhile, takewhile
 
 import psutil
 import pytest
 import stores
+from backlogs import slow_retries
 from sandbox import CRASHED, NX, REPO, fake_clock, iso, lines, minute_ago, schedule, until
 
 pytestmark = pytest.mark.slow
@@ -104,6 +106,9 @@ class Trial:
             self.host.reboot()
         return result
 
+    def points(self, reached):
+        return list(reached)
+
     def wait(self):
         """Wait until nothing runs. After a fault a daemon may sit out its delay, so wake it."""
         wake_at = time.monotonic() + 0.5
@@ -169,7 +174,7 @@ def sweep(trial):
     for _ in range(2):  # these hit nothing. In the first, Python may write its bytecode.
         points = trial.crash("none")["reached"]
         assert trial.verdict() == "once"
-    for point in points:
+    for point in trial.points(points):
         result = trial.crash(point)
         if point not in result["reached"]:  # its loop has gone round less often this time
             assert trial.verdict() == "once"
@@ -182,6 +187,7 @@ def sweep(trial):
 
 
 def check(trial, record_property):
+    """Sweep a scenario, and give the calls that were hit, with their files."""
     verdicts = dict(sweep(trial))
     counts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(verdicts.values()).items())
     title = f"crash sweep, {trial.scenario}, {trial.variant}"
@@ -190,14 +196,112 @@ def check(trial, record_property):
         f"{point}: {verdict}" for point, verdict in verdicts.items() if verdict not in ACCEPTED
     ]
     assert not faults, "\n".join(faults)
-    expected = {"pwrite", "fsync", "fork", "openat" if trial.variant == "failure" else "exit"}
-    assert expected <= {call for _, call, _ in verdicts}
+    calls = {(call, path) for _, call, path in verdicts}
+    expected = {"pwrite", "fsync", "openat" if trial.variant == "failure" else "exit"}
+    expected |= set() if trial.scenario == "joining" else {"fork"}
+    assert expected <= {call for call, _ in calls}
+    return calls
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_no_crash_loses_or_overlaps_a_run(box, scenario, variant, record_property):
     check(Trial(box, scenario, variant), record_property)
+
+
+class BacklogTrial:
+    """One scenario among many runs of a job. Each run has a name, and fails once.
+
+    The earlier runs are made once, and each trial begins with a copy of their spool.
+    """
+
+    def __init__(self, box, scenario, variant):
+        self.box, self.scenario, self.variant = box, scenario, variant
+        self.host, self.records = box.host("cron1"), box.folder("records")
+        self.job = box.script(
+            "job",
+            f"""cd {self.records}; exec 9>>lock.$RUN; flock -n 9 || echo $RUN >>overlaps
+echo $RUN >>starts
+test -e allowed -o -e failed.$RUN || {{ : >failed.$RUN; exit 3; }}
+echo $RUN >>successes""",
+        )
+        self.earlier = list("abcde")
+        for name in self.earlier:
+            self.fail(name)
+        if scenario == "draining":
+            unqueued, self.earlier = self.host.jobs(), list("fg")
+            for name in self.earlier:
+                self.fail(name)
+            for run in unqueued:
+                self.host.nx("-k", run["id"])
+        self.host.reboot()
+        self.copy = shutil.copytree(self.host.spool, box.dir / "copy")
+
+    def fail(self, name):
+        with slow_retries(self.host):
+            self.host.nx("-d0", self.job, env={"RUN": name}, status=75)
+
+    def crash(self, point):
+        host = self.host
+        host.crash()
+        clear(self.records, host.spool, host.tmp)
+        shutil.copytree(self.copy, host.spool, dirs_exist_ok=True)
+        host.put_off_sweep()  # none may come to the rescue
+        line = f"RUN=new noexcuses -d0 {self.job}"
+        if self.scenario == "draining":
+            (self.records / "allowed").touch()
+            line = "noexcuses -x all"
+        elif self.scenario == "joining":
+            self.fail("f")
+        self.daemons, self.entries = set(host.processes()), len(log(host))
+        result = trace(host, point, self.variant, line)
+        if self.variant == "machine":
+            host.reboot()
+        return result
+
+    def points(self, reached):
+        """Of a new run, take what lies between its attempts: other scenarios have those."""
+        if self.scenario == "draining":
+            return list(reached)
+        later = dropwhile(lambda point: not reached[point][1].endswith(".log"), reached)
+        return list(takewhile(lambda point: ".output." not in reached[point][1], later))
+
+    def verdict(self, excuse=""):
+        """Let the survivors finish, run -x all just once, and judge the outcome."""
+        host = self.host
+
+        def is_at_rest():
+            # A fault can fail the attempt of an earlier run, whose daemon then waits for an hour.
+            has_failed = any(line.endswith("=failed") for line in log(host)[self.entries :])
+            is_waiting = self.scenario == "draining" and has_failed
+            return is_waiting or set(host.processes()) <= self.daemons
+
+        try:
+            until(is_at_rest, "the survivors", timeout=20)
+            (self.records / "allowed").touch()
+            host.nx("-x", "all")
+            until(lambda: not host.processes(), "the runs to end", timeout=20)
+        except AssertionError as error:
+            return f"stuck: {error}"
+        owed = {*self.earlier, *lines(self.records / "starts")}
+        successes = lines(self.records / "successes")
+        if has_crashed(host):
+            return "crashed"
+        if lines(self.records / "overlaps"):
+            return "overlapped"
+        if host.states() or set(successes) != owed:
+            return "lost"
+        if len(successes) == len(owed) + 1 and excuse:
+            return f"repeated {excuse}"
+        return "once" if len(successes) == len(owed) else "repeated"
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("scenario", ["founding", "joining", "draining"])
+def test_no_crash_loses_or_overlaps_a_queued_run(box, scenario, variant, record_property):
+    """A run is the first to be queued; or is left to a backlog's daemon; or -x all starts that."""
+    calls = check(BacklogTrial(box, scenario, variant), record_property)
+    assert any(call == "flock" and "/queue." in path for call, path in calls)
 
 
 @pytest.fixture
