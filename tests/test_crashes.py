@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
-from itertools import dropwhile, takewhile
+from itertools import dropwhile
 
 import psutil
 import pytest
@@ -260,11 +260,10 @@ echo $RUN >>successes""",
         return result
 
     def points(self, reached):
-        """Of a new run, take what lies between its attempts: other scenarios have those."""
+        """Leave out a new run's first attempt, up to its entry in the log: others have that."""
         if self.scenario == "draining":
             return list(reached)
-        later = dropwhile(lambda point: not reached[point][1].endswith(".log"), reached)
-        return list(takewhile(lambda point: ".output." not in reached[point][1], later))
+        return list(dropwhile(lambda point: not reached[point][1].endswith(".log"), reached))
 
     def verdict(self, excuse=""):
         """Let the survivors finish, run -x all just once, and judge the outcome."""
