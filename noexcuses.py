@@ -7225,12 +7225,15 @@ def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int
         must_queue = bool(run.queue and not (handover.named or run.outcome))
         while True:
             if must_queue:
-                backlog = Backlog(owner)
-                if backlog.join(owner, EXIT_RETRYING if stdin else 0, handover.try_all):
-                    return backlog
-                run.queue = ""
-                owner.detach(EXIT_RETRYING)
-                owner.waiter.sleep(1)
+                try:
+                    backlog = Backlog(owner)
+                    if backlog.join(owner, EXIT_RETRYING if stdin else 0, handover.try_all):
+                        return backlog
+                    run.queue = ""
+                    owner.detach(EXIT_RETRYING)
+                    owner.waiter.sleep(1)
+                except Ended as ended:
+                    guard.books.record_outcome(ended.outcome)
             try:
                 return guard.loop()
             except Crowded:
