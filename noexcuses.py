@@ -4832,11 +4832,17 @@ class ErrorTail:
                 self.text = os.read(self.child.fd, 2 * KEPT_ERROR)[1:]
                 is_finished(self.child.fd, GRACE)
             elif self.target >= 0 and stat.S_ISREG(os.fstat(self.target).st_mode):
-                self.text = read_end(f"/proc/self/fd/{self.target}", self.start)
+                self.text = self.read_back()
         self.close("source", "target")
         if self.child:
             self.child.close()
         return self.text
+
+    def read_back(self) -> bytes:
+        """Return what the job has added to a file. Cron's is open for reading, but root's alone."""
+        if fcntl.fcntl(self.target, fcntl.F_GETFL) & os.O_RDWR:
+            return end_of(self.target, self.start)
+        return read_end(f"/proc/self/fd/{self.target}", self.start)
 
     def close(self, *names: str) -> None:
         """Close some of our descriptors."""
@@ -4846,10 +4852,15 @@ class ErrorTail:
             setattr(self, name, -1)
 
 
+def end_of(fd: int, start: float) -> bytes:
+    """Return the last KEPT_ERROR bytes of an open plain file, from the offset start on."""
+    return os.pread(fd, KEPT_ERROR, int(max(start, os.fstat(fd).st_size - KEPT_ERROR)))
+
+
 def read_end(path: str, start: float = 0) -> bytes:
-    """Return the last KEPT_ERROR bytes of a plain file, from the offset start on."""
+    """Open a plain file, and return end_of() it."""
     with auto_close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)) as fd:
-        return os.pread(fd, KEPT_ERROR, int(max(start, os.fstat(fd).st_size - KEPT_ERROR)))
+        return end_of(fd, start)
 
 
 def redirected_error(run: Run) -> bytes:
