@@ -3763,16 +3763,36 @@ SHELL_ONLY = ("", ".", "source", "set", "unset", "eval", "exec", "trap", "read",
 HARMLESS = ("sleep", "exit", "true", ":")
 SINKS = ("logger", "mail", "mailx", "systemd-cat", "ts")  # their status says nothing of the job
 SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
+QUESTIONS = ("ping", "ping6", "nc", "cmp", "diff")  # conditions, if && or || follows
+SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
+PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
 
 
 def is_condition(step: Step) -> bool:
     """Tell whether a step only asks something, so that its failure means "not now"."""
-    texts = [word.text for word in step.words()]
-    if texts[:1] == ["!"] or texts[:2] in (["command", "-v"], ["command", "-V"]):
+    name, texts = step.name(), [word.text for word in step.words()]
+    if name in (*CONDITIONS, "!") or texts[:2] in (["command", "-v"], ["command", "-V"]):
         return True
-    is_quiet = any(text.startswith("-") and "q" in text for text in texts)
-    is_search = step.name() in FILTERS[:-1] or (step.name() == "systemctl" and "is-active" in texts)
-    return step.name() in CONDITIONS or (is_search and (is_quiet or step.operator in ("&&", "||")))
+    is_asked = step.operator in ("&&", "||")
+    if name in FILTERS[:-1] or (name == "systemctl" and "is-active" in texts):
+        return is_asked or any(text.startswith("-") and "q" in text for text in texts)
+    return is_asked and (name in QUESTIONS or texts[:2] == ["git", "diff"])
+
+
+def names_in(steps: list[Step]) -> set[str]:
+    """Return all the words of some steps, without folders."""
+    words = (word for step in steps for part, _ in step.parts for word in part)
+    return {os.path.basename(word.text) for word in words}
+
+
+def busy_lock_skips(step: Step) -> bool:
+    """Tell whether a step is a flock that gives up on a busy lock."""
+    if step.name() != "flock":
+        return False
+    options = take_options(step.words()[1:], PREFIXES["flock"][0].split()).keys()
+    if options & {"-E", "--conflict-exit-code"}:
+        raise Failure("with flock -E, a retry that meets a busy lock could pass for a success")
+    return bool(options & {"-n", "--nonblock", "--nb", "-w", "--wait", "--timeout"})
 
 
 def stops_early(step: Step) -> bool:
@@ -3816,8 +3836,20 @@ class Converter:
         steps = read_steps(self.command, self.env)
         if self.shell in ("sh", "dash") and uses_bash_redirect(steps):
             raise Failure("/bin/sh may read &> as &; write > file 2>&1")
-        lists = split_after(steps, ";", "&", "\n")
+        self.guard_lists(split_after(steps, ";", "&", "\n"))
+        if not self.insertions:
+            raise Failure("it starts no job")
+        uses = [at for at in range(len(self.command)) if self.command.startswith("$$", at)]
+        if any(0 < sum(at in part for at in uses) < len(uses) for part in self.quoted):
+            raise Failure("its parts would differ in their $$")
+
+    def guard_lists(self, lists: list[list[Step]]) -> None:
+        """Guard each list by itself, as far as they are independent."""
+        if "$!" in self.command or any("wait" in names_in(steps) for steps in lists):
+            raise Failure("it waits for background jobs, but would not wait for their retries")
         for at, steps in enumerate(lists):
+            if at and "$?" in self.command[steps[0].start : steps[0].end]:
+                return  # it asks how the job ended, as || does
             later = [step for each in lists[at + 1 :] for step in each]
             sets_state = any(step.name() in SHELL_ONLY and not step.is_compound() for step in steps)
             is_idle = all(is_condition(s) or s.name() in (*PREPARATIONS, *HARMLESS) for s in steps)
@@ -3825,10 +3857,13 @@ class Converter:
             if later and has_scope and not is_idle:  # what follows depends on it
                 self.guard_whole(steps + later)
                 return
-            if not is_idle:
-                self.guard_list(steps)
-        if not self.insertions:
-            raise Failure("it starts no job")
+            if is_idle:
+                continue
+            if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):
+                raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
+            if steps[-1].operator == "&" and (is_condition(steps[0]) or "nohup" in names_in(steps)):
+                raise Failure("it seems to start a daemon, which a retry could start twice")
+            self.guard_list(steps)
 
     @staticmethod
     def changes_shell(step: Step) -> bool:
@@ -3856,7 +3891,21 @@ class Converter:
                 break
             if after_or and pipeline[-1].operator == "&&":
                 raise Failure("its || and && can't be told apart from its work")
+        follows_condition = work[0] is not steps[0] and not after_or
+        if follows_condition and any(step.operator == "||" for step in work[:-1]):
+            raise Failure("its || and && can't be told apart from its work")
+        self.check_fallback(work, steps[steps.index(work[-1]) + 1 :])
         self.guard_work(work)
+
+    def check_fallback(self, work: list[Step], fallback: list[Step]) -> None:
+        """Refuse if what follows || would not do the same outside the work's quotes."""
+        if all(step.name() in ("true", ":") for step in fallback):
+            return
+        for step in work:
+            if self.changes_shell(step) or (step.name() in SHELL_ONLY and not step.is_compound()):
+                raise Failure(f"what follows its || depends on its {step.name() or 'setup'}")
+            if is_condition(step) and step.operator == "&&":
+                raise Failure("what follows its || depends on a condition inside its work")
 
     def guard_work(self, steps: list[Step]) -> None:
         """Guard the steps that are to succeed, leaving a filter at their end outside."""
@@ -3872,16 +3921,16 @@ class Converter:
                 pipeline.pop()
             steps = setup + pipeline
         if len(steps) == 1 and self.is_plain(steps[0]):
-            self.lock_first(steps[0])
+            self.lock_first(steps)
             self.guard_plain(steps[0])
             return
-        if not setup:
-            self.lock_first(steps[0])
-        # Outside the quotes, /dev/null hides nothing from us.
+        self.lock_first(steps[: len(setup) + 1])
+        # Outside the quotes, /dev/null hides nothing from us. It would silence a sourced file.
         last, end = steps[-1], steps[-1].end
         if len(pipeline) == 1 and last.words() and not any(r.has_file() for r in last.redirects):
             starts = [r.start for r in last.redirects if r.start > last.words()[-1].start]
-            if len(starts) == len(last.redirects) and starts:
+            is_sourced = any(step.name() in (".", "source") for step in setup)
+            if len(starts) == len(last.redirects) and starts and not is_sourced:
                 end = last.words()[-1].end
         self.guard_whole(steps, end)
 
@@ -3925,15 +3974,21 @@ class Converter:
         else:
             raise Failure("sh -c hides a failure inside its pipeline")
 
-    def lock_first(self, step: Step) -> None:
-        """Keep the skip of `flock -n FILE` as a condition. In a retry, a busy lock is a failure."""
-        words = step.words()[1:]
-        options = take_options(words, PREFIXES["flock"][0].split())
-        if step.name() == "flock" and options.keys() & {"-n", "--nonblock", "--nb"}:
-            probe = self.command[step.words()[0].start : words[0].end] if words else ""
-            is_first = not self.command[: step.start].rstrip().endswith("||")
-            if probe and is_first:
-                self.insertions.append((step.start, f"{probe} true && "))
+    def lock_first(self, steps: list[Step]) -> None:
+        """Keep the skip of `flock -n FILE` as a condition. In a retry, a busy lock is a failure.
+
+        steps are the work's first command, and the preparations in front of it.
+        """
+        first, flock = steps[0], steps[-1]
+        if not busy_lock_skips(flock):
+            return
+        words = flock.words()[1:]
+        take_options(words, PREFIXES["flock"][0].split())
+        is_found = words and (first is flock or words[0].pattern.startswith("/"))
+        if not is_found or self.command[: first.start].rstrip().endswith("||"):
+            raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
+        probe = self.command[flock.words()[0].start : words[0].end]
+        self.insertions.append((first.start, f"{probe} true && "))
 
     def guard_whole(self, steps: list[Step], end: int = 0) -> None:
         """Put steps into quotes behind the wrapper, so that nothing in them fails harmlessly."""
@@ -3965,8 +4020,11 @@ class Converter:
         """Refuse work that may fail when all is well, as it would be retried for ever."""
         last = steps[-1]
         is_piped = len(steps) > 1 and steps[-2].operator in PIPES
-        if is_condition(last) or (last.name() in (*FILTERS[:-1], "diff", "cmp") and not is_piped):
+        only_reports = last.name() in (*FILTERS[:-1], "diff", "cmp", "pkill", "killall")
+        if is_condition(last) or (only_reports and not is_piped):
             raise Failure(f"the status of {last.name()} doesn't say that it has failed")
+        if names_in(steps).intersection(SHUTDOWNS):
+            raise Failure("a shutdown could cut it short, and it would then run again at boot")
         for step in filter(Step.is_compound, steps):
             previous, in_test = "", False
             for words, operator in step.parts:
@@ -3976,7 +4034,7 @@ class Converter:
                 if {"if", "elif", "while", "until"} & set(texts[:2]):
                     in_test = True
                 name = next((text for text in texts if text not in KEYWORDS), "")
-                asks = name in (*CONDITIONS, "command") and operator == "&&"
+                asks = name == "flock" or (name in (*CONDITIONS, "command") and operator == "&&")
                 if not in_test and (asks or (previous in PIPES and name in FILTERS)):
                     raise Failure(f"{name} inside a group can fail when all is well")
                 previous = operator
@@ -11215,6 +11273,9 @@ now" stays outside, and so do a filter at the end and what follows `||`:
 In the last pair a busy lock skips the run as before, and a retry takes the lock too. A line that
 can't be converted safely, and an `@reboot` line, stay as they are, with the reason on stderr. The
 line for boot is added if nothing restarts your jobs. A line that cron would reject makes it exit 1.
+
+Read the result. A retry begins at the first step inside the quotes, so each must bear repeating:
+`mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet sent.
 
 # STATUS
 
