@@ -9339,12 +9339,10 @@ class Admin:
 
     def command(self, *words: str) -> str:
         """Return a command to suggest, which acts for the same user, host and settings as ours."""
-        kept = [
-            word
-            for flag in ("-C", "-U", "-H", "--match")
-            if flag in self.given
-            for word in (flag, self.given[flag])
-        ]
+        flags = ["-C", "-U", "-H"]
+        if "all" in words or "-R" in words:
+            flags.append("--match")
+        kept = [word for flag in flags if flag in self.given for word in (flag, self.given[flag])]
         return quote_all(["noexcuses", *kept, *words])
 
     def show_json(self, rows: Iterable[dict[str, Any]]) -> None:
