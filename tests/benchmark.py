@@ -27,7 +27,7 @@ LEASE = 6
 WINDOW = 30  # seconds for which the waiters are watched
 
 
-def measure(host, *commands, rounds):
+def measure(host, *commands, rounds, stderr=None):
     """Run the commands in turn, round after round. Give each one's median time and peak memory."""
     # A small process of the host's does the starting, so that neither counts this one's size.
     timer = """if True:
@@ -42,7 +42,7 @@ def measure(host, *commands, rounds):
                 assert status == 0
                 print(time.perf_counter() - began, usage.ru_maxrss / 1024)
     """
-    process = host.start(sys.executable, "-c", timer, rounds, repr(commands), stderr=None)
+    process = host.start(sys.executable, "-c", timer, rounds, repr(commands), stderr=stderr)
     rows = [tuple(map(float, line.split())) for line in process.stdout]
     assert process.wait() == 0
     each = (rows[at :: len(commands)] for at in range(len(commands)))
@@ -54,6 +54,10 @@ def start_and_daemon(box):
     bare, ours = measure(host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=200)
     report("python -c pass", bare[0] * 1000, " ms")
     report("noexcuses true, against that", ours[0] / bare[0], "x", 2.5)
+    bare, ours = measure(
+        host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=200, stderr=subprocess.PIPE
+    )
+    report("  with stderr on a pipe, as under cron", ours[0] / bare[0], "x", 2.5)
     daemon = psutil.Process(host.fail("false"))
     report("private memory of a waiting daemon", private_memory(daemon.pid), " MiB", 9)
     before = sum(daemon.num_ctx_switches())
@@ -111,6 +115,14 @@ def missed_runs(box):
     report(
         "  ten times the lines and the log, against it", results["tenfold"][0] / seconds, "x", 12
     )
+
+
+def status(box):
+    host = host_with_log(box, "status", 100, 10**6)
+    ((seconds, memory),) = measure(host, [NX, "--status"], rounds=5)
+    host.log_path().unlink()
+    report("--status, 100 hourly lines, a million log lines", seconds, " s", 1)
+    report("  its peak memory", memory, " MiB")
 
 
 def against_release(box):
@@ -223,6 +235,7 @@ def waiting(box):
 PARTS = {
     "start": start_and_daemon,
     "missed": missed_runs,
+    "status": status,
     "listing": listing,
     "fleet": fleet,
     "waiting": waiting,
