@@ -159,9 +159,14 @@ def test_a_retry_respects_the_lock(box, host, job):
         (f"{DAILY}grep ERROR log", "grep"),
         (f"{DAILY}/opt/dump 'open", "not closed"),
         (f"{DAILY}/opt/dump {'x' * 985}", "longer"),
+        (f"{DAILY}cd app && ./build || rm -r cache", "cd"),
+        (f"{DAILY}service app stop && /opt/dump; service app start", "stop"),
+        (f"{DAILY}pgrep server || /opt/server &", "daemon"),
+        (f"{DAILY}/opt/dump > part.$$; mv part.$$ whole", "$$"),
+        (f"{DAILY}/opt/a & /opt/b & wait", "background"),
         (f"SHELL=/bin/tcsh\n{DAILY}/opt/dump", "tcsh"),
     ],
-    ids=["boot", "bash-only", "head", "grep", "quote", "long", "tcsh"],
+    ids=lambda text: text[-20:],
 )
 def test_an_unsafe_line_stays_with_its_reason(host, row, reason):
     result = convert(host, f"{DAILY}/opt/fine\n{row}\n")
