@@ -3647,7 +3647,9 @@ class Step:
 
     def name(self) -> str:
         """Return the name of a simple command's program, or nothing."""
-        return "".join(os.path.basename(word.text) for word in self.words()[:1])
+        path = "".join(word.text for word in self.words()[:1])
+        name = os.path.basename(path)
+        return path if name in (*BUILTINS, *SHELL_ONLY) else name  # bin/export is no builtin
 
     def assigns(self) -> set[str]:
         """Return the names that it sets or exports, or that stand in front of its command."""
@@ -3851,10 +3853,10 @@ class Converter:
             if at and "$?" in self.command[steps[0].start : steps[0].end]:
                 return  # it asks how the job ended, as || does
             later = [step for each in lists[at + 1 :] for step in each]
-            sets_state = any(step.name() in SHELL_ONLY and not step.is_compound() for step in steps)
             is_idle = all(is_condition(s) or s.name() in (*PREPARATIONS, *HARMLESS) for s in steps)
-            has_scope = sets_state or any(self.changes_shell(step) for step in steps)
-            if later and has_scope and not is_idle:  # what follows depends on it
+            if (
+                later and any(map(self.prepares, steps)) and not is_idle
+            ):  # what follows depends on it
                 self.guard_whole(steps + later)
                 return
             if is_idle:
@@ -3894,18 +3896,29 @@ class Converter:
         follows_condition = work[0] is not steps[0] and not after_or
         if follows_condition and any(step.operator == "||" for step in work[:-1]):
             raise Failure("its || and && can't be told apart from its work")
-        self.check_fallback(work, steps[steps.index(work[-1]) + 1 :])
-        self.guard_work(work)
+        self.guard_work(self.before_fallback(work, steps[steps.index(work[-1]) + 1 :]))
 
-    def check_fallback(self, work: list[Step], fallback: list[Step]) -> None:
-        """Refuse if what follows || would not do the same outside the work's quotes."""
-        if all(step.name() in ("true", ":") for step in fallback):
-            return
-        for step in work:
-            if self.changes_shell(step) or (step.name() in SHELL_ONLY and not step.is_compound()):
-                raise Failure(f"what follows its || depends on its {step.name() or 'setup'}")
-            if is_condition(step) and step.operator == "&&":
-                raise Failure("what follows its || depends on a condition inside its work")
+    def before_fallback(self, work: list[Step], fallback: list[Step]) -> list[Step]:
+        """Return the work without the cd, or the like, that what follows its || needs too."""
+        if fallback and any(is_condition(step) and step.operator == "&&" for step in work):
+            raise Failure("what follows its || also answers a condition")
+        if all(map(self.works_anywhere, fallback)):
+            return work
+        while work[1:] and work[0].operator == "&&" and self.prepares(work[0]):
+            work = work[1:]
+        if any(map(self.prepares, work)):
+            raise Failure("what follows its || depends on its folder or variables")
+        return work
+
+    def prepares(self, step: Step) -> bool:
+        """Tell whether a step can leave anything in the shell for later steps."""
+        return self.changes_shell(step) or (step.name() in SHELL_ONLY and not step.is_compound())
+
+    def works_anywhere(self, step: Step) -> bool:
+        """Tell whether a step only reports, and needs no folder and no variable for that."""
+        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
+        expands = set(self.command[step.start : step.end]) & set("$`*")
+        return step.name() in ("echo", *HARMLESS, *SINKS) and not (is_relative or expands)
 
     def guard_work(self, steps: list[Step]) -> None:
         """Guard the steps that are to succeed, leaving a filter at their end outside."""
@@ -4000,6 +4013,8 @@ class Converter:
         for pipeline in split_after(steps, "&&", "||", ";", "&", "\n"):
             asks = is_condition(pipeline[-1]) and pipeline[-1].operator in ("&&", "||")
             if asks and pipeline[-1].operator == "&&" and pipeline[-1] in last_list[:-1]:
+                if any(s.operator == "||" for s in last_list[last_list.index(pipeline[-1]) : -1]):
+                    raise Failure("what follows its || also answers a condition")
                 self.surround(pipeline[0].start, pipeline[-1].end, "exit 0")
             elif not asks:
                 for step in pipeline[1:]:
@@ -9927,11 +9942,11 @@ def restarts_at_boot(lines: Iterable[Line], user: str) -> bool:
     """Tell whether there is a sign that -x all runs for a user at boot."""
     import re
 
-    for line in lines:
+    for line in (line for line in lines if line.at_boot):
         restarts = "noexcuses.init" in line.command or any(
             "-x" in o.given for o in line.admin_calls()
         )
-        if line.at_boot and restarts and line.user in (user, "root"):
+        if restarts and line.user in (user, "root"):
             return True
     for path in ("/etc/default/noexcuses.init", "/etc/default/noexcuses"):
         with ignoring(Failure, OSError):
