@@ -1591,6 +1591,9 @@ class Options:
             raise UsageError(f"{controls[0]} is for a job, not for {self.action}")
         if given.get(self.action) == "" and FLAGS[self.action][1] and self.args:
             given[self.action] = self.args.pop(0)  # as in --check --json FILE
+        for flag in ("--match", "--run"):
+            if flag in given and not given[flag].strip():  # as from an unset variable
+                raise UsageError(f"{flag} needs some text")
         if self.action in ("-k", "-x"):
             self.targets = [given[self.action], *self.args]
             self.args = [word for word in self.args if not word.isalnum() and "_" not in word]
