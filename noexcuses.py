@@ -10719,6 +10719,17 @@ METRICS: dict[str, tuple[str, Callable[[Health], float | None]]] = {
 }
 
 
+def program_label(args: Sequence[str]) -> str:
+    """Return the name of a job's program, and nothing of its arguments or variables."""
+    if not is_shell_text(args):
+        return "".join(map(os.path.basename, split_assignments(args)[1][:1]))
+    with ignoring(Failure):
+        for step in read_steps(args[0], {}):
+            if step.name() and step.name() not in (*PREPARATIONS, *SHELL_ONLY):
+                return step.name()
+    return "sh"
+
+
 def metric_labels(rows: list[Health]) -> Iterator[str]:
     """Yield each row's labels. They depend on no other line, and hold no argument."""
     import hashlib
@@ -10728,7 +10739,7 @@ def metric_labels(rows: list[Health]) -> Iterator[str]:
         place = "" if row.line else row.runs[0].last.cwd
         labels = {
             "user": row.user,
-            "program": "".join(Run(args=row.args).program().split()[:1]).partition("=")[0],
+            "program": program_label(row.args),
             "schedule": row.line.when if row.line else "",
             "line": hashlib.sha256(os.fsencode(place + row.command())).hexdigest()[:6],
         }
