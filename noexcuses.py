@@ -10668,14 +10668,11 @@ def status_table(rows: list[Health], width: int, has_colour: bool) -> Iterator[s
         colour = 33 if row.state in ("slow", "unsure") else 31 if row.state in UNHEALTHY else 32
         yield text.replace(row.state, f"\033[{colour}m{row.state}\033[m", 1) if has_colour else text
         margin = " " * widths["STATE"]
-        for detail in ("; ".join(filter(None, (row.reason, row.error))), row.remedy):
-            yield from textwrap.wrap(
-                printable(detail),
-                width,
-                initial_indent=margin,
-                subsequent_indent=margin,
-                break_on_hyphens=False,
-            )
+        detail = printable("; ".join(filter(None, (row.reason, row.error))))
+        for part in textwrap.wrap(detail, width - len(margin), break_on_hyphens=False):
+            yield margin + part
+        if row.remedy:  # only the terminal may fold it, or it could not be pasted
+            yield margin + printable(row.remedy)
 
 
 def show_status(admin: Admin) -> None:
