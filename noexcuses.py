@@ -8228,6 +8228,7 @@ class CrontabReader:
         set_zone(environment_of(running_cron()).get("TZ"))
         self.lines: list[Line] = []
         self.problems: list[str] = []
+        self.broken: dict[str, str] = {}  # the first problem of each file that names us
 
     def defaults(self, name: str) -> dict[str, str]:
         """Return the variables with which cron starts a user's jobs."""
@@ -8241,6 +8242,9 @@ class CrontabReader:
         crontab.wants_all = self.wants_all
         crontab.parse(data, self.defaults)
         self.problems += first_few(crontab.problems, path, 50)
+        is_ours = user or not me.pw_uid or os.fsencode(me.pw_name) in data
+        if crontab.problems and b"noexcuses" in data and is_ours:
+            self.broken[path] = crontab.problems[0]
         for line in crontab.lines:
             line.is_copy = bool(user) and self.has_copies
         self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
@@ -9779,10 +9783,10 @@ def window_start(admin: Admin) -> int:
 
 
 def guarded_lines(
-    admin: Admin, patient: bool, at_boot: bool = False
+    admin: Admin, crontabs: CrontabReader, patient: bool, at_boot: bool = False
 ) -> tuple[list[list[Line]], range, list[UnderWay]]:
     """Read the crontabs. Return each user's lines, the window, and the lines that are under way."""
-    start, crontabs = window_start(admin), CrontabReader(admin.account)
+    start = window_start(admin)
     crontabs.read_all()
     for problem in crontabs.problems:
         admin.console.warn(problem)
@@ -9806,7 +9810,7 @@ def guarded_lines(
 
 def show_missed(admin: Admin) -> None:
     """-M"""
-    by_user, window, seen = guarded_lines(admin, patient=False)
+    by_user, window, seen = guarded_lines(admin, CrontabReader(admin.account), patient=False)
     audits = []
     for lines in by_user:
         with admin.console.carrying_on(lines[0].user):
@@ -9896,7 +9900,7 @@ def recover(admin: Admin) -> None:
         if admin.console.failed:
             raise Failure
 
-    by_user, window, seen = guarded_lines(admin, patient=True)
+    by_user, window, seen = guarded_lines(admin, CrontabReader(admin.account), patient=True)
     starter, children = Starter(admin.config.stagger, admin.console), {}
     for lines in by_user:
         child = children[lines[0].user] = Child(serve, "up")
@@ -10616,7 +10620,8 @@ def line_healths(
 
 def healths(admin: Admin) -> list[Health]:
     """Return the rows of --status, the unhealthy ones first."""
-    by_user, window, seen = guarded_lines(admin, patient=False, at_boot=True)
+    crontabs = CrontabReader(admin.account)
+    by_user, window, seen = guarded_lines(admin, crontabs, patient=False, at_boot=True)
     rows: list[Health] = []
     for lines in by_user:
         with admin.console.carrying_on(lines[0].user):
@@ -10633,6 +10638,11 @@ def healths(admin: Admin) -> list[Health]:
         rows[-1].diagnose(0, "")
     order = (*UNHEALTHY, "")
     rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
+    for path, problem in crontabs.broken.items():
+        line = Line(where=path, user=admin.me.pw_name, when="-", written=path, env={})
+        line.calls = [Call(args=(path,), env={})]
+        rows.append(Health(admin, line, [], []))
+        rows[-1].found("unsure", problem, "--check")
     return sorted(rows, key=lambda row: order.index(row.state if row.state in order else ""))
 
 
@@ -11318,7 +11328,8 @@ or `-` (cancelled, skipped or superseded).
 - `stopped`, `held`
   A run has no daemon, or waits until `-x` names it.
 - `missed`, `unsure`
-  As `-M` judges its latest due run. A line that `-M` has to leave out is unsure too.
+  As `-M` judges its latest due run. A line that `-M` has to leave out is unsure too, and so is a
+  crontab that cron finds fault with.
 
 `--metrics` has the gauges `noexcuses_healthy`, `noexcuses_last_success_timestamp_seconds`,
 `noexcuses_next_run_timestamp_seconds`, `noexcuses_last_duration_seconds`, and

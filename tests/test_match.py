@@ -80,6 +80,11 @@ def test_text_that_matches_nothing_is_an_error_and_changes_nothing(host, jobs, t
     assert host.events() == before and len(host.states()) == 2
 
 
+def test_empty_text_does_not_cancel_everything(host, jobs):
+    assert host.nx("--match", "", "-k", "all", status=None).returncode
+    assert len(host.states()) == 2
+
+
 @pytest.mark.parametrize("args", [["touch", "ran"], ["--check"], ["-k", "123"]], ids=" ".join)
 def test_match_is_refused_where_it_means_nothing(box, host, args):
     result = host.nx("--match", "touch", *args, status=None)

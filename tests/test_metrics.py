@@ -78,10 +78,12 @@ def test_labels_hold_no_argument(host, job, rare):
         f"noexcuses '{job} s3cret | cat'",
         f"noexcuses TOKEN=s3cret {job}",
         f"noexcuses 'TOKEN=s3cret {job}'",
+        f"noexcuses 'TOKEN=a/s3cret {job}'",
         f"noexcuses 'TOKEN=\"a s3cret\" {job}'",
         f"noexcuses env TOKEN=s3cret {job}",
         "noexcuses 'true http://localhost/s3cret'",
         "noexcuses sh -c 'true /s3cret'",
+        "noexcuses 'cat</s3cret'",
         f"TOKEN=s3cret noexcuses --lock s3cret {job}%s3cret",
     ]
     host.crontab(*(f"{rare} {command}" for command in commands))

@@ -78,7 +78,7 @@ def test_several_matching_lines_are_listed_and_none_is_run(box, host):
     assert "three" not in said and not list(box.home().iterdir())
 
 
-@pytest.mark.parametrize("text", ["typo", "retired", "MODE"])
+@pytest.mark.parametrize("text", ["typo", "retired", "MODE", ""])
 def test_text_that_is_in_no_command_runs_nothing(box, host, text):
     host.crontab("MODE=x", "#@daily touch retired", "@daily touch one")
     result = host.nx("--run", text, status=None)

@@ -220,6 +220,18 @@ def test_an_older_miss_is_counted_within_the_period_and_is_healthy(host):
     assert only_row(host, "1d")["missed"] == 0
 
 
+def test_a_crontab_that_cron_ignores_for_a_bad_line_is_unhealthy(host):
+    host.crontab("0 0 * * monday true", rare("true"))
+    result = host.nx("--status", status=1)
+    assert "monday" in result.out + result.err
+
+
+def test_a_remedy_can_be_pasted_from_a_narrow_terminal(host):
+    host.crontab(f"{schedule(minute_ago(30))} noexcuses true {'--long-option ' * 6}")
+    remedy = on_terminal(host, 80).splitlines()[-1].strip()
+    assert remedy.startswith("noexcuses ") and " -R " in remedy
+
+
 def test_a_bad_period_is_refused(host):
     result = host.nx("--status", "soon", status=None)
     assert result.returncode and "soon" in result.err and result.out == ""
