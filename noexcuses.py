@@ -525,13 +525,26 @@ def close_others(exclude: Iterable[int]) -> None:
 
 
 def linux_call(name: str, *args: int | bytes) -> int:
-    """Make a system call that Python lacks. Return -1 if it fails."""
+    """Call a function of the C library that Python lacks. Return -1 if it fails."""
     try:
-        import ctypes
-
-        return int(getattr(ctypes.CDLL(None), name)(*args))
-    except (AttributeError, ImportError):
+        import _ctypes  # ctypes itself, which wraps it, would add a tenth to a job's start
+    except ImportError:
         return -1
+
+    class Function(_ctypes.CFuncPtr):
+        _flags_ = _ctypes.FUNCFLAG_CDECL
+
+    class Long(_ctypes._SimpleCData):  # type: ignore[type-arg]
+        _type_ = "l"
+
+    class Library:
+        _handle = _ctypes.dlopen("")  # the program itself
+
+    try:
+        function = Function((name, Library))  # type: ignore[arg-type]
+    except AttributeError:
+        return -1
+    return int(function(*(Long(arg) if isinstance(arg, int) else arg for arg in args)))
 
 
 def find_program(name: str, path: str, cwd: str = "/") -> str:
@@ -583,7 +596,7 @@ def set_effective_user(user: pwd.struct_passwd) -> None:
     os.seteuid(user.pw_uid)
     if not all(os.access(path, os.R_OK, effective_ids=True) for path in (__file__, os.__file__)):
         os.seteuid(0)  # the user can't read root's installation, so load what may be needed later
-        for module in ("ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
+        for module in ("_ctypes", "daemon", "gzip", "json", "psutil", "subprocess", "termios"):
             __import__(module)
         os.seteuid(user.pw_uid)
 
@@ -1078,13 +1091,11 @@ def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes =
 
 def set_title(title: str) -> None:
     """Replace the arguments that every user can read in ps."""
-    import ctypes
-
     fields = read_proc("self/stat").rpartition(b")")[2].split()
     start, end = map(int, fields[45:47] or (0, 0))
     if size := end - start:
         # If the last byte is not NUL, Linux shows only what precedes the first one.
-        ctypes.memmove(start, (os.fsencode(title)[: size - 2] + b"\0").ljust(size), size)
+        linux_call("memmove", start, (os.fsencode(title)[: size - 2] + b"\0").ljust(size), size)
 
 
 def daemonize(umask: int, keep: list[int]) -> None:
