@@ -3802,10 +3802,9 @@ def names_in(steps: list[Step]) -> set[str]:
 
 
 def busy_lock_skips(step: Step) -> bool:
-    """Tell whether a step is a flock that gives up on a busy lock."""
-    if step.name() != "flock":
-        return False
-    options = take_options(step.words()[1:], PREFIXES["flock"][0].split()).keys()
+    """Tell whether a step has a flock that gives up on a busy lock."""
+    words = list(itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", step.words()))
+    options = take_options(words[1:], PREFIXES["flock"][0].split()).keys()
     if options & {"-E", "--conflict-exit-code"}:
         raise Failure("with flock -E, a retry that meets a busy lock could pass for a success")
     return bool(options & {"-n", "--nonblock", "--nb", "-w", "--wait", "--timeout"})
@@ -3844,6 +3843,7 @@ class Converter:
         self.insertions: list[tuple[int, str]] = []
         self.quoted: list[range] = []  # the parts that go between single quotes
         self.removed: list[range] = []
+        self.probed: list[Step] = []  # the calls of flock that have a condition in front
 
     def plan(self) -> None:
         """Fill in the edits."""
@@ -4007,14 +4007,15 @@ class Converter:
         steps are the work's first command, and the preparations in front of it.
         """
         first, flock = steps[0], steps[-1]
-        if not busy_lock_skips(flock):
+        if flock.name() != "flock" or not busy_lock_skips(flock):
             return
         words = flock.words()[1:]
         take_options(words, PREFIXES["flock"][0].split())
         is_found = words and (first is flock or words[0].pattern.startswith("/"))
         if not is_found or self.command[: first.start].rstrip().endswith("||"):
-            raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
+            return
         probe = self.command[flock.words()[0].start : words[0].end]
+        self.probed.append(flock)
         self.insertions.append((first.start, f"{probe} true && "))
 
     def guard_whole(self, steps: list[Step], end: int = 0) -> None:
@@ -4031,6 +4032,8 @@ class Converter:
                     raise Failure("what follows its || also answers a condition")
                 self.surround(pipeline[0].start, pipeline[-1].end, "exit 0")
             elif not asks:
+                if pipeline[1:] and pipeline[0].name() in FILTERS[:-1]:
+                    self.surround(pipeline[0].start, pipeline[0].end, "true")
                 for step in pipeline[1:]:
                     if stops_early(step):
                         raise Failure(
@@ -4052,6 +4055,8 @@ class Converter:
         only_reports = last.name() in (*FILTERS[:-1], "diff", "cmp", "pkill", "killall")
         if is_condition(last) or (only_reports and not is_piped):
             raise Failure(f"the status of {last.name()} doesn't say that it has failed")
+        if any(busy_lock_skips(step) and step not in self.probed for step in steps):
+            raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
         if names_in(steps).intersection(SHUTDOWNS):
             raise Failure("a shutdown could cut it short, and it would then run again at boot")
         for step in filter(Step.is_compound, steps):
@@ -11320,7 +11325,9 @@ can't be converted safely, and an `@reboot` line, stay as they are, with the rea
 line for boot is added if nothing restarts your jobs. A line that cron would reject makes it exit 1.
 
 Read the result. A retry begins at the first step inside the quotes, so each must bear repeating:
-`mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet sent.
+`mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet sent. A
+`$(date)` there is the retry's, and a `>` there empties its file at each attempt, also one that
+fails after a later run has succeeded. For a backup, write `dump > new && mv new db.sql`.
 
 # STATUS
 

@@ -115,7 +115,7 @@ def test_a_condition_that_says_not_now_is_not_retried(host, job, condition):
     assert job.starts == [] and host.states() == []
 
 
-@pytest.mark.parametrize("shape", ["{} | grep -v x", "cd / && {} | grep -v x | cat > ~/kept"])
+@pytest.mark.parametrize("shape", ["{} | grep -v x", "cd / && {} | grep -v x | cat > ~/kept", "{} && grep x /dev/null | wc -l"])
 def test_a_filter_that_finds_nothing_is_no_failure(box, host, shape):
     job = box.job(allowed=True)
     host.sh(converted(host, shape.format(job)), status=None)
@@ -159,7 +159,11 @@ def test_a_retry_respects_the_lock(box, host, job):
         (f"{DAILY}grep ERROR log", "grep"),
         (f"{DAILY}/opt/dump 'open", "not closed"),
         (f"{DAILY}/opt/dump {'x' * 985}", "longer"),
-        (f"{DAILY}cd app && ./build || rm -r cache", "cd"),
+        (f"{DAILY}./build && cd app || rm -r cache", "folder"),
+        (f"{DAILY}. ./env; test -e x && /opt/a || /opt/b", "condition"),
+        (f"{DAILY}nice flock -n lock /opt/dump", "busy lock"),
+        (f"{DAILY}cd app && flock -n lock /opt/dump", "busy lock"),
+        (f"{DAILY}/opt/upgrade && reboot", "shutdown"),
         (f"{DAILY}service app stop && /opt/dump; service app start", "stop"),
         (f"{DAILY}pgrep server || /opt/server &", "daemon"),
         (f"{DAILY}/opt/dump > part.$$; mv part.$$ whole", "$$"),
@@ -173,6 +177,14 @@ def test_an_unsafe_line_stays_with_its_reason(host, row, reason):
     assert result.out.startswith(f"{DAILY}{NX} /opt/fine\n{row}\n")
     (warning,) = result.err.splitlines()
     assert f"line {len(row.splitlines()) + 1}:" in warning and reason in warning
+
+
+def test_a_program_with_the_name_of_a_builtin_is_a_job(host):
+    assert converted(host, "bin/export orders") == f"{NX} bin/export orders"
+
+
+def test_a_fallback_keeps_its_folder(host):
+    assert converted(host, "cd app && ./build || rm -r tmp") == f"cd app && {NX} ./build || rm -r tmp"
 
 
 def test_the_line_for_boot_restarts_jobs(host, job):
