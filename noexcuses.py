@@ -1679,6 +1679,7 @@ EVENTS = (
     "crashed",  # the run's owner has met an error that it can't handle
 )
 NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
+REST_OF_LINE = "the rest of its line"  # begins the reason of an undelivered entry
 
 
 def escape(text: str) -> str:
@@ -3372,6 +3373,7 @@ class KnownRun:
     def __init__(self, entry: Entry) -> None:
         self.first = self.last = entry
         self.state: StateFile | None = None
+        self.unfinished = ""  # what went wrong with the rest of its line
 
     def is_real(self) -> bool:
         """Tell whether a wrapper was started, or a claim has promised that."""
@@ -3408,6 +3410,8 @@ class History:
             known = self.runs[key] = KnownRun(entry)
         elif entry.event not in NO_RUN and known.last.event not in ENDINGS:
             known.last = entry if entry.attempt >= known.last.attempt else known.last
+        if entry.event == "undelivered" and entry.reason.startswith(REST_OF_LINE):
+            known.unfinished = entry.reason
         return known
 
     def add_log(self, entries: Iterable[Entry]) -> None:
@@ -6652,7 +6656,7 @@ class RestOfLine:
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
         if problem:
-            self.report(f"the rest of its line {problem}")
+            self.report(f"{REST_OF_LINE} {problem}")
         elif self.rest.stages and self.run.stdout == ("keep",):
             self.output.drop("output")
 
@@ -10461,6 +10465,8 @@ class Health:
                 self.error = self.last_error(last.id, last.host)
             elif self.doubts and self.doubts[-1].instant == due:
                 self.diagnose_doubt(self.doubts[-1])
+            elif last and self.runs[-1].unfinished:
+                self.found("failing", self.runs[-1].unfinished, "--output", last.id)
             elif problem:
                 self.found("unsure", problem, "--check")
             else:
@@ -11340,7 +11346,7 @@ or `-` (cancelled, skipped or superseded).
 - `ok`, `running`, `new`
   Healthy: its last run has ended well; an attempt is in progress; it has not been due yet.
 - `failing`
-  It has outstanding runs, or its last one expired.
+  It has outstanding runs, or its last one expired, or the rest of that one's line failed.
 - `slow`
   An attempt has taken over a minute, and over three times the longest of its last ten successes.
 - `stopped`, `held`

@@ -142,6 +142,16 @@ def test_failing_when_the_last_run_has_expired(box, host):
     assert "disk full" in host.sh(row["remedy"]).out
 
 
+def test_failing_when_the_rest_of_the_line_has_failed(host, job):
+    host.crontab(rare(f"{job} && false"))
+    host.sh(f"noexcuses {job} && false", status=75)
+    job.allow()
+    host.nx("-x", "all")
+    host.settle()
+    row = only_row(host)
+    assert row["state"] == "failing" and "the rest of its line" in row["reason"]
+
+
 @pytest.mark.needs("faketime")
 def test_slow_takes_an_earlier_success_and_over_a_minute(box, host):
     job, first = box.job(body=HOLD, allowed=True), box.job("first", body=HOLD)
