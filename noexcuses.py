@@ -538,7 +538,7 @@ def linux_call(name: str, *args: int | bytes) -> int:
         _type_ = "l"
 
     class Library:
-        _handle = _ctypes.dlopen("")  # the program itself
+        _handle = _ctypes.dlopen(None)  # type: ignore[arg-type]
 
     try:
         function = Function((name, Library))  # type: ignore[arg-type]
