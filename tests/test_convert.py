@@ -115,7 +115,10 @@ def test_a_condition_that_says_not_now_is_not_retried(host, job, condition):
     assert job.starts == [] and host.states() == []
 
 
-@pytest.mark.parametrize("shape", ["{} | grep -v x", "cd / && {} | grep -v x | cat > ~/kept", "{} && grep x /dev/null | wc -l"])
+@pytest.mark.parametrize(
+    "shape",
+    ["{} | grep -v x", "cd / && {} | grep -v x | cat > ~/kept", "{} && grep x /dev/null | wc -l"],
+)
 def test_a_filter_that_finds_nothing_is_no_failure(box, host, shape):
     job = box.job(allowed=True)
     host.sh(converted(host, shape.format(job)), status=None)
@@ -184,7 +187,9 @@ def test_a_program_with_the_name_of_a_builtin_is_a_job(host):
 
 
 def test_a_fallback_keeps_its_folder(host):
-    assert converted(host, "cd app && ./build || rm -r tmp") == f"cd app && {NX} ./build || rm -r tmp"
+    assert (
+        converted(host, "cd app && ./build || rm -r tmp") == f"cd app && {NX} ./build || rm -r tmp"
+    )
 
 
 def test_the_line_for_boot_restarts_jobs(host, job):
