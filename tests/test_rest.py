@@ -1,0 +1,273 @@
+"""After a retry's success, the rest of its pipeline and && chain runs once."""
+
+import gzip
+import signal
+
+import psutil
+import pytest
+from sandbox import NX, USERS, kill, lines, minute_ago, schedule, until
+
+LINE = "noexcuses dump | gzip > f && upload"
+DUMP = "".join(f"{n}\n" for n in range(1, 100_001))
+WHOLE = "the whole dump"
+WAIT = "until test -e ~/go; do sleep 0.02; done"
+shells = pytest.mark.parametrize("shell", ["sh", "bash"])
+
+
+@pytest.fixture(autouse=True)
+def dump(box):
+    """A job that writes half a dump and fails, until it is allowed to write a whole one."""
+    box.script("upload", "cp f ~/uploaded.$$")
+    return box.job("dump", "if test -e allowed; then seq 100000; else echo half; fi")
+
+
+def brief(text):
+    """Stand for a dump in a few words, as pytest is slow to compare long texts."""
+    return text.replace(DUMP, WHOLE)[:200]
+
+
+def unzip(path):
+    return brief(gzip.decompress(path.read_bytes()).decode())
+
+
+def uploads(box, user="root"):
+    return [unzip(path) for path in box.home(user).glob("uploaded.*")]
+
+
+def unzipped(box, user="root"):
+    return unzip(box.home(user) / "f")
+
+
+def fail(host, line, **options):
+    """Run a line whose job fails, and give the id of the run."""
+    host.sh(line, status=None, **options)
+    (run,) = host.jobs()
+    return run["id"]
+
+
+def succeed(host, dump):
+    dump.allow()
+    host.nx("-x", "all")
+    host.settle()
+
+
+@shells
+def test_the_retry_leaves_a_good_file_and_one_upload(box, host, dump, retry, shell):
+    first = host.sh(LINE, shell=shell, status=None)
+    assert first.returncode and first.err == "" and uploads(box) == []
+    dump.allow()
+    retry()
+    assert unzipped(box) == WHOLE and uploads(box) == [WHOLE]
+    assert host.events() == ["failed", "succeeded"]
+    assert box.mails() == [] and host.spooled() == [host.log_path()]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("root", "cron", "faketime")
+@shells
+def test_so_it_does_under_cron(box, host, dump, retry, shell):
+    due = minute_ago(5)
+    host.crontab(f"SHELL=/bin/{shell}", f"{schedule(due)} {LINE}", user="dba")
+    cron = host.cron(due)
+    until(lambda: host.events("dba") == ["failed"])
+    until(lambda: not psutil.Process(cron.pid).children())
+    kill(cron.pid)
+    assert uploads(box, "dba") == []
+    dump.allow()
+    retry()
+    assert unzipped(box, "dba") == WHOLE and uploads(box, "dba") == [WHOLE]
+    assert [path.stat().st_uid for path in box.home("dba").glob("uploaded.*")] == [USERS["dba"]]
+    assert box.mails() == []
+
+
+@shells
+def test_a_first_success_leaves_the_rest_to_its_shell(box, host, dump, shell):
+    dump.allow()
+    host.sh(LINE, shell=shell)
+    host.settle()
+    assert uploads(box) == [WHOLE]
+
+
+def test_neither_a_failed_retry_nor_a_cancelled_run_gets_to_the_rest(box, host):
+    fail(host, LINE)
+    host.nx("-x", "all")
+    until(lambda: host.events() == ["failed"] * 2)
+    host.nx("-k", "all")
+    host.settle()
+    assert uploads(box) == []
+
+
+@shells
+@pytest.mark.parametrize(
+    "line",
+    [
+        "noexcuses dump | cat | gzip > f && upload",
+        "noexcuses dump 2>&1 | gzip > f && upload",
+        "noexcuses dump 2>/dev/null | gzip > f && test -s f && upload",
+        "noexcuses dump > plain && gzip < plain > f && upload",
+        "noexcuses --lock db --timeout 60 dump | gzip > f && upload",
+        "noexcuses dump | (gzip > f) && { upload; }",
+        "true && A=1 noexcuses dump | gzip > 'f' && upload # nightly",
+        "export NAME=f; noexcuses dump | gzip > $NAME && upload",
+        "echo input | noexcuses dump | gzip > f && upload",
+        "noexcuses dump | gzip > f && noexcuses upload",
+    ],
+)
+def test_other_shapes_of_the_line(box, host, dump, line, shell):
+    fail(host, line, shell=shell)
+    assert uploads(box) == []
+    succeed(host, dump)
+    assert uploads(box) == [WHOLE] and box.mails() == []
+
+
+def test_what_follows_the_chain_is_not_repeated(box, host, dump):
+    fail(host, f"echo before >>said; {LINE} || echo instead >>said; echo after >>said")
+    succeed(host, dump)
+    assert lines(box.home() / "said") == ["before", "instead", "after"]
+    assert uploads(box) == [WHOLE]
+
+
+def test_the_rest_has_the_lines_shell_folder_and_environment(box, host, dump, retry):
+    work = box.folder("work")
+    rest = 'echo "${BASH_VERSION:+bash} $(umask) $KEPT $CHANGED $(printenv OWN)" > seen'
+    line = f"umask 027; cd {work} && OWN=job CHANGED=job noexcuses dump >/dev/null && {rest}"
+    fail(host, line, shell="bash", env={"KEPT": "kept", "CHANGED": "shell"})
+    dump.allow()
+    retry(env={"KEPT": "admin"})
+    assert lines(work / "seen") == ["bash 0027 kept shell "]
+
+
+def test_stderr_stays_out_of_the_pipe_and_is_mailed(box, host, retry):
+    box.script("noisy", "echo a warning >&2; exec dump")
+    fail(host, "noexcuses noisy | gzip > f && upload")
+    (box.dir / "dump.d/allowed").touch()
+    retry()
+    (mail,) = box.mails()
+    assert uploads(box) == [WHOLE] and mail.partition("\n\n")[2] == "a warning\n"
+
+
+def test_what_the_rest_prints_is_mailed(box, host, dump):
+    fail(host, "noexcuses dump | wc -l")
+    succeed(host, dump)
+    (mail,) = box.mails()
+    assert mail.partition("\n\n")[2] == "100000\n"
+
+
+def test_a_filter_that_finds_nothing_has_not_failed(box, host, dump):
+    fail(host, "noexcuses dump | grep error")
+    succeed(host, dump)
+    assert host.events() == ["failed", "succeeded"] and box.mails() == []
+
+
+def test_a_rest_that_fails_is_reported_and_the_job_is_not_repeated(box, host, dump, retry):
+    box.script("upload", "echo try >>tries; echo no route >&2; exit 7")
+    run = fail(host, LINE)
+    dump.allow()
+    retry()
+    assert len(dump.successes) == 1 and lines(box.home() / "tries") == ["try"]
+    assert host.events() == ["failed", "undelivered", "succeeded"]
+    (mail,) = box.mails()
+    assert "gzip > f && upload" in mail and "no route" in mail and f"--output {run}" in mail
+    assert WHOLE in brief(host.nx("--output", run).out)
+
+
+def test_a_file_that_was_touched_meanwhile_is_not_uploaded(box, host, dump):
+    run = fail(host, "noexcuses dump > f && upload")
+    (box.home() / "f").write_text("another's")
+    succeed(host, dump)
+    assert uploads(box) == [] and "undelivered" in host.events()
+    assert brief(host.nx("--output", run).out) == WHOLE
+
+
+def test_a_run_that_waits_for_a_lock_finishes_its_line(box, host, dump):
+    holder = box.job("holder", WAIT, allowed=True)
+    host.start(NX, "--lock", "db", holder)
+    holder.started()
+    dump.allow()
+    shell = host.start("sh", "-c", "noexcuses --lock db dump | gzip > f && upload")
+    until(lambda: len(host.jobs()) == 2)
+    (box.home() / "go").touch()
+    shell.communicate()
+    host.settle()
+    assert uploads(box) == [WHOLE]
+
+
+@pytest.mark.slow
+def test_each_queued_run_finishes_its_own_line(box, host, dump):
+    for day in range(7):
+        host.sh(
+            "noexcuses dump | wc -l > $DAY && echo $DAY >>days", status=None, env={"DAY": f"d{day}"}
+        )
+    succeed(host, dump)
+    days = sorted(lines(box.home() / "days"))
+    assert days == [f"d{day}" for day in range(7)]
+    assert [lines(box.home() / day) for day in days] == [["100000"]] * 7
+
+
+@pytest.mark.parametrize("lost", ["machine", "daemon"])
+def test_a_rest_that_is_cut_short_runs_again_without_the_job(box, host, dump, lost):
+    box.script("slowly", f"exec 9>lock; flock -n 9 || touch overlap; touch begun; {WAIT}; upload")
+    fail(host, "noexcuses dump | gzip > f && slowly")
+    (run,) = host.jobs()
+    dump.allow()
+    host.nx("-x", "all")
+    until((box.home() / "begun").exists)
+    if lost == "machine":
+        host.reboot()
+    else:
+        kill(run["pid"])
+    host.nx("-x", "all")
+    (box.home() / "go").touch()
+    host.settle()
+    assert len(dump.successes) == 1 and not (box.home() / "overlap").exists()
+    assert unzipped(box) == WHOLE and set(uploads(box)) == {WHOLE}
+
+
+def test_a_shutdown_during_the_rest_leaves_it_owed(box, host, dump):
+    box.script("slowly", f"touch begun; {WAIT}; upload")
+    fail(host, "noexcuses dump | gzip > f && slowly")
+    (run,) = host.jobs()
+    dump.allow()
+    host.nx("-x", "all")
+    until((box.home() / "begun").exists)
+    kill(run["pid"], signal.SIGTERM)
+    host.reboot()
+    (box.home() / "go").touch()
+    succeed(host, dump)
+    assert len(dump.successes) == 1 and uploads(box) == [WHOLE]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("NAME=f; noexcuses dump | cat > $NAME", "$NAME"),
+        (". ./settings; noexcuses dump | cat > $NAME", "$NAME"),
+        ("{ noexcuses dump; } | cat > f", "group"),
+        ("(noexcuses dump; true) | cat > f", "group"),
+        ("timeout 60 noexcuses dump | cat > f", "another program"),
+        ("set -u; noexcuses dump | cat > f", "changes its shell"),
+    ],
+)
+def test_a_rest_that_cannot_be_reproduced_is_left_and_check_says_so(box, host, dump, line, reason):
+    (box.home() / "settings").write_text("NAME=f\n")
+    run = fail(host, line)
+    succeed(host, dump)
+    assert lines(box.home() / "f") == ["half"]
+    assert brief(host.nx("--output", run).out) == WHOLE
+    host.use_system_crontabs()
+    host.crontab(f"@daily {line}")
+    problems = host.nx("--check", status=1).err
+    assert "rest of the line" in problems and reason in problems
+
+
+def test_check_accepts_a_rest_that_can_be_reproduced(host):
+    host.use_system_crontabs()
+    host.crontab(f"@daily {LINE}")
+    assert "rest of the line" not in host.nx("--check").err
+
+
+def test_a_script_keeps_its_own_pipeline(box, host, dump):
+    host.run(box.script("nightly", "noexcuses dump | cat > f && touch finished"))
+    (box.home() / "finished").unlink()
+    succeed(host, dump)
+    assert lines(box.home() / "f") == ["half"] and not (box.home() / "finished").exists()
