@@ -1,5 +1,6 @@
 """The crash sweep: kill the program at each system call, or make the call fail, and restart it."""
 
+import gzip
 import json
 import os
 import shutil
@@ -25,6 +26,10 @@ VARIANTS = {"process": "", "machine": "--lock db --latest", "failure": ""}
 OPTIONS = {"retry": "-d0", "--once": "--once"}
 ACTIONS = {"-x": "-x all", "-k": "-k all", "-R": "-R 1h", "-A": "-A cron1"}
 ACCEPTED = ("once", "repeated in the gap", "repeated for its output")
+# What can't be helped in the rest of a line.
+BY_THE_SHELL, TWICE, NO_UPLOAD = "also uploaded by the shell", "uploaded twice", "not uploaded"
+KILLED = "reported as killed"
+ACCEPTED += (BY_THE_SHELL, TWICE, NO_UPLOAD, KILLED)
 
 
 def trace(host, point, variant, line):
@@ -162,11 +167,14 @@ class Trial:
             return "lost"
         if len(job.successes) > (not cancelled):
             return f"repeated {excuse}" if excuse and len(job.successes) == 2 else "repeated"
-        # Output that can't be put in its place is kept.
+        return "once" if cancelled or self.has_output() else "lost its output"
+
+    def has_output(self):
+        """Output that can't be put in its place is kept."""
         places = [self.box.home() / "out"]
         if self.scenario == "-A" or self.variant == "failure":
             places += files(self.host, "*.output.*")
-        return "once" if cancelled or ["good"] in map(lines, places) else "lost its output"
+        return ["good"] in map(lines, places)
 
 
 def sweep(trial):
@@ -198,7 +206,7 @@ def check(trial, record_property):
     assert not faults, "\n".join(faults)
     calls = {(call, path) for _, call, path in verdicts}
     expected = {"pwrite", "fsync", "openat" if trial.variant == "failure" else "exit"}
-    expected |= set() if trial.scenario == "joining" else {"fork"}
+    expected |= set() if trial.scenario in ("joining", "line at once") else {"fork"}
     assert expected <= {call for call, _ in calls}
     return calls
 
@@ -207,6 +215,80 @@ def check(trial, record_property):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_no_crash_loses_or_overlaps_a_run(box, scenario, variant, record_property):
     check(Trial(box, scenario, variant), record_property)
+
+
+class LineTrial(Trial):
+    """`noexcuses job | gzip > f && upload`, whose job succeeds at a retry, or at once."""
+
+    def __init__(self, box, scenario, variant):
+        super().__init__(box, scenario, variant)
+        upload = box.script("upload", 'echo "$(gzip -dc <f)" >>uploads')
+        self.line = f"{NX} {VARIANTS[variant]} -d0 {self.job} | gzip > f && {upload}"
+        self.host.crontab(f"{schedule(minute_ago(5))} {self.line}")
+
+    def prepare(self):
+        clear(self.job.dir, self.box.home(), self.box.mailbox, self.host.spool, self.host.tmp)
+        if self.scenario == "line at once":
+            self.job.allow()
+        return self.line
+
+    def points(self, reached):
+        """Leave out what others have: keep the wrapper's leaving, and all from a success on."""
+
+        def points_from(call, name):
+            def is_earlier(point):
+                return reached[point][0] != call or name not in reached[point][1]
+
+            return list(dropwhile(is_earlier, reached))
+
+        if self.scenario == "line at once":
+            return points_from("exec", str(self.job))
+        leaving = [point for point in points_from("write", ".log") if point.startswith("1.1:")]
+        ending = points_from("fsync", ".output.")
+        return ending if self.variant == "machine" else list(dict.fromkeys(leaving + ending))
+
+    def crash(self, point):
+        result = super().crash(point)
+        self.wait()  # for the line's shell, which may be going on
+        self.is_wrapper_hit = point in result["reached"] and point.startswith("1.1:")
+        call, _ = result["reached"].get(point, ("", ""))
+        self.is_start_killed = self.variant == "process" and call in ("setsid", "exec")
+        self.had_succeeded = bool(self.job.successes)
+        return result
+
+    def has_output(self):
+        return True  # verdict() looks for it
+
+    def verdict(self, excuse=""):
+        verdict = super().verdict(excuse)
+        if verdict not in ACCEPTED:
+            return verdict
+        uploads = lines(self.box.home() / "uploads")
+        if not uploads and self.is_start_killed and "gzip > f" in "".join(self.box.mails()):
+            return KILLED
+        if not uploads:
+            is_left_to_shell = self.scenario == "line at once" and self.had_succeeded
+            return NO_UPLOAD if is_left_to_shell and verdict == "once" else "lost its rest"
+        if (
+            uploads[-1] != "good"
+            or gzip.decompress((self.box.home() / "f").read_bytes()) != b"good\n"
+        ):
+            return f"left a bad file, and uploaded {uploads}"
+        if uploads == ["good"]:
+            return verdict
+        if uploads == ["", "good"] and self.is_wrapper_hit and self.variant == "process":
+            return BY_THE_SHELL
+        if uploads == ["good", "good"] and excuse == "in the gap" and verdict == "once":
+            return TWICE
+        return f"uploaded {uploads}"
+
+
+@pytest.mark.parametrize(
+    ("scenario", "variant"),
+    [("line", "process"), ("line", "machine"), ("line at once", "machine")],
+)
+def test_no_crash_loses_the_rest_of_a_retrys_line(box, scenario, variant, record_property):
+    check(LineTrial(box, scenario, variant), record_property)
 
 
 class BacklogTrial:
