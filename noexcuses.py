@@ -6223,6 +6223,9 @@ class Attempt:
                 self.limit(run.timeout, f"timed out after {format_period(run.timeout)}")
             waiter.signals.forget(PASSED_ON)  # these came before the attempt
             job.start()
+            if self.errors and self.errors.wanted():  # now, or our death would cost the job SIGPIPE
+                self.errors.hand_over()
+                self.tend()
             problem = self.supervise()
         except Exception:  # leave no job that nobody watches
             self.family.end(GRACE)
@@ -6645,20 +6648,30 @@ class RestOfLine:
 
     def finish(self) -> None:
         """Run it once. If it fails, say so and keep the job's output, but repeat nothing."""
+        is_silent, self.run.silent = self.run.silent, False  # else its input would be dropped
         self.output.deliver(self.owner.was_ending)
         if self.output.is_undelivered():
             problem = "was not run, as its `>` file has been touched"
         else:
-            try:
-                problem = self.carry_out()
-            except OSError as error:
-                problem = f"could not start: {explain(error)}"
+            self.run.silent = is_silent
+            problem = self.persist()
+        self.run.silent = is_silent and not problem
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
         if problem:
             self.report(f"{REST_OF_LINE} {problem}")
         elif self.rest.stages and self.run.stdout == ("keep",):
             self.output.drop("output")
+
+    def persist(self) -> str:
+        """Carry it out. A lack of files or memory may pass, so try a few times to start it."""
+        for pause in (0, 0.2, 5, 60):
+            self.owner.waiter.sleep(pause)
+            try:
+                return self.carry_out()
+            except (Failure, OSError) as error:
+                problem = f"could not start: {explain(error)}"
+        return problem
 
     def environment(self) -> dict[str, str]:
         """Return the shell's variables: the job's, without those that were set for it alone."""
@@ -6674,6 +6687,8 @@ class RestOfLine:
         shell = self.owner.spawn((run.shell[0], "-c", rest.text), self.environment(), streams)
         result = Attempt(self.owner, shell).carry_out()
         run.began = began
+        if result.status == NOT_STARTED:
+            raise Failure(result.problem)
         fine = [0]
         if rest.stages and not needs_pipefail(f"job | {rest.text}"):  # grep has found nothing
             fine.append(1 << 8)
