@@ -4833,8 +4833,8 @@ class Output:
 class ErrorTail:
     """Learns the end of what one attempt writes to stderr, wherever that goes.
 
-    A file is read back. For a pipe or /dev/null the job gets a pipe of ours instead, and when
-    something comes through that, a child passes it on, for as long as anyone writes.
+    A file is read back, if that is allowed. Otherwise the job gets a pipe of ours instead, and a
+    child passes on what comes through it, for as long as anyone writes.
     """
 
     def __init__(self, streams: dict[int, int]) -> None:
@@ -4845,14 +4845,15 @@ class ErrorTail:
         stderr, stdout = streams.get(2, 2), streams.get(1, 1)
         is_closed = stderr == 2 and not os.get_inheritable(2)
         status = os.fstat(stderr)
-        if stat.S_ISREG(status.st_mode):
+        is_file = stat.S_ISREG(status.st_mode)
+        if is_file and can_read_back(stderr):
             appends = fcntl.fcntl(stderr, fcntl.F_GETFL) & os.O_APPEND
             self.start = status.st_size if appends else os.lseek(stderr, 0, os.SEEK_CUR)
             self.target = os.dup(stderr)
-        elif not is_closed and (is_stream(stderr) or is_null(stderr)):
+        elif not is_closed and (is_file or is_stream(stderr) or is_null(stderr)):
             self.target = os.dup(stderr)
             self.source, sink = os.pipe()
-            if is_stream(stderr) and os.path.sameopenfile(stdout, stderr):  # keep their order
+            if not is_null(stderr) and os.path.sameopenfile(stdout, stderr):  # keep their order
                 streams[1] = os.dup(sink)
                 if stdout != 1:
                     os.close(stdout)
@@ -4946,6 +4947,12 @@ class ErrorTail:
             if getattr(self, name) >= 0:
                 os.close(getattr(self, name))
             setattr(self, name, -1)
+
+
+def can_read_back(fd: int) -> bool:
+    """Tell whether we may read the file that a descriptor writes to."""
+    is_open_for_it = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR
+    return bool(is_open_for_it) or os.access(f"/proc/self/fd/{fd}", os.R_OK)
 
 
 def end_of(fd: int, start: float) -> bytes:
@@ -7913,7 +7920,10 @@ def why_unjudgeable(call: Call) -> str:
     """Return why it can't be told whether a call's runs were missed, or nothing."""
     given = call.options.given
     if call.conditional:
-        return "its condition uses a command's output, which can't be asked about the past"
+        return (
+            "its condition uses a command's output, which can't be asked about the past;"
+            " move the test into the job, which finds its date in $NOEXCUSES_SCHEDULED"
+        )
     if not is_known(call.user + config_path(call) + given.get("-H", "") + call.env["HOME"]):
         return "its -C, -H, -U or HOME is not known without running it; write the value out"
     if "--once" in given and not is_known(given["--once"] or "".join((call.folder, *call.pattern))):
@@ -9391,6 +9401,7 @@ class Admin:
             raise Failure(f"several jobs have pid {target}; give one of their ids instead: {ids}")
         if not ours:
             hint = f" on this host; add -H {named[0].run.host}" if named else ""
+            hint += "; nothing was done" if len(self.targets) > 1 else ""
             raise Failure(f"no job has the pid or id {quote(target)}{hint}")
         return ours[0]
 
@@ -9957,7 +9968,7 @@ def run_crontab_line(admin: Admin) -> None:
     """--run"""
     crontabs = CrontabReader(admin.account, wants_all=True)
     crontabs.read_all()
-    lines = [line for line in crontabs.lines if admin.value in line.written]
+    lines = [line for line in crontabs.lines if admin.value in f"{line.written}\n{line.command}"]
     if len(lines) != 1:
         for line in lines:
             admin.console.tell(f"{line.where}: {line.written}")
@@ -10043,6 +10054,9 @@ def convert_crontab(admin: Admin) -> None:
             continue
         rows[line.row] = rows[line.row].removesuffix(line.written) + converted
         guarded.append(line)
+        calls = find_calls(split_input(converted)[0], Call(env=line.env))
+        if any(call.conditional for call in calls):
+            console.warn(f"{line.where}: -M must leave it out: {why_unjudgeable(calls[-1])}")
         if line.is_frequent():
             console.warn(f"{line.where}: {FREQUENT}")
     for problem in first_few(crontab.problems, crontab.path, 50):
