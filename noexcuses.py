@@ -11391,7 +11391,7 @@ or `-` (cancelled, skipped or superseded).
 collector, with an alert rule:
 
     PROM=/var/lib/prometheus/node-exporter/noexcuses.prom
-    * * * * * noexcuses -q --metrics > $PROM.new; mv $PROM.new $PROM
+    * * * * * /usr/local/bin/noexcuses -q --metrics > $PROM.new && mv $PROM.new $PROM
 
     groups:
       - name: noexcuses
@@ -11456,7 +11456,8 @@ output as its input. If that fails, it is logged and mailed, the output is kept,
 repeated. After a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so
 that nothing is uploaded yet. This can't be done if the rest uses an unexported variable, or if the
 wrapper is in a group or behind another program; `--check` says so. The whole line in quotes, as
-`--convert` writes it, is safer still: then every part of it is retried, also after a crash.
+`--convert` writes it, has every part of it retried, also after a crash. Either way, an older run's
+retry replaces what a newer run has written there, unless the line has `--latest`.
 
 ## Signals
 
