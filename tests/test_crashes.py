@@ -285,7 +285,7 @@ class LineTrial(Trial):
 
 @pytest.mark.parametrize(
     ("scenario", "variant"),
-    [("line", "process"), ("line", "machine"), ("line at once", "machine")],
+    [*(("line", variant) for variant in VARIANTS), ("line at once", "machine")],
 )
 def test_no_crash_loses_the_rest_of_a_retrys_line(box, scenario, variant, record_property):
     check(LineTrial(box, scenario, variant), record_property)

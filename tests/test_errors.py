@@ -279,7 +279,7 @@ def test_a_child_that_never_stops_writing_delays_nothing(box, host):
     os.kill(child, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("has_written", [True])
+@pytest.mark.parametrize("has_written", [False, True])
 def test_a_job_writes_on_after_its_wrapper_is_killed(box, host, has_written):
     wait = "touch waiting; until test -e go; do sleep 0.02; done"
     job = box.script("job", f"{'echo early >&2' * has_written}\n{wait}; echo late >&2")

@@ -105,6 +105,7 @@ def test_neither_a_failed_retry_nor_a_cancelled_run_gets_to_the_rest(box, host):
         "noexcuses dump 2>&1 | gzip > f && upload",
         "noexcuses dump 2>/dev/null | gzip > f && test -s f && upload",
         "noexcuses dump > plain && gzip < plain > f && upload",
+        "noexcuses --silent dump | gzip > f && upload",
         "noexcuses --lock db --timeout 60 dump | gzip > f && upload",
         "noexcuses dump | (gzip > f) && { upload; }",
         "true && A=1 noexcuses dump | gzip > 'f' && upload # nightly",
