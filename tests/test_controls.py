@@ -68,11 +68,18 @@ def told(box):
 
 
 def next_wait(host):
-    """Give the seconds from the last log entry to the next attempt."""
-    due = until(lambda: [j for j in host.jobs() if j["next_attempt"] and j["last_result"]])[0]
-    failed = [line for line in lines(host.log_path()) if line.endswith("=failed")][-1]
-    written = float(failed.split(" written=")[1].split()[0])
-    return calendar.timegm(time.strptime(due["next_attempt"][:19], "%Y-%m-%dT%H:%M:%S")) - written
+    """Give the seconds from the last failure to the next attempt, once that has been set."""
+
+    def waits():
+        dues = [job["next_attempt"] for job in host.jobs() if job["next_attempt"]]
+        failed = [line for line in lines(host.log_path()) if line.endswith("=failed")]
+        if not failed:
+            return []
+        written = float(failed[-1].split(" written=")[1].split()[0])
+        instants = (calendar.timegm(time.strptime(due[:19], "%Y-%m-%dT%H:%M:%S")) for due in dues)
+        return [instant - written for instant in instants if instant > written]
+
+    return until(waits)[0]
 
 
 def test_timeout(host, way):

@@ -113,7 +113,8 @@ def test_promtool_accepts_odd_names_and_duplicate_lines(box, host, job, rare):
 def test_the_manuals_crontab_line_writes_the_collectors_file(host):
     folder = host.var / "lib/prometheus/node-exporter"
     folder.mkdir(parents=True)
-    host.crontab(*manual_block(host, "noexcuses.prom").splitlines(), "@daily noexcuses true")
+    block = manual_block(host, "noexcuses.prom").replace("/usr/local/bin/", f"{host.box.bin}/")
+    host.crontab(*block.splitlines(), "@daily noexcuses true")
     assert host.nx("--run", "$PROM").err == ""
     (written,) = folder.iterdir()
     assert written.suffix == ".prom" and written.read_text().count("noexcuses_healthy{") == 1
