@@ -11453,11 +11453,13 @@ or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`,
 If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pipeline and `&&`
 chain runs once after a retry's success, in the same shell, folder and environment, with the job's
 output as its input. If that fails, it is logged and mailed, the output is kept, and the job isn't
-repeated. After a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so
-that nothing is uploaded yet. This can't be done if the rest uses an unexported variable, or if the
-wrapper is in a group or behind another program; `--check` says so. The whole line in quotes, as
-`--convert` writes it, has every part of it retried, also after a crash. Either way, an older run's
-retry replaces what a newer run has written there, unless the line has `--latest`.
+repeated. If a crash cuts the rest short, it runs again; if the machine dies just after a first
+attempt's success, it doesn't run. After a failed first attempt, the last stage of a pipeline that
+`&&` follows is ended, so that nothing is uploaded yet. This can't be done if the rest uses an
+unexported variable, or if the wrapper is in a group or behind another program; `--check` says so.
+The whole line in quotes, as `--convert` writes it, has every part of it retried, also after a
+crash. Either way, an older run's retry replaces what a newer run has written there, unless the line
+has `--latest`.
 
 ## Signals
 
