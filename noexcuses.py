@@ -62,7 +62,7 @@ import zlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
     from dataclasses import replace
     from typing import Any, Literal, NoReturn, TypeVar
 
@@ -831,24 +831,48 @@ class Family:
             is_alive = self.send(signal.SIGKILL) if kill.has_passed() else bool(self.members())
 
 
+def arguments_of(pid: int) -> list[str]:
+    """Return a process's command line."""
+    return os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[:-1]
+
+
 def is_cron(pid: int) -> bool:
     """Tell whether a process is cron. Anyone can take the name, so its real uid must be root's."""
-    return Process(pid).name in CRON_NAMES and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
+    name = Process(pid).name
+    is_applet = name.startswith("busybox") and arguments_of(pid)[1:2] == ["crond"]
+    return (name in CRON_NAMES or is_applet) and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
 
 
 def shell_text_of(pid: int) -> str:
     """Return the TEXT of a process that is `sh -c TEXT`, or nothing."""
-    words = os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[1:-1]
+    words = arguments_of(pid)[1:]
     return words[1] if len(words) == 2 and words[0] == "-c" else ""
+
+
+def cron_shell() -> Process | None:
+    """Return the process that cron has started for our line, if it has.
+
+    That leads a session; under BusyBox, only a group within cron's own session.
+    """
+    session = os.getsid(0)
+    leader, process = Process(session), Process(os.getpid())
+    if is_cron(leader.parent):
+        return leader
+    while process.session == session and process.parent:
+        parent = Process(process.parent)
+        if process.group == process.pid and parent.session == session and is_cron(parent.pid):
+            return process
+        process = parent
+    return None
 
 
 def cron_origin() -> tuple[float, str]:
     """If cron started our line, say when, and return the line's digest if that still shows."""
-    leader = Process(os.getsid(0))
-    if not is_cron(leader.parent):
+    shell = cron_shell()
+    if not shell:
         return 0, ""
-    text = shell_text_of(leader.pid)
-    return min(instant_of(leader.born) + 0.5, time.time()), digest(text) if text else ""
+    text = shell_text_of(shell.pid)
+    return min(instant_of(shell.born) + 0.5, time.time()), digest(text) if text else ""
 
 
 def inherited_environment() -> list[str]:
@@ -1215,6 +1239,13 @@ def parse_text(text: str) -> str:
     return text
 
 
+def parse_cron(text: str) -> str:
+    """Accept the name of a cron."""
+    if text.lower() not in ("debian", "cronie", "busybox"):
+        raise Failure(f"bad cron {quote(text)}: write debian, cronie or busybox")
+    return text.lower()
+
+
 def parse_folder(text: str) -> str:
     """Accept an absolute path. A relative one would name another folder for each job."""
     if not text.startswith("/"):
@@ -1329,6 +1360,7 @@ class Config(Controls):
     stagger: int = setting(1, parse_period)
     spool: str = setting(DEFAULT_SPOOL, parse_folder)
     host: str = setting("", parse_host)
+    cron: str = setting("", parse_cron)
     cronpath: str = setting("", parse_folder)
     syscron: tuple[str, ...] = setting(("/etc/crontab", "/etc/cron.d"), parse_paths)
     path: str = setting("/usr/bin:/bin", parse_text)
@@ -4641,14 +4673,29 @@ class Input:
             self.copy = fd
 
 
+def is_mail_file(path: str) -> bool:
+    """Tell whether a file is the one in which BusyBox's crond collects a job's mail."""
+    return path.startswith("/var/spool/cron/cron.") and path.rpartition(".")[2].isdigit()
+
+
+def is_crons_own(fd: int) -> bool:
+    """Tell whether a file is cron's own stdout or stderr, which BusyBox passes on to its jobs."""
+    if shell := cron_shell():
+        for number in (1, 2):
+            with ignoring(OSError):
+                if os.path.samestat(os.fstat(fd), os.stat(f"/proc/{shell.parent}/fd/{number}")):
+                    return True
+    return False
+
+
 def describe_output(fd: int) -> tuple[str, ...]:
     """Return where a retry must send what the first attempt writes to fd."""
     if is_null(fd):
         return ("null",)
     path = path_of(fd, os.F_OK) if stat.S_ISREG(os.fstat(fd).st_mode) else ""
-    if not path:
+    if not path or is_mail_file(path):
         return ("keep",)
-    if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND:
+    if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND or is_crons_own(fd):
         return "append", path
     return "replace", path, str(os.lseek(fd, 0, os.SEEK_CUR)), str(os.fstat(fd).st_ino)
 
@@ -7623,8 +7670,117 @@ MOST_LINES, MOST_VARIABLES = 5000, 1000  # guarded lines, and variables, in one 
 LONGEST_STEP = 3 * HOUR  # of the clock, for which cron makes up the runs
 
 
-def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[list[int], bool]:
-    """Expand a schedule's field as Debian's cron does, and tell whether a range is reversed."""
+DEBIAN_CRONPATH = "/var/spool/cron/crontabs"
+LOCALE_NAMES = ("LANG", "LANGUAGE", "LC_")  # how such variables begin
+
+
+class Dialect(Record):
+    """All that differs between the crons. The defaults are Debian's."""
+
+    name: str = "debian"
+    title: str = "Debian's cron"
+    folders: tuple[str, ...] = (DEBIAN_CRONPATH,)  # where users' crontabs may be
+    system_names: str = r"[A-Za-z0-9_-]+"  # of the files that it reads in cron.d; nothing for none
+    mode_mask: int = 0o7777  # a user's crontab must be 0600 in these bits
+    needs_root: bool = False  # as a crontab's owner
+    bad_line: str = "Debian's cron ignores the whole file"
+    ignores_junk: bool = True  # after a field's last number
+    has_options: bool = False  # - before a line, -n before its command, CRON_TZ and RANDOM_DELAY
+    escapes: tuple[str, ...] = ("\\%", "\\\\")  # they lose their backslash; with none, % is plain
+    longest_command: int = LONGEST_COMMAND
+    path: str = "/usr/bin:/bin"
+    fixed: tuple[str, ...] = ("LOGNAME",)  # the variables that always name the user
+    inherited: tuple[str, ...] = ()  # how the daemon's variables begin that jobs get
+    pam_files: tuple[str, ...] = ("cron",)
+    homeless: str = "/"  # where a job starts if HOME is missing; nothing if it doesn't
+    follows_clock: bool = False  # each line does, also when the clocks change
+    skips_overlap: bool = False  # it skips a run while the line's previous one is alive
+
+    def input_part(self, written: str) -> str:
+        """Return a command from its first unescaped % on, even if that is between quotes."""
+        pieces = pieces_of(written) if self.escapes else []
+        return "".join(pieces[pieces.index("%") :]) if "%" in pieces else ""
+
+    def spelling(self, written: str) -> list[str]:
+        """List how a crontab spells each character that the shell gets of a command."""
+        pieces = pieces_of(written.removesuffix(self.input_part(written)))
+        return [each for piece in pieces for each in ([piece] if piece in self.escapes else piece)]
+
+    def split_input(self, written: str) -> tuple[str, str]:
+        """Return what the shell gets of a command, and the input that cron makes of the rest."""
+        parts = self.input_part(written)[1:].split("\\%")
+        text = "%".join(part.replace("%", "\n") for part in parts)
+        if text and not text.endswith("\n"):
+            text += "\n"
+        return "".join(piece[-1] for piece in self.spelling(written)), text
+
+    def escape(self, text: str) -> str:
+        """Return shell text as a crontab must spell it."""
+        for escape in reversed(self.escapes):
+            text = text.replace(escape[1], escape)
+        return text
+
+
+DEBIAN = Dialect()
+CRONIE = Dialect(
+    name="cronie",
+    title="cronie",
+    folders=(DEBIAN_CRONPATH, "/var/spool/cron/tabs", "/var/cron/tabs", "/var/spool/cron"),
+    system_names=r"(?!.*(~|\.rpm(save|orig|new))$)[^.#].*",
+    mode_mask=0o7533,
+    bad_line="cronie drops this line",
+    ignores_junk=False,
+    has_options=True,
+    escapes=("\\%",),
+    longest_command=LONGEST_LINE,
+    path="/usr/bin:/bin:/usr/sbin:/sbin",
+    fixed=("LOGNAME", "USER"),
+    inherited=(*LOCALE_NAMES, "RANDOM_DELAY", "MAILFROM"),
+    pam_files=("crond", "cronie"),
+    homeless="",
+)
+BUSYBOX = Dialect(
+    name="busybox",
+    title="BusyBox's crond",
+    folders=(DEBIAN_CRONPATH, "/etc/crontabs"),
+    system_names="",
+    mode_mask=0,
+    needs_root=True,
+    bad_line="BusyBox's crond ignores this line",
+    escapes=(),
+    longest_command=LONGEST_LINE,
+    path="/usr/sbin:/usr/bin:/sbin:/bin",
+    fixed=("LOGNAME", "USER"),
+    inherited=("",),
+    pam_files=(),
+    homeless="/var/spool/cron",
+    follows_clock=True,
+    skips_overlap=True,
+)
+DIALECTS = {dialect.name: dialect for dialect in (DEBIAN, CRONIE, BUSYBOX)}
+
+
+def pieces_of(written: str) -> list[str]:
+    """Split a command into its characters, keeping each backslash with the one after it."""
+    import re
+
+    return re.findall(r"(?s)\\.?|.", written)
+
+
+class NotImitated(Failure):
+    """A schedule that cron accepts, but whose runs we can't tell."""
+
+
+class Field(Record):
+    """What cron makes of one of a schedule's five fields."""
+
+    values: Sequence[int] = ()
+    is_star: bool = False  # for the two day fields: it leaves the choice to the other one
+    flaw: str = ""  # an error in spite of which cron keeps the line
+
+
+def parse_field(text: str, dialect: Dialect, what: str, low: int, high: int, names: str) -> Field:
+    """Expand a schedule's field as Debian's cron or cronie does."""
     import re
 
     def number(word: str) -> int:
@@ -7634,7 +7790,9 @@ def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[
             return int(word)
         raise Failure(f"bad {what} {quote(text)}")
 
-    values, backwards = set[int](), False
+    if dialect.has_options and "~" in text:
+        raise NotImitated(f"cronie draws the {what} {quote(text)} at random; write a number")
+    values = set[int]()
     for item in text.split(","):
         # Every part is optional, so this always matches a beginning of the item.
         match = next(re.finditer(r"(?a)(?:(\*)|([^\W_]*)(?:-([^\W_]*))?)(?:/([^\W_]*))?", item))
@@ -7644,10 +7802,45 @@ def parse_field(text: str, what: str, low: int, high: int, names: str) -> tuple[
         start = low if star else number(first)
         stop = high if star else number(first if last is None else last)
         values.update(range(start, stop + 1, int(step or 1)))
-        backwards = backwards or start > stop  # accepted, and empty
+        if start > stop and dialect.has_options:  # to Debian's cron it is empty
+            problem = f"cronie's versions differ on the reversed range {quote(item)}"
+            raise NotImitated(f"{problem}; write it from low to high, or as a list")
         if match.end() < len(item):  # junk ends the field: 5#2 is 5
+            if not dialect.ignores_junk:
+                raise Failure(f"bad {what} {quote(text)}")
             break
-    return sorted(values), backwards
+    return Field(values=sorted(values), is_star=text.startswith("*"))
+
+
+def parse_busybox_field(text: str, what: str, low: int, high: int, names: str) -> Field:
+    """Expand a field as BusyBox does: round a circle from 0, keeping what precedes an error."""
+    import re
+
+    offset = low if names else 0  # January is 0, but the first of a month is 1
+    size = len(names.split()) or high + 1
+    value = "|".join(("[0-9]{1,9}", *names.split()))
+    pattern = re.compile(rf"(?ai)(?:(\*)|({value})(?:-({value})|(?![-0-9])))(?:/([0-9]{{1,9}}))?")
+
+    def number(word: str) -> int:
+        return int(word) - offset if is_number(word) else names.split().index(word.lower())
+
+    if re.search(r"-\*|/(?![0-9])|[0-9]{10}", text) or (
+        offset and re.search(r"(?<![0-9/])0+\b", text)
+    ):
+        raise NotImitated(f"BusyBox's crond misreads the {what} {quote(text)}; write plain numbers")
+    values, flaw = set[int](), ""
+    for item in text.split(","):
+        if match := pattern.match(item):
+            star, first, last, step = match.groups()
+            start, stop = (0, size - 1) if star else (number(first), number(last or first))
+            count = (stop - start) % size + 1 if stop < size else 1024  # then it gives up
+            values.update((start + at) % size for at in range(0, count, int(step or 1) or count))
+        if not match or match.end() < len(item) or stop >= size:
+            flaw = f"bad {what} {quote(text)}"
+            flaw += "; write Sunday as 0" if size == 7 and "7" in text else ""
+            break
+    found = sorted(value + offset for value in values if value + offset >= low)
+    return Field(values=found, is_star=len(values) == size, flaw=flaw)
 
 
 def utc_offset(instant: int) -> int:
@@ -7661,24 +7854,55 @@ def instants(wall: int) -> list[int]:
     return sorted(wall - offset for offset in offsets if utc_offset(wall - offset) == offset)
 
 
+class in_zone:
+    """Has local times be those of a zone during a block. With no name, nothing changes."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name, self.ours = name, os.environ.get("TZ")
+
+    def __enter__(self) -> None:
+        if self.name is not None:
+            set_zone(self.name)
+
+    def __exit__(self, *_: object) -> None:
+        if self.name is not None:
+            set_zone(self.ours)
+
+
+def is_zone_path(zone: str) -> bool:
+    """Tell whether a zone is a path. Root opens no file that a user names."""
+    return zone.lstrip(":").startswith("/") or ".." in zone
+
+
+def is_repeated(instant: int) -> bool:
+    """Tell whether the local clock shows an instant's time for the second time."""
+    return instant in instants(instant + utc_offset(instant))[1:]
+
+
 class Schedule:
     """When cron starts a line. Wall times are counted like instants, as if the zone were UTC."""
 
-    def __init__(self, fields: Sequence[str]) -> None:
-        parsed = [parse_field(fields[at], *kind) for at, kind in enumerate(SCHEDULE_FIELDS)]
-        minutes, hours, days, months, weekdays = (values for values, _ in parsed)
-        self.hours, self.minutes = hours, minutes
-        self.wildcard = fields[0].startswith("*") or fields[1].startswith("*")
+    def __init__(self, texts: Sequence[str], dialect: Dialect, zone: str | None = None) -> None:
+        """zone is cronie's CRON_TZ."""
+        kinds = list(zip(texts, SCHEDULE_FIELDS, strict=True))
+        if dialect is BUSYBOX:
+            fields = [parse_busybox_field(text, *kind) for text, kind in kinds]
+        else:
+            fields = [parse_field(text, dialect, *kind) for text, kind in kinds]
+        if zone and is_zone_path(zone):
+            raise NotImitated("its CRON_TZ is a path; write the zone's name")
+        self.minutes, self.hours, days, months, weekdays = (field.values for field in fields)
+        self.flaw = next((field.flaw for field in fields if field.flaw), "")
+        self.wildcard = dialect.follows_clock or fields[0].is_star or fields[1].is_star
+        self.zone = zone
         self.firsts: dict[float, float] = {}  # what first_after() has found
-        self.portable = not any(back for _, back in parsed) and "~" not in "".join(fields)
         weekdays = sorted({weekday % 7 for weekday in weekdays})
         day, month, weekday = (",".join(map(str, values)) for values in (days, months, weekdays))
-        # Both day fields must match if either begins with *, even */2. Otherwise one is enough.
-        both = fields[2].startswith("*") or fields[4].startswith("*")
+        # Both day fields must match if either is a star. Otherwise one is enough.
+        both = fields[2].is_star or fields[4].is_star
         choices = [(day, weekday)] if both else [(day, "*"), ("*", weekday)]
-        self.dates = [
-            f"0 0 {d} {month} {w}" for d, w in choices if all((d, w, month, hours, minutes))
-        ]
+        has_times = month and self.hours and self.minutes
+        self.dates = [f"0 0 {d} {month} {w}" for d, w in choices if d and w and has_times]
 
     def days(self, start: int, end: int) -> list[int]:
         """List the matching midnights between two wall times. croniter only gets plain lists."""
@@ -7697,7 +7921,7 @@ class Schedule:
     def starts_at(self, wall: int) -> list[int]:
         """List the starts for one matching wall time on a day when the clocks change."""
         found = instants(wall)
-        if self.wildcard:
+        if self.wildcard or self.zone is not None:
             return found
         while not found:  # a skipped time is made up for in the first minute after the gap
             wall += MINUTE
@@ -7706,6 +7930,14 @@ class Schedule:
 
     def starts(self, start: int, end: int) -> list[int]:
         """List the instants at which cron starts the line, from start to just before end."""
+        with in_zone(self.zone or None):
+            found = self.matches(start, end)
+        if self.zone is None or self.wildcard:
+            return found
+        return [instant for instant in found if not is_repeated(instant)]  # by the system's clock
+
+    def matches(self, start: int, end: int) -> list[int]:
+        """List those instants as the local clock has them."""
         found = []
         times = [hour * HOUR + minute * MINUTE for hour in self.hours for minute in self.minutes]
         for day in self.days(start - 2 * DAY, end + DAY):
@@ -7745,10 +7977,32 @@ class Line(Record):
     written: str = ""  # the command as the crontab has it
     command: str = ""  # as the shell gets it
     text: str = ""  # its input
+    dialect: Dialect = DEBIAN
+    variables: Mapping[str, str] = {}  # those that the crontab sets
     env: dict[str, str]
     calls: Sequence[Call] = ()
     key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
     problem: str = ""  # why its runs can't be judged
+    doubt: str = ""  # why its environment is not known
+
+    def set_environment(self, defaults: dict[str, str]) -> None:
+        """Give it the variables that cron starts with, and find its calls."""
+        self.env = {**defaults, **self.variables, **dict.fromkeys(self.dialect.fixed, self.user)}
+        known = self.env | {"PATH": ONE} if self.doubt else self.env
+        self.calls = find_calls(self.command, Call(env=known, folder=self.env["HOME"]))
+
+    def delay(self) -> int:
+        """Return by how many seconds cronie's RANDOM_DELAY may put off its start."""
+        import re
+
+        found = re.match(r"\s*\+?0*([0-9]{1,4})(?![0-9])", self.env.get("RANDOM_DELAY", ""))
+        seconds = int(found[1]) * MINUTE if found and self.dialect.has_options else 0
+        return seconds if seconds <= DAY else 0
+
+    def options(self) -> str:
+        """Return cronie's -n, with its blanks, if the command begins with that."""
+        has_option = self.dialect.has_options and self.written.startswith(("-n ", "-n\t"))
+        return self.written.removesuffix(self.written[2:].lstrip(" \t")) if has_option else ""
 
     def is_due_at(self, instant: float) -> bool:
         """Tell whether cron starts it in an instant's minute."""
@@ -7758,7 +8012,10 @@ class Line(Record):
     def start_folder(self) -> str:
         """Return the folder in which cron starts it, as the effective user."""
         home = self.env["HOME"]
-        return home if os.access(home, os.X_OK, effective_ids=True) else "/"
+        for folder in (home, self.dialect.homeless):
+            if os.access(folder, os.X_OK, effective_ids=True):
+                return folder
+        return "/"
 
     def is_frequent(self) -> bool:
         """Tell whether it runs every five minutes or more often."""
@@ -7778,44 +8035,26 @@ class Line(Record):
         return {"user": self.user, "command": self.written, "where": self.where}
 
 
-def input_part(written: str) -> str:
-    """Return a line's command from its first unescaped % on, even if that is between quotes."""
-    import re
-
-    pieces = re.findall(r"(?s)\\.?|.", written)
-    return "".join(pieces[pieces.index("%") :]) if "%" in pieces else ""
-
-
-def split_input(written: str) -> tuple[str, str]:
-    """Return what the shell gets of a line's command, and the input that cron makes of the rest."""
-    import re
-
-    rest = input_part(written)
-    text = "%".join(part.replace("%", "\n") for part in rest[1:].split("\\%"))
-    if text and not text.endswith("\n"):
-        text += "\n"
-    return re.sub(r"\\([%\\])", r"\1", written.removesuffix(rest)), text
-
-
-def convert_command(written: str, env: dict[str, str], wrapper: str) -> str:
-    """Return a line's command, as a crontab has it, with its job guarded; or raise Failure."""
-    command = split_input(written)[0]
-    converter = Converter(command, env, wrapper)
+def convert_command(line: Line, written: str, wrapper: str) -> str:
+    """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
+    dialect = line.dialect
+    spelling = dialect.spelling(written)
+    converter = Converter(dialect.split_input(written)[0], line.env, wrapper)
     converter.plan()
     insertions: dict[int, str] = {}
     for at, text in converter.insertions:
-        insertions[at] = insertions.get(at, "") + text.replace("\\", "\\\\").replace("%", "\\%")
-    pieces, rest = [], written
-    for at, char in enumerate(command):
-        size = 2 if rest.startswith(("\\%", "\\\\")) else 1  # cron has taken a backslash away
-        piece, rest = rest[:size], rest[size:]
-        if char == "'" and any(at in part for part in converter.quoted):
+        insertions[at] = insertions.get(at, "") + dialect.escape(text)
+    pieces = [line.options()]
+    for at, piece in enumerate(spelling):
+        if piece == "'" and any(at in part for part in converter.quoted):
             piece = "'\\''"
         is_removed = any(at in part for part in converter.removed)
         pieces += [insertions.get(at, ""), "" if is_removed else piece]
-    converted = "".join(pieces) + insertions.get(len(command), "") + rest
-    if len(os.fsencode(converted)) > LONGEST_COMMAND:
-        raise Failure(f"it would be longer than cron's {LONGEST_COMMAND} bytes; use a script")
+    converted = "".join(pieces) + insertions.get(len(spelling), "") + dialect.input_part(written)
+    if len(os.fsencode(converted)) > dialect.longest_command:
+        raise Failure(
+            f"it would be longer than cron's {dialect.longest_command} bytes; use a script"
+        )
     return converted
 
 
@@ -7833,20 +8072,27 @@ def parse_variable(text: str) -> tuple[str, str] | None:
 
 
 class Crontab:
-    """One crontab file. Without a user, each line names its own."""
+    """One crontab file of Debian's cron or cronie. Without a user, each line names its own."""
 
-    def __init__(self, path: str, user: str, changed: float, debian: bool) -> None:
-        self.path, self.user, self.changed, self.debian = path, user, changed, debian
+    def __init__(self, path: str, user: str, changed: float, dialect: Dialect) -> None:
+        self.path, self.user, self.changed, self.dialect = path, user, changed, dialect
         self.env: dict[str, str] = {}
         self.lines: list[Line] = []
         self.count = 0  # of the guarded ones
         self.wants_all = False  # the lines that are not guarded too
+        self.accepts_empty = dialect is not DEBIAN  # as in MAILTO=
         self.problems: list[str] = []
+        self.advice: list[str] = []
+
+    def rows(self, text: str) -> Iterator[tuple[int, str, bool]]:
+        """Yield each row with its number, and whether it is complete."""
+        rows = text.split("\n")
+        for number, row in enumerate(rows, 1):
+            yield number, row, number < len(rows)
 
     def parse(self, data: bytes, defaults: Callable[[str], dict[str, str]]) -> None:
         """Find the guarded lines, and cron's objections. defaults gives a user's variables."""
-        rows = os.fsdecode(data).split("\n")
-        for number, row in enumerate(rows, 1):
+        for number, row, is_complete in self.rows(os.fsdecode(data)):
             text, where = row.lstrip(" \t"), f"{self.path} line {number}"
             comment = text.startswith("#")
             if "\r" in (text.rstrip("\r") if comment else text):
@@ -7856,64 +8102,123 @@ class Crontab:
             try:
                 if number == 1 and data.startswith(BOM):
                     raise Failure("it begins with a byte order mark; save the file without one")
-                if number == len(rows):
+                if not is_complete:
                     raise Failure("the final newline is missing; add one")
                 if len(text) > LONGEST_LINE:
                     raise Failure("it is too long; move the command into a script")
-                if variable := parse_variable(text):
-                    self.set_variable(*variable, bare=text.rstrip().endswith("="))
-                else:
-                    self.parse_entry(text, number, defaults)
+                line = Line(where=where, row=number - 1, dialect=self.dialect, env={})
+                if not self.take_variable(text, where):
+                    self.add(line, self.split_entry(line, text), defaults)
             except Failure as error:
                 if "\xa0" in text:
                     error = Failure(f"{error}; a no-break space is not a blank")
-                effect = "Debian's cron ignores the whole file" if self.debian else "cron skips it"
+                effect = self.dialect.bad_line
                 self.problems.append(f"{where}: {error} ({effect} until this is corrected)")
             if self.count > MOST_LINES or len(self.env) > MOST_VARIABLES:
                 limits = f"{MOST_LINES} guarded lines or {MOST_VARIABLES} variables"
                 raise Failure(f"{self.path}: it has more than the limit of {limits}")
 
-    def set_variable(self, name: str, value: str, bare: bool) -> None:
-        """Record a NAME=value line. Debian's cron strips trailing blanks even between quotes."""
-        self.env[name] = value.rstrip(" \t") if self.debian else value
-        if self.debian and bare and not value:
+    def take_variable(self, text: str, where: str) -> bool:
+        """Record a NAME=value line, and return whether it is one."""
+        variable = parse_variable(text)
+        if not variable:
+            return False
+        name, value = variable
+        if self.dialect is DEBIAN:  # it strips trailing blanks even between quotes
+            value = value.rstrip(" \t")
+        self.env = self.env | {name: value}  # the lines above keep theirs
+        if text.rstrip().endswith("=") and not (value or self.accepts_empty):
             raise Failure(f'an empty value needs quotes: {name}=""')
+        return True
 
-    def parse_entry(
-        self, text: str, number: int, defaults: Callable[[str], dict[str, str]]
-    ) -> None:
-        """Read a schedule and its command."""
+    def split_entry(self, line: Line, text: str) -> list[str]:
+        """Give a line its user and its written command, and return its schedule's fields."""
         import re
 
-        text = text if self.debian else text.removeprefix("-")
+        if self.dialect.has_options and text.startswith("-"):
+            if self.user and user_named(self.user).pw_uid:
+                raise Failure("only root may begin a line with -")
+            text = text[1:]
         count = 1 if text.startswith("@") else 5
-        *fields, written = re.split(r"[ \t]+", text, maxsplit=count + (not self.user))
-        if len(fields) < count + (not self.user) or not written or written.startswith("*"):
+        *fields, line.written = re.split(r"[ \t]+", text, maxsplit=count + (not self.user))
+        command = line.written.removeprefix(line.options())
+        is_junk = command.startswith(("*", "-") if self.dialect.has_options else "*")
+        if len(fields) < count + (not self.user) or not command or is_junk:
             user = "" if self.user else ", a user"
             raise Failure(f"expected five time fields{user} and a command")
-        if self.debian and len(os.fsencode(written)) > LONGEST_COMMAND:
-            raise Failure(f"the command is longer than {LONGEST_COMMAND} bytes; use a script")
-        line = Line(where=f"{self.path} line {number}", row=number - 1, written=written, env={})
-        line.changed, line.user = self.changed, self.user or fields.pop()
-        line.when = " ".join(fields)
-        if count == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
+        if len(os.fsencode(command)) > (longest := self.dialect.longest_command):
+            raise Failure(f"the command is longer than {longest} bytes; use a script")
+        line.user = self.user or fields.pop()
+        return fields
+
+    def add(self, line: Line, fields: list[str], defaults: Callable[[str], dict[str, str]]) -> None:
+        """Read a line's schedule and command."""
+        line.changed, line.when, line.variables = self.changed, " ".join(fields), self.env
+        if len(fields) == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
             raise Failure(f"bad schedule {quote(fields[0])}")
-        portable = self.debian or ("CRON_TZ" not in self.env and "~" not in "".join(fields))
         line.at_boot = fields == ["@reboot"]
-        if portable and not line.at_boot:
-            line.schedule = Schedule(NICKNAMES[fields[0]].split() if count == 1 else fields)
-            portable = self.debian or line.schedule.portable
-        if not portable:
-            line.problem = "cronie's CRON_TZ, ~ and reversed ranges are not supported"
-        written = written if self.debian else written.removeprefix("-n ")
-        line.command, line.text = split_input(written)
-        line.env = defaults(line.user) | self.env | {"LOGNAME": line.user}
-        line.calls = find_calls(line.command, Call(env=line.env, folder=line.env["HOME"]))
+        zone = self.env.get("CRON_TZ") if self.dialect.has_options else None
+        try:
+            if not line.at_boot:
+                texts = NICKNAMES.get(line.when, line.when).split(" ")
+                line.schedule = Schedule(texts, self.dialect, zone)
+        except NotImitated as error:
+            line.problem = str(error)
+        line.command, line.text = self.dialect.split_input(
+            line.written.removeprefix(line.options())
+        )
+        line.set_environment(defaults(line.user))
         line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
         line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
         self.count += bool(line.calls)
         if line.calls or (self.wants_all and len(self.lines) < 2 * MOST_LINES):
             self.lines.append(line)
+
+
+class BusyBoxCrontab(Crontab):
+    """A user's crontab as BusyBox's crond reads it."""
+
+    MOST_ROWS = 255  # apart from comments, for a user other than root
+
+    def rows(self, text: str) -> Iterator[tuple[int, str, bool]]:
+        """A final backslash joins the next row, and the last needs no newline."""
+        joined, first, count = "", 0, 0
+        for number, row in enumerate((*text.split("\n"), ""), 1):
+            joined, first = joined + row.removesuffix("\\"), first or number
+            if row.endswith("\\") and len(joined) <= LONGEST_LINE:
+                continue
+            count += bool(joined.partition("#")[0].strip(" \t"))
+            if count > self.MOST_ROWS and self.user != "root":
+                problem = f"BusyBox's crond reads no more than {self.MOST_ROWS} lines"
+                self.problems.append(f"{self.path} line {first}: {problem}")
+                return
+            yield first, joined, True
+            joined, first = "", 0
+
+    def take_variable(self, text: str, where: str) -> bool:
+        """Only SHELL counts for a job, up to the first blank and with any quotes."""
+        word = text.partition("#")[0].replace("\t", " ").partition(" ")[0]
+        if word.startswith("SHELL="):
+            self.env = {"SHELL": word.removeprefix("SHELL=")}
+        elif not word.startswith("MAILTO="):
+            if text.startswith((*"0123456789*@",)) or not parse_variable(text):
+                return False
+            self.advice.append(f"{where}: BusyBox's crond ignores it; set it in front of the job")
+        return True
+
+    def split_entry(self, line: Line, text: str) -> list[str]:
+        """A # cuts a line anywhere, unless that has a nickname."""
+        import re
+
+        count = 1 if text.startswith("@") else 5
+        kept = text if count == 1 else text.partition("#")[0].rstrip(" \t")
+        *fields, line.written = re.split(r"[ \t]+", kept, maxsplit=count)
+        if len(fields) < count or not line.written:
+            raise Failure("expected five time fields and a command, before any #")
+        if "#" not in kept and not text[len(kept) :][:1].isspace() and "#" in text:
+            self.problems.append(f"{line.where}: BusyBox's crond cuts it at the #; use a script")
+        line.user = self.user
+        return fields
 
 
 def why_unjudgeable(call: Call) -> str:
@@ -7941,14 +8246,8 @@ def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
     import calendar
 
     wall = calendar.timegm(wall_clock(entry.wall))
-    # A zone can be a path, and root opens no file that a user names.
-    if zone is None or zone.lstrip(":").startswith("/") or ".." in zone:
+    with in_zone(None if zone is None or is_zone_path(zone) else zone):
         return instants(wall)
-    ours = os.environ.get("TZ")
-    set_zone(zone)
-    found = instants(wall)
-    set_zone(ours)
-    return found
 
 
 class Fit(Record):
@@ -7986,6 +8285,7 @@ class Ledger:
             count += len(self.owed[line])
             if count > MOST_RUNS:
                 raise TooMany
+        self.delays = {line: line.delay() for line in lines}
         self.real_names = real_names  # of the calls' folders, without symlinks
         self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
         self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
@@ -8048,7 +8348,7 @@ class Ledger:
         if at <= back or not EARLIEST_TIME < start < self.end + 5 * MINUTE:
             return None
         instant = owed[at - 1 - back]
-        is_punctual = start - instant < MINUTE
+        is_punctual = start - instant < MINUTE + self.delays[fit.line]
         if entry.launch and instant != start:
             return None
         if not is_punctual and fit.folder_match < 0:  # by hand, elsewhere: it is another job
@@ -8121,13 +8421,14 @@ class Ledger:
         """List the earlier run that cron has made up for with this start, if it may have.
 
         After a forward step of the clock, it starts the skipped runs of a line one after another.
+        With RANDOM_DELAY too, a start can come after the next run was due.
         """
-        start = entry.cron_started
-        if start - best.instant < MINUTE:
+        start, delay = entry.cron_started, self.delays[best.fit.line]
+        if start - best.instant < MINUTE and not delay:
             return []
         for back in itertools.count(1):
             choice = self.choice(entry, best.fit, start, back)
-            if not choice or start - choice.instant > LONGEST_STEP:
+            if not choice or start - choice.instant > LONGEST_STEP + delay:
                 break
             if self.is_free(choice):
                 return [choice]
@@ -8164,22 +8465,17 @@ class Ledger:
 # is the promise to start them, and a Launch keeps it.
 # ==================================================================================================
 
-DEBIAN_CRONPATH = "/var/spool/cron/crontabs"
-CRONPATHS = (
-    DEBIAN_CRONPATH,
-    "/var/spool/cron/tabs",
-    "/var/cron/tabs",
-    "/usr/lib/cron/tabs",
-    "/var/spool/cron",
+CRONPATHS = tuple(dict.fromkeys((*CRONIE.folders, *BUSYBOX.folders)))
+PROGRAM_PATH = "/usr/sbin:/sbin:/usr/bin:/bin:/usr/local/sbin"  # where a cron is installed
+CRON_SERVICES = (  # where its options are set
+    "/lib/systemd/system/cron.service",
+    "/etc/systemd/system/cron.service.d/override.conf",
+    "/etc/default/cron",
+    "/etc/sysconfig/crond",
 )
 CRON_SLACK = 10  # seconds that cron has to start a run
 BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
-
-
-def cronpath(config: Config) -> str:
-    """Return the folder of users' crontabs."""
-    return config.cronpath or next(filter(os.path.isdir, CRONPATHS), DEBIAN_CRONPATH)
 
 
 def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
@@ -8192,22 +8488,60 @@ def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
     return users
 
 
-def pam_environment() -> dict[str, str]:
-    """Return the variables that cron gets from PAM, such as LANG."""
+def system_rows(path: str) -> list[str]:
+    """Return the rows of one of the system's files without comments, or none if it is missing."""
+    with ignoring(Failure, OSError):
+        text = os.fsdecode(read_text_file(path)[0]).replace("\\\n", "")
+        return [row for row in (strip_comment(row).strip() for row in text.splitlines()) if row]
+    return []
 
-    def rows(path: str) -> list[str]:
-        with ignoring(Failure, OSError):
-            text = os.fsdecode(read_text_file(path)[0])
-            return [strip_comment(row).strip() for row in text.splitlines()]
-        return []
 
-    env: dict[str, str] = {}
-    for rule in rows("/etc/pam.d/cron"):
-        if "pam_env.so" in rule:
-            path = "".join(rule.partition("envfile=")[2].split()[:1]) or "/etc/environment"
-            variables = (parse_variable(row.removeprefix("export ")) for row in rows(path))
-            env.update(filter(None, variables))
-    return env
+def variables_in(path: str) -> dict[str, str]:
+    """Return the variables of a file such as /etc/environment."""
+    rows = (row.removeprefix("export ") for row in system_rows(path))
+    return dict(filter(None, map(parse_variable, rows)))
+
+
+def pam_rules(service: str, depth: int = 0) -> Iterator[dict[str, str]]:
+    """Yield the options of each use of pam_env in a service, and in the files that it includes."""
+    for words in map(str.split, system_rows(f"/etc/pam.d/{service}") if depth < 4 else ()):
+        if {"@include", "include", "substack"} & set(words[:2]):
+            yield from pam_rules(words[-1], depth + 1)
+        elif any(word.endswith("pam_env.so") for word in words):
+            yield dict(word.split("=", 1) for word in words if "=" in word)
+
+
+class Pam:
+    """The variables that PAM gives to cron's jobs, such as LANG."""
+
+    def __init__(self, services: Sequence[str]) -> None:
+        self.steps: list[tuple[list[str], dict[str, str]]] = []  # pam_env.conf, and then a file
+        for options in itertools.chain(*map(pam_rules, services)):
+            rows = system_rows(options.get("conffile", "/etc/security/pam_env.conf"))
+            path = options.get("envfile", "/etc/environment")
+            self.steps.append((rows, {} if options.get("readenv") == "0" else variables_in(path)))
+
+    def environment(self, user: pwd.struct_passwd) -> dict[str, str]:
+        """Return those of one user."""
+        import re
+
+        env: dict[str, str] = {}
+        items = {"HOME": user.pw_dir, "SHELL": user.pw_shell, "PAM_USER": user.pw_name}
+
+        def expand(found: re.Match[str]) -> str:
+            return found[1] or (env if found[2] == "$" else items).get(found[3], "")
+
+        for rows, variables in self.steps:
+            for row in rows:
+                given = dict(re.findall(r'\s(DEFAULT|OVERRIDE)=("[^"]*"|\S*)', row))
+                texts = (given.get(key, "").strip('"') for key in ("OVERRIDE", "DEFAULT"))
+                values = [re.sub(r"\\([$@])|([$@])\{(\w+)\}", expand, text) for text in texts]
+                if any(values) or given.get("DEFAULT"):
+                    env[row.split()[0]] = values[0] or values[1]
+                else:
+                    env.pop(row.split()[0], None)
+            env |= variables
+        return env
 
 
 def running_cron() -> Process | None:
@@ -8257,6 +8591,207 @@ def account_expiry(user: str) -> float:
     return FOREVER
 
 
+def has_crontabs(folder: str) -> bool:
+    """Tell whether a folder holds a user's crontab, or may."""
+    try:
+        return any(os.path.isfile(f"{folder}/{user.pw_name}") for user in crontab_owners(folder))
+    except OSError:
+        return True
+
+
+def identify(program: str) -> tuple[Dialect, Sequence[str]] | None:
+    """Tell a cron's dialect, and the folders that it may read, from the strings in its file."""
+    with ignoring(OSError), open(program, "rb") as file:
+        data = file.read(16 * MIB)
+        if b"BusyBox" in data or b"busybox" in data:
+            return BUSYBOX, BUSYBOX.folders
+        if b"RANDOM_DELAY" in data:
+            built_in = [folder for folder in CRONIE.folders if f"{folder}\0".encode() in data]
+            return CRONIE, built_in[:1] or CRONIE.folders
+        if b"/var/spool/cron\0" in data:
+            return DEBIAN, DEBIAN.folders
+    return None
+
+
+class Cron:
+    """The cron that serves this host: the running one, or else the installed one."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.process = config, running_cron()
+        self.args = arguments_of(self.process.pid) if self.process else []
+        self.dialect, folders = self.find()
+        if config.cron and config.cron != self.dialect.name:
+            self.dialect, folders = DIALECTS[config.cron], DIALECTS[config.cron].folders
+        used = itertools.chain(filter(has_crontabs, folders), filter(os.path.isdir, folders))
+        self.folder = self.given_folder() or next(used, folders[0])  # of users' crontabs
+        self.env = environment_of(self.process)
+        self.is_readable = bool(
+            self.process and os.access(f"/proc/{self.process.pid}/environ", os.R_OK)
+        )
+        self.keeps_path = self.dialect is BUSYBOX or self.has_path_option()
+        self.pam = Pam(self.dialect.pam_files)
+
+    def find(self) -> tuple[Dialect, Sequence[str]]:
+        """Return its dialect, and the folders that it may read."""
+        if self.process:
+            name = "".join(self.args[:1])
+            paths = (f"/proc/{self.process.pid}/exe", find_program(name, PROGRAM_PATH) or "")
+            if running := next(filter(None, map(identify, paths)), None):
+                return running
+        paths = (
+            find_program("cron", PROGRAM_PATH) or "",
+            find_program("crond", PROGRAM_PATH) or "",
+        )
+        installed = list(filter(None, map(identify, paths)))
+        candidates = installed or [(dialect, dialect.folders) for dialect in DIALECTS.values()]
+        in_use = (each for each in candidates if any(map(has_crontabs, each[1])))
+        return next(in_use, candidates[0])
+
+    def given_folder(self) -> str:
+        """Return the folder that BusyBox's -c names, if any."""
+        if not (self.process and self.dialect is BUSYBOX):
+            return ""
+        words = [Word(text) for text in self.args[1:] if text != "crond"]
+        folder = take_options(words, ("-c", "-l", "-L", "-d")).get("-c", "")
+        if folder and not folder.startswith("/"):  # it has entered that
+            return os.path.realpath(f"/proc/{self.process.pid}/cwd")
+        return folder and os.path.normpath(folder)
+
+    def has_path_option(self) -> bool:
+        """Tell whether it runs, or will, with -P: then its jobs get its PATH."""
+        import re
+
+        rows = (
+            [" ".join(self.args)]
+            if self.process
+            else itertools.chain(*map(system_rows, CRON_SERVICES))
+        )
+        return any(re.search(r"""[\s="']-[a-zA-Z]*P""", row) for row in rows)
+
+    def passes_on(self, env: Mapping[str, str], with_path: bool) -> dict[str, str]:
+        """Return those of some variables that its jobs inherit from it."""
+        return {
+            name: value
+            for name, value in env.items()
+            if name.startswith(self.dialect.inherited) or (name == "PATH" and with_path)
+        }
+
+    def environment(self, name: str, noted: dict[str, str] | None = None) -> dict[str, str]:
+        """Return the variables with which it starts a user's jobs. noted stands in for its own."""
+        user = user_named(name)
+        own = self.env if self.is_readable else variables_in("/etc/locale.conf")
+        inherited = self.passes_on(own, self.keeps_path) if noted is None else noted
+        pam = self.pam.environment(user)
+        env = pam | inherited | {"HOME": user.pw_dir, **dict.fromkeys(self.dialect.fixed, name)}
+        if self.dialect is BUSYBOX:
+            env["SHELL"] = env.get("SHELL") or pwd.getpwuid(0).pw_shell or "/bin/sh"
+        else:
+            env["SHELL"] = "/bin/sh"
+        if self.dialect is DEBIAN and self.keeps_path and "PATH" in pam:  # as on Ubuntu
+            env["PATH"] = pam["PATH"]
+        elif "PATH" not in inherited:
+            env["PATH"] = self.set_path(user) or self.dialect.path
+        return env
+
+    def set_path(self, user: pwd.struct_passwd) -> str:
+        """Return the PATH that the settings give to a user's jobs, if they do."""
+        path = self.config.path if user.pw_uid else self.config.supath
+        return "" if path == Config.path else path
+
+    def lacks(self, line: Line, noted: dict[str, str] | None) -> bool:
+        """Tell whether a line needs variables of the daemon's that are neither seen nor noted."""
+        if self.dialect is BUSYBOX:
+            return noted is None
+        user = user_named(line.user)
+        pam = self.pam.environment(user) if self.dialect is DEBIAN else {}
+        has_path = "PATH" in {**line.variables, **pam, **(noted or {})} or self.set_path(user)
+        return self.keeps_path and not has_path
+
+    def new_crontab(self, path: str, user: str, changed: float) -> Crontab:
+        """Return an empty crontab that reads text as it does."""
+        kind = BusyBoxCrontab if self.dialect is BUSYBOX else Crontab
+        crontab = kind(path, user, changed, self.dialect)
+        release = "".join(system_rows("/etc/debian_version")).partition(".")[0]
+        crontab.accepts_empty |= is_number(release) and int(release) >= 13
+        return crontab
+
+
+class CronNote(Record):
+    """The variables that cron gave to a line, for when the daemon's can't be read.
+
+    Only root can read those, and only while cron runs. So a wrapper that cron starts keeps a note
+    in its private folder.
+    """
+
+    MOST = 50
+    line: str = ""  # the digest of its command, if the shell was still there
+    args: Sequence[str] = ()
+    env: dict[str, str]
+    written: float = 0
+
+    @staticmethod
+    def keep(spool: Spool, run: Run) -> None:
+        """Note what cron has given to our line, unless that depends on no daemon's variables."""
+        shell = cron_shell()
+        if not shell:
+            return
+        env, daemon = environment_of(shell), Process(shell.parent)
+        if shell.session == shell.pid:  # not BusyBox: keep none of the crontab's own secrets
+            if daemon.name == "cron" and not any(
+                "P" in word for word in arguments_of(daemon.pid)[1:]
+            ):
+                return
+            env = {n: v for n, v in env.items() if n.startswith(("PATH", *CRONIE.inherited))}
+        words = (run.line, str(len(run.args)), *run.args, *map("=".join, env.items()))
+        for folder in filter(os.path.isdir, spool.folders):
+            if env and (private := spool.private_folder(folder, make=True)):
+                path = f"{private}/cron.{digest(without_numbers(' '.join(run.args)))}"
+                with auto_close(create(f"{path}.{run.id}")) as fd:
+                    write_all(fd, os.fsencode("\0".join(words)))
+                os.rename(f"{path}.{run.id}", path)
+                for old in CronNote.paths(private)[CronNote.MOST :]:
+                    remove(old)
+                return
+
+    @staticmethod
+    def paths(folder: str) -> list[str]:
+        """List the notes in a private folder, newest first."""
+        paths = (f"{folder}/{name}" for name in list_folder(folder) if name.startswith("cron."))
+        return sorted(paths, key=os.path.getmtime, reverse=True)
+
+    @staticmethod
+    def read_all(spool: Spool) -> Iterator[CronNote]:
+        """Yield a user's notes."""
+        for folder in spool.private_folders():
+            for path in CronNote.paths(folder):
+                with ignoring(OSError, ValueError), auto_close(open_own(path, os.O_RDONLY)) as fd:
+                    line, count, *words = os.fsdecode(os.read(fd, 4 * MIB)).split("\0")
+                    env = dict(word.split("=", 1) for word in words[int(count) :])
+                    written = os.fstat(fd).st_mtime
+                    yield CronNote(line=line, args=words[: int(count)], env=env, written=written)
+
+    def inherited(self, lines: list[Line]) -> dict[str, str] | None:
+        """Return the variables that neither the crontab nor the line has set, if that shows."""
+        exact = [line for line in lines if line.key.startswith(f"{self.line}.")]
+        fitting = [
+            (line, call) for line in lines for call in line.calls if fits(call.pattern, self.args)
+        ]
+        sources = exact or [line for line, _ in fitting]
+        is_altered = not exact and any(alters_variables(line, call) for line, call in fitting)
+        is_stale = any(s.dialect is not BUSYBOX and s.changed > self.written for s in sources)
+        if is_altered or is_stale or not sources:
+            return None
+        own = {name for line in sources for name in line.variables}
+        own |= set() if exact else {"OLDPWD", "PWD", "SHLVL", "_"}  # the shell's doing
+        return {name: value for name, value in self.env.items() if name not in own}
+
+
+def alters_variables(line: Line, call: Call) -> bool:
+    """Tell whether a line may change the environment on the way to a wrapper."""
+    has_setter = any(os.path.basename(name) in ("env", *SHELLS) for name in call.prefixes)
+    return bool(has_setter or call.sourced or call.user or call.env != line.env)
+
+
 class CrontabReader:
     """Reads the crontabs that cron would run, as far as they are ours to serve."""
 
@@ -8264,29 +8799,64 @@ class CrontabReader:
         self.wants_all = wants_all  # the lines that are not guarded too
         self.skipped: list[str] = []  # the files in a system's folder whose names cron refuses
         self.config, self.console, self.me = account.config, account.spool.console, account.user
-        self.folder = cronpath(account.config)
-        # The system's own folder tells which cron it has.
-        system = self.folder if self.folder in CRONPATHS else cronpath(Config())
-        self.debian = system == DEBIAN_CRONPATH
-        self.has_copies = os.path.realpath(self.folder) != os.path.realpath(system)
-        self.pam = pam_environment()
-        set_zone(environment_of(running_cron()).get("TZ"))
+        self.account, self.cron = account, Cron(account.config)
+        self.dialect, self.folder = self.cron.dialect, self.config.cronpath or self.cron.folder
+        self.is_elsewhere = os.path.realpath(self.folder) != os.path.realpath(self.cron.folder)
+        self.has_copies = self.is_elsewhere and self.folder not in CRONPATHS
+        self.syscron = self.config.syscron if self.dialect.system_names else ()
+        set_zone(self.cron.env.get("TZ"))
+        self.environments: dict[str, dict[str, str]] = {}  # by user
+        self.advice: list[str] = []
         self.lines: list[Line] = []
         self.problems: list[str] = []
         self.broken: dict[str, str] = {}  # the first problem of each file that names us
 
     def defaults(self, name: str) -> dict[str, str]:
         """Return the variables with which cron starts a user's jobs."""
-        user = user_named(name)
-        path = self.config.path if user.pw_uid else self.config.supath
-        return self.pam | {"HOME": user.pw_dir, "LOGNAME": name, "SHELL": "/bin/sh", "PATH": path}
+        if name not in self.environments:
+            self.environments[name] = self.cron.environment(name)
+        return self.environments[name]
+
+    def noted(self, lines: list[Line]) -> dict[str, str] | None:
+        """Return the variables that one user's lines have been seen to inherit from cron."""
+        accounts, notes = Accounts(), list[CronNote]()
+        guarded = [line for line in lines if line.calls]
+        for line in {config_path(line.calls[0]): line for line in guarded}.values():
+            with ignoring(Failure, OSError):
+                account = line_account(line, self.account.host, accounts)
+                with account.acting():
+                    notes += CronNote.read_all(account.spool)
+        found: dict[str, str] | None = None
+        hidden = {name for line in guarded for name in line.variables}  # in some of the notes
+        for note in sorted(notes, key=lambda note: (minute_of(note.written), note.line)):
+            if (env := note.inherited(guarded)) is not None:
+                found = {n: v for n, v in (found or {}).items() if n in hidden} | env
+        return found and self.cron.passes_on(found, with_path=True)
+
+    def use_notes(self) -> None:
+        """Complete the lines' environments, if they depend on a daemon that we can't look into."""
+        if self.cron.is_readable or not (self.dialect.inherited or self.cron.keeps_path):
+            return
+        users = dict.fromkeys(line.user for line in self.lines)
+        for user in sorted(users, key=lambda name: name != self.me.pw_name):
+            lines = [line for line in self.lines if line.user == user]
+            noted = self.noted(lines)
+            if noted and user == self.me.pw_name:
+                set_zone(noted.get("TZ"))
+            defaults = self.cron.environment(user, noted)
+            has_other_zone = noted and noted.get("TZ") != os.environ.get("TZ")
+            for line in lines:
+                if (has_other_zone or self.cron.lacks(line, noted)) and not line.is_copy:
+                    line.doubt = "the environment that it inherits from cron is not known"
+                line.set_environment(defaults)
 
     def parse(self, path: str, user: str, data: bytes, changed: float) -> None:
         """Parse one crontab, and add its lines and problems to ours."""
-        crontab, me = Crontab(path, user, changed, self.debian), self.me
+        crontab, me = self.cron.new_crontab(path, user, changed), self.me
         crontab.wants_all = self.wants_all
         crontab.parse(data, self.defaults)
         self.problems += first_few(crontab.problems, path, 50)
+        self.advice += first_few(crontab.advice, path, 50)
         is_ours = user or not me.pw_uid or os.fsencode(me.pw_name) in data
         if crontab.problems and b"noexcuses" in data and is_ours:
             self.broken[path] = crontab.problems[0]
@@ -8294,19 +8864,29 @@ class CrontabReader:
             line.is_copy = bool(user) and self.has_copies
         self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
 
+    def why_skipped(self, path: str, user: str) -> str:
+        """Return why cron refuses a user's crontab, or one of the system's, or nothing."""
+        is_live = not (user and self.has_copies)
+        if self.dialect.needs_root and is_live:
+            return "; it must belong to root" if os.stat(path).st_uid else ""
+        status = os.lstat(path) if user else os.stat(path)
+        owner = user_named(user) if user else self.me
+        if user and (stat.S_ISLNK(status.st_mode) or status.st_nlink > 1):
+            return ", as it is a link; copy it instead"
+        if status.st_uid not in (0, owner.pw_uid) or status.st_mode & 0o022:
+            return "; correct its owner, and chmod go-w"
+        has_rule = is_live and (user or self.dialect.has_options) and not os.path.isdir(path)
+        mask = self.dialect.mode_mask if has_rule else 0
+        return ", as its mode is not 0600" if status.st_mode & mask != 0o600 & mask else ""
+
     def read_file(self, path: str, user: str = "") -> None:
         """Read a user's crontab, or one of the system's, unless cron would refuse it."""
         with ignoring(FileNotFoundError, NotADirectoryError):
-            status = os.lstat(path) if user else os.stat(path)
-            owner = user_named(user) if user else self.me
-            if user and (stat.S_ISLNK(status.st_mode) or status.st_nlink > 1):
-                self.problems.append(f"{path}: cron skips it, as it is a link; copy it instead")
-            elif status.st_uid not in (0, owner.pw_uid) or status.st_mode & 0o022:
-                self.problems.append(f"{path}: cron skips it; correct its owner, and chmod go-w")
-            elif user and self.debian and not self.has_copies and status.st_mode & 0o7777 != 0o600:
-                self.problems.append(f"{path}: cron skips it, as its mode is not 0600")
-            elif not stat.S_ISDIR(status.st_mode):
-                self.parse(path, user, read_text_file(path)[0], status.st_mtime)
+            if reason := self.why_skipped(path, user):
+                self.problems.append(f"{path}: cron skips it{reason}")
+            elif not os.path.isdir(path):
+                data, status = read_text_file(path)
+                self.parse(path, user, data, status.st_mtime)
 
     def ask_command(self) -> tuple[bytes, float]:
         """Return our own crontab from crontab(1), and its date, which Debian's can show."""
@@ -8314,7 +8894,8 @@ class CrontabReader:
 
         env = {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin", "CRONTAB_NOHEADER": "N"}
         done = subprocess.run(["crontab", "-l"], env=env, capture_output=True, check=False)
-        if done.returncode and b"no crontab" not in done.stderr:
+        has_none = b"no crontab" in done.stderr or b"No such file" in done.stderr
+        if done.returncode and not has_none:
             raise Failure(f"crontab -l says: {one_line(os.fsdecode(done.stderr))}")
         data, changed = done.stdout, os.stat(self.folder).st_mtime
         if data.startswith(b"# DO NOT EDIT THIS FILE") and data.count(b"\n") > 2:
@@ -8335,7 +8916,8 @@ class CrontabReader:
         try:
             self.read_file(f"{self.folder}/{self.me.pw_name}", self.me.pw_name)
         except PermissionError:
-            if self.folder not in CRONPATHS:  # crontab(1) would show some other file
+            known = map(os.path.realpath, CRONPATHS[:-1])
+            if os.path.realpath(self.folder) not in known:  # crontab(1) would show some other file
                 raise
             self.parse("crontab -l", self.me.pw_name, *self.ask_command())
 
@@ -8343,8 +8925,7 @@ class CrontabReader:
         """Tell whether cron reads a file of this name in a system's folder."""
         import re
 
-        accepted = r"[A-Za-z0-9_-]+" if self.debian else r"(?!.*(~|\.rpm(save|orig|new))$)[^.#].*"
-        return bool(re.fullmatch(accepted, name))
+        return bool(re.fullmatch(self.dialect.system_names, name))
 
     def read_system(self, path: str) -> None:
         """Read a crontab that has a user column, or those in a folder whose names cron accepts."""
@@ -8371,16 +8952,20 @@ class CrontabReader:
         """Read the users' crontabs and the system's."""
         with self.console.carrying_on("cannot read a crontab"):
             self.read_users()
-        for path in self.config.syscron:
+        for path in self.syscron:
             with self.console.carrying_on("cannot read a crontab"):
                 self.read_system(path)
+        self.use_notes()
 
     def read_named(self, path: str) -> None:
         """Read the file that --check names."""
         folder, name = os.path.split(os.path.abspath(path))
+        if not (self.user_of(path) or self.dialect.system_names):
+            raise Failure(f"{path}: {self.dialect.title} reads no system crontabs")
         if folder in (*self.config.syscron, *Config.syscron) and not self.accepts_name(name):
             self.skipped.append(path)
         self.parse(path, self.user_of(path), read_text_file(path)[0], 0)
+        self.use_notes()
 
     def own_crontab(self) -> bytes:
         """Return the text of our own crontab, which is empty if we have none."""
@@ -8567,6 +9152,8 @@ class Case:
         """entries has one for each run that may be the line's, however old."""
         self.line, self.ledger, self.timeline = line, ledger, timeline
         self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
+        self.alive: list[Stretch] = []  # when a start of the line by cron had yet to end
+        self.has_home = True
         self.account_expiry = FOREVER
         self.expire = FOREVER  # as --expire
         self.latest = False  # as --latest
@@ -8592,6 +9179,11 @@ class Case:
             unlogged = set(due).difference(self.minutes)
             self.skipped[last] = any(self.timeline.last_up(t) == t for t in unlogged)
         return self.skipped[last]
+
+    def overlaps(self, instant: int) -> bool:
+        """Tell whether an earlier start was alive to BusyBox, which looks every 10 seconds."""
+        slack = 11 if self.timeline.last_up(instant) == instant else 0
+        return any(each.start < instant <= each.end + slack for each in self.alive)
 
     def is_plausible(self, entry: Entry) -> bool:
         """Tell whether an entry's start can be right."""
@@ -8645,6 +9237,11 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
     record = case.records.get(instant) if case.records else None
     if instant in case.under_way or cron_will_make_up(line, host, instant):
         return Verdict.UNDER_WAY, ""
+    if host.now < instant + line.delay() + MINUTE and line.delay():
+        is_certain = host.cron_since <= instant
+        return Verdict.UNDER_WAY, "" if is_certain else "left to cronie's RANDOM_DELAY for now"
+    if line.dialect.skips_overlap and case.overlaps(instant):
+        return Verdict.NOT_OWED, "the previous run was still alive"
     if instant >= case.account_expiry:
         return Verdict.NOT_OWED, "the account has expired"
     if instant <= host.now - case.expire:
@@ -8674,6 +9271,8 @@ def find_doubt(case: Case, instant: int) -> str:
         return f"the log doesn't show which of this line and {other.where} ran"
     if line.is_copy and not before:
         return ""  # the admin vouches for it, as with the Perl tool
+    if doubt := dialect_doubt(case, instant):
+        return doubt
     if any(instant <= stretch.end for stretch in timeline.lost):  # its recovery may be in that part
         return "that part of the log is lost"
     if any(stretch.start < instant < stretch.end for stretch in case.misdated):
@@ -8689,6 +9288,17 @@ def find_doubt(case: Case, instant: int) -> str:
     if line.schedule and timeline.last_up(instant) >= line.schedule.first_after(line.changed):
         return "the host was up, yet no earlier run of the line is logged"
     return ""  # a new line, whose every run so far has fallen into an outage
+
+
+def dialect_doubt(case: Case, instant: int) -> str:
+    """Return why this host's cron may not have owed a run, or why we can't start it alike."""
+    line = case.line
+    if not case.has_home:
+        return "its HOME is missing, and then cronie starts nothing"
+    may_overlap = line.dialect.skips_overlap and any(call.follows for call in line.calls)
+    if may_overlap and case.timeline.last_up(instant) == instant:
+        return "BusyBox's crond may have skipped it, if the rest of the line was still running"
+    return line.doubt
 
 
 def kept_its_schedule(case: Case, instant: int) -> bool:
@@ -8717,7 +9327,7 @@ def kept_its_schedule(case: Case, instant: int) -> bool:
 def cron_will_make_up(line: Line, host: Host, instant: int) -> bool:
     """Tell whether a run lies in a step of the clock that cron has yet to wake up to."""
     is_wildcard = line.schedule and line.schedule.wildcard
-    longest = 5 * MINUTE if is_wildcard else LONGEST_STEP
+    longest = HOUR if line.dialect.follows_clock else 5 * MINUTE if is_wildcard else LONGEST_STEP
     skipped_from = max(host.cron_since, host.now - 2 * MINUTE) - host.step
     return MINUTE <= host.step <= longest and instant > skipped_from
 
@@ -8852,7 +9462,7 @@ def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> 
     """Tell whether cron's shell may have become this process, or left it behind as with &."""
     session = os.getsid(process.pid)
     if parent and os.getsid(parent.pid) == session:
-        return False
+        return is_cron(parent.pid) and os.getpgid(process.pid) == process.pid  # BusyBox's way
     from_cron = session == process.pid and (not parent or is_cron(parent.pid))
     may_be_daemon = process.name().startswith(("noexcuses", "python", "perl"))
     return from_cron or not (may_be_daemon and process.cwd() == "/")
@@ -9009,6 +9619,9 @@ class Audit:
             for line in self.ledger.lines_of(entry) & lines:
                 past[line].append(entry)
         timelines: dict[str, Timeline] = {}
+        homes = (line.env["HOME"] for line in lines if not (line.dialect.homeless or line.is_copy))
+        has_home = ask_each(self.owner.pw_uid, os.path.isdir, homes)
+        alive = self.first_attempts({line for line in lines if line.dialect.skips_overlap})
         for line in lines:
             account, configs = self.wrappers[line][0], [each.config for each in self.wrappers[line]]
             name = account.spool.log.name
@@ -9019,14 +9632,28 @@ class Audit:
                 )
             case = Case(line, self.ledger, timelines[name], past[line])
             case.account_expiry = account_expiry(line.user)
+            case.has_home, case.alive = has_home.get(line.env["HOME"], True), alive.get(line, [])
             case.expire = max(config.expire or FOREVER for config in configs)
             case.latest = all(config.latest for config in configs)
             for process in seen:
                 if process.uid == self.owner.pw_uid and process.runs(line):
                     owed = (t for t in self.ledger.owed[line] if t <= process.started)
                     case.under_way.add(max(owed, default=0))
+                    case.alive.append(Stretch(start=process.started, end=FOREVER))
             case.records = self.ask_fleet(line, self.ledger.unaccounted(line))
             yield case
+
+    def first_attempts(self, lines: set[Line]) -> dict[Line, list[Stretch]]:
+        """Return, for some lines, when cron was waiting for their wrappers."""
+        found: dict[Line, list[Stretch]] = {line: [] for line in lines}
+        for known in self.runs if lines else ():
+            first, state = known.first, known.state
+            is_running = not first.event and state and state.owned and not state.run.failures
+            if first.cron_started and not first.launch and (is_running or first.event):
+                end = FOREVER if is_running else first.written if first.attempt <= 1 else 0
+                for line in self.ledger.lines_of(first) & lines:
+                    found[line].append(Stretch(start=first.cron_started, end=end))
+        return found
 
     def ask_fleet(self, line: Line, instants: list[int]) -> dict[int, FleetRecord] | None:
         """Return the store's records by instant: none if it fails, and None without --once."""
@@ -9308,7 +9935,8 @@ class Admin:
         """Return the uids that may have an rc file, and so a private spool."""
         if self.rc_owners is None:
             # A directory service may not list its users, but those who have crontabs can be found.
-            users = (*pwd.getpwall(), *crontab_owners(cronpath(self.config)))
+            folders = [self.config.cronpath] if self.config.cronpath else CRONPATHS
+            users = itertools.chain(pwd.getpwall(), *map(crontab_owners, folders))
             paths = {user.pw_uid: f"{user.pw_dir}/.noexcusesrc" for user in users}
             exists = ask_each(0, may_exist, paths.values())
             self.rc_owners = {uid for uid, path in paths.items() if exists.get(path, True)}
@@ -9783,8 +10411,8 @@ def select_verdicts(admin: Admin, verdicts: list[Verdict], *kinds: str) -> list[
     return [verdict for verdict in verdicts if verdict.kind in kinds]
 
 
-def warn_of_fleet(admin: Admin, verdicts: list[Verdict], *kinds: str) -> None:
-    """Say what the store has made of the runs of some kinds."""
+def warn_of_runs(admin: Admin, verdicts: list[Verdict], *kinds: str) -> None:
+    """Give the reasons of the verdicts of some kinds."""
     for verdict in verdicts:
         if verdict.kind in kinds and verdict.reason and admin.wants(verdict.line.written):
             when = local_time(verdict.instant)
@@ -9864,7 +10492,7 @@ def show_missed(admin: Admin) -> None:
     verdicts = [verdict for audit in audits for verdict in audit.verdicts(seen)]
     verdicts.sort(key=lambda verdict: verdict.instant)
     missed = select_verdicts(admin, verdicts, Verdict.MISSED, Verdict.CUT_SHORT)
-    warn_of_fleet(admin, verdicts, Verdict.UNFINISHED, Verdict.FORGOTTEN)
+    warn_of_runs(admin, verdicts, Verdict.UNFINISHED, Verdict.FORGOTTEN, Verdict.UNDER_WAY)
     if admin.debug:
         show_evidence(admin, audits, verdicts)
         admin.console.show("Missing:")
@@ -9916,7 +10544,7 @@ def recover_user(admin: Admin, audit: Audit, seen: list[UnderWay], starter: Star
         verdicts = audit.verdicts(seen)
         if admin.debug:
             show_evidence(admin, [audit], verdicts)
-        warn_of_fleet(admin, verdicts, Verdict.FORGOTTEN)
+        warn_of_runs(admin, verdicts, Verdict.FORGOTTEN, Verdict.UNDER_WAY)
         verdicts = [verdict for verdict in verdicts if admin.wants(verdict.line.written)]
         for line, runs in by_line(v for v in verdicts if v.kind == Verdict.FORGOTTEN).items():
             minutes = [verdict.instant for verdict in runs]
@@ -9974,6 +10602,8 @@ def run_crontab_line(admin: Admin) -> None:
             admin.console.tell(f"{line.where}: {line.written}")
         raise Failure(f"{len(lines) or 'no'} lines contain {quote(admin.value)}; nothing is run")
     (line,) = lines
+    if line.doubt:
+        admin.console.warn(f"{line.where}: {line.doubt}")
     become(user_named(line.user))
     os.chdir(line.start_folder())
     os.umask(Run.umask)
@@ -10028,7 +10658,9 @@ def read_for_conversion(admin: Admin, reader: CrontabReader) -> tuple[bytes, Cro
         data, user = read_text_file(path)[0], reader.user_of(path)
     else:
         data = reader.own_crontab()
-    crontab = Crontab(path, user, 0, reader.debian)
+    if not (user or reader.dialect.system_names):
+        raise Failure(f"{path}: {reader.dialect.title} reads no system crontabs")
+    crontab = reader.cron.new_crontab(path, user, 0)
     crontab.wants_all = True
     crontab.parse(data, defaults)
     return data, crontab
@@ -10048,13 +10680,18 @@ def convert_crontab(admin: Admin) -> None:
                 raise Failure("it runs at boot, and a daemon that it starts must not be retried")
             if mention := mention_problem(line):
                 raise Failure(mention)
-            converted = convert_command(line.written, line.env, wrapper)
+            if line.written not in rows[line.row]:
+                raise Failure("it goes on in the next line")
+            converted = convert_command(line, line.written.removeprefix(line.options()), wrapper)
         except Failure as error:
             console.warn(f"{line.where}: left as it is, as {error}")
             continue
-        rows[line.row] = rows[line.row].removesuffix(line.written) + converted
+        row = rows[line.row]
+        is_cut = line.dialect is BUSYBOX and "#" not in line.written
+        at = (row.partition("#")[0] if is_cut else row).rindex(line.written)
+        rows[line.row] = row[:at] + converted + row[at + len(line.written) :]
         guarded.append(line)
-        calls = find_calls(split_input(converted)[0], Call(env=line.env))
+        calls = find_calls(line.dialect.split_input(converted)[0], Call(env=line.env))
         if any(call.conditional for call in calls):
             console.warn(f"{line.where}: -M must leave it out: {why_unjudgeable(calls[-1])}")
         if line.is_frequent():
@@ -10097,7 +10734,7 @@ def line_problems(line: Line) -> Iterator[str]:
     try:
         steps = read_steps(line.command, line.env)
     except Failure as error:
-        is_cut = "%" in line.written.replace("\\%", "")
+        is_cut = line.dialect.input_part(line.written)
         yield (
             "cron ends the command at the first %, even in quotes; write \\%"
             if is_cut
@@ -10106,6 +10743,10 @@ def line_problems(line: Line) -> Iterator[str]:
         steps = []
     if line.schedule and line.schedule.first_after(time.time()) == FOREVER:
         yield "this schedule never fires; correct its dates, and write ranges from low to high"
+    if line.schedule and line.schedule.flaw:
+        yield f"{line.schedule.flaw}; BusyBox's crond keeps the line, but may run it at other times"
+    if line.delay() and any("--once" in call.options.given for call in line.calls):
+        yield "RANDOM_DELAY gives each host another minute, so each runs it; use --jitter instead"
     if account_expiry(line.user) <= time.time():
         yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
     if problem := shape_problem(line, steps):
@@ -10145,9 +10786,9 @@ def remedy_for(line: Line, steps: list[Step]) -> str:
                 command = command[: words[at].start] + command[job.start :]
             break
     if wrapper and not find_calls(command, Call(env=line.env)):
-        written = command.replace("\\\\", "\\\\\\\\").replace("%", "\\%") + input_part(line.written)
+        written = line.dialect.escape(command) + line.dialect.input_part(line.written)
         with ignoring(Failure):
-            return f"write: {convert_command(written, line.env, wrapper)}"
+            return f"write: {convert_command(line, written, wrapper)}"
     return "put the whole job into quotes, or into a script, behind one noexcuses"
 
 
@@ -10220,6 +10861,8 @@ def line_advice(line: Line) -> Iterator[str]:
                 yield "what follows the ; runs after the first attempt, whether that fails or not"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
+    if line.doubt:
+        yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
     if line.is_frequent() and not any(
         {"--latest", "--skip-if-busy"} & call.options.given.keys() for call in line.calls
     ):
@@ -10295,7 +10938,10 @@ def check_crontabs(admin: Admin) -> None:
     else:
         crontabs.read_all()
     lines = [line for line in crontabs.lines if line.calls]
-    general, advice = general_problems(admin, crontabs), []
+    general, advice = general_problems(admin, crontabs), crontabs.advice
+    if not admin.json:
+        places = [admin.value] if admin.value else [crontabs.folder, *crontabs.syscron]
+        console.show(f"cron: {crontabs.dialect.name}; read: {' '.join(places)}")
     for user in dict.fromkeys(line.user for line in lines):
         if not (admin.value or restarts_at_boot(crontabs.lines, user)):
             command = boot_line(quote(os.path.abspath(sys.argv[0])))
@@ -10330,19 +10976,24 @@ def check_crontabs(admin: Admin) -> None:
         )
     if admin.json:
         admin.show_json(rows)
-    for kind, say in (("advice", console.warn), ("problems", console.error)):  # problems come last
-        for row in rows:
-            for text in row[kind]:
-                say(
-                    ": ".join(
-                        filter(None, (row["where"], "advice" if kind == "advice" else "", text))
-                    )
-                )
+    report_findings(console, rows)
+
+
+def report_findings(console: Console, rows: list[dict[str, Any]]) -> None:
+    """Print the advice of --check's rows, and last, where the eye lands, their problems."""
+    for row in rows:
+        for text in row["advice"]:
+            console.warn(": ".join(filter(None, (row["where"], "advice", text))))
+    for row in rows:
+        for text in row["problems"]:
+            console.error(": ".join(filter(None, (row["where"], text))))
 
 
 def general_problems(admin: Admin, crontabs: CrontabReader) -> list[str]:
     """List the problems that belong to no guarded line."""
-    problems = list(crontabs.problems)
+    problems, cron = list(crontabs.problems), crontabs.cron
+    if cron.process and crontabs.is_elsewhere and not (admin.value or admin.account.is_standby()):
+        problems.append(f"cron runs from {cron.folder}, which we don't read; correct cronpath")
     for path in crontabs.skipped:
         problems.append(f"{path}: cron skips it for its name; use only letters, digits, - and _")
     for line in crontabs.lines:
@@ -11068,6 +11719,9 @@ def guard_command(options: Options, account: Account, env: list[str], stdin: Std
     account = Account(account.user, account.config, host, account.spool.console, lenient=True)
     account.mirror_down = bool(note and note.mirror_down)
     state = StateFile(new_run(options, account, env, note))
+    if state.run.cron_started and not note:
+        with ignoring(Failure, OSError):
+            CronNote.keep(account.spool, state.run)
     owner = Owner(state, account, Signals(), has_caller=True)
     try:
         status = guard_run(owner, stdin, Handover())
@@ -11091,7 +11745,8 @@ def run_command(words: Sequence[str], console: Console) -> int:
         options.check()
     except NotAProgram as error:
         line = quote_rest(shell_text_of(os.getppid()), error.words[0])
-        line = line.replace("%", "\\%") if cron_origin()[0] else line
+        shell = cron_shell()
+        line = line.replace("%", "\\%") if shell and shell.session == shell.pid else line
         raise NotAProgram(error.name, error.words, line) from None
     if not os.path.isdir("/proc/self"):
         raise Failure("/proc is not mounted, so no job can be guarded; mount it")
@@ -11560,10 +12215,10 @@ is not 0600, and the lines of an expired account. A crontab or a log that can't 
 and a mirror a warning. A bad line gets a warning, and the rest of its file still counts. A
 crontab's date says when it was changed, so don't install one with an old date.
 
-Schedules follow Debian's cron. Day of month and day of week must both match if either field begins
-with `*`; otherwise one is enough. When the clocks change, a job whose minute or hour field begins
-with `*` follows the clock; any other runs once, right after a gap or in the first pass. Under
-cronie, a line that depends on `CRON_TZ`, `~` or a reversed range gets a warning and is left out.
+These are the schedules of Debian's cron; see OTHER CRONS. Day of month and day of week must both
+match if either field begins with `*`; otherwise one is enough. When the clocks change, a job whose
+minute or hour field begins with `*` follows the clock; any other runs once, right after a gap or in
+the first pass.
 
 The time zone is the system's, whatever `TZ` is in a crontab or in your shell. If cron itself was
 started with a `TZ`, as in many containers, root follows that while cron is running; it is safer to
@@ -11607,6 +12262,39 @@ started once, however often and however concurrently `-R` is called. A first att
 short is taken by whichever of `-x` and `-R` comes first. Behind `env -i`, sudo or `su -l`, the
 wrapper doesn't learn the missed minute, and its job sees the present one. A user whose logs are
 slow to read holds up the next user by 2 seconds at most.
+
+# OTHER CRONS
+
+Debian's cron, cronie (Red Hat, Fedora, Amazon Linux, SUSE, Arch) and BusyBox's crond (Alpine) read
+a crontab differently. noexcuses follows the one that root runs, or else the installed one, or the
+setting `cron`. `--check` names it, and the folders that were read. The tests run Debian 12's cron,
+cronie 1.7.2 (also with `-P`) and BusyBox 1.35, all on Debian. Ubuntu's `-P`, cronie's PAM and
+Debian 13's `MAILTO=` are followed from their sources and manuals, but were not run.
+
+                       Debian's cron     cronie            BusyBox's crond
+    A bad line         stops its file    is dropped        may run at other times
+    % in a command     starts the input  starts the input  is plain; # cuts the line
+    Variables          any               any               only SHELL and MAILTO
+    From the daemon    PATH, with -P     LANG; PATH (-P)   all variables
+    Day */2            odd days          odd days          even days
+    Weekday 7          Sunday            Sunday            every day
+    The clocks change  runs once         runs once         is lost, or runs twice
+    Still running      starts another    starts another    skips the run
+    /etc/cron.d        no dotted names   dotted names too  is not read
+
+Under cronie, `CRON_TZ` is followed, and a run is not missed until its `RANDOM_DELAY` is over: a
+`-R` before that warns, and leaves it to the next one. A line with `~` or a reversed range such as
+`sat-sun` is left out with a warning. A run that BusyBox has skipped, as the previous one was still
+running, is not missed. BusyBox doesn't pass `MAILTO` on, so set it in front of the wrapper too.
+
+A recovered run gets the variables that it would have inherited from the daemon. Only root can read
+those, and only while cron runs; so a wrapper that cron starts notes them in its private folder.
+With neither, a run under BusyBox or `-P` is unsure. For `-P`, a `PATH` in the crontab or the
+setting `path` settles that. To recover at boot from a folder that only `crond -c` names, other than
+`/etc/crontabs`, set `cronpath`.
+
+systemd may kill a daemon that a job of anacron(8) has left. Its run comes back as after any
+SIGKILL.
 
 # MOVING JOBS TO ANOTHER HOST
 
@@ -11710,13 +12398,16 @@ Folders are absolute paths, or begin with `~/`.
   A second copy of the spool, on other storage. None by default.
 - `keep = 30d`
   How long the kept output of finished runs stays.
+- `cron`
+  `debian`, `cronie` or `busybox`. By default it is detected; set it for copies from another kind of
+  host.
 - `cronpath`
-  The folder of users' crontabs. By default the first that exists of `/var/spool/cron/crontabs`,
-  `/var/spool/cron/tabs`, `/var/cron/tabs`, `/usr/lib/cron/tabs` and `/var/spool/cron`.
+  The folder of users' crontabs. By default it is the one that this host's cron reads.
 - `syscron = /etc/crontab /etc/cron.d`
   The crontabs that have a user column, and folders of them. Here an empty value means none.
 - `path = /usr/bin:/bin`, `supath = /usr/bin:/bin`
-  `PATH` for users and for root, when `-R` or `-x` starts a job that has none.
+  `PATH` for users and for root, when `-R` or `-x` starts a job that has none. Unless they are set,
+  `-R` uses cron's own default.
 - `psfp = ps -fp`
   The command for `-p`; also called `psfull`. `pslp` and `pslong` are accepted and ignored.
 - `timeout`, `backoff`, `expire`, `ok`, `jitter`, `silent` (yes or no), `lock`, `notify`
