@@ -8551,8 +8551,10 @@ def running_cron() -> Process | None:
             try:
                 if os.path.samefile(f"/proc/{process.pid}/root", "/"):
                     return process
-            except PermissionError:  # only root can tell it from a container's
-                return process
+            except PermissionError:  # a container's has a second pid
+                pids = read_proc(f"{process.pid}/status").partition(b"\nNSpid:")[2]
+                if len(pids.partition(b"\n")[0].split()) < 2:
+                    return process
             except OSError:
                 continue
     return None
