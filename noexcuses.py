@@ -8726,6 +8726,7 @@ class CronNote(Record):
     """
 
     MOST = 50
+    END = "end"  # a torn note lacks it
     line: str = ""  # the digest of its command, if the shell was still there
     args: Sequence[str] = ()
     env: dict[str, str]
@@ -8749,7 +8750,7 @@ class CronNote(Record):
             if env and (private := spool.private_folder(folder, make=True)):
                 path = f"{private}/cron.{digest(without_numbers(' '.join(run.args)))}"
                 with auto_close(create(f"{path}.{run.id}")) as fd:
-                    write_all(fd, os.fsencode("\0".join(words)))
+                    write_all(fd, os.fsencode("\0".join((*words, CronNote.END))))
                 os.rename(f"{path}.{run.id}", path)
                 for old in CronNote.paths(private)[CronNote.MOST :]:
                     remove(old)
@@ -8767,7 +8768,9 @@ class CronNote(Record):
         for folder in spool.private_folders():
             for path in CronNote.paths(folder):
                 with ignoring(OSError, ValueError), auto_close(open_own(path, os.O_RDONLY)) as fd:
-                    line, count, *words = os.fsdecode(os.read(fd, 4 * MIB)).split("\0")
+                    line, count, *words, end = os.fsdecode(os.read(fd, 4 * MIB)).split("\0")
+                    if end != CronNote.END:
+                        continue
                     env = dict(word.split("=", 1) for word in words[int(count) :])
                     written = os.fstat(fd).st_mtime
                     yield CronNote(line=line, args=words[: int(count)], env=env, written=written)
