@@ -12484,8 +12484,9 @@ All have mode 0600. HOST is the host name up to its first dot.
   One line for each attempt and each ending. If something else has taken this name, the lines go to
   `noexcuses.HOST.USER.log.spare-*`.
 - `.noexcuses.HOST.USER/`
-  A private folder, with a note of the log's last entry, an index of the saved runs, and the ends of
-  failed attempts' stderr.
+  A private folder, with a note of the log's last entry, an index of the saved runs, the ends of
+  failed attempts' stderr, and the variables that jobs inherit from cron. Under BusyBox those are
+  all of the daemon's.
 
 Logs may be rotated within their folder, and packed with gzip, bzip2 or xz. Keep each job's last
 run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:
