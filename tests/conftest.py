@@ -24,7 +24,7 @@ def lacking(reason):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(*programs): skip without these; or without `root`")
+    config.addinivalue_line("markers", "needs(*programs): skip without these, `root` or `crons`")
     installed = Path(sysconfig.get_path("purelib"), "noexcuses.py")
     source = sandbox.REPO / "noexcuses.py"
     if not installed.exists() or installed.read_bytes() != source.read_bytes():
@@ -41,8 +41,9 @@ def pytest_xdist_setupnodes(specs):
 
 def pytest_runtest_setup(item):
     path = os.environ["PATH"] + ":/usr/sbin"
+    special = {"root": sandbox.is_real_root(), "crons": sandbox.CRONS.exists()}
     for name in (name for mark in item.iter_markers("needs") for name in mark.args):
-        if not (sandbox.is_real_root() if name == "root" else shutil.which(name, path=path)):
+        if not (special[name] if name in special else shutil.which(name, path=path)):
             lacking(f"needs {name}")
 
 

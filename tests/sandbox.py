@@ -25,6 +25,7 @@ import psutil
 
 REPO = Path(__file__).resolve().parent.parent
 DATA = REPO / "tests" / "data"
+CRONS = REPO / ".tools" / "crons"  # .ci/build-crons makes them
 NX = str(Path(sys.executable).with_name("noexcuses"))
 USERS = {"dba": 61001, "eve": 61002}
 EXTRA_GROUP = 61010  # dba's
@@ -202,6 +203,7 @@ class Host:
             folder.mkdir(parents=True)
             folder.chmod(mode)
         (self.var / "run").mkdir()
+        self.cron_name, self.cron_options = "debian", []
         self.conf, self.boot_id = box.dir / f"{name}.conf", box.dir / f"{name}.boot"
         self.conf.write_text("mindelay = 0\nstagger = 0\n")
         self.boot_id.write_text(os.urandom(16).hex())
@@ -351,24 +353,59 @@ class Host:
                 path.rename(self.crontabs / path.name)
             self.conf.write_text(self.conf.read_text().replace(self.COPIES, ""))
 
+    def install_cron(self, command):
+        """Replace Debian's cron, for the whole box, with a build in CRONS and its options.
+
+        The builds are cronie, cronie-debian (with Debian's spool folder) and busybox. This must
+        come before any crontab. It needs the marks `root` and `crons`.
+        """
+        self.cron_name, *self.cron_options = command.split()
+        if self.cron_name == "debian":
+            return self.use_system_crontabs()
+        self.box.install_cron(CRONS / self.cron_name)
+        if self.cron_name == "cronie":
+            self.system_crontabs.rmdir()
+            self.system_crontabs = self.system_crontabs.parent
+            self.system_crontabs.chmod(0o700)
+        elif "/etc/crontabs" in self.cron_options:  # as on Alpine
+            self.system_crontabs.rmdir()
+            self.system_crontabs.symlink_to("/etc/crontabs")
+            self.system_crontabs = Path("/etc/crontabs")
+            self.system_crontabs.mkdir(exist_ok=True)
+        return self.use_system_crontabs()
+
     def crontab(self, *rows, user="root", age=500 * 86400):
         """Install a crontab that has not been changed for age seconds."""
         if self.crontabs == self.copies and "cronpath" not in self.conf.read_text():
             self.conf.write_text(self.conf.read_text() + self.COPIES)
         path = self.crontabs / user
-        path.write_text("".join(f"{row}\n" for row in (f"PATH={self.box.path}", *rows)))
+        if self.cron_name != "busybox" and "-P" not in self.cron_options:  # else it is inherited
+            rows = (f"PATH={self.box.path}", *rows)
+        path.write_text("".join(f"{row}\n" for row in rows))
         path.chmod(0o600)
-        os.chown(path, USERS.get(user, 0), -1)
+        os.chown(path, 0 if self.cron_name == "busybox" else USERS.get(user, 0), -1)
         os.utime(path, (time.time() - age,) * 2)
         return path
 
-    def cron(self, instant, **env):
+    def cron(self, instant, speed=1, output=subprocess.DEVNULL, **env):
         """Start the real cron with its clock just before instant. Its jobs see the real clock."""
         self.use_system_crontabs()
-        env |= fake_clock("@" + stamp(instant - 2))
-        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-        script = 'mount -t tmpfs none /run; exec env "$@" /usr/sbin/cron -f'
-        return self.start("sh", "-c", script, "sh", *map("=".join, env.items()), **quiet)
+        env |= fake_clock("@" + stamp(instant - 2 * speed) + (f" x{speed}" if speed > 1 else ""))
+        library, link = env["LD_PRELOAD"], self.var / "run/clock.so"
+        if self.cron_name == "busybox":
+            link.unlink(missing_ok=True)
+            link.symlink_to(library)
+            env["LD_PRELOAD"] = str(link)
+        program = "/usr/sbin/cron" if self.cron_name == "debian" else "/usr/sbin/crond"
+        command = (*map("=".join, env.items()), program, "-f", *self.cron_options)
+        script = 'mount -t tmpfs none /run; exec env "$@"'
+        daemon = self.start("sh", "-c", script, "sh", *command, stdout=output, stderr=output)
+        if self.cron_name == "busybox":  # its jobs inherit LD_PRELOAD, so make that harmless
+            maps = Path(f"/proc/{daemon.pid}/maps")
+            until(lambda: "libfaketime" in maps.read_text(), "crond to start")
+            link.unlink()
+            link.symlink_to(Path(library).parent.with_name("libc.so.6"))
+        return daemon
 
 
 class Box:
@@ -432,6 +469,19 @@ class Box:
         options = f"lowerdir={target},upperdir={upper},workdir={work}"
         self.mount("overlay", target, "overlay", options=options)
         return upper
+
+    def install_cron(self, build):
+        """Hide Debian's cron, and put a build's crond and crontab in its place."""
+        self.overlay("/usr/sbin")
+        for name in ("cron", "crond", "sendmail"):
+            Path("/usr/sbin", name).unlink(missing_ok=True)
+        shutil.copy(build / "crond", "/usr/sbin")
+        shutil.copy(self.bin / "sendmail", "/usr/sbin")
+        folder = self.folder("setuid", 0o755)
+        self.mount("none", folder, "tmpfs", options="mode=755")  # /tmp may be nosuid
+        os.chmod(shutil.copy(build / "crontab", folder), 0o4755)
+        self.mount(folder / "crontab", "/usr/bin/crontab", flags=BIND)
+        Path("/etc/cron.deny").touch()  # without it, cronie's crontab serves only root
 
     def make_etc(self):
         real = {name: Path("/etc", name).read_text() for name in ("passwd", "group")}
