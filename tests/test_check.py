@@ -14,6 +14,7 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
     host.crontab("0 0 29 2 * noexcuses true", "@reboot noexcuses 'true | cat'", "* * * * * true")
     env = fake_clock("@2027-01-01 00:00:00")
     assert host.nx("--check", env=env).out.splitlines() == [
+        "cron: debian; read: /var/spool/cron/crontabs /etc/crontab /etc/cron.d",
         "/var/spool/cron/crontabs/root line 2: noexcuses true",
         *(f"    next: {year}-02-29 00:00:00" for year in (2028, 2032, 2036)),
         "/var/spool/cron/crontabs/root line 3: noexcuses 'true | cat'",
@@ -70,7 +71,10 @@ def test_a_folder_that_cannot_be_written(host, setting):
 
 def test_a_named_file(box, host):
     (box.dir / "cron.d/x").write_text(f"@daily root {NX} true\n")
-    assert host.nx("--check", "/etc/cron.d/x").out.startswith(f"/etc/cron.d/x line 1: {NX} true\n")
+    assert host.nx("--check", "/etc/cron.d/x").out.splitlines()[:2] == [
+        "cron: debian; read: /etc/cron.d/x",
+        f"/etc/cron.d/x line 1: {NX} true",
+    ]
     for args in (("/etc/cron.d/x", "--json"), ("--json", "/etc/cron.d/x")):
         assert len(json.loads(host.nx("--check", *args).out)) == 1
     assert "gone: No such file" in host.nx("--check", "gone", status=1).err
@@ -240,6 +244,7 @@ def test_a_file_that_is_no_crontab_is_named_and_left_alone(box, host, data):
     path = box.home() / "tab"
     path.write_bytes(data)
     result = host.nx("--check", "tab", status=1)
-    assert result.out == "" and result.err.startswith("noexcuses: tab")
+    assert result.out in ("", "cron: debian; read: tab\n")
+    assert result.err.startswith("noexcuses: tab")
     assert all(message.isprintable() for message in result.err.splitlines())
     assert path.read_bytes() == data and not host.spooled()

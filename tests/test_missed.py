@@ -307,12 +307,13 @@ def test_the_system_crontabs_and_the_files_that_cron_skips(box, host, due):
     assert commands(host.unaccounted()) == ["noexcuses x.dpkg-old"]
 
 
-def test_under_cronie_what_it_does_differently_is_left_out(box, host, due):
+def test_under_cronie_what_cannot_be_foreseen_is_left_out(box, host, due):
+    host.configure(cron="cronie")
     host.use_system_crontabs()
     host.crontabs.rmdir()
     host.crontabs = host.crontabs.parent
     rows = [f"-{schedule(due)} -n noexcuses kept", "0 0 * * sat-sun noexcuses x", "~ * * * * true"]
-    host.crontab(*rows, "1~9 * * * * noexcuses x", "CRON_TZ=UTC", "* * * * * noexcuses x")
+    host.crontab(*rows, "1~9 * * * * noexcuses x", "CRON_TZ=/etc/zone", "* * * * * noexcuses x")
     (box.dir / "cron.d/a.b").write_text(f"{schedule(due)} root noexcuses dotted\n")
     result = host.nx("--unsure", "-M", "1h")
     assert commands(result.out.splitlines()) == ["-n noexcuses kept", "noexcuses dotted"]

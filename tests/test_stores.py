@@ -52,12 +52,14 @@ def host(box):
 
 
 def check(host, url, status, **options):
-    """Give all that --check says, besides the line and its next starts, and advice."""
+    """Give all that --check says, besides the cron, the line, its next starts and advice."""
     host.configure(fleet=url)
     result = host.nx("--check", status=status, **options)
     said = result.out + result.err
     assert "s3cret" not in said
-    said = re.sub(r"(?m)^(.*: noexcuses --once true| +next: .*|.*: advice: .*)\n", "", said)
+    said = re.sub(
+        r"(?m)^(cron: .*|.*: noexcuses --once true| +next: .*|.*: advice: .*)\n", "", said
+    )
     return said.lower()
 
 
