@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from sandbox import NX, fake_clock
+from sandbox import NX, fake_clock, minute_ago, schedule
 
 CRONS = ("debian", "cronie", "busybox")
 DAILY = "0 2 * * * "
@@ -213,6 +213,15 @@ def test_where_a_job_starts_if_home_is_missing(box, host, cron, folder):
     os.chown(host.crontab(f"{DAILY}pwd", user="dba"), 0, 0)
     box.home("dba").rmdir()
     assert host.nx("--run", "pwd").out == f"{folder}\n"
+
+
+@pytest.mark.needs("root")
+def test_cronie_starts_no_job_if_home_is_missing(box, host):
+    install(host, "cronie", "")
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses true", user="dba")
+    box.home("dba").rmdir()
+    assert host.missed() == []
+    assert "HOME" in host.nx("-d", "--unsure", "-M", "1h").err
 
 
 @pytest.mark.parametrize("cron", CRONS)
