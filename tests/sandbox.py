@@ -80,6 +80,11 @@ def alive(pid):
         return False
 
 
+def is_idle(cron):
+    """Tell whether a cron's jobs have ended. BusyBox takes 10 s to reap them."""
+    return not any(alive(child.pid) for child in psutil.Process(cron.pid).children())
+
+
 def kill(pid, number=signal.SIGKILL):
     os.kill(pid, number)
     until(lambda: not alive(pid), f"the end of {pid}")

@@ -1,8 +1,19 @@
 """-R: each missed run is started once, as cron would have started it."""
 
-import psutil
 import pytest
-from sandbox import HOLD, NX, fake_clock, iso, kill, lines, minute_ago, schedule, stamp, until
+from sandbox import (
+    HOLD,
+    NX,
+    fake_clock,
+    is_idle,
+    iso,
+    kill,
+    lines,
+    minute_ago,
+    schedule,
+    stamp,
+    until,
+)
 
 # Each line leaves a record of its arguments, environment, folder, umask and input.
 LINES = r"""
@@ -51,10 +62,25 @@ def due():
     return minute_ago(5)
 
 
+def under(cron, shell, recoverer):
+    marks = () if cron == "debian" else pytest.mark.needs("crons")
+    return pytest.param(cron, shell, recoverer, marks=marks)
+
+
 @pytest.mark.slow
 @pytest.mark.needs("root", "cron", "faketime")
-@pytest.mark.parametrize("shell", ["/bin/dash", "/bin/bash"])
-def test_a_crontab_as_people_write_it(box, host, due, shell):
+@pytest.mark.parametrize(
+    ("daemon", "shell", "recoverer"),
+    [
+        under("debian", "/bin/dash", "root"),
+        under("debian", "/bin/bash", "root"),
+        under("cronie", "/bin/bash", "root"),
+        under("cronie -P", "/bin/dash", "dba"),
+        under("busybox", "/bin/dash", "root"),
+        under("busybox -c /etc/crontabs", "/bin/bash", "dba"),
+    ],
+)
+def test_a_crontab_as_people_write_it(box, host, due, daemon, shell, recoverer):
     def take_records():
         records = sorted(path.read_text() for path in (home / "records").iterdir())
         host.sh("rm records/*", user="dba")
@@ -62,15 +88,14 @@ def test_a_crontab_as_people_write_it(box, host, due, shell):
 
     home, rows = box.home("dba"), LINES.strip().split("\n")
     guarded = [row for row in rows if "noexcuses" in row]
+    host.install_cron(daemon)
     box.script("rec", RECORDER)
     (box.dir / "default/locale").write_text('LANG="C.UTF-8"\n')
     host.sh("mkdir records sub; touch sub/a.txt sub/b.txt", user="dba")
     rows = [f"{schedule(due)} {row}" if row in guarded else row for row in rows]
     host.crontab(f"SHELL={shell}", *rows, user="dba")
-    cron = host.cron(due)
-    until(
-        lambda: len(host.events("dba")) == len(guarded) and not psutil.Process(cron.pid).children()
-    )
+    cron = host.cron(due, LANG="C.UTF-8", OF_THE_DAEMON="a b")
+    until(lambda: len(host.events("dba")) == len(guarded) and is_idle(cron))
     kill(cron.pid)
     host.settle()
     by_cron = take_records()
@@ -79,9 +104,11 @@ def test_a_crontab_as_people_write_it(box, host, due, shell):
     assert result.out + result.err == ""
 
     host.log_path("dba").unlink()
+    if host.cron_name == "busybox":
+        guarded = [row.partition("#")[0].rstrip() for row in guarded]
     expected = [f"{stamp(due)} host cron1 user dba cmd {row}" for row in guarded]
     assert host.unaccounted() == expected
-    host.nx("--unsure", "-R", "1h", env={"ROOT_SECRET": "x"}, cwd="/", umask=0o077)
+    host.nx("--unsure", "-R", "1h", user=recoverer, env={"SECRET": "x"}, cwd="/", umask=0o077)
     host.settle()
     assert take_records() == by_cron
     assert host.unaccounted() == [] and box.mails() == []
