@@ -140,7 +140,7 @@ class ModelHost:
             yield f"{job.times} {wrapper}{name}"
 
     def guarded_lines(self):
-        crontab = nx.Crontab("crontab", USER, self.changed, debian=True)
+        crontab = nx.Crontab("crontab", USER, self.changed, dialect=nx.DEBIAN)
         text = "".join(f"{row}\n" for row in self.crontab_rows())
         crontab.parse(text.encode(), lambda _user: {"HOME": HOME, "SHELL": "/bin/sh"})
         assert not crontab.problems
