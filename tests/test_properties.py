@@ -143,7 +143,9 @@ def test_the_crontab_and_shell_parsers_take_any_text(seed):
     for _ in range(600):
         rows = [text(FIELDS, 12) + text(SHELL, 5), "* * * * * " + text(SHELL, 25)]
         rows.append("@daily " + rng.choice(SHELL) * rng.randint(1, 300) + " noexcuses x")
-        crontab = nx.Crontab("tab", "root", 0, rng.choice([nx.DEBIAN] * 4 + [nx.CRONIE]))
+        dialect = rng.choice([nx.DEBIAN, nx.CRONIE, nx.BUSYBOX])
+        kind = nx.BusyBoxCrontab if dialect is nx.BUSYBOX else nx.Crontab
+        crontab = kind("tab", "root", 0, dialect)
         crontab.parse(os.fsencode("\n".join(rows) + "\n"), lambda _: {"HOME": "/"})
         for line in crontab.lines:
             guarded += 1
