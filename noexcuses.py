@@ -10754,6 +10754,8 @@ def line_problems(line: Line) -> Iterator[str]:
         yield "RANDOM_DELAY gives each host another minute, so each runs it; use --jitter instead"
     if account_expiry(line.user) <= time.time():
         yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
+    if not (line.dialect.homeless or line.is_copy or os.path.isdir(line.env["HOME"])):
+        yield f"cronie won't run it, as its HOME {line.env['HOME']} is missing; create that"
     if problem := shape_problem(line, steps):
         yield f"{problem}; {remedy_for(line, steps)}"
     elif line.problem and not (line.at_boot and line.calls[0].conditional):

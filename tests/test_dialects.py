@@ -222,6 +222,7 @@ def test_cronie_starts_no_job_if_home_is_missing(box, host):
     box.home("dba").rmdir()
     assert host.missed() == []
     assert "HOME" in host.nx("-d", "--unsure", "-M", "1h").err
+    assert "HOME" in host.nx("--check", status=1).err
 
 
 @pytest.mark.parametrize("cron", CRONS)
