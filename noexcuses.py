@@ -1891,7 +1891,7 @@ class EntryFields(Record):
     boot: str = ""
     pid: int = 0
     mirrored: bool = False
-    took: float = 0.0  # the successful attempt's time, if that began later than the run
+    took: float = 0.0  # the time of a first or successful attempt, if that began later than the run
     previous: float = 0.0  # see Log.link
     once_name: str = ""
     reason: str = ""
@@ -1919,6 +1919,11 @@ class Entry(Start, EntryFields):
     def began(self) -> float:
         """Return the instant from which it accounts for a scheduled run."""
         return self.scheduled if self.launch else self.cron_started or self.started
+
+    def is_prompt(self) -> bool:
+        """Tell whether it ends a first attempt that began with the run, and so in the same boot."""
+        has_waited = self.written - self.duration() - self.started > 10
+        return self.attempt == 1 and self.event in ("succeeded", "failed") and not has_waited
 
     def duration(self) -> float:
         """Return how long the attempt of a success took."""
@@ -5887,6 +5892,8 @@ class Books:
         entry.reason, entry.output = reason, output
         entry.machine, entry.boot = this_machine(), uptime_names(self.run.boot)[0]
         entry.mirrored = bool(self.account.config.mirror)
+        if event == "failed" and self.run.attempts == 1 and self.run.began > self.run.started + 1:
+            entry.took = max(entry.written - self.run.began, 0.001)
         return entry
 
     def log(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> None:
@@ -9105,7 +9112,8 @@ class Timeline:
         host, boots = self.host, dict[str, Stretch]()
         for entry in self.entries:
             if entry.boot:
-                start = minute_of(entry.cron_started) if entry.cron_started else entry.written
+                is_by_cron = entry.cron_started and entry.is_prompt()
+                start = minute_of(entry.cron_started) if is_by_cron else entry.written
                 stretch = boots.setdefault(entry.boot, Stretch(start=start, end=0))
                 stretch.end = host.now if entry.boot in host.boot_names else entry.written
         return [*boots.values(), Stretch(start=host.cron_since, end=host.now)]
@@ -9653,9 +9661,9 @@ class Audit:
         found: dict[Line, list[Stretch]] = {line: [] for line in lines}
         for known in self.runs if lines else ():
             first, state = known.first, known.state
-            is_running = not first.event and state and state.owned and not state.run.failures
-            if first.cron_started and not first.launch and (is_running or first.event):
-                end = FOREVER if is_running else first.written if first.attempt <= 1 else 0
+            is_running = not first.event and state and state.owned and not state.run.daemon
+            if first.cron_started and not first.launch and (is_running or first.is_prompt()):
+                end = FOREVER if is_running else first.written
                 for line in self.ledger.lines_of(first) & lines:
                     found[line].append(Stretch(start=first.cron_started, end=end))
         return found
