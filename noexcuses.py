@@ -1019,6 +1019,12 @@ class Child:
             self.status = status if pid else None
         return self.status is not None
 
+    def leave(self, seconds: float) -> None:
+        """Let it end by itself. A crond that is pid 1 reaps no orphan, so then wait that long."""
+        deadline = Deadline(seconds if is_cron(1) else 0)
+        while not deadline.has_passed() and not self.has_ended():
+            sleep(0.002)
+
     def kill(self) -> None:
         """Send it SIGKILL, unless it has ended."""
         if not self.has_ended():
@@ -4985,6 +4991,7 @@ class ErrorTail:
         self.close("source", "target")
         if self.child:
             self.child.close()
+            self.child.leave(0.2)
         return self.text
 
     def read_back(self) -> bytes:
@@ -7588,7 +7595,7 @@ def start_sweep(account: Account) -> None:
             if try_lock(fd, fcntl.LOCK_EX):
                 os.fchmod(fd, 0o600)
                 os.utime(fd)
-                Child(sweep)
+                Child(sweep).leave(MOUNT_TIME)
 
 
 def revive(states: list[StateFile], account: Account) -> None:
@@ -12298,9 +12305,12 @@ Debian 13's `MAILTO=` are followed from their sources and manuals, but were not 
     /etc/cron.d        no dotted names   dotted names too  is not read
 
 Under cronie, `CRON_TZ` is followed, and a run is not missed until its `RANDOM_DELAY` is over: a
-`-R` before that warns, and leaves it to the next one. A line with `~` or a reversed range such as
-`sat-sun` is left out with a warning. A run that BusyBox has skipped, as the previous one was still
-running, is not missed. BusyBox doesn't pass `MAILTO` on, so set it in front of the wrapper too.
+`-R` before that warns, and leaves it to the next one. `-n` doesn't silence a retry or a recovered
+run; `--silent` does. A line with `~` or a reversed range such as `sat-sun` is left out with a
+warning. A run that BusyBox has skipped, as the previous one was still running, is not missed. It
+doesn't see retries and recovered runs, so give such a job `--lock`. As pid 1 it reaps no daemon, so
+start its container with an init, as by `docker run --init`. BusyBox doesn't pass `MAILTO` on, so
+set it in front of the wrapper too.
 
 A recovered run gets the variables that it would have inherited from the daemon. Only root can read
 those, and only while cron runs; so a wrapper that cron starts notes them in its private folder.

@@ -21,6 +21,13 @@ def fail_and_reboot(host, job, due, user="root", **options):
     job.allow()
 
 
+def with_clock_from(offset):
+    """Give a prefix that has a wrapper read its clock's offset from a file, at every look."""
+    clock = fake_clock("") | {"FAKETIME_TIMESTAMP_FILE": offset, "FAKETIME_NO_CACHE": 1}
+    settings = " ".join(f"{name}={value}" for name, value in clock.items() if value)
+    return f"env -u FAKETIME {settings}"
+
+
 def recover(host):
     host.nx("-x", "all")
     host.nx("-R", "1h")
@@ -98,12 +105,9 @@ def test_a_run_that_busybox_skips_is_not_missed(box, host):
         clock = fake_clock("@" + stamp(now + minutes * 60 + 30))
         return [row[:19] for row in host.unaccounted(f"{minutes - 1}m", env=clock)]
 
-    # The wrapper's clock is read from a file, so that its run can last for minutes.
     offset.write_text("+0\n")
-    clock = fake_clock("") | {"FAKETIME_TIMESTAMP_FILE": offset, "FAKETIME_NO_CACHE": 1}
-    settings = " ".join(f"{name}={value}" for name, value in clock.items() if value)
     host.install_cron("busybox -d 0")
-    host.crontab(f"* * * * * env -u FAKETIME {settings} noexcuses {job}")
+    host.crontab(f"* * * * * {with_clock_from(offset)} noexcuses {job}")
     with (box.dir / "crond.out").open("w") as output:
         cron = host.cron(now, speed=60, output=output)
     job.started()
@@ -118,6 +122,37 @@ def test_a_run_that_busybox_skips_is_not_missed(box, host):
     host.settle()
     missed = reported(10)
     assert missed[0] > stamp(now + 300) and missed[-1] == stamp(now + 600)
+
+
+@pytest.mark.parametrize("body", [HOLD, "test $NOEXCUSES_ATTEMPT != 1 || exit 3"])
+def test_a_run_that_is_restarted_at_boot_hides_no_outage(box, host, body):
+    job, now, offset = box.job(body=body, allowed=True), minute_ago(0), box.dir / "offset"
+    offset.write_text("-600\n")
+    host.install_cron("busybox")
+    host.crontab(f"* * * * * {with_clock_from(offset)} noexcuses {job} | cat")
+    host.cron(now)
+    job.started()
+    until(lambda: body == HOLD or host.events() == ["failed"], "the first attempt")
+    host.reboot()
+    offset.write_text("+0\n")
+    host.nx("-x", "all")
+    job.started(2)
+    until(lambda: body == HOLD or host.events() == ["failed", "succeeded"], "the retry")
+    missed = {row[:19] for row in host.missed("9m")}
+    assert missed >= {stamp(now - 60 * minutes) for minutes in range(1, 6)}
+
+
+def test_a_healthy_job_leaves_no_zombie_to_a_crond_that_is_pid_1(box, host, due):
+    job = box.job(body="echo warning >&2", allowed=True)
+    host.install_cron("busybox")
+    host.crontab(f"{schedule(due)} noexcuses {job}; touch ended")
+    clock = [f"{name}={value}" for name, value in fake_clock("@" + stamp(due - 2)).items()]
+    namespace = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    starter = host.start(*namespace, "env", *clock, "/usr/sbin/crond", "-f")
+    until((box.home() / "ended").exists, "the line's end")
+    (crond,) = psutil.Process(starter.pid).children()
+    assert host.events() == ["succeeded"]
+    assert {child.name() for child in crond.children()} <= {"sh"}
 
 
 def test_a_run_that_cronie_delays_is_left_to_it(box, host):
