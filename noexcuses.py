@@ -11353,7 +11353,10 @@ def healths(admin: Admin) -> list[Health]:
             rows += line_healths(admin, audit, lines, seen)
     placed = {state.path for row in rows for state in row.saved}
     jobs: dict[object, History] = {}
+    keys = {row.line.key for row in rows if row.line}
     for state in admin.states():
+        if state.run.is_claim() and state.owned and state.run.line in keys:
+            continue  # its line's row shows what it has launched
         if state.path not in placed and state.phase() in Phase.OUTSTANDING and admin.is_ours(state):
             job = (state.uid, state.run.queue or (state.run.args, state.run.folder()))
             jobs.setdefault(job, History()).add_state(state, name_of(state))

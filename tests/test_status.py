@@ -142,6 +142,14 @@ def test_failing_when_the_last_run_has_expired(box, host):
     assert "disk full" in host.sh(row["remedy"]).out
 
 
+def test_a_recovery_in_progress_is_shown_in_its_lines_row(box, host):
+    job = box.job(body=HOLD, allowed=True)
+    host.crontab(f"{schedule(minute_ago(5))} noexcuses {job}")
+    host.nx("-R", "1h")
+    job.started()
+    assert only_row(host)["state"] == "running"
+
+
 def test_failing_when_the_rest_of_the_line_has_failed(host, job):
     host.crontab(rare(f"{job} && false"))
     host.sh(f"noexcuses {job} && false", status=75)
