@@ -10883,6 +10883,8 @@ def line_advice(line: Line) -> Iterator[str]:
                 yield "what follows the ; runs after the first attempt, whether that fails or not"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
+    if line.dialect is CRONIE and "$" in line.env.get("MAILTO", "") + line.env.get("MAILFROM", ""):
+        yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
     if line.is_frequent() and not any(

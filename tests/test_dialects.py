@@ -216,6 +216,11 @@ def test_where_a_job_starts_if_home_is_missing(box, host, cron, folder):
 
 
 @pytest.mark.needs("root")
+def test_a_variable_in_cronies_mail_address_gets_advice(host):
+    install(host, "cronie", f"MAILTO=$USER@example.org\n0 2 * * * {NX} true\n")
+    assert "write the address out" in host.nx("--check").err
+
+
 def test_cronie_starts_no_job_if_home_is_missing(box, host):
     install(host, "cronie", "")
     host.crontab(f"{schedule(minute_ago(5))} noexcuses true", user="dba")
