@@ -12295,8 +12295,10 @@ slow to read holds up the next user by 2 seconds at most.
 Debian's cron, cronie (Red Hat, Fedora, Amazon Linux, SUSE, Arch) and BusyBox's crond (Alpine) read
 a crontab differently. noexcuses follows the one that root runs, or else the installed one, or the
 setting `cron`. `--check` names it, and the folders that were read. The tests run Debian 12's cron,
-cronie 1.7.2 (also with `-P`) and BusyBox 1.35, all on Debian. Ubuntu's `-P`, cronie's PAM and
-Debian 13's `MAILTO=` are followed from their sources and manuals, but were not run.
+cronie 1.7.2 (also with `-P`) and BusyBox 1.35, all on Debian. Those of guarding, streams and
+timeouts have also passed on a Python built for musl, but nothing was run on Alpine itself. Ubuntu's
+`-P`, cronie's PAM and Debian 13's `MAILTO=` are followed from their sources and manuals, but were
+not run.
 
                        Debian's cron     cronie            BusyBox's crond
     A bad line         stops its file    is dropped        may run at other times
