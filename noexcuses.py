@@ -4930,7 +4930,7 @@ class ErrorTail:
 
     def hand_over(self) -> None:
         """Leave the pipe to a child, unless it is empty for good."""
-        if unread(self.source) or not is_finished(self.source):
+        if not is_finished(self.source) or self.waiting():
             try:
                 barrier, self.barrier = os.pipe()
                 with auto_close(barrier):
@@ -4938,9 +4938,16 @@ class ErrorTail:
             except OSError:  # then we pass on what has come
                 self.close("barrier")
                 with ignoring(OSError):
-                    write_all(self.target, self.read(unread(self.source)))
+                    write_all(self.target, self.read(self.waiting()))
                 return
         self.close("source")
+
+    def waiting(self) -> int:
+        """Count the bytes in the pipe. Asking poll first spares a quiet job an import."""
+        poller = select.poll()
+        poller.register(self.source, select.POLLIN)
+        has_data = any(events & select.POLLIN for _, events in poller.poll(0))
+        return unread(self.source) if has_data else 0
 
     def read(self, size: int) -> bytes:
         """Read from the pipe, and remember the end."""
@@ -4962,7 +4969,7 @@ class ErrorTail:
                 is_open = bool(pending)
             if barrier in ready:
                 barrier = -1
-                pending += self.read(unread(self.source)) if is_open else b""
+                pending += self.read(self.waiting()) if is_open else b""
                 with ignoring(BrokenPipeError):
                     os.write(reply, b"." + self.text)
             try:
