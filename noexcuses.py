@@ -524,27 +524,32 @@ def close_others(exclude: Iterable[int]) -> None:
                 os.close(fd)
 
 
+class Libc:
+    """The C library, through _ctypes. ctypes, which wraps that, would add a tenth to a start."""
+
+    loaded: Libc | None = None
+
+    def __init__(self) -> None:
+        import _ctypes
+
+        class Function(_ctypes.CFuncPtr):
+            _flags_ = _ctypes.FUNCFLAG_CDECL
+
+        class Long(_ctypes._SimpleCData):  # type: ignore[type-arg]
+            _type_ = "l"
+
+        self.function, self.long = Function, Long
+        self._handle = _ctypes.dlopen(None)  # type: ignore[arg-type]
+
+
 def linux_call(name: str, *args: int | bytes) -> int:
     """Call a function of the C library that Python lacks. Return -1 if it fails."""
     try:
-        import _ctypes  # ctypes itself, which wraps it, would add a tenth to a job's start
-    except ImportError:
+        libc = Libc.loaded = Libc.loaded or Libc()
+        function = libc.function((name, libc))  # type: ignore[arg-type]
+    except (AttributeError, ImportError):
         return -1
-
-    class Function(_ctypes.CFuncPtr):
-        _flags_ = _ctypes.FUNCFLAG_CDECL
-
-    class Long(_ctypes._SimpleCData):  # type: ignore[type-arg]
-        _type_ = "l"
-
-    class Library:
-        _handle = _ctypes.dlopen(None)  # type: ignore[arg-type]
-
-    try:
-        function = Function((name, Library))  # type: ignore[arg-type]
-    except AttributeError:
-        return -1
-    return int(function(*(Long(arg) if isinstance(arg, int) else arg for arg in args)))
+    return int(function(*(libc.long(arg) if isinstance(arg, int) else arg for arg in args)))
 
 
 def find_program(name: str, path: str, cwd: str = "/") -> str:
@@ -854,15 +859,18 @@ def cron_shell() -> Process | None:
 
     That leads a session; under BusyBox, only a group within cron's own session.
     """
-    session = os.getsid(0)
-    leader, process = Process(session), Process(os.getpid())
+    session, group = os.getsid(0), os.getpgrp()
+    leader = Process(session)
     if is_cron(leader.parent):
         return leader
-    while process.session == session and process.parent:
-        parent = Process(process.parent)
-        if process.group == process.pid and parent.session == session and is_cron(parent.pid):
-            return process
-        process = parent
+    with ignoring(OSError):
+        for _ in range(2):  # timeout(1) makes a group of its own
+            leader = Process(group)
+            if not leader.parent or os.getsid(leader.parent) != session:
+                break
+            if is_cron(leader.parent):
+                return leader
+            group = os.getpgid(leader.parent)
     return None
 
 
