@@ -4908,6 +4908,8 @@ class ErrorTail:
         self.target = self.source = self.barrier = -1
         self.child: Child | None = None
         self.text, self.start = b"", 0
+        # Until the child is there, our death would cost the job SIGPIPE. A brief job needs none.
+        self.child_due = Deadline(0.02)
         stderr, stdout = streams.get(2, 2), streams.get(1, 1)
         is_closed = stderr == 2 and not os.get_inheritable(2)
         status = os.fstat(stderr)
@@ -4931,9 +4933,14 @@ class ErrorTail:
         """List the descriptors to wait for."""
         return [self.source] if self.source >= 0 else []
 
+    def next_look(self) -> float:
+        """Return the seconds until tend() is due, whether or not the job writes."""
+        return self.child_due.left() if self.source >= 0 else FOREVER
+
     def tend(self) -> None:
-        """Start the child if the job has written, and close the pipe if it never will."""
-        if self.source >= 0 and poll_fds([self.source], 0):
+        """Start the child if it is due or the job has written; close a pipe that stays empty."""
+        if self.source >= 0 and (self.child_due.has_passed() or poll_fds([self.source], 0)):
+            self.child_due.reset(1)  # in case the fork fails
             self.hand_over()
 
     def hand_over(self) -> None:
@@ -6306,9 +6313,6 @@ class Attempt:
                 self.limit(run.timeout, f"timed out after {format_period(run.timeout)}")
             waiter.signals.forget(PASSED_ON)  # these came before the attempt
             job.start()
-            if self.errors and self.errors.wanted():  # now, or our death would cost the job SIGPIPE
-                self.errors.hand_over()
-                self.tend()
             problem = self.supervise()
         except Exception:  # leave no job that nobody watches
             self.family.end(GRACE)
@@ -6386,7 +6390,8 @@ class Attempt:
         if self.job.status is not None:  # for its survivors
             return 1
         until_full = max(self.output.room() / FASTEST_OUTPUT, 0.05)
-        return min(self.heartbeat.left(), until_full)
+        for_errors = self.errors.next_look() if self.errors else FOREVER
+        return min(self.heartbeat.left(), until_full, for_errors)
 
     def tend(self) -> None:
         """Do what is due after a wake-up."""

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 from sandbox import DEADLINE, NX, alive, lines, minute_ago, schedule, until
 
@@ -285,6 +286,7 @@ def test_a_job_writes_on_after_its_wrapper_is_killed(box, host, has_written):
     job = box.script("job", f"{'echo early >&2' * has_written}\n{wait}; echo late >&2")
     process, reader = start_into(host, "pipe", NX, job)
     until((box.home() / "waiting").exists)
+    until(lambda: len(psutil.Process(process.pid).children()) == 2, "the child that passes it on")
     with reader:
         if has_written:
             assert reader.read(6) == b"early\n"
