@@ -1812,6 +1812,7 @@ class Progress(Record):
     input: str = ""  # none | file | saved | partial
     input_size: int = 0
     stamps: tuple[str, ...] = ()  # of the `>` files, as the first attempt left them
+    wrote: float = 0.0  # when an attempt may last have written the `>` file of its shell text
     fleet_host: str = ""  # the host that has this fleet run
     trouble: str = ""  # why the fleet's store can't be used
     held: str = ""  # why it waits until -x names it
@@ -2137,6 +2138,7 @@ PROGRESS_CODEC = Codec(
     ("input", "input", ""),
     ("input_size", "input_size", 0),
     ("stamps", "stamps", ()),
+    ("wrote", "wrote", 0.0),
     ("holder", "fleet_host", ""),
     ("trouble", "trouble", ""),
     ("held", "held", ""),
@@ -2397,7 +2399,8 @@ def decode_entry(line: bytes) -> Entry:
 
 
 OUTPUT_ROLES = ("output", "errors")
-KEPT_ROLES = (*OUTPUT_ROLES, "rest")  # the last is the output of the rest of a line
+# Then come the output of the rest of a line, and what was meant for a newer run's `>` file.
+KEPT_ROLES = (*OUTPUT_ROLES, "rest", "diverted")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
 MOST_RUNS = 200_000  # of one user, and log lines, that an action takes into memory
@@ -3568,6 +3571,7 @@ class Redirect(Record):
     operator: str
     target: str
     start: int  # where it stands in the command
+    span: slice  # and where its target does
 
     def has_file(self) -> bool:
         """Tell whether it opens a file that may be out of reach."""
@@ -3668,8 +3672,11 @@ class Lexer:
             if start >= len(self.text):
                 break
             if operator := self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
-                redirect = Redirect(operator=operator.strip(), target=self.word().text, start=start)
-                self.redirects.append(redirect)
+                target = self.word().text
+                span = slice(start + len(operator), self.at)
+                self.redirects.append(
+                    Redirect(operator=operator.strip(), target=target, start=start, span=span)
+                )
                 self.tokens.append((start, self.at))
             elif operator := self.match(r"&&|\|\||\|&|[;&|()\n]"):
                 if operator in "()":
@@ -4107,8 +4114,8 @@ class Converter:
         """Refuse work that may fail when all is well, as it would be retried for ever."""
         last = steps[-1]
         is_piped = len(steps) > 1 and steps[-2].operator in PIPES
-        only_reports = last.name() in (*FILTERS[:-1], "diff", "cmp", "pkill", "killall")
-        if is_condition(last) or (only_reports and not is_piped):
+        only_looks = last.name() in (*FILTERS[:-1], "diff", "cmp", "pkill", "killall")
+        if is_condition(last) or (only_looks and not is_piped):
             raise Failure(f"the status of {last.name()} doesn't say that it has failed")
         if any(busy_lock_skips(step) and step not in self.probed for step in steps):
             raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
@@ -4132,6 +4139,27 @@ class Converter:
 def uses_bash_redirect(steps: list[Step]) -> bool:
     """Tell whether steps have &> or &>>, which dash reads as & and a redirection."""
     return any(redirect.operator.startswith("&>") for step in steps for redirect in step.redirects)
+
+
+def only_reports(words: list[Word], redirects: list[Redirect]) -> bool:
+    """Tell whether a simple command just tells of a job's end, and so reads none of its files."""
+    name, *args = [word.text for word in words if word.text not in KEYWORDS] or ["true"]
+    if any(word.inner for word in words) or any("<" in each.operator for each in redirects):
+        return False
+    if os.path.basename(name) not in ("curl", "wget"):
+        return os.path.basename(name) in (*HARMLESS, "echo", "logger", "touch")
+    flags = [arg for arg in args if arg.startswith("-") and not set(arg) & set("@=T")]
+    return all("://" in arg or is_number(arg) or arg in (*flags, os.devnull) for arg in args)
+
+
+def result_redirect(text: str) -> Redirect | None:
+    """Return the `>` by which shell text leaves its result: a file that no later step may read."""
+    lexer, found = Lexer(text, {}), None
+    for words, _ in lexer.commands():
+        if not (found and only_reports(words, lexer.redirects)):
+            files = [each for each in lexer.redirects if each.has_file()]
+            found = next((each for each in files if each.operator in (">", "1>", ">|")), None)
+    return found
 
 
 def hides_failure(args: Sequence[str]) -> bool:
@@ -4760,7 +4788,7 @@ class Output:
         run, streams = self.run, dict[int, int]()
         if first and not run.silent:
             return streams
-        self.drop()
+        self.drop(*OUTPUT_ROLES, "rest")
         for fd, role, plan in self.plans():
             one_mail = not (first or is_piped) and plan == run.stdout == ("keep",)
             if 1 in streams and (plan[0] == "stdout" or one_mail):
@@ -4786,6 +4814,32 @@ class Output:
         has_input = is_piped and self.run.stdout == ("keep",) and "output" in self.files
         path = f"/proc/self/fd/{self.files['output']}" if has_input else os.devnull
         return {0: os.open(path, os.O_RDONLY), **{fd: os.dup(self.files["rest"]) for fd in (1, 2)}}
+
+    def divert(self, text: str, since: float) -> str:
+        """Return shell text changed to spare its result's `>` file, if that is newer than since.
+
+        The shell decides, as only it can expand the name. It writes to a file in the spool instead,
+        or else removes that one.
+        """
+        redirect = result_redirect(text)
+        self.drop("diverted")
+        if not redirect or since == FOREVER:
+            return text
+        fd, path = self.spool.new_file("diverted", self.run.tag())
+        self.files["diverted"], self.paths["diverted"] = fd, path
+        os.utime(fd, (since, since))
+        choice = (
+            f"f={text[redirect.span]}; k={quote(path)};"
+            ' if [ -s "$f" ] && [ "$f" -nt "$k" ]; then f=$k; else command -p rm -f "$k"; fi;'
+            ' printf %s "$f"'
+        )
+        return f'{text[: redirect.span.start]}"$({choice})"{text[redirect.span.stop :]}'
+
+    def has_spared_file(self) -> bool:
+        """Tell whether the last attempt is known to have left that `>` file alone."""
+        return "diverted" in self.files and is_linked(
+            self.files["diverted"], self.paths["diverted"]
+        )
 
     def is_undelivered(self) -> bool:
         """Tell whether some output has had to stay out of its `>` file."""
@@ -5892,6 +5946,30 @@ def notify(run: Run, event: str, error: bytes) -> str:
     return run_helper(shell_command(run.notify, {}), env, run.folder())
 
 
+def is_same_job(run: Run | Entry, other: Run) -> bool:
+    """Tell whether two runs have one command and one folder, by either of its names."""
+    same_name = (run.pwd or run.cwd) == other.folder()
+    return run.args == other.args and (same_name or run.cwd == other.cwd)
+
+
+def is_newer(run: Run | Entry, other: Run) -> bool:
+    """Tell whether a run comes after another; within one minute, whether it started later."""
+    return (run.scheduled, run.started) > (other.scheduled, other.started)
+
+
+def overtaken_at(run: Run, spool: Spool) -> float:
+    """Return since when a run's `>` file may hold a newer run's success, or else FOREVER."""
+    starts = [
+        entry.written - entry.duration() - 0.02  # a file's clock lags by a tick
+        for entry in spool.log.entries(run.scheduled, logged_command(run.args))
+        if entry.event == "succeeded"
+        and entry.written > run.wrote
+        and is_same_job(entry, run)
+        and is_newer(entry, run)
+    ]
+    return max(run.wrote, min(starts, default=FOREVER))
+
+
 class Books:
     """The records that a run's owner keeps: the state file, the log and the mirror.
 
@@ -6771,10 +6849,17 @@ class RestOfLine:
     def carry_out(self) -> str:
         """Run it as the line's shell would have, and return what went wrong."""
         run, rest, began = self.run, self.rest, self.run.began
+        # If it has been cut short, the file may be its own unfinished work.
+        may_be_ours = self.owner.was_ending and not self.output.has_spared_file()
+        text = self.output.divert(
+            rest.text, FOREVER if may_be_ours else overtaken_at(run, self.books.spool)
+        )
         streams = self.output.open_for_rest(is_piped=bool(rest.stages))
-        shell = self.owner.spawn((run.shell[0], "-c", rest.text), self.environment(), streams)
+        shell = self.owner.spawn((run.shell[0], "-c", text), self.environment(), streams)
         result = Attempt(self.owner, shell).carry_out()
         run.began = began
+        with ignoring(OSError):
+            self.output.sync()
         if result.status == NOT_STARTED:
             raise Failure(result.problem)
         fine = [0]
@@ -6892,17 +6977,6 @@ class FleetRun:
 # The retry loop
 
 
-def is_same_job(run: Run | Entry, other: Run) -> bool:
-    """Tell whether two runs have one command and one folder, by either of its names."""
-    same_name = (run.pwd or run.cwd) == other.folder()
-    return run.args == other.args and (same_name or run.cwd == other.cwd)
-
-
-def is_newer(run: Run | Entry, other: Run) -> bool:
-    """Tell whether a run comes after another; within one minute, whether it started later."""
-    return (run.scheduled, run.started) > (other.scheduled, other.started)
-
-
 def saved_twins(run: Run, spool: Spool) -> list[StateFile]:
     """List the other saved runs of a run's job."""
     spool, args = spool.under(run.host), digest(*run.args)
@@ -6956,6 +7030,9 @@ class Guard:
         self.owner.resume(handover, is_daemon)
         self.owner.outlive_orphan()
         run.attempt_pid = 0
+        is_unrecorded = run.began > run.wrote and not self.books.output.has_spared_file()
+        if is_unrecorded and self.has_own_redirect():  # that attempt was cut short
+            run.wrote = time.time()
         if run.replaces_output() and not (run.stamps or run.outcome):
             # The first attempt was cut short. What changed the file after that was not the job.
             until = max(run.alive, run.started) + 2 * HEARTBEAT
@@ -6989,17 +7066,27 @@ class Guard:
         try:
             self.wait_until_allowed()
             run.attempts += 1
-            streams = owner.open_streams()
+            args, streams = self.arguments(), owner.open_streams()
             self.errors = ErrorTail(streams)
-            job = owner.spawn(
-                run.args, self.env | {"NOEXCUSES_ATTEMPT": str(run.attempts)}, streams
-            )
+            job = owner.spawn(args, self.env | {"NOEXCUSES_ATTEMPT": str(run.attempts)}, streams)
             result = Attempt(owner, job, self.errors).carry_out()
         except (Failure, OSError) as error:
             result = Result(problem=f"cannot start: {explain(error)}")
         if result.status == NOT_STARTED:
             owner.console.error(result.problem)
         return result
+
+    def arguments(self) -> Sequence[str]:
+        """Return the next attempt's command. A retry's shell text must spare a newer run's file."""
+        args = self.run.args
+        if self.owner.has_caller or not self.has_own_redirect():
+            return args
+        return (*args[:-1], self.books.output.divert(args[-1], overtaken_at(self.run, self.spool)))
+
+    def has_own_redirect(self) -> bool:
+        """Tell whether the command is shell text that may write a `>` file."""
+        args = split_assignments(self.run.args)[1]
+        return is_shell_text(args) and ">" in args[0]
 
     def finish_errors(self) -> bytes:
         """Return the end of the last attempt's stderr, once all of it has been passed on."""
@@ -7109,6 +7196,10 @@ class Guard:
         run.reboots = run.reboots if waiter.stopping else 0
         if self.owner.has_caller:
             run.stamps = stamp_outputs(run)
+        if (
+            self.owner.has_caller or self.has_own_redirect()
+        ) and not self.books.output.has_spared_file():
+            run.wrote = time.time()
         self.owner.state.commit()
         if self.owner.has_caller:
             self.books.output.replay()
@@ -12063,8 +12154,8 @@ line for boot is added if nothing restarts your jobs. A line that cron would rej
 
 Read the result. A retry begins at the first step inside the quotes, so each must bear repeating:
 `mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet sent. A
-`$(date)` there is the retry's, and a `>` there empties its file at each attempt, also one that
-fails after a later run has succeeded. For a backup, write `dump > new && mv new db.sql`.
+`$(date)` there is the retry's. As under cron, a failed run's `>` empties the last good file, so for
+a backup write `dump > new && mv new db.sql`.
 
 # STATUS
 
@@ -12160,8 +12251,12 @@ attempt's success, it doesn't run. After a failed first attempt, the last stage 
 `&&` follows is ended, so that nothing is uploaded yet. This can't be done if the rest uses an
 unexported variable, or if the wrapper is in a group or behind another program; `--check` says so.
 The whole line in quotes, as `--convert` writes it, has every part of it retried, also after a
-crash. Either way, an older run's retry replaces what a newer run has written there, unless the line
-has `--latest`.
+crash.
+
+In either form, a retry leaves the `>` file of the last step alone if a newer run has succeeded and
+written it; its own output is kept instead. A file that a later step may read, as `upload` does
+above, is the line's working file, and each run writes it. If only the newest counts, use
+`--latest`.
 
 ## Signals
 

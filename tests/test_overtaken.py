@@ -1,0 +1,64 @@
+"""A retry spares the `>` file of its shell text, or of its line's rest, that a newer run wrote."""
+
+import pytest
+from sandbox import lines, until
+
+QUOTED = ["noexcuses 'dump | cat > f'", "noexcuses 'cd ~ && { dump; } >\"$(echo f)\" 2>&1'"]
+PINGED = "noexcuses 'dump > f && curl -fsS -m 10 http://localhost/ping'"
+REST = "noexcuses dump | cat > f"
+shells = pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
+
+
+@pytest.fixture(autouse=True)
+def dump(box):
+    """A job that prints its day, and succeeds if a file of that name exists."""
+    box.script("curl", "echo $DAY >>pings")
+    return box.script("dump", "test -e $DAY.ok && echo $DAY || { echo half; exit 3; }")
+
+
+def overtake(box, host, line, shell="/bin/sh"):
+    """Let Monday's run fail and Tuesday's succeed, and give the id of Monday's."""
+    host.sh(line, shell=shell, env={"DAY": "monday", "SHELL": shell}, status=None)
+    (run,) = host.jobs()
+    (box.home() / "tuesday.ok").touch()
+    host.sh(line, shell=shell, env={"DAY": "tuesday", "SHELL": shell})
+    return run["id"]
+
+
+def fail_again(host):
+    failures = host.events().count("failed")
+    host.nx("-x", "all")
+    until(lambda: host.events().count("failed") > failures)
+
+
+@shells
+@pytest.mark.parametrize("line", [*QUOTED, PINGED, REST])
+def test_the_newer_file_stays_and_the_older_output_is_kept(box, host, retry, line, shell):
+    run = overtake(box, host, line, shell)
+    fail_again(host)
+    assert lines(box.home() / "f") == ["tuesday"]
+    (box.home() / "monday.ok").touch()
+    retry()
+    assert lines(box.home() / "f") == ["tuesday"]
+    assert host.nx("--output", run).out == "monday\n"
+    assert lines(box.home() / "pings") == ["tuesday", "monday"] * (line == PINGED)
+
+
+@pytest.mark.parametrize("line", ["noexcuses 'dump > $DAY'", "noexcuses dump | cat > $DAY"])
+def test_a_file_of_the_runs_own_is_written(box, host, retry, line):
+    overtake(box, host, line)
+    fail_again(host)
+    fail_again(host)
+    (box.home() / "monday.ok").touch()
+    retry()
+    assert [lines(box.home() / day) for day in ("monday", "tuesday")] == [["monday"], ["tuesday"]]
+    assert box.mails() == [] and host.spooled() == [host.log_path()]
+
+
+@pytest.mark.parametrize("send", ["cat f >>sent", "curl -T f http://localhost/ && cat f >>sent"])
+def test_a_file_that_a_later_step_reads_is_written_by_each_run(box, host, send):
+    overtake(box, host, f"noexcuses 'dump > f && {send}'")
+    (box.home() / "monday.ok").touch()
+    host.nx("-x", "all")
+    host.settle()
+    assert lines(box.home() / "sent") == ["tuesday", "monday"]
