@@ -3857,6 +3857,14 @@ def is_condition(step: Step) -> bool:
     return is_asked and (name in QUESTIONS or texts[:2] == ["git", "diff"])
 
 
+def is_idle(step: Step) -> bool:
+    """Tell whether a step does no work, as a condition, a cd, or a lone >/dev/null."""
+    has_words = any(words for words, _ in step.parts)
+    if not has_words and not any(redirect.has_file() for redirect in step.redirects):
+        return True
+    return is_condition(step) or step.name() in (*PREPARATIONS, *HARMLESS, "disown")
+
+
 def names_in(steps: list[Step]) -> set[str]:
     """Return all the words of some steps, without folders."""
     words = (word for step in steps for part, _ in step.parts for word in part)
@@ -3929,17 +3937,16 @@ class Converter:
             if at and "$?" in self.command[steps[0].start : steps[0].end]:
                 return  # it asks how the job ended, as || does
             later = [step for each in lists[at + 1 :] for step in each]
-            is_idle = all(is_condition(s) or s.name() in (*PREPARATIONS, *HARMLESS) for s in steps)
-            if (
-                later and any(map(self.prepares, steps)) and not is_idle
-            ):  # what follows depends on it
-                self.guard_whole(steps + later)
-                return
-            if is_idle:
+            if all(map(is_idle, steps)):
                 continue
+            in_background = steps[-1].operator == "&"
+            if later and not in_background and any(map(self.prepares, steps)):
+                self.guard_whole(steps + later)  # as what follows depends on it
+                return
             if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):
                 raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
-            if steps[-1].operator == "&" and (is_condition(steps[0]) or "nohup" in names_in(steps)):
+            is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
+            if is_daemon or (steps[0].name() in ("pgrep", "pidof") and steps[0].operator == "||"):
                 raise Failure("it seems to start a daemon, which a retry could start twice")
             self.guard_list(steps)
 
@@ -4083,6 +4090,8 @@ class Converter:
     def guard_whole(self, steps: list[Step], end: int = 0) -> None:
         """Put steps into quotes behind the wrapper, so that nothing in them fails harmlessly."""
         self.check_work(steps)
+        if any(step.operator == "&" for step in steps[:-1]):
+            raise Failure("the status of what it starts in the background would be lost")
         last_list = split_after(steps, ";", "&", "\n")[-1]
         if is_condition(steps[0]) and steps[0].operator == "&&" and steps[0] not in last_list:
             raise Failure("what follows its condition depends on what that guards")
@@ -8160,6 +8169,16 @@ class Line(Record):
         return {"user": self.user, "command": self.written, "where": self.where}
 
 
+def cut_problem(line: Line) -> str:
+    """Return that a % cuts a line's quote or bracket in two, if it does."""
+    try:
+        if line.dialect.input_part(line.written):
+            read_steps(line.command, line.env)
+    except Failure:
+        return "cron ends the command at the first %, even in quotes; write \\%"
+    return ""
+
+
 def convert_command(line: Line, written: str, wrapper: str) -> str:
     """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
     dialect = line.dialect
@@ -10809,8 +10828,8 @@ def convert_crontab(admin: Admin) -> None:
                 continue
             if line.at_boot:
                 raise Failure("it runs at boot, and a daemon that it starts must not be retried")
-            if mention := mention_problem(line):
-                raise Failure(mention)
+            if problem := mention_problem(line) or cut_problem(line):
+                raise Failure(problem)
             if line.written not in rows[line.row]:
                 raise Failure("it goes on in the next line")
             converted = convert_command(line, line.written.removeprefix(line.options()), wrapper)
@@ -10865,12 +10884,7 @@ def line_problems(line: Line) -> Iterator[str]:
     try:
         steps = read_steps(line.command, line.env)
     except Failure as error:
-        is_cut = line.dialect.input_part(line.written)
-        yield (
-            "cron ends the command at the first %, even in quotes; write \\%"
-            if is_cut
-            else str(error)
-        )
+        yield cut_problem(line) or str(error)
         steps = []
     if line.schedule and line.schedule.first_after(time.time()) == FOREVER:
         yield "this schedule never fires; correct its dates, and write ranges from low to high"

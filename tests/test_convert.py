@@ -169,6 +169,10 @@ def test_a_retry_respects_the_lock(box, host, job):
         (f"{DAILY}/opt/upgrade && reboot", "shutdown"),
         (f"{DAILY}service app stop && /opt/dump; service app start", "stop"),
         (f"{DAILY}pgrep server || /opt/server &", "daemon"),
+        (f"{DAILY}pgrep server || /opt/server", "daemon"),
+        (f"{DAILY}cd app && nohup ./server > log & disown", "daemon"),
+        (f"{DAILY}. ./env; /opt/a & /opt/b", "background"),
+        (f"{DAILY}touch $(date +%F)", "write \\%"),
         (f"{DAILY}/opt/dump > part.$$; mv part.$$ whole", "$$"),
         (f"{DAILY}/opt/a & /opt/b & wait", "background"),
         (f"SHELL=/bin/tcsh\n{DAILY}/opt/dump", "tcsh"),
@@ -184,6 +188,11 @@ def test_an_unsafe_line_stays_with_its_reason(host, row, reason):
 
 def test_a_program_with_the_name_of_a_builtin_is_a_job(host):
     assert converted(host, "bin/export orders") == f"{NX} bin/export orders"
+
+
+@pytest.mark.parametrize("tail", ["&2>/dev/null", "& disown"])
+def test_what_only_tidies_after_a_background_job_is_no_job(host, tail):
+    assert converted(host, f"cd app && ./build {tail}") == f"{NX} 'cd app && ./build' {tail}"
 
 
 def test_a_fallback_keeps_its_folder(host):
