@@ -10897,7 +10897,7 @@ def line_problems(line: Line) -> Iterator[str]:
     if not (line.dialect.homeless or line.is_copy or os.path.isdir(line.env["HOME"])):
         yield f"cronie won't run it, as its HOME {line.env['HOME']} is missing; create that"
     if problem := shape_problem(line, steps):
-        yield f"{problem}; {remedy_for(line, steps)}"
+        yield f"{problem}; {remedy_for(line)}"
     elif line.problem and not (line.at_boot and line.calls[0].conditional):
         yield f"-M has to leave it out: {line.problem}"
     for call in line.calls:
@@ -10922,16 +10922,27 @@ def shape_problem(line: Line, steps: list[Step]) -> str:
     return ""
 
 
-def remedy_for(line: Line, steps: list[Step]) -> str:
-    """Return the advice to write a line as --convert would, keeping its wrapper's options."""
-    command, wrapper = line.command, ""
-    for words, _ in reversed([part for step in steps for part in step.parts]):
-        for at in (at for at, word in enumerate(words[:-1]) if is_wrapper(word)):
+def without_wrappers(command: str, env: dict[str, str]) -> tuple[str, str]:
+    """Return a command without its wrappers, and the first of those with its options."""
+    wrapper = ""
+    for words, _ in reversed(list(Lexer(command, env).commands())):
+        at = next((at for at, word in enumerate(words[:-1]) if is_wrapper(word)), None)
+        if at is not None:
             with ignoring(UsageError, IndexError):
                 job = words[-len(Options([word.text for word in words[at + 1 :]]).args)]
                 wrapper = command[words[at].start : job.start].strip()
                 command = command[: words[at].start] + command[job.start :]
-            break
+        elif [word.text for word in words[-2:-1]] == ["-c"]:  # as in flock FILE -c TEXT
+            start, end = words[-1].start + 1, words[-1].end - 1
+            if is_quoted(command[start - 1 : end + 1]):
+                text, inner = without_wrappers(command[start:end], env)
+                command, wrapper = command[:start] + text + command[end:], inner or wrapper
+    return command, wrapper
+
+
+def remedy_for(line: Line) -> str:
+    """Return the advice to write a line as --convert would, keeping its wrapper's options."""
+    command, wrapper = without_wrappers(line.command, line.env)
     if wrapper and not find_calls(command, Call(env=line.env)):
         written = line.dialect.escape(command) + line.dialect.input_part(line.written)
         with ignoring(Failure):
@@ -10990,7 +11001,7 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
     if is_once and any(
         r.operator in (">", "1>") and r.has_file() for step in steps for r in step.redirects
     ):
-        yield f"with --once, each host that loses empties its > file; {remedy_for(line, steps)}"
+        yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
 def line_advice(line: Line) -> Iterator[str]:
@@ -11003,7 +11014,7 @@ def line_advice(line: Line) -> Iterator[str]:
             following = steps[at + 1 : at + 2]
             is_guarded = any(map(is_wrapper, following[0].words())) if following else True
             if at and steps[at - 1].operator in PIPES:
-                yield f"a failure before the pipe is not retried; {remedy_for(line, steps)}"
+                yield f"a failure before the pipe is not retried; {remedy_for(line)}"
             if step.operator == ";" and not is_guarded:
                 yield "what follows the ; runs after the first attempt, whether that fails or not"
             if step.operator == "||":

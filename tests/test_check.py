@@ -179,6 +179,7 @@ def test_problems_come_after_the_lines_and_the_advice(host):
         "noexcuses sh -c 'true | cat'",
         "flock -n lock noexcuses true",
         "flock lock noexcuses -d 5m true >>log 2>&1",
+        "flock -n lock -c 'noexcuses ls /var'",
         "(cd /; noexcuses true; true) 2>&1 | cat",
         "{ noexcuses true; } | cat",
         "(cd / && noexcuses true) && true",
