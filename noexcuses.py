@@ -11311,6 +11311,8 @@ class Health:
                 self.found("unsure", problem, "--check")
             else:
                 self.state = "running" if is_running else "ok" if last else "new"
+                if last and last.event == "cancelled":  # on purpose, so there is nothing to do
+                    self.reason = "its last run was cancelled"
 
     def found(self, state: str, reason: str, *remedy: str) -> None:
         """Record an unhealthy state."""
@@ -11514,7 +11516,8 @@ def healths(admin: Admin) -> list[Health]:
 def status_cells(row: Health) -> dict[str, str]:
     """Return a row's cells, by their headings."""
     usual, now = row.facts()["usual_time"], row.now
-    job = " ".join(row.args) if all(map(is_known, row.args)) else row.command()
+    has_one_job = not row.line or len(row.line.calls) == 1
+    job = " ".join(row.args) if has_one_job and all(map(is_known, row.args)) else row.command()
     return {
         "STATE": row.state,
         "LAST RUNS": row.marks() or "-",
@@ -12191,7 +12194,8 @@ The last ten runs show as `.` (succeeded), `x` (failed), `>` (running), `m` (mis
 or `-` (cancelled, skipped or superseded).
 
 - `ok`, `running`, `new`
-  Healthy: its last run has ended well; an attempt is in progress; it has not been due yet.
+  Healthy: its last run has succeeded, or was cancelled or skipped; an attempt is in progress; it
+  has not been due yet.
 - `failing`
   It has outstanding runs, or its last one expired, or the rest of that one's line failed.
 - `slow`

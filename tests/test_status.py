@@ -66,6 +66,19 @@ def test_new(host, job):
     assert not job.starts
 
 
+def test_a_cancelled_last_run_is_healthy_but_named(host, job):
+    host.crontab(rare(job), age=0)
+    host.fail(job)
+    host.nx("-k", "all")
+    assert only_row(host)["last_success"] is None
+    assert "last run was cancelled" in host.nx("--status").out
+
+
+def test_a_line_with_two_jobs_shows_both(host):
+    host.crontab(rare("echo first; noexcuses echo second"), age=0)
+    assert "echo first; noexcuses echo second" in host.nx("--status").out
+
+
 def test_a_line_that_was_added_after_its_last_time_is_new(host, job):
     host.use_system_crontabs()
     host.crontab(f"{daily(last_nights()[0])} noexcuses {job}", age=0)
