@@ -4150,25 +4150,36 @@ def uses_bash_redirect(steps: list[Step]) -> bool:
     return any(redirect.operator.startswith("&>") for step in steps for redirect in step.redirects)
 
 
-def only_reports(words: list[Word], redirects: list[Redirect]) -> bool:
-    """Tell whether a simple command just tells of a job's end, and so reads none of its files."""
-    name, *args = [word.text for word in words if word.text not in KEYWORDS] or ["true"]
+def ignores_files(words: list[Word], redirects: list[Redirect]) -> bool:
+    """Tell whether a simple command only reports or tidies, and so reads none of a job's files."""
+    name, *args = [word.text for word in words if word.text not in (*KEYWORDS, "fi")] or ["true"]
+    name = os.path.basename(name)
     if any(word.inner for word in words) or any("<" in each.operator for each in redirects):
         return False
-    if os.path.basename(name) not in ("curl", "wget"):
-        return os.path.basename(name) in (*HARMLESS, "echo", "logger", "touch")
+    if name == "find":
+        return args[-1:] == ["-delete"]
+    if name not in ("curl", "wget"):
+        return name in (*HARMLESS, "echo", "logger", "touch", "chmod", "chown", "chgrp")
     flags = [arg for arg in args if arg.startswith("-") and not set(arg) & set("@=T")]
     return all("://" in arg or is_number(arg) or arg in (*flags, os.devnull) for arg in args)
 
 
-def result_redirect(text: str) -> Redirect | None:
-    """Return the `>` by which shell text leaves its result: a file that no later step may read."""
-    lexer, found = Lexer(text, {}), None
-    for words, _ in lexer.commands():
-        if not (found and only_reports(words, lexer.redirects)):
-            files = [each for each in lexer.redirects if each.has_file()]
-            found = next((each for each in files if each.operator in (">", "1>", ">|")), None)
+def replacing_redirects(text: str) -> list[tuple[Redirect, bool]]:
+    """List each `>` into a file in shell text, and whether a later step may read that file."""
+    lexer, found = Lexer(text, {}), list[tuple[Redirect, bool]]()
+    for words, _ in lexer.commands() if ">" in text else ():
+        if not (found and ignores_files(words, lexer.redirects)):
+            files = (each for each in lexer.redirects if each.has_file())
+            found = [(redirect, True) for redirect, _ in found]
+            found += [(each, False) for each in files if each.operator in (">", "1>", ">|", "&>")]
     return found
+
+
+def shell_text_in(args: Sequence[str]) -> str:
+    """Return a command's last argument if that is shell text, alone or behind `sh -c`."""
+    args = split_assignments(args)[1]
+    is_shell = os.path.basename(args[0]) in SHELLS and args[-2:-1] in (("-c",), ("-lc",))
+    return args[-1] if is_shell or is_shell_text(args) else ""
 
 
 def hides_failure(args: Sequence[str]) -> bool:
@@ -4830,9 +4841,12 @@ class Output:
         The shell decides, as only it can expand the name. It writes to a file in the spool instead,
         or else removes that one.
         """
-        redirect = result_redirect(text)
+        redirects = replacing_redirects(text)
         self.drop("diverted")
-        if not redirect or since == FOREVER:
+        if len(redirects) != 1 or since == FOREVER:  # several files may belong together
+            return text
+        redirect, may_be_read = redirects[0]
+        if may_be_read:
             return text
         fd, path = self.spool.new_file("diverted", self.run.tag())
         self.files["diverted"], self.paths["diverted"] = fd, path
@@ -6986,11 +7000,12 @@ class FleetRun:
 # The retry loop
 
 
-def saved_twins(run: Run, spool: Spool) -> list[StateFile]:
-    """List the other saved runs of a run's job."""
+def saved_twins(run: Run, spool: Spool, most: int = MOST_RUNS) -> list[StateFile]:
+    """List the other saved runs of a run's job, or at least the newest so many."""
     spool, args = spool.under(run.host), digest(*run.args)
     if spool.index.is_complete():
-        states = spool.states_of(m.id for m in spool.index.markers(run) if m.args == args)
+        ids = [marker.id for marker in spool.index.markers(run) if marker.args == args]
+        states = spool.states_of(ids[-most:])
     else:
         states = [
             state for state in spool.states() if state.run.host == run.host and not state.perl
@@ -7086,16 +7101,34 @@ class Guard:
         return result
 
     def arguments(self) -> Sequence[str]:
-        """Return the next attempt's command. A retry's shell text must spare a newer run's file."""
-        args = self.run.args
-        if self.owner.has_caller or not self.has_own_redirect():
-            return args
-        return (*args[:-1], self.books.output.divert(args[-1], overtaken_at(self.run, self.spool)))
+        """Return the next attempt's command. Late shell text must spare a newer run's file."""
+        run = self.run
+        if (self.owner.has_caller and not run.launch) or not self.has_own_redirect():
+            return run.args
+        return (
+            *run.args[:-1],
+            self.books.output.divert(run.args[-1], overtaken_at(run, self.spool)),
+        )
 
     def has_own_redirect(self) -> bool:
         """Tell whether the command is shell text that may write a `>` file."""
-        args = split_assignments(self.run.args)[1]
-        return is_shell_text(args) and ">" in args[0]
+        return ">" in shell_text_in(self.run.args)
+
+    def take_file_turn(self) -> None:
+        """Keep a retry that opens a `>` file apart from its job's other attempts, which do too."""
+        run = self.run
+        if not (self.has_own_redirect() or ">" in "".join(run.shell)):
+            return
+        if self.owner.has_caller and len(self.spool.index.markers(run)) < 2:
+            return
+        rest, twins = rest_of(run), saved_twins(run, self.spool, most=20)
+        texts = (shell_text_in(run.args), rest.text if rest else "")
+        is_late = not self.owner.has_caller or run.launch
+        has_late_twin = any(twin.run.daemon or twin.run.launch or not twin.owned for twin in twins)
+        if any(map(replacing_redirects, texts)) and (is_late or has_late_twin):
+            self.take(Ticket(self.spool, "file", run.folder(), *run.args), may_skip=False)
+            for twin in saved_twins(run, self.spool, most=20):  # a punctual one may have no turn
+                self.outlive(twin)
 
     def finish_errors(self) -> bytes:
         """Return the end of the last attempt's stderr, once all of it has been passed on."""
@@ -7122,6 +7155,8 @@ class Guard:
             self.take(Ticket(self.spool, "lock", run.lock), run.skip_if_busy)
         if run.latest:
             self.take(Ticket(self.spool, "latest", run.folder(), *run.args), may_skip=False)
+        else:
+            self.take_file_turn()
         if run.lock and self.fleet:
             self.take_fleet_lock(self.fleet)
         if run.latest:
@@ -11379,6 +11414,7 @@ class Health:
         for count in range(1, len(self.args) + 1):
             longer = " ".join(self.args[:count])
             text = longer if longer in self.command() and is_known(longer) else text
+        text = text or (self.line.written if self.line else "")
         return ["--match", text] if text and not self.admin.match else []
 
     def last_error(self, run_id: str, host: str) -> str:
@@ -12183,7 +12219,7 @@ line for boot is added if nothing restarts your jobs. A line that cron would rej
 Read the result. A retry begins at the first step inside the quotes, so each must bear repeating:
 `mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet sent. A
 `$(date)` there is the retry's. As under cron, a failed run's `>` empties the last good file, so for
-a backup write `dump > new && mv new db.sql`.
+a backup write `noexcuses --latest 'dump > new && mv new db.sql'`, or name it as in EXAMPLES.
 
 # STATUS
 
@@ -12282,9 +12318,10 @@ unexported variable, or if the wrapper is in a group or behind another program; 
 The whole line in quotes, as `--convert` writes it, has every part of it retried, also after a
 crash.
 
-In either form, a retry leaves the `>` file of the last step alone if a newer run has succeeded and
-written it; its own output is kept instead. A file that a later step may read, as `upload` does
-above, is the line's working file, and each run writes it. If only the newest counts, use
+In either form the line opens its `>` files itself, so a retry of it never runs beside another
+attempt of the same command. If it has just one such file, and a newer run has succeeded and written
+that, the retry's output is kept instead. But each run writes a file that a later step may read, as
+`upload` does above, and the files that the job opens itself. If only the newest counts, use
 `--latest`.
 
 ## Signals
@@ -12426,13 +12463,13 @@ tests it again; one whose condition uses a command's output is left out with a w
 ## Recovering
 
 `-R` starts the whole line as cron would: as its user, through the crontab's `SHELL`, in `HOME`,
-with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute.
-Output goes where a retry's would. Runs of one line go oldest first, each after the first attempt of
-the one before, and different lines start `stagger` apart. `-R` doesn't wait for them. A run is
-started once, however often and however concurrently `-R` is called. A first attempt that was cut
-short is taken by whichever of `-x` and `-R` comes first. Behind `env -i`, sudo or `su -l`, the
-wrapper doesn't learn the missed minute, and its job sees the present one. A user whose logs are
-slow to read holds up the next user by 2 seconds at most.
+with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute. Its
+shell opens a `>` file anew; other output goes where a retry's would. Runs of one line go oldest
+first, each after the first attempt of the one before, and different lines start `stagger` apart.
+`-R` doesn't wait for them. A run is started once, however often and however concurrently `-R` is
+called. A first attempt that was cut short is taken by whichever of `-x` and `-R` comes first.
+Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job sees the
+present one. A user whose logs are slow to read holds up the next user by 2 seconds at most.
 
 # OTHER CRONS
 
@@ -12648,7 +12685,8 @@ All have mode 0600. HOST is the host name up to its first dot.
 - `noexcuses.HOST.state.ID`
   A run that has not ended.
 - `noexcuses.HOST.stdin.ID.*`, `noexcuses.HOST.output.ID.*`, `noexcuses.HOST.errors.ID.*`
-  Its saved input, and its kept output.
+  Its saved input, and its kept output. That of the rest of a line has `rest` in its name, and what
+  was meant for a newer run's file `diverted`.
 - `noexcuses.HOST.lock.*`, `noexcuses.HOST.draft.*`
   Places in the queue for a lock, and state files that are being written.
 - `noexcuses.HOST.USER.log`

@@ -1,9 +1,15 @@
-"""A retry spares the `>` file of its shell text, or of its line's rest, that a newer run wrote."""
+"""Runs of one job whose shell text, or whose line's rest, opens the same `>` file."""
 
 import pytest
-from sandbox import lines, until
+from sandbox import HOLD, lines, until
 
-QUOTED = ["noexcuses 'dump | cat > f'", "noexcuses 'cd ~ && { dump; } >\"$(echo f)\" 2>&1'"]
+QUOTED = [
+    "noexcuses 'dump | cat > f'",
+    "noexcuses 'cd ~ && { dump; } >\"$(echo f)\" 2>&1'",
+    "noexcuses 'if true; then dump > f; fi'",
+    "noexcuses 'dump > f && chmod 600 f'",
+    "noexcuses bash -c 'dump &> f'",
+]
 PINGED = "noexcuses 'dump > f && curl -fsS -m 10 http://localhost/ping'"
 REST = "noexcuses dump | cat > f"
 shells = pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
@@ -62,3 +68,40 @@ def test_a_file_that_a_later_step_reads_is_written_by_each_run(box, host, send):
     host.nx("-x", "all")
     host.settle()
     assert lines(box.home() / "sent") == ["tuesday", "monday"]
+
+
+def test_files_that_belong_together_stay_together(box, host):
+    overtake(box, host, "noexcuses 'dump > f && cat f > copy'")
+    (box.home() / "monday.ok").touch()
+    host.nx("-x", "all")
+    host.settle()
+    assert lines(box.home() / "f") == lines(box.home() / "copy") == ["monday"]
+
+
+@pytest.mark.parametrize("line", ["noexcuses 'job > f'", "noexcuses job | cat > f"])
+@pytest.mark.parametrize("second", ["a retry", "a first attempt"])
+def test_a_retry_runs_beside_no_other_attempt(box, host, line, second):
+    job = box.job(body=f"if test -e allowed; then {HOLD}; fi")
+    failures = 2 if second == "a retry" else 1
+    for _ in range(failures):
+        host.sh(line, status=None)
+    host.reboot()
+    job.allow()
+    host.nx("-x", "all")
+    job.started(failures + 1)
+    if second == "a first attempt":
+        host.start("sh", "-c", line)
+    until(lambda: len(list(host.spool.glob("*.lock.*"))) == 2, "the second to wait for its turn")
+    job.release()
+    host.settle()
+    assert len(job.successes) == 2 and job.overlaps == []
+
+
+def test_punctual_runs_overlap_as_under_cron(box, host):
+    job = box.job(body=HOLD, allowed=True)
+    for count in (1, 2):
+        host.start("sh", "-c", "noexcuses 'job > f'")
+        job.started(count)
+    job.release()
+    host.settle()
+    assert len(job.successes) == 2
