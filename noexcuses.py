@@ -7645,10 +7645,9 @@ class Starter:
             drop_inherited(2, state.fd)
             os.set_inheritable(state.fd, True)
             with self.console.carrying_on(state.path):
-                os.execve(sys.executable, [sys.executable, script, title_of(state.run)], env)
+                os.execve(sys.executable, [sys.executable, sys.argv[0], title_of(state.run)], env)
             raise Failure
 
-        script = os.path.abspath(sys.argv[0])
         finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME")  # the job never sees these
         env = {name: os.environ[name] for name in finding_us if name in os.environ}
         handover = Handover(fd=state.fd, path=state.path, pause=self.next_pause(), named=named)
@@ -10855,7 +10854,7 @@ def convert_crontab(admin: Admin) -> None:
     """--convert"""
     reader, console = CrontabReader(admin.account, wants_all=True), admin.console
     data, crontab = read_for_conversion(admin, reader)
-    rows, wrapper = os.fsdecode(data).split("\n"), quote(os.path.abspath(sys.argv[0]))
+    rows, wrapper = os.fsdecode(data).split("\n"), quote(sys.argv[0])
     guarded = [line for line in crontab.lines if line.calls]
     for line in crontab.lines:
         try:
@@ -11139,7 +11138,7 @@ def check_crontabs(admin: Admin) -> None:
         console.show(f"cron: {crontabs.dialect.name}; read: {' '.join(places)}")
     for user in dict.fromkeys(line.user for line in lines):
         if not (admin.value or restarts_at_boot(crontabs.lines, user)):
-            command = boot_line(quote(os.path.abspath(sys.argv[0])))
+            command = boot_line(quote(sys.argv[0]))
             advice.append(f"nothing seems to restart {user}'s jobs at boot; add: @reboot {command}")
     rows: list[dict[str, Any]] = []
     checked = set[object]()
@@ -11990,6 +11989,8 @@ def main() -> None:
             os.fstat(fd)
         except OSError:
             os.open(os.devnull, os.O_RDWR)
+    with ignoring(OSError):  # we start copies of ourselves, from other folders
+        sys.argv[0] = os.path.abspath(sys.argv[0])
     console = Console()
     try:
         status = run_command(sys.argv[1:], console)

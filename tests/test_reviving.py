@@ -84,3 +84,12 @@ def test_only_its_own_user_revives_a_run(host, job):
         host.quiet()
     sweep(host, user="dba")
     until(lambda: states(host) == ["waiting"], "a new daemon")
+
+
+def test_a_job_that_names_the_program_by_a_relative_path_revives_too(host, job):
+    kill(host.fail("-d", "1s", job))
+    job.allow()
+    host.make_sweep_due()
+    host.sh("../bin/noexcuses true")
+    host.settle()
+    assert len(job.successes) == 1
