@@ -5757,7 +5757,7 @@ def rest_of(run: Run) -> Rest | None:
     return None
 
 
-def break_pipeline(stages: int) -> None:
+def break_pipeline(run: Run) -> None:
     """End the last stage of our pipeline, so that it fails and its && chain waits for the retry."""
 
     def find_stages() -> bool:
@@ -5770,8 +5770,9 @@ def break_pipeline(stages: int) -> None:
             pid = reader.pid
         return len(found) >= stages
 
-    found: list[ProcessId] = []
-    if is_stream(1):
+    rest, found = rest_of(run), list[ProcessId]()
+    stages = rest.stages if rest and rest.has_chain else 0
+    if stages and is_stream(1):
         poll_until(lambda: find_stages() and not unread(1), 2)
     if found:
         for number in (signal.SIGPIPE, signal.SIGTERM):  # a shell keeps quiet about the first
@@ -6680,9 +6681,7 @@ class Owner:
             self.await_input()
             self.input.leave_caller()
             self.has_caller = False
-            rest = rest_of(self.run)
-            if rest and rest.stages and rest.has_chain:
-                break_pipeline(rest.stages)
+            break_pipeline(self.run)
             if self.input.lost:
                 self.hold(self.input.lost)
 
@@ -6812,6 +6811,8 @@ class Owner:
         except Leave as leave:
             if leave.status < 0:
                 self.park()
+                if self.has_caller and not self.run.outcome:
+                    break_pipeline(self.run)
             raise
         except Exception as error:
             is_told = isinstance(error, Failure) and (self.run.queue or not self.run.daemon)

@@ -224,6 +224,15 @@ def test_a_rest_that_is_cut_short_runs_again_without_the_job(box, host, dump, lo
     assert unzipped(box) == WHOLE and set(uploads(box)) == {WHOLE}
 
 
+def test_a_wrapper_that_is_stopped_lets_nothing_be_uploaded(box, host):
+    slow = box.job("slow", f"echo half; {WAIT}")
+    shell = host.start("sh", "-c", "noexcuses slow | gzip > f && upload")
+    slow.started()
+    kill(host.jobs()[0]["pid"], signal.SIGTERM)
+    shell.communicate()
+    assert uploads(box) == [] and len(host.states()) == 1
+
+
 def test_a_shutdown_during_the_rest_leaves_it_owed(box, host, dump):
     box.script("slowly", f"touch begun; {WAIT}; upload")
     fail(host, "noexcuses dump | gzip > f && slowly")
