@@ -16,6 +16,7 @@ Glossary:
     claim    The promise of -R to start a line for some missed minutes. It is stored like a run.
     launch   One such start. The line's own wrapper then makes the run.
     account  A user, with their settings and folders.
+    cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
 The life cycle. Phase names the phases, REACTIONS says what each signal and other event does in
 each, Guard.loop() has the transitions, and Books the order of the records:
@@ -447,6 +448,12 @@ def is_linked(fd: int, path: str) -> bool:
         return False
 
 
+def file_id(fd: int) -> str:
+    """Return what tells an open file, pipe or socket from all others."""
+    status = os.fstat(fd)
+    return f"{status.st_dev}:{status.st_ino}"
+
+
 def try_lock(fd: int, kind: int) -> bool:
     """Take a flock without waiting, and return whether that worked."""
     try:
@@ -701,6 +708,28 @@ def ancestors() -> Iterator[Process]:
     while process.alive:
         yield process
         process = Process(process.parent)
+
+
+def is_from_outside() -> bool:
+    """Tell whether we were put into a container's processes from outside, as by `docker exec`."""
+    *_, eldest = Process(os.getpid()), *ancestors()
+    return eldest.parent == 0 and eldest.pid != 1
+
+
+def has_children() -> bool:
+    """Tell whether this process has a child, alive or not yet reaped."""
+    with ignoring(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
+def has_group(pid: int) -> bool:
+    """Tell whether any process is left in a group."""
+    with ignoring(OSError):
+        os.killpg(pid, 0)
+        return True
+    return False
 
 
 def open_files(pid: int) -> dict[str, str]:
@@ -1187,6 +1216,7 @@ LARGEST_TEXT = 4 * MIB
 BOM = b"\xef\xbb\xbf"
 SYSTEM_CONFIGS = ("/etc/noexcuses.conf", "/usr/local/etc/noexcuses.conf")
 DEFAULT_SPOOL, FALLBACK_SPOOL = "/var/noexcuses", "/var/tmp"
+CONFIG_VARIABLE = "NOEXCUSES_CONFIG"  # stands for -C, from the scheduler to its jobs
 FLEET_SCHEMES = ("redis", "rediss", "consul", "consuls")
 
 
@@ -1475,6 +1505,7 @@ def apply_file(config: Config, path: str, home: str, console: Console) -> None:
 
 def system_config(path: str, home: str, console: Console) -> Config:
     """Read the file that -C named, or else the system's."""
+    path = path or os.environ.get(CONFIG_VARIABLE, "")
     if path in ("", *SYSTEM_CONFIGS[:1]) and not os.path.lexists(path):
         path = next(filter(os.path.lexists, SYSTEM_CONFIGS), path)
     config = Config(config=path or SYSTEM_CONFIGS[0])
@@ -1521,6 +1552,7 @@ ADMIN_OPTIONS = (
     ("--unsure", "", "with -M or -R: include the runs that may have run"),
     ("--match", "text", "only the commands that contain this text"),
     ("--run", "text", "run the crontab line that contains this, as cron would"),
+    ("--cron", "file", "run this crontab in the foreground, in place of cron"),
     ("-U", "user", "become this user first (root only)"),
     ("-H", "host", "act under this host's name"),
     ("-A", "host", "adopt this host's jobs from the mirror"),
@@ -1533,7 +1565,7 @@ REPORT_OPTIONS = (
     ("--check", "[file]", "look for what will go wrong in the crontabs"),
     ("--history", "period", "show the runs of this period"),
     ("--output", "id|pid", "show a run's kept output"),
-    ("--json", "", "with -l, -M, --status, --history or --check: JSON"),
+    ("--json", "", "with -l, -M, --cron and the reports: JSON"),
 )
 OPTION_GROUPS: Sequence[tuple[str, Sequence[tuple[str, str, str]]]] = (
     ("Options", EVERYDAY_OPTIONS),
@@ -1559,11 +1591,12 @@ ACTIONS = (
     "-f",
     "--run",
     *(flag for flag, _, _ in REPORT_OPTIONS if flag != "--json"),
+    "--cron",  # last: with another action, it only says which scheduler that is for
 )
 MODIFIERS = {  # and the actions that each goes with
     "-D": ("-M", "-R"),
     "--unsure": ("-M", "-R"),
-    "--json": ("-l", "-M", "--status", "--history", "--check"),
+    "--json": ("-l", "-M", "--status", "--history", "--check", "--cron"),
     "--match": ("-l", "-p", "-k", "-x", "-M", "-R", "--history", "--status", "--metrics"),
 }
 BUILTINS = (
@@ -1612,6 +1645,8 @@ class Options:
                     raise UsageError(f"unknown option {quote(word)}")
                 self.args[:0] = [f"-{word[2:]}"] if word[2:] else []
         self.action = next((flag for flag in DOCUMENTS + ACTIONS if flag in self.given), "")
+        if self.action == "-R" and "--cron" in self.given:  # how far the scheduler looks back
+            self.action = "--cron"
 
     def take(self, flag: str, value: str | None) -> None:
         """Record one option, with the next word as its value if it needs one."""
@@ -1637,18 +1672,20 @@ class Options:
         given = self.given
         actions = [flag for flag in ACTIONS if flag in given]
         controls = [control.flag for control in CONTROLS if control.flag in given]
-        if len(actions) > 1:
+        if len(actions) > 1 and actions[1] != "--cron":
             raise UsageError(f"{actions[0]} and {actions[1]} exclude one another")
         for flag, allowed in MODIFIERS.items():
             if flag in given and self.action not in allowed:
                 raise UsageError(f"{flag} needs {', '.join(allowed[:-1])} or {allowed[-1]}")
         if "-D" in given and "--json" in given:
             raise UsageError("-D needs -M or -R, without --json")
+        if self.action == "--cron" and "-U" in given:
+            raise UsageError("--cron takes no -U; start it as that user")
         if actions and controls:
             raise UsageError(f"{controls[0]} is for a job, not for {self.action}")
         if given.get(self.action) == "" and FLAGS[self.action][1] and self.args:
             given[self.action] = self.args.pop(0)  # as in --check --json FILE
-        for flag in ("--match", "--run"):
+        for flag in ("--match", "--run", "--cron"):
             if flag in given and not given[flag].strip():  # as from an unset variable
                 raise UsageError(f"{flag} needs some text")
         if self.action in ("-k", "-x"):
@@ -1778,7 +1815,9 @@ class Recipe(Record):
     shell_env: tuple[str, ...] = ()  # the variables that it began with, where ours differ
     stdin_path: str = ""
     stdin_offset: str = ""
-    stdout: tuple[str, ...] = ("keep",)  # keep | null | append, PATH | replace, PATH, OFFSET, INODE
+    scheduler: str = ""  # the SchedulerNote of the one that has started it, if any
+    # keep | null | append, PATH | replace, PATH, OFFSET, INODE | scheduler, its DESCRIPTOR
+    stdout: tuple[str, ...] = ("keep",)
     stderr: tuple[str, ...] = ("stdout",)  # the same, or: one stream with stdout
     # A claim of -R is a run whose command is a crontab line, launched once for each minute.
     minutes: tuple[str, ...] = ()
@@ -1967,6 +2006,37 @@ class FleetRecord(Record):
         return RECORD_LIFE if self.stage in FINISHED else UNFINISHED_LIFE + int(self.patience)
 
 
+class SchedulerNote(Record):
+    """What a scheduler tells its jobs and the admin commands of itself."""
+
+    crontab: str = ""  # the file that it runs
+    host: str = ""  # the name that its runs go under, whatever the machine's is
+    folder: str = ""
+    zone: str = ""  # its TZ
+    path: str = ""  # of its SchedulerFile, if a spool can be written
+    socket: str = ""
+    secret: str = ""  # anyone can reach that socket, so each message begins with this
+    streams: tuple[str, ...] = ()  # the file_id() of its stdout and of its stderr
+    pid: int = 0
+    born: float = 0.0
+    boot: str = ""
+
+    def process(self) -> ProcessId:
+        """Return its process."""
+        return ProcessId(self.pid, self.born, self.boot)
+
+
+class Cursor(Record):
+    """A line that a scheduler has, and how far it has seen to that line's runs."""
+
+    key: str = ""  # as Line.key
+    instant: int = 0  # no run up to this one is owed any more
+    number: int = 0  # of the line in its file
+    when: str = ""
+    zone: str = ""
+    is_guarded: bool = False
+
+
 class Phase:
     """Where a run is in its life. This is never stored: phase_of() derives it."""
 
@@ -2107,6 +2177,7 @@ FIXED_CODEC = Codec(
     ("shell_env", "shell_env", ()),
     ("stdin_path", "stdin_path", ""),
     ("stdin_offset", "stdin_offset", ""),
+    ("scheduler", "scheduler", ""),
     ("stdout", "stdout", ("keep",)),
     ("stderr", "stderr", ("stdout",)),
     ("minutes", "minutes", ()),
@@ -2176,6 +2247,29 @@ ENTRY_CODEC = Codec(
     ("by", "by", ""),
     ("output", "output", ()),
     ("event", "event", ""),  # last, so that a line which ends in a known event is whole
+)
+SCHEDULER_CODEC = Codec(
+    SchedulerNote,
+    ("crontab", "crontab", ""),
+    ("host", "host", ""),
+    ("folder", "folder", ""),
+    ("zone", "zone", ""),
+    ("path", "path", ""),
+    ("socket", "socket", ""),
+    ("secret", "secret", ""),
+    ("streams", "streams", ()),
+    ("pid", "pid", 0),
+    ("born", "born", 0.0),
+    ("boot", "boot", ""),
+)
+CURSOR_CODEC = Codec(
+    Cursor,
+    ("key", "key", ""),
+    ("instant", "instant", 0),
+    ("number", "number", 0),
+    ("when", "when", ""),
+    ("zone", "zone", ""),
+    ("guarded", "is_guarded", False),
 )
 FLEET_CODEC = Codec(
     FleetRecord,
@@ -3042,7 +3136,7 @@ class Marker:
         """Return a run's marker."""
         args, shape = digest(*run.args), without_numbers("\0".join(run.args))
         # Runs that cron has started in one minute come from different lines.
-        start = str(run.scheduled) if run.cron_started else run.id
+        start = str(run.scheduled) if run.cron_started or run.scheduler else run.id
         times = f"{max(run.scheduled, 0):012d}-{max(run.started, 0):016.3f}"
         # Runs with different delays can't share a backlog, which has one delay.
         digests = f"{args}-{digest(shape)[:8]}-{digest(run.folder(), str(run.delay))[:8]}"
@@ -3419,6 +3513,82 @@ class Accounts:
         account = Account(user, replace(config), host, self.console, last=self.last)
         account.spool.listings = self.listings
         return account
+
+
+class SchedulerFile:
+    """A scheduler's record: a line for its SchedulerNote, and one for each Cursor.
+
+    It lies in a private folder whose name doesn't depend on the host's, beside a lock file.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @staticmethod
+    def spool(account: Account) -> Spool:
+        """Return the spool whose private folders hold a user's records."""
+        return account.spool.under("--cron")
+
+    @staticmethod
+    def notes(account: Account) -> list[SchedulerNote]:
+        """List the notes of a user's schedulers, alive or not."""
+        folders = SchedulerFile.spool(account).private_folders()
+        names = ((folder, name) for folder in folders for name in sorted(list_folder(folder)))
+        files = (SchedulerFile(f"{folder}/{name}") for folder, name in names if "." not in name)
+        return list(filter(None, (file.note() for file in files)))
+
+    def rows(self) -> Iterator[str]:
+        """Read its lines, if it exists."""
+        with ignoring(FileNotFoundError), open(open_own(self.path, os.O_RDONLY), "rb") as file:
+            for line in file:
+                if not (row := unseal(line)):
+                    raise Failure(f"{self.path}: damaged")
+                yield row
+
+    def note(self) -> SchedulerNote | None:
+        """Return its note, if that can be read."""
+        with ignoring(Failure, OSError, StopIteration, ValueError):
+            note = SchedulerNote()
+            SCHEDULER_CODEC.unpack(note, next(self.rows()))
+            return note
+        return None
+
+    def cursors(self) -> dict[str, Cursor]:
+        """Return its cursors, by their keys."""
+        found = {}
+        for row in itertools.islice(self.rows(), 1, None):
+            cursor = Cursor()
+            CURSOR_CODEC.unpack(cursor, row)
+            found[cursor.key] = cursor
+        return found
+
+    def write(self, note: SchedulerNote, cursors: Iterable[Cursor]) -> None:
+        """Replace it, durably and in one step."""
+        rows = (SCHEDULER_CODEC.pack(note), *map(CURSOR_CODEC.pack, cursors))
+        draft = f"{self.path}.draft"
+        remove(draft)
+        with auto_close(create(draft)) as fd:
+            write_durably(fd, [b"".join(map(seal, rows))])
+        os.rename(draft, self.path)
+        sync_folder(self.path)
+
+    def open_lock(self) -> int:
+        """Open the file that its scheduler keeps locked."""
+        return os.open(f"{self.path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+
+    def is_locked(self) -> bool:
+        """Tell whether a scheduler has it."""
+        with ignoring(OSError), auto_close(os.open(f"{self.path}.lock", os.O_RDONLY)) as fd:
+            return is_locked(fd)
+        return False
+
+
+def current_note(text: str) -> SchedulerNote:
+    """Read a packed SchedulerNote. If that scheduler has a successor, return the successor's."""
+    note = SchedulerNote()
+    with ignoring(ValueError):
+        SCHEDULER_CODEC.unpack(note, text)
+    return SchedulerFile(note.path).note() or note
 
 
 class KnownRun:
@@ -4429,6 +4599,7 @@ def config_path(call: Call) -> str:
 # ==================================================================================================
 
 LARGEST_INPUT = 1 << 30
+SHOWN = ("keep", "scheduler")  # the plans for output that is meant for people
 KEPT_ERROR = 4096  # bytes
 KEPT_END = 32 * 1024  # of a failed attempt's output, at each end
 RESERVE = 64 * MIB  # of the spool, or a twentieth if that is less, which no output may take
@@ -4755,8 +4926,10 @@ def is_crons_own(fd: int) -> bool:
     return False
 
 
-def describe_output(fd: int) -> tuple[str, ...]:
+def describe_output(fd: int, scheduler: str) -> tuple[str, ...]:
     """Return where a retry must send what the first attempt writes to fd."""
+    if scheduler and file_id(fd) in (streams := current_note(scheduler).streams):
+        return "scheduler", str(1 + streams.index(file_id(fd)))
     if is_null(fd):
         return ("null",)
     path = path_of(fd, os.F_OK) if stat.S_ISREG(os.fstat(fd).st_mode) else ""
@@ -4765,6 +4938,31 @@ def describe_output(fd: int) -> tuple[str, ...]:
     if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND or is_crons_own(fd):
         return "append", path
     return "replace", path, str(os.lseek(fd, 0, os.SEEK_CUR)), str(os.fstat(fd).st_ino)
+
+
+def call_scheduler(run: Run, message: dict[str, Any]) -> int:
+    """Send an event to a run's scheduler; or, with {"stream": 1 or 2}, return a copy of that.
+
+    The run goes on without a scheduler, so any failure gives -1.
+    """
+    import _socket  # socket, which wraps it, would add a third to a start
+
+    note = current_note(run.scheduler)
+    with ignoring(OSError):
+        link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        try:
+            link.settimeout(GRACE)
+            link.connect(f"\0{note.socket}")
+            peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
+            if peer.cast("I")[1] in (0, os.geteuid()):
+                link.send(note.secret.encode() + marshal.dumps(message))
+                if "stream" in message:
+                    answer = link.recvmsg(1, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
+                    for _, _, data in answer[1]:
+                        return int.from_bytes(data, sys.byteorder)
+        finally:
+            link.close()
+    return -1
 
 
 def stamp(path: str) -> str:
@@ -4813,8 +5011,10 @@ class Output:
             one_mail = not (first or is_piped) and plan == run.stdout == ("keep",)
             if 1 in streams and (plan[0] == "stdout" or one_mail):
                 streams[2] = os.dup(streams[1])
-            elif first and plan[0] != "keep":
+            elif first and plan[0] not in SHOWN:
                 continue
+            elif plan[0] == "scheduler" and not run.silent:
+                streams |= self.scheduler_stream(fd, int(plan[1]))
             elif plan[0] == "null":
                 streams[fd] = os.open(os.devnull, os.O_WRONLY)
             elif plan[0] == "append":
@@ -4827,13 +5027,21 @@ class Output:
                 streams[fd] = os.dup(self.files[role])
         return streams
 
+    def scheduler_stream(self, fd: int, number: int) -> dict[int, int]:
+        """Return {fd: a copy of one of the scheduler's descriptors}, or nothing if it has gone."""
+        copy = call_scheduler(self.run, {"stream": number}) if self.run.scheduler else -1
+        return {fd: copy} if copy >= 0 else {}
+
     def open_for_rest(self, is_piped: bool) -> dict[int, int]:
         """Return the descriptors for the rest of a line. Its input may be the job's output."""
         self.drop("rest")
         self.files["rest"], self.paths["rest"] = scratch_file(self.spool, "rest", self.run.tag())
         has_input = is_piped and self.run.stdout == ("keep",) and "output" in self.files
         path = f"/proc/self/fd/{self.files['output']}" if has_input else os.devnull
-        return {0: os.open(path, os.O_RDONLY), **{fd: os.dup(self.files["rest"]) for fd in (1, 2)}}
+        streams = {0: os.open(path, os.O_RDONLY)}
+        for fd in (1, 2):
+            streams |= self.scheduler_stream(fd, fd) or {fd: os.dup(self.files["rest"])}
+        return streams
 
     def divert(self, text: str, since: float) -> str:
         """Return shell text changed to spare its result's `>` file, if that is newer than since.
@@ -4919,13 +5127,17 @@ class Output:
             if os.fstat(fd).st_size:
                 os.fsync(fd)
 
-    def replay(self) -> None:
-        """Show what --silent held back."""
-        for fd, role, _ in self.plans():
+    def replay(self, first: bool) -> None:
+        """Show what --silent held back: to the caller of a first attempt, or to a scheduler."""
+        for fd, role, plan in self.plans():
+            if role not in self.files or not (first or plan[0] == "scheduler"):
+                continue
+            copies = {} if first else self.scheduler_stream(fd, int(plan[1]))
             with ignoring(OSError):
-                if role in self.files:
+                for target in [fd] if first else copies.values():
                     for piece in chunks(self.files[role]):
-                        write_all(fd, piece)
+                        write_all(target, piece)
+            close_all(copies.values())
 
     def deliver(self, again: bool) -> None:
         """Copy a successful retry's output over what the first attempt wrote to a `>` file."""
@@ -4935,7 +5147,7 @@ class Output:
                     left_as = self.run.stamps[fd - 1] if self.run.stamps else ""
                     if self.replace(self.files[role], plan, left_as, again):
                         self.drop(role)
-            elif role in self.files and plan[0] == "keep" and self.run.silent:
+            elif role in self.files and plan[0] in SHOWN and self.run.silent:
                 self.drop(role)
 
     def replace(self, source: int, plan: tuple[str, ...], left_as: str, again: bool) -> bool:
@@ -4980,21 +5192,24 @@ class ErrorTail:
     child passes on what comes through it, for as long as anyone writes.
     """
 
-    def __init__(self, streams: dict[int, int]) -> None:
-        """streams has the descriptors that replace the job's 1 and 2, and is changed to suit."""
+    def __init__(self, streams: dict[int, int], is_shared: bool) -> None:
+        """streams has the descriptors that replace the job's 1 and 2, and is changed to suit.
+
+        is_shared says that other jobs write to the same stderr, so a file is not read back.
+        """
         self.target = self.source = self.barrier = -1
         self.child: Child | None = None
-        self.text, self.start = b"", 0
+        self.text, self.start, self.is_read_back = b"", 0, False
         # Until the child is there, our death would cost the job SIGPIPE. A brief job needs none.
         self.child_due = Deadline(0.02)
         stderr, stdout = streams.get(2, 2), streams.get(1, 1)
         is_closed = stderr == 2 and not os.get_inheritable(2)
         status = os.fstat(stderr)
         is_file = stat.S_ISREG(status.st_mode)
-        if is_file and can_read_back(stderr):
+        if is_file and not is_shared and can_read_back(stderr):
             appends = fcntl.fcntl(stderr, fcntl.F_GETFL) & os.O_APPEND
             self.start = status.st_size if appends else os.lseek(stderr, 0, os.SEEK_CUR)
-            self.target = os.dup(stderr)
+            self.target, self.is_read_back = os.dup(stderr), True
         elif not is_closed and (is_file or is_stream(stderr) or is_null(stderr)):
             self.target = os.dup(stderr)
             self.source, sink = os.pipe()
@@ -5085,7 +5300,7 @@ class ErrorTail:
             if self.child and poll_fds([self.child.fd], GRACE):
                 self.text = os.read(self.child.fd, 2 * KEPT_ERROR)[1:]
                 is_finished(self.child.fd, GRACE)
-            elif self.target >= 0 and stat.S_ISREG(os.fstat(self.target).st_mode):
+            elif self.is_read_back:
                 self.text = self.read_back()
         self.close("source", "target")
         if self.child:
@@ -5463,8 +5678,8 @@ class ConsulStore(Store):
 
 
 def utc_minute(instant: float) -> str:
-    """Write a minute as keys carry it."""
-    return time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(instant))
+    """Write a minute as keys carry it. A run of @every may have seconds too."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(instant)).replace(":00Z", "Z")
 
 
 def fleet_key(config: Config, user: str, *parts: str) -> str:
@@ -5675,6 +5890,7 @@ def run_lease(config: Config, run: Run) -> Lease:
 # ==================================================================================================
 
 LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
+SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all that it starts
 HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
@@ -6030,6 +6246,21 @@ class Books:
     def log(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> None:
         """Log an event other than the run's end."""
         self.spool.log.append(self.entry(event, reason, output))
+        self.report(event, reason)
+
+    def report(self, event: str, reason: str = "") -> None:
+        """Tell the run's scheduler of an event, if it has one."""
+        run = self.run
+        if not run.scheduler or event in ("recovered", "closed"):
+            return
+        facts: dict[str, Any] = {"event": event, "key": run.line, "launch": run.launch}
+        facts |= {"id": run.id, "scheduled": run.scheduled_text, "message": reason[:1000] or None}
+        if not run.is_claim():
+            facts["attempt"] = run.attempts
+        if event in ("succeeded", "failed", "unreached"):
+            facts["status"] = run.status and failure_status(run.status)
+            facts["duration"] = round(time.time() - run.began, 3)
+        call_scheduler(run, facts)
 
     def sync_mirror(self, largest: int = SMALL_INPUT) -> str:
         """Catch the mirror up. Return the ending that another host has given the run, if any."""
@@ -6082,6 +6313,9 @@ class Books:
     def tell_ending(self) -> None:
         """Take step 4."""
         run, command = self.run, quote_all(self.run.args)
+        self.report(
+            run.outcome, f"output is kept: noexcuses --output {run.id}" if self.output.files else ""
+        )
         if run.outcome == "succeeded" and self.output.files and not self.has_mailed:
             self.mail(command, self.output.text())
         if run.outcome == "expired":
@@ -6102,6 +6336,8 @@ class Books:
 
     def mail(self, subject: str, body: Iterable[bytes]) -> None:
         """Mail the run's owner. If that fails, the log says so, and the output stays."""
+        if self.run.scheduler:  # its log takes the place of mail
+            return
         try:
             problem = mail(self.run, self.spool.user, subject, body)
         except (Failure, OSError) as error:
@@ -6549,12 +6785,14 @@ class Owner:
         run = self.run
         self.console.write_error = self.write_error
         run.ignored = tuple(map(str, sorted(self.signals.ignored)))
-        run.stdout = describe_output(1)
-        run.stderr = ("stdout",) if os.path.sameopenfile(1, 2) else describe_output(2)
+        run.stdout, run.stderr = (describe_output(fd, run.scheduler) for fd in (1, 2))
+        if os.path.sameopenfile(1, 2):
+            run.stderr = ("stdout",)
         note_shell(run)
         self.input.capture(stdin)
         self.books.record_owner(daemon=False)
         self.ensure_saved()
+        self.books.report("saved")
         set_title(title_of(run))  # until the run was saved, -R could know it only by its arguments
         self.books.sync_mirror()
 
@@ -7092,7 +7330,10 @@ class Guard:
             self.wait_until_allowed()
             run.attempts += 1
             args, streams = self.arguments(), owner.open_streams()
-            self.errors = ErrorTail(streams)
+            self.errors = ErrorTail(
+                streams, is_shared="scheduler" in (run.stdout[0], run.stderr[0])
+            )
+            self.books.report("started" if run.attempts == 1 else "retrying")
             job = owner.spawn(args, self.env | {"NOEXCUSES_ATTEMPT": str(run.attempts)}, streams)
             result = Attempt(owner, job, self.errors).carry_out()
         except (Failure, OSError) as error:
@@ -7246,8 +7487,7 @@ class Guard:
         ) and not self.books.output.has_spared_file():
             run.wrote = time.time()
         self.owner.state.commit()
-        if self.owner.has_caller:
-            self.books.output.replay()
+        self.books.output.replay(first=self.owner.has_caller)
         self.books.output.shorten()  # before the log needs the room
         self.books.log("failed", run.note)
         self.spool.keep_error(run.id, error or redirected_error(run))
@@ -7615,7 +7855,7 @@ def count_reboot(state: StateFile) -> None:
         run.reboots = 0
     else:
         run.attempt_pid, run.reboots = 0, run.reboots + 1
-    if run.reboots >= 3:
+    if run.reboots >= 3 and not run.scheduler:  # to a container, restarts are routine
         run.held = BOOT_LOOP
     state.commit()
 
@@ -7926,6 +8166,14 @@ BUSYBOX = Dialect(
     follows_clock=True,
     skips_overlap=True,
 )
+SCHEDULER = Dialect(  # of --cron
+    name="scheduler",
+    title="--cron",
+    system_names="",
+    bad_line="--cron refuses the whole file",
+    longest_command=LONGEST_LINE,
+    fixed=(),
+)
 DIALECTS = {dialect.name: dialect for dialect in (DEBIAN, CRONIE, BUSYBOX)}
 
 
@@ -8052,18 +8300,19 @@ class Schedule:
     """When cron starts a line. Wall times are counted like instants, as if the zone were UTC."""
 
     def __init__(self, texts: Sequence[str], dialect: Dialect, zone: str | None = None) -> None:
-        """zone is cronie's CRON_TZ."""
+        """zone is that of CRON_TZ, or of a scheduler."""
         kinds = list(zip(texts, SCHEDULE_FIELDS, strict=True))
         if dialect is BUSYBOX:
             fields = [parse_busybox_field(text, *kind) for text, kind in kinds]
         else:
             fields = [parse_field(text, dialect, *kind) for text, kind in kinds]
-        if zone and is_zone_path(zone):
+        if zone and is_zone_path(zone) and dialect.has_options:
             raise NotImitated("its CRON_TZ is a path; write the zone's name")
         self.minutes, self.hours, days, months, weekdays = (field.values for field in fields)
         self.flaw = next((field.flaw for field in fields if field.flaw), "")
         self.wildcard = dialect.follows_clock or fields[0].is_star or fields[1].is_star
         self.zone = zone
+        self.has_cronies_zone = zone is not None and dialect.has_options  # with its own DST rules
         self.firsts: dict[float, float] = {}  # what first_after() has found
         weekdays = sorted({weekday % 7 for weekday in weekdays})
         day, month, weekday = (",".join(map(str, values)) for values in (days, months, weekdays))
@@ -8090,18 +8339,18 @@ class Schedule:
     def starts_at(self, wall: int) -> list[int]:
         """List the starts for one matching wall time on a day when the clocks change."""
         found = instants(wall)
-        if self.wildcard or self.zone is not None:
+        if self.wildcard or self.has_cronies_zone:
             return found
         while not found:  # a skipped time is made up for in the first minute after the gap
             wall += MINUTE
             found = instants(wall)
         return found[:1]
 
-    def starts(self, start: int, end: int) -> list[int]:
+    def starts(self, start: int, end: int) -> Sequence[int]:
         """List the instants at which cron starts the line, from start to just before end."""
         with in_zone(self.zone or None):
             found = self.matches(start, end)
-        if self.zone is None or self.wildcard:
+        if not self.has_cronies_zone or self.wildcard:
             return found
         return [instant for instant in found if not is_repeated(instant)]  # by the system's clock
 
@@ -8129,7 +8378,28 @@ class Schedule:
             found = self.starts(start, start + days * DAY)
             if len(found) >= count:
                 break
-        return found[:count]
+        return list(found[:count])
+
+
+class Every(Schedule):
+    """`@every PERIOD`: the multiples of a period since 1970."""
+
+    def __init__(self, period: int, zone: str | None) -> None:
+        self.period, self.zone, self.minutes = period, zone, range(HOUR // period)
+        self.flaw, self.wildcard, self.firsts = "", True, {}
+
+    def starts(self, start: int, end: int) -> Sequence[int]:
+        return range(start + -start % self.period, end, self.period)
+
+
+def parse_schedule(when: str, dialect: Dialect, zone: str | None) -> Schedule:
+    """Read five fields, a nickname other than @reboot, or a scheduler's @every."""
+    fields = NICKNAMES.get(when, when).split(" ")
+    if fields[0] == "@every" and dialect is SCHEDULER:
+        return Every(parse_span(fields[1]), zone)
+    if len(fields) != len(SCHEDULE_FIELDS):
+        raise Failure(f"bad schedule {quote(when)}")
+    return Schedule(fields, dialect, zone)
 
 
 class Line(Record):
@@ -8153,12 +8423,16 @@ class Line(Record):
     key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
     problem: str = ""  # why its runs can't be judged
     doubt: str = ""  # why its environment is not known
+    folder: str = ""  # where a scheduler starts it; cron does in HOME
+    unsettled: range | None = None  # under a scheduler: the time in which a run can still be owed
 
     def set_environment(self, defaults: dict[str, str]) -> None:
         """Give it the variables that cron starts with, and find its calls."""
         self.env = {**defaults, **self.variables, **dict.fromkeys(self.dialect.fixed, self.user)}
         known = self.env | {"PATH": ONE} if self.doubt else self.env
-        self.calls = find_calls(self.command, Call(env=known, folder=self.env["HOME"]))
+        self.calls = find_calls(
+            self.command, Call(env=known, folder=self.folder or self.env["HOME"])
+        )
 
     def delay(self) -> int:
         """Return by how many seconds cronie's RANDOM_DELAY may put off its start."""
@@ -8180,8 +8454,7 @@ class Line(Record):
 
     def start_folder(self) -> str:
         """Return the folder in which cron starts it, as the effective user."""
-        home = self.env["HOME"]
-        for folder in (home, self.dialect.homeless):
+        for folder in (self.folder or self.env["HOME"], self.dialect.homeless):
             if os.access(folder, os.X_OK, effective_ids=True):
                 return folder
         return "/"
@@ -8211,6 +8484,24 @@ def cut_problem(line: Line) -> str:
             read_steps(line.command, line.env)
     except Failure:
         return "cron ends the command at the first %, even in quotes; write \\%"
+    return ""
+
+
+def mention_problem(line: Line) -> str:
+    """Return the fault for which a line that holds the word noexcuses is not guarded, if any."""
+    import re
+
+    if line.calls or not re.search(r"(^|[\s/'\"(])noexcuses\s", line.written) or line.admin_calls():
+        return ""
+    if "noexcuses" not in line.command:
+        return "cron ends the command at the first %, before noexcuses; write \\%"
+    try:
+        words = read_steps(line.command, line.env)[0].words()
+    except (Failure, IndexError) as error:
+        return str(error) if isinstance(error, Failure) else ""
+    with ignoring(Failure, IndexError):
+        if user_named(words[0].text) and not find_program(words[0].text, line.env.get("PATH", "")):
+            return f"a user's crontab has no column for the user; remove {words[0].text}"
     return ""
 
 
@@ -8330,17 +8621,17 @@ class Crontab:
         line.user = self.user or fields.pop()
         return fields
 
+    def zone(self) -> str | None:
+        """Return the zone of the next line's schedule, unless that is the system's."""
+        return self.env.get("CRON_TZ") if self.dialect.has_options else None
+
     def add(self, line: Line, fields: list[str], defaults: Callable[[str], dict[str, str]]) -> None:
         """Read a line's schedule and command."""
         line.changed, line.when, line.variables = self.changed, " ".join(fields), self.env
-        if len(fields) == 1 and fields[0] not in (*NICKNAMES, "@reboot"):
-            raise Failure(f"bad schedule {quote(fields[0])}")
         line.at_boot = fields == ["@reboot"]
-        zone = self.env.get("CRON_TZ") if self.dialect.has_options else None
         try:
             if not line.at_boot:
-                texts = NICKNAMES.get(line.when, line.when).split(" ")
-                line.schedule = Schedule(texts, self.dialect, zone)
+                line.schedule = parse_schedule(line.when, self.dialect, self.zone())
         except NotImitated as error:
             line.problem = str(error)
         line.command, line.text = self.dialect.split_input(
@@ -8400,6 +8691,67 @@ class BusyBoxCrontab(Crontab):
         return fields
 
 
+class SchedulerCrontab(Crontab):
+    """A crontab for --cron: Debian's dialect, with @every and CRON_TZ, however it was saved."""
+
+    def __init__(self, path: str, user: str, note: SchedulerNote) -> None:
+        super().__init__(path, user, 0, SCHEDULER)
+        self.note, self.wants_all = note, True
+        self.copies: dict[str, int] = {}  # of each line so far
+
+    def parse(self, data: bytes, defaults: Callable[[str], dict[str, str]]) -> None:
+        if not data.removeprefix(BOM).strip():
+            raise Failure(f"{self.path}: the file is empty")
+        super().parse(data.removeprefix(BOM).replace(b"\r\n", b"\n") + b"\n", defaults)
+        if len(self.lines) >= 2 * MOST_LINES:
+            raise Failure(f"{self.path}: it has {2 * MOST_LINES} lines or more, which is too many")
+
+    def split_entry(self, line: Line, text: str) -> list[str]:
+        import re
+
+        sixth = r"(?i)([^@\s]\S*\s+){5}([-\d*?/,]|sun|mon|tue|wed|thu|fri|sat)+\s"
+        if re.match(sixth, text):
+            raise Failure("it has more than five time fields; for seconds, write @every 10s")
+        fields = super().split_entry(line, text)
+        if fields == ["@every"]:
+            period, *command = re.split(r"[ \t]+", line.written, maxsplit=1)
+            if not "".join(command) or not period[-1].isalpha():
+                raise Failure("expected a period, such as 10s or 1h30m, and a command")
+            fields, line.written = [*fields, period], command[0]
+        return fields
+
+    def zone(self) -> str | None:
+        """The C library would take a zone that it doesn't know for UTC."""
+        import re
+
+        zone = self.env.get("CRON_TZ") or self.note.zone
+        path = os.path.join(os.environ.get("TZDIR", "/usr/share/zoneinfo"), zone.lstrip(":"))
+        is_rule = re.match(r"(UTC|GMT)$|([A-Za-z]{3,}|<.*>)[-+]?\d", zone)
+        if zone and not is_rule and not os.path.isfile(path):
+            raise Failure(f"the time zone {quote(zone)} is unknown; is tzdata installed?")
+        return zone or None
+
+    def add(self, line: Line, fields: list[str], defaults: Callable[[str], dict[str, str]]) -> None:
+        line.folder = self.note.folder
+        super().add(line, fields, defaults)
+        refusals = (call.problem for call in line.calls)
+        if (
+            problem := cut_problem(line)
+            or mention_problem(line)
+            or next(filter(None, refusals), "")
+        ):
+            raise Failure(problem)
+        if "noexcuses" in line.command and not find_program("noexcuses", line.env["PATH"]):
+            path = f"{line.env['PATH']}:{os.path.dirname(sys.argv[0])}"
+            line.variables = {**line.variables, "PATH": path}
+            line.set_environment(line.env)
+        # A line stays the same one, wherever it stands and whatever the variables are.
+        name = digest(line.when, line.written.rstrip())
+        self.copies[name] = self.copies.get(name, 0) + 1
+        line.key = f"{digest(line.command.rstrip())}.{name}-{self.copies[name]}"
+        line.unsettled = range(0)
+
+
 def why_unjudgeable(call: Call) -> str:
     """Return why it can't be told whether a call's runs were missed, or nothing."""
     given = call.options.given
@@ -8457,7 +8809,7 @@ class Ledger:
     def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
         self.start, self.end = start, end
         # A run that is too young to be missed must still take its entry, or an older one would.
-        self.owed: dict[Line, list[int]] = {}
+        self.owed: dict[Line, Sequence[int]] = {}
         count = 0
         for line in lines:
             self.owed[line] = line.schedule.starts(start, end + HOUR) if line.schedule else []
@@ -8631,6 +8983,8 @@ class Ledger:
         """List the instants of a line's runs that nothing accounts for."""
         missing = []
         for instant, repeats in itertools.groupby(self.due(line)):
+            if line.unsettled is not None and instant not in line.unsettled:
+                continue
             indexes = [index for index, _ in self.taken.get((line, instant), ())]
             accounted = max(map(indexes.count, indexes), default=0)
             missing += list(repeats)[accounted:]
@@ -8652,6 +9006,7 @@ CRON_SERVICES = (  # where its options are set
     "/etc/default/cron",
     "/etc/sysconfig/crond",
 )
+LATEST_START = 5 * MINUTE  # a scheduler that is later than this makes a run up, as -R does
 CRON_SLACK = 10  # seconds that cron has to start a run
 BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
@@ -9034,10 +9389,19 @@ class CrontabReader:
                     line.doubt = "the environment that it inherits from cron is not known"
                 line.set_environment(defaults)
 
+    def new_crontab(self, path: str, user: str, changed: float) -> Crontab:
+        """Return an empty crontab of the right dialect."""
+        return self.cron.new_crontab(path, user, changed)
+
+    def under_way(self) -> list[UnderWay]:
+        """List the processes that may be on their way to one of the lines' wrappers."""
+        is_here = self.lines and not self.account.is_standby()
+        return lines_under_way({line.command for line in self.lines}) if is_here else []
+
     def parse(self, path: str, user: str, data: bytes, changed: float) -> None:
         """Parse one crontab, and add its lines and problems to ours."""
-        crontab, me = self.cron.new_crontab(path, user, changed), self.me
-        crontab.wants_all = self.wants_all
+        crontab, me = self.new_crontab(path, user, changed), self.me
+        crontab.wants_all |= self.wants_all
         crontab.parse(data, self.defaults)
         self.problems += first_few(crontab.problems, path, 50)
         self.advice += first_few(crontab.advice, path, 50)
@@ -9046,7 +9410,8 @@ class CrontabReader:
             self.broken[path] = crontab.problems[0]
         for line in crontab.lines:
             line.is_copy = bool(user) and self.has_copies
-        self.lines += [line for line in crontab.lines if not me.pw_uid or line.user == me.pw_name]
+        wanted = (line for line in crontab.lines if line.calls or self.wants_all)
+        self.lines += [line for line in wanted if not me.pw_uid or line.user == me.pw_name]
 
     def why_skipped(self, path: str, user: str) -> str:
         """Return why cron refuses a user's crontab, or one of the system's, or nothing."""
@@ -9159,6 +9524,79 @@ class CrontabReader:
             return b""
         except PermissionError:
             return self.ask_command()[0]
+
+
+class SchedulerReader(CrontabReader):
+    """Reads a scheduler's crontab in place of cron's."""
+
+    def __init__(self, account: Account, note: SchedulerNote, wants_all: bool = False) -> None:
+        super().__init__(account, wants_all)
+        self.note, self.file = note, SchedulerFile(note.path)
+        self.dialect, self.folder, self.syscron = SCHEDULER, note.crontab, ()
+        self.is_elsewhere = self.has_copies = False
+        set_zone(note.zone or None)
+
+    def defaults(self, name: str) -> dict[str, str]:
+        if name not in self.environments:
+            self.environments[name] = scheduler_environment(self.note, self.config)
+        return self.environments[name]
+
+    def new_crontab(self, path: str, user: str, changed: float) -> Crontab:
+        return SchedulerCrontab(path, user, self.note)
+
+    def user_of(self, path: str) -> str:
+        return self.me.pw_name
+
+    def own_crontab(self) -> bytes:
+        return read_text_file(self.note.crontab)[0]
+
+    def read_named(self, path: str) -> None:
+        self.parse(path, self.me.pw_name, read_text_file(path)[0], 0)
+
+    def is_served(self) -> bool:
+        """Tell whether the scheduler is alive, here or in another container."""
+        return self.note.process().is_alive() or self.file.is_locked()
+
+    def read_all(self) -> None:
+        """A run is missed if it lies after its line's cursor, and no scheduler is about to act."""
+        path = self.note.crontab
+        try:
+            self.read_named(path)
+        except (Failure, OSError) as error:
+            self.problems.append(explain(error))
+        self.broken = dict.fromkeys([path] if self.problems else [], "".join(self.problems[:1]))
+        end = int(time.time()) - (LATEST_START + MINUTE if self.is_served() else 0)
+        cursors = self.file.cursors()
+        for line in self.lines:
+            if line.key in cursors:
+                line.unsettled = range(cursors[line.key].instant + 1, end)
+
+    def under_way(self) -> list[UnderWay]:
+        found = []
+        for process in processes():
+            with ignoring(KeyError, ValueError):
+                launch = LaunchNote(environment_of(process)[LAUNCH_VARIABLE])
+                if launch.host == self.note.host:
+                    found.append(
+                        UnderWay(uid=self.me.pw_uid, started=launch.minute, key=launch.line)
+                    )
+        return found
+
+
+def scheduler_environment(note: SchedulerNote, config: Config) -> dict[str, str]:
+    """Return the variables with which a scheduler starts its lines. If it has gone, ours serve."""
+    own = environment_of(Process(note.pid if note.process().is_alive() else os.getpid()))
+    env = {"PATH": config.path, "HOME": effective_user().pw_dir, **own, "SHELL": "/bin/sh"}
+    env.pop(LAUNCH_VARIABLE, None)
+    if config.config not in SYSTEM_CONFIGS:
+        env[CONFIG_VARIABLE] = config.config
+    return env | {SCHEDULER_VARIABLE: SCHEDULER_CODEC.pack(note)}
+
+
+def earliest_affordable(lines: Iterable[Line], now: int, most: int) -> int:
+    """Return how far back we can look without meeting more than about so many runs."""
+    daily = sum(len(line.schedule.starts(now - DAY, now)) for line in lines if line.schedule)
+    return now - most * DAY // max(daily, 1)
 
 
 def line_account(line: Line, host: str, accounts: Accounts) -> Account:
@@ -9437,10 +9875,12 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
         return Verdict.RAN, "on another host"
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
-    if instant in case.logged_anyway or (case.rezoned and local_time(instant)[:16] in case.rezoned):
-        return Verdict.RAN, "by another clock"
-    if doubt := find_doubt(case, instant):
-        return Verdict.UNSURE, doubt
+    if line.unsettled is None:  # else a scheduler's record is the proof
+        is_rezoned = case.rezoned and local_time(instant)[:16] in case.rezoned
+        if instant in case.logged_anyway or is_rezoned:
+            return Verdict.RAN, "by another clock"
+        if doubt := find_doubt(case, instant):
+            return Verdict.UNSURE, doubt
     if record and host.now - instant >= RECORD_LIFE:
         return Verdict.FORGOTTEN, "unknown, as the store keeps 7 days"
     if case.records is not None and not record:  # its wrapper will ask again, and wait
@@ -9617,11 +10057,13 @@ class UnderWay(Record):
     started: float = 0.0
     command: str = ""  # if it is cron's shell
     calls: Sequence[Call] = ()  # if it is a command that has outlived that shell
+    key: str = ""  # of its line, if a scheduler has started it
 
     def runs(self, line: Line) -> bool:
         """Tell whether it is running this line."""
         pairs = itertools.product(line.calls, self.calls)
-        return self.command == line.command or any(fits(a.pattern, b.args) for a, b in pairs)
+        is_named = self.command == line.command or self.key == line.key
+        return is_named or any(fits(a.pattern, b.args) for a, b in pairs)
 
 
 def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
@@ -9739,7 +10181,8 @@ class Audit:
         self.ledger = Ledger(lines, window.start, window.stop, real_names)
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
-        self.evidence = Evidence(self.console, window.start - (DAY if zoned else 0))
+        margin = DAY if zoned and lines[0].dialect is not SCHEDULER else 0
+        self.evidence = Evidence(self.console, window.start - margin)
 
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
@@ -9816,7 +10259,9 @@ class Audit:
                     account, describe_host(account, time.time()), own
                 )
             case = Case(line, self.ledger, timelines[name], past[line])
-            case.account_expiry = account_expiry(line.user)
+            case.account_expiry = (
+                FOREVER if line.dialect is SCHEDULER else account_expiry(line.user)
+            )
             case.has_home, case.alive = has_home.get(line.env["HOME"], True), alive.get(line, [])
             case.expire = max(config.expire or FOREVER for config in configs)
             case.latest = all(config.latest for config in configs)
@@ -9934,6 +10379,9 @@ def save_claim(
         after=after,
         held=held,
     )
+    if line.dialect is SCHEDULER:
+        claim.scheduler = env[SCHEDULER_VARIABLE]
+        claim.stdout, claim.stderr = ("scheduler", "1"), ("scheduler", "2")
     with account.acting():
         claim.cwd = line.start_folder()
         state = StateFile(claim)
@@ -9961,6 +10409,12 @@ class LaunchNote:
         self.minute = int(minute)
         if not 0 < self.minute < time.time():
             raise ValueError(minute)
+
+
+def was_cut_off(command: str, status: int) -> bool:
+    """Tell whether a line that has ended without reaching its wrapper should have reached it."""
+    begins_with_it = any(is_wrapper(Word(word)) for word in command.split()[:1])
+    return begins_with_it or failure_status(status) >= 126  # else a condition has said "not now"
 
 
 class Launch:
@@ -10021,7 +10475,11 @@ class Launch:
         self.waiter.handle_events()
         if not result.succeeded:
             self.books.output.shorten()
-        self.advance(self.await_trace(), result.problem)
+        trace = self.await_trace()
+        # No later -R would come back to a scheduler's run.
+        if claim.scheduler and not trace and was_cut_off(claim.args[-1], result.status):
+            raise Failure(result.problem or f"its line ended with {describe_status(result.status)}")
+        self.advance(trace, result.problem)
 
     def is_line_free(self) -> bool:
         """Tell whether the line's earlier runs are all past their first attempts."""
@@ -10102,12 +10560,16 @@ class Launch:
 class Admin:
     """Who runs an admin action, and how."""
 
-    def __init__(self, options: Options, system: Config, account: Account) -> None:
+    def __init__(
+        self, options: Options, system: Config, account: Account, scheduler: SchedulerNote | None
+    ) -> None:
         self.system = system  # the settings without our own rc file
+        self.scheduler = scheduler  # it takes the place of cron
         self.account, self.me, self.host = account, account.user, account.host
         self.config, self.console = account.config, account.spool.console
         self.given, self.value = options.given, options.given[options.action]
-        self.given_host = self.host if "-H" in self.given else ""  # else each user's own setting
+        # Without a name, each user's own setting counts.
+        self.given_host = self.host if "-H" in self.given or scheduler else ""
         self.hosts = {self.me.pw_uid: self.host}  # of the accounts that have been listed
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.targets, self.match = options.targets, self.given.get("--match", "")
@@ -10156,6 +10618,12 @@ class Admin:
         owner = user_named(user)
         return self.others.get(owner, self.given_host, self.system.config, owner.pw_dir)
 
+    def crontabs(self, wants_all: bool = False) -> CrontabReader:
+        """Return a reader for cron's crontabs, or for the scheduler's."""
+        if self.scheduler:
+            return SchedulerReader(self.account, self.scheduler, wants_all)
+        return CrontabReader(self.account, wants_all)
+
     def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
         """Gather something from each user's spool, as that user."""
         found: list[T] = []
@@ -10181,7 +10649,8 @@ class Admin:
 
     def is_ours(self, state: StateFile) -> bool:
         """Tell whether a run is this host's, or one that was started here under another name."""
-        names = {self.hosts.get(state.uid), self.given_host or this_machine()}
+        is_narrow = self.given.keys() & {"-H", "--cron"}
+        names = {self.hosts.get(state.uid), self.host if is_narrow else this_machine()}
         return state.run.host in names or state.run.machine in names
 
     def name_other_hosts(self, states: list[StateFile]) -> None:
@@ -10220,7 +10689,7 @@ class Admin:
 
     def command(self, *words: str) -> str:
         """Return a command to suggest, which acts for the same user, host and settings as ours."""
-        flags = ["-C", "-U", "-H"]
+        flags = ["-C", "-U", "-H"] + ([] if {"-R", "--cron"} & set(words) else ["--cron"])
         if "all" in words or "-R" in words:
             flags.append("--match")
         kept = [word for flag in flags if flag in self.given for word in (flag, self.given[flag])]
@@ -10462,8 +10931,14 @@ def resume(text: str, console: Console) -> int:
 def execute_runs(admin: Admin) -> None:
     """-x"""
     finish_adoptions(admin)
-    starter, states = Starter(admin.config.stagger, admin.console), admin.pick()
+    starter = Starter(admin.config.stagger, admin.console)
     starter.try_all = admin.value.lower() == "all"
+    start_runs(admin, admin.pick(), starter)
+    starter.finish()
+
+
+def start_runs(admin: Admin, states: list[StateFile], starter: Starter) -> None:
+    """Have some runs tried now, through their daemons, their backlogs or new ones."""
     left_alone = set[str]()
     groups: dict[tuple[int, str, str], list[StateFile]] = {}
     for state in states:
@@ -10479,7 +10954,6 @@ def execute_runs(admin: Admin) -> None:
             is_left = state.run.id in left_alone
             if is_left or starter.start(state, named=not starter.try_all, wake=True):
                 admin.console.announce(f"Executing: {quote_all(state.run.args)}")
-    starter.finish()
 
 
 # -A and -f
@@ -10630,15 +11104,20 @@ def show_evidence(admin: Admin, audits: list[Audit], verdicts: list[Verdict]) ->
         admin.console.show("Unsure:", *rows, "")
 
 
-def window_start(admin: Admin) -> int:
-    """Return the start of the minute that lies one period back."""
+def window_length(text: str) -> int:
+    """Convert the period of an action that looks back."""
     try:
-        period = parse_period(admin.value or "7d")
+        period = parse_period(text or "7d")
     except Failure as error:
         raise UsageError(error) from None
     if period > LONGEST_WINDOW:
-        raise UsageError(f"the period {admin.value} is longer than the limit of 400 days")
-    return minute_of(time.time() - period)
+        raise UsageError(f"the period {text} is longer than the limit of 400 days")
+    return period
+
+
+def window_start(admin: Admin) -> int:
+    """Return the start of the minute that lies one period back."""
+    return minute_of(time.time() - window_length(admin.value))
 
 
 def guarded_lines(
@@ -10662,14 +11141,15 @@ def guarded_lines(
     ):
         sleep(minute + CRON_SLACK - now)
         now = minute + CRON_SLACK
-    commands = {line.command for line in crontabs.lines}
-    seen = lines_under_way(commands) if by_user and not admin.account.is_standby() else []
+    if admin.scheduler and not admin.value:  # a health check must be quick, also with @every 1s
+        start = max(start, earliest_affordable(crontabs.lines, int(now), MOST_RUNS // 20))
+    seen = crontabs.under_way() if by_user else []
     return list(by_user.values()), range(start, int(now) - CRON_SLACK + 1), seen
 
 
 def show_missed(admin: Admin) -> None:
     """-M"""
-    by_user, window, seen = guarded_lines(admin, CrontabReader(admin.account), patient=False)
+    by_user, window, seen = guarded_lines(admin, admin.crontabs(), patient=False)
     audits = []
     for lines in by_user:
         with admin.console.carrying_on(lines[0].user):
@@ -10715,11 +11195,13 @@ def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Sta
             starter.start(state)
 
 
-def recover_user(admin: Admin, audit: Audit, seen: list[UnderWay], starter: Starter) -> None:
-    """Find and start one user's missed runs. One -R at a time does that for a user."""
+def recover_user(
+    admin: Admin, audit: Audit, seen: list[UnderWay], starter: Starter
+) -> list[Verdict]:
+    """Start one user's missed runs, and return the verdicts. One -R at a time does that."""
     account = next(iter(audit.owners.values()), None)
     if not account:
-        return
+        return []
     with account.acting():
         ticket = Ticket(account.spool.under(account.host), "recover", account.host)
     try:
@@ -10738,6 +11220,7 @@ def recover_user(admin: Admin, audit: Audit, seen: list[UnderWay], starter: Star
         # For an unfinished run of the fleet, that starts a standby.
         kinds = (Verdict.MISSED, Verdict.CUT_SHORT, Verdict.UNFINISHED)
         start_missed(admin, audit, select_verdicts(admin, verdicts, *kinds), starter)
+        return verdicts
     finally:
         with acting_as(audit.owner):
             ticket.release()
@@ -10759,7 +11242,7 @@ def recover(admin: Admin) -> None:
         if admin.console.failed:
             raise Failure
 
-    by_user, window, seen = guarded_lines(admin, CrontabReader(admin.account), patient=True)
+    by_user, window, seen = guarded_lines(admin, admin.crontabs(), patient=True)
     starter, children = Starter(admin.config.stagger, admin.console), {}
     for lines in by_user:
         child = children[lines[0].user] = Child(serve, "up")
@@ -10779,7 +11262,7 @@ def recover(admin: Admin) -> None:
 
 def run_crontab_line(admin: Admin) -> None:
     """--run"""
-    crontabs = CrontabReader(admin.account, wants_all=True)
+    crontabs = admin.crontabs(wants_all=True)
     crontabs.read_all()
     lines = [line for line in crontabs.lines if admin.value in f"{line.written}\n{line.command}"]
     if len(lines) != 1:
@@ -10845,7 +11328,7 @@ def read_for_conversion(admin: Admin, reader: CrontabReader) -> tuple[bytes, Cro
         data = reader.own_crontab()
     if not (user or reader.dialect.system_names):
         raise Failure(f"{path}: {reader.dialect.title} reads no system crontabs")
-    crontab = reader.cron.new_crontab(path, user, 0)
+    crontab = reader.new_crontab(path, user, 0)
     crontab.wants_all = True
     crontab.parse(data, defaults)
     return data, crontab
@@ -10853,7 +11336,7 @@ def read_for_conversion(admin: Admin, reader: CrontabReader) -> tuple[bytes, Cro
 
 def convert_crontab(admin: Admin) -> None:
     """--convert"""
-    reader, console = CrontabReader(admin.account, wants_all=True), admin.console
+    reader, console = admin.crontabs(wants_all=True), admin.console
     data, crontab = read_for_conversion(admin, reader)
     rows, wrapper = os.fsdecode(data).split("\n"), quote(sys.argv[0])
     guarded = [line for line in crontab.lines if line.calls]
@@ -10888,30 +11371,12 @@ def convert_crontab(admin: Admin) -> None:
     # Our own crontab is about to be replaced, so its line at boot counts for nothing.
     others = [line for line in reader.lines if line.user != crontab.user or "/etc/" in line.where]
     is_covered = all(restarts_at_boot(crontab.lines + others, line.user) for line in guarded)
-    if not is_covered and not rows[-1]:
+    if not (is_covered or admin.scheduler or rows[-1]):
         rows[-1:] = [f"@reboot {'' if crontab.user else 'root '}{boot_line(wrapper)}", ""]
     console.write(os.fsencode("\n".join(rows)))
 
 
 # --check
-
-
-def mention_problem(line: Line) -> str:
-    """Return the fault for which a line that holds the word noexcuses is not guarded, if any."""
-    import re
-
-    if line.calls or not re.search(r"(^|[\s/'\"(])noexcuses\s", line.written) or line.admin_calls():
-        return ""
-    if "noexcuses" not in line.command:
-        return "cron ends the command at the first %, before noexcuses; write \\%"
-    try:
-        words = read_steps(line.command, line.env)[0].words()
-    except (Failure, IndexError) as error:
-        return str(error) if isinstance(error, Failure) else ""
-    with ignoring(Failure, IndexError):
-        if user_named(words[0].text) and not find_program(words[0].text, line.env.get("PATH", "")):
-            return f"a user's crontab has no column for the user; remove {words[0].text}"
-    return ""
 
 
 def line_problems(line: Line) -> Iterator[str]:
@@ -11020,7 +11485,9 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
     if shell == "dash" and any(map(uses_bash_redirect, texts)):
         yield "dash reads &> as &, so the job's status is lost; write > file 2>&1"
     for each, folder in zip(
-        texts, (line.env["HOME"], *(call.folder for call in line.calls)), strict=False
+        texts,
+        (line.folder or line.env["HOME"], *(call.folder for call in line.calls)),
+        strict=False,
     ):
         scope = Call(env=line.env, folder=folder)
         for step in each:
@@ -11127,7 +11594,7 @@ def check_accounts(line: Line, admin: Admin, checked: set[object]) -> Iterator[s
 
 def check_crontabs(admin: Admin) -> None:
     """--check"""
-    crontabs, console = CrontabReader(admin.account, wants_all=True), admin.console
+    crontabs, console = admin.crontabs(wants_all=True), admin.console
     if admin.value:
         crontabs.read_named(admin.value)
     else:
@@ -11138,7 +11605,7 @@ def check_crontabs(admin: Admin) -> None:
         places = [admin.value] if admin.value else [crontabs.folder, *crontabs.syscron]
         console.show(f"cron: {crontabs.dialect.name}; read: {' '.join(places)}")
     for user in dict.fromkeys(line.user for line in lines):
-        if not (admin.value or restarts_at_boot(crontabs.lines, user)):
+        if not (admin.value or admin.scheduler or restarts_at_boot(crontabs.lines, user)):
             command = boot_line(quote(sys.argv[0]))
             advice.append(f"nothing seems to restart {user}'s jobs at boot; add: @reboot {command}")
     rows: list[dict[str, Any]] = []
@@ -11518,9 +11985,16 @@ def line_healths(
     return found
 
 
+def file_health(admin: Admin, path: str) -> Health:
+    """Return a row for a whole crontab."""
+    line = Line(where=path, user=admin.me.pw_name, when="-", written=path, env={})
+    line.calls = [Call(args=(path,), env={})]
+    return Health(admin, line, [], [])
+
+
 def healths(admin: Admin) -> list[Health]:
     """Return the rows of --status, the unhealthy ones first."""
-    crontabs = CrontabReader(admin.account)
+    crontabs = admin.crontabs()
     by_user, window, seen = guarded_lines(admin, crontabs, patient=False, at_boot=True)
     rows: list[Health] = []
     for lines in by_user:
@@ -11542,10 +12016,11 @@ def healths(admin: Admin) -> list[Health]:
     order = (*UNHEALTHY, "")
     rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
     for path, problem in crontabs.broken.items():
-        line = Line(where=path, user=admin.me.pw_name, when="-", written=path, env={})
-        line.calls = [Call(args=(path,), env={})]
-        rows.append(Health(admin, line, [], []))
+        rows.append(file_health(admin, path))
         rows[-1].found("unsure", problem, "--check")
+    if isinstance(crontabs, SchedulerReader) and not crontabs.is_served():
+        rows.append(file_health(admin, crontabs.note.crontab))
+        rows[-1].found("stopped", "its scheduler is not running", "--cron", crontabs.note.crontab)
     return sorted(rows, key=lambda row: order.index(row.state if row.state in order else ""))
 
 
@@ -11673,6 +12148,677 @@ def show_metrics(admin: Admin) -> None:
             if (value := measure(row)) is not None:
                 lines.append(f"noexcuses_{name}{{{label}}} {round(value, 3)}")
         admin.console.show(*lines)
+
+
+# ==================================================================================================
+# Scheduler
+#
+# --cron: starts a crontab's lines in place of cron. It only sleeps and starts shells. Children read
+# the crontab, and make up runs as -R does, so that the sleeper holds none of their libraries.
+#
+# A guarded line's Cursor passes a run only once a wrapper or a claim has saved it, or its line has
+# ended without the need. After a crash, the log and the state files tell which later runs exist.
+# ==================================================================================================
+
+PLAN_TIME, PLAN_STARTS = HOUR, 600  # how far a plan reaches, and how many starts of one line
+PASSING_TYPES = ("overlay", "fuse.fuse-overlayfs", "tmpfs", "ramfs")  # of file systems
+EVENT_FACTS = ("line", "program", "id", "scheduled", "attempt", "status", "duration", "message")
+
+
+class Task(Cursor):
+    """A line as the sleeping scheduler keeps it."""
+
+    program: str = ""
+    args: Sequence[str] = ()
+    env: dict[str, str]
+    text: str = ""  # its input
+    starts: Sequence[int] = ()  # as far as the plan reaches
+    passed: int = 0  # each run up to this instant has been started, or is in one of the two below
+    owed: range = range(0)  # the time whose runs a Recovery must see to
+    recovering: range = range(0)  # and that which one is seeing to
+
+
+def spanning(first: range, second: range) -> range:
+    """Return the shortest range that holds two others."""
+    if not (first and second):
+        return first or second
+    return range(min(first.start, second.start), max(first.stop, second.stop))
+
+
+class Shell(Record):
+    """A line's shell that the scheduler has started."""
+
+    task: Task
+    instant: int
+    id: str
+    began: float  # on the monotonic clock
+    is_settled: bool  # its run is saved, or is not guarded
+    status: int | None = None
+
+    def facts(self) -> dict[str, Any]:
+        """Describe it for the Journal."""
+        facts: dict[str, Any] = {"id": self.id, "scheduled": iso_time(self.instant)}
+        if self.status is not None:
+            facts["status"] = self.status and failure_status(self.status)
+            facts["duration"] = round(time.monotonic() - self.began, 3)
+        return facts
+
+
+class Journal:
+    """The scheduler's own lines on stderr, as text or as JSON."""
+
+    def __init__(self, console: Console, as_json: bool) -> None:
+        self.as_json = as_json
+        console.write_error = self.write_message
+
+    def write_message(self, message: bytes) -> None:
+        """Write one of the Console's messages."""
+        self.write("notice", message=os.fsdecode(message).removeprefix("noexcuses: ").rstrip())
+
+    def write(self, event: str, task: Task | None = None, **given: Any) -> None:
+        """Write an event, with those of EVENT_FACTS that apply."""
+        given |= {"line": task.number, "program": task.program} if task else {}
+        facts, now = {name: given.get(name) for name in EVENT_FACTS}, iso_time(time.time())
+        if self.as_json:
+            import json
+
+            text = json.dumps({"time": now, "event": event, **facts})
+        else:
+            message = facts.pop("message")
+            pairs = (f"{name}={value}" for name, value in facts.items() if value is not None)
+            head = "" if event == "notice" else " ".join((event, *pairs))
+            text = printable(": ".join(filter(None, (f"{now} noexcuses", head, message))))
+        with ignoring(OSError):
+            write_all(2, os.fsencode(text + "\n"))
+
+
+class Reception:
+    """The scheduler's end of call_scheduler()."""
+
+    def __init__(self, note: SchedulerNote, last: SchedulerNote | None) -> None:
+        """Listen, if possible where the last scheduler did, and put the place into the note."""
+        import _socket
+
+        self.listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        self.secret = note.secret = last.secret if last else os.urandom(16).hex()
+        fresh = f"noexcuses.{os.urandom(8).hex()}"
+        try:
+            note.socket = last.socket if last else fresh
+            self.listener.bind(f"\0{note.socket}")
+        except OSError:
+            note.socket = fresh
+            self.listener.bind(f"\0{note.socket}")
+        self.listener.listen(4096)
+        self.listener.setblocking(False)
+        self.links: list[int] = []  # whose message has yet to come
+
+    def wanted(self) -> list[int]:
+        """List the descriptors to wait for."""
+        return [self.listener.fileno(), *self.links]
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """Yield the events that have come, and answer those who ask for a descriptor."""
+        with ignoring(OSError):
+            while len(self.links) < 200:
+                self.links.append(self.listener._accept()[0])  # type: ignore[attr-defined]
+        ready = poll_fds(self.links, 0)
+        for fd in list(self.links):
+            if fd in ready or len(self.links) >= 200:
+                self.links.remove(fd)
+                with ignoring(OSError):
+                    yield from self.serve(fd)
+
+    def serve(self, fd: int) -> Iterator[dict[str, Any]]:
+        """Deal with one caller, and hang up."""
+        import _socket
+
+        link = _socket.socket(fileno=fd)
+        try:
+            data = link.recv(CHUNK, _socket.MSG_DONTWAIT)
+            if data.startswith(self.secret.encode()):
+                message = marshal.loads(data[len(self.secret) :])
+                if "stream" in message:
+                    stream = int(message["stream"]).to_bytes(4, sys.byteorder)
+                    link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, stream)])
+                else:
+                    yield message
+        finally:
+            link.close()
+
+
+def read_lines(admin: Admin, note: SchedulerNote, data: bytes) -> list[Line]:
+    """Return all the lines of a scheduler's crontab, or raise Failure with its first problem."""
+    reader = SchedulerReader(admin.account, note, wants_all=True)
+    reader.parse(note.crontab, admin.me.pw_name, data, 0)
+    if reader.problems:
+        raise Failure("; ".join(first_few(reader.problems, note.crontab, 3)))
+    return reader.lines
+
+
+def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]:
+    """Return the fields of a Task for each line, and the instant at which their starts run out."""
+    rows, end = [], start + LATEST_START + PLAN_TIME
+    for line in lines:
+        starts = line.schedule.starts(start, end) if line.schedule else []
+        end = min([end, *starts[PLAN_STARTS : PLAN_STARTS + 1]])
+        task = Task(
+            key=line.key,
+            number=line.row + 1,
+            when=line.when,
+            zone=(line.schedule.zone or "") if line.schedule else "",
+            is_guarded=bool(line.calls),
+            program=program_label(line.calls[0].args if line.calls else [line.command]),
+            args=(line.env["SHELL"], "-c", line.command),
+            env=line.env,
+            text=line.text,
+            starts=list(starts[:PLAN_STARTS]),
+        )
+        rows.append(vars(task))
+    return rows, end
+
+
+class Recovery:
+    """The work of a scheduler's child: -x all at the start, and -R for the runs that are owed."""
+
+    def __init__(self, admin: Admin, note: SchedulerNote, data: bytes, look_back: int) -> None:
+        self.admin, self.console, self.note = admin, admin.console, note
+        self.now, self.look_back = int(time.time()), look_back
+        self.lines = [line for line in read_lines(admin, note, data) if line.calls]
+        self.starter = Starter(admin.config.stagger, admin.console)
+        self.starter.try_all = True
+
+    def states(self) -> list[StateFile]:
+        """List the scheduler's saved runs, also in a spool that only a line names."""
+        found = {state.path: state for state in self.admin.states()}
+        for line in {config_path(line.calls[0]): line for line in self.lines}.values():
+            with ignoring(Failure):
+                account = self.admin.account_of(line, line.user)
+                with account.acting():
+                    found |= {state.path: state for state in account.spool.states(skip=found)}
+        return list(found.values())
+
+    def restart(self) -> None:
+        """Start the runs that have no owner, and say if another name's are left behind."""
+        states = self.states()
+        ours = [state for state in states if state.run.host == self.note.host]
+        if any(state.owned and state.run.boot != this_boot() for state in ours):
+            self.console.error("the last scheduler's processes still have some runs")
+        stopped = [state for state in ours if not state.owned]
+        suspects = [state for state in stopped if state.run.reboots >= 2 and state.run.attempt_pid]
+        start_runs(self.admin, [state for state in stopped if state not in suspects], self.starter)
+        for state in suspects:  # the job may be what kills the container, so let others go first
+            self.starter.pause = max(self.starter.pause, state.run.mindelay)
+            self.starter.start(state)
+        self.starter.pause = 0
+        self.admin.name_other_hosts([state for state in states if state not in ours])
+
+    def make_up(self, owed: dict[str, range]) -> set[str]:
+        """Save claims for the runs in those times. Return the keys that must be looked at again."""
+        stuck = {s.run.line for s in self.states() if s.run.is_claim() and s.run.note}
+        earliest = earliest_affordable(self.lines, self.now, MOST_RUNS // 2)
+        start, starts = max(self.now - self.look_back, earliest), list[int]()
+        for line in self.lines:
+            if line.schedule and line.key in owed.keys() - stuck:
+                first, stop = owed[line.key].start, owed[line.key].stop
+                if (oldest := line.schedule.first_after(first - 1)) < min(start, stop):
+                    self.console.tell(
+                        f"{line.where}: its runs from {local_time(oldest)} until"
+                        f" {local_time(start)} are too old to be made up"
+                    )
+                line.unsettled = range(max(first, start), stop)
+                starts += line.schedule.starts(line.unsettled.start, stop)[:1]
+        if starts:
+            seen = SchedulerReader(self.admin.account, self.note).under_way()
+            # The others' runs must take their own entries, but they need no verdict.
+            lines = [line for line in self.lines if line.unsettled or not line.problem]
+            window = range(min(starts), max(self.now + 1, *(each.stop for each in owed.values())))
+            audit = Audit(self.admin.account, self.note.host, self.admin.others, lines, window)
+            verdicts = recover_user(self.admin, audit, seen, self.starter)
+            stuck |= {each.line.key for each in verdicts if each.kind == Verdict.UNDER_WAY}
+            for line, runs in by_line(v for v in verdicts if v.kind == Verdict.MISSED).items():
+                self.console.warn(f"{line.where}: making up {count_of(runs, 'run')}")
+        return stuck & owed.keys()
+
+    def warn_of_gone(self, cursors: list[Cursor]) -> None:
+        """Say which lines were due between their last run and their removal, whenever that was."""
+        for cursor in cursors:
+            if cursor.is_guarded and cursor.when != "@reboot":
+                schedule = parse_schedule(cursor.when, SCHEDULER, cursor.zone or None)
+                if (due := schedule.first_after(cursor.instant)) <= self.now:
+                    self.console.tell(
+                        f"the former line {cursor.number} ({cursor.when}) has been changed or"
+                        f" removed, so its runs from {local_time(due)} on are not made up"
+                    )
+
+
+class Timetable:
+    """The crontab in force, the plan of its starts, and the record of how far each line has got."""
+
+    def __init__(self, admin: Admin, note: SchedulerNote) -> None:
+        self.admin, self.console, self.note = admin, admin.console, note
+        self.tasks: dict[str, Task] = {}  # by key
+        self.data = b""
+        self.refused: bytes | str = ""  # the bad text, or why none could be read
+        self.start = self.end = 0  # of the plan
+        self.gone: list[Cursor] = []  # the lines that have gone, perhaps with runs owed
+        self.is_saved = False
+
+    def plan(self, data: bytes, passed: int) -> None:
+        """Put a text into force, or raise Failure. A new line's runs begin after passed."""
+        start = int(time.time()) - LATEST_START
+        rows, self.end = call_in_child(
+            lambda: make_plan(read_lines(self.admin, self.note, data), start), MINUTE
+        )
+        old, self.tasks, self.data, self.start = self.tasks, {}, data, start
+        for row in rows:
+            task = old.pop(row["key"], Task(env={}, passed=passed))
+            vars(task).update(row)
+            self.tasks[task.key] = task
+        self.gone += [task for task in old.values() if task.owed]
+        self.is_saved = False
+
+    def extend(self, now: float, margin: int) -> None:
+        """Plan anew, unless the plan covers now and so many seconds more."""
+        if not self.start <= now < self.end - margin:
+            with self.console.carrying_on("cannot plan"):
+                self.plan(self.data, int(now))
+
+    def check_clock(self, now: float, look_back: int) -> None:
+        """After a step back, wait for the clock; unless it can only have been wrong before."""
+        passed = max((task.passed for task in self.tasks.values()), default=0)
+        if passed > now + max(look_back, 7 * DAY) and now > EARLIEST_TIME:
+            self.console.tell(f"the clock has gone back from {local_time(passed)}; starting afresh")
+            for task in self.tasks.values():
+                task.passed, task.owed = int(now), range(0)
+            self.is_saved = False
+        elif passed > now + MINUTE:
+            self.console.tell(f"the clock has gone back; nothing starts until {local_time(passed)}")
+
+    def reload(self, passed: int) -> None:
+        """Read the file again. A bad one is reported once, and the old one stays in force."""
+        data = None
+        try:
+            data = read_text_file(self.note.crontab)[0]
+            if data == self.data:
+                self.refused = ""
+            elif data != self.refused:
+                self.plan(data, passed)
+                self.announce()
+        except (Failure, OSError) as error:
+            if explain(error) != self.refused:
+                self.console.tell(f"{explain(error)}; the old lines stay in force")
+            is_bad_text = data is not None and str(error).startswith(self.note.crontab)
+            self.refused = data if data is not None and is_bad_text else explain(error)
+
+    def announce(self) -> None:
+        """Say what is in force."""
+        tasks, self.refused = list(self.tasks.values()), ""
+        guarded = sum(task.is_guarded for task in tasks)
+        self.console.warn(f"{self.note.crontab}: {count_of(tasks, 'line')}, {guarded} guarded")
+
+    def resume(self, now: int) -> None:
+        """Take over from the last scheduler. What has been due since is owed."""
+        try:
+            cursors = SchedulerFile(self.note.path).cursors()
+        except Failure as error:
+            self.console.tell(f"{error}; no run from before now is made up")
+            cursors = {}
+        for task in self.tasks.values():
+            last = cursors.pop(task.key, None)
+            task.passed = max(now, last.instant) if last else now
+            if last and task.is_guarded:
+                task.owed = range(last.instant + 1, now + 1)
+        self.gone = list(cursors.values())
+
+    def take_due(self, task: Task, now: float) -> list[int]:
+        """Return the runs of a line that are to start now. Those that are too late become owed."""
+        reached = list(itertools.takewhile(lambda instant: instant <= now, task.starts))
+        due = [instant for instant in reached if instant > task.passed]
+        task.starts = task.starts[len(reached) :] if reached else task.starts
+        timely = [t for t in due if now - t < (LATEST_START if t == due[-1] else CRON_SLACK)]
+        if task.is_guarded and (timely != due or task.passed < self.start - 1):
+            late = range(task.passed + 1, timely[0] if timely else int(now) + 1)
+            task.owed = spanning(task.owed, late)
+        task.passed = max(task.passed, int(now))
+        self.is_saved = self.is_saved and not due
+        return timely
+
+    def save(self, shells: Iterable[Shell]) -> None:
+        """Record each line's cursor, which stays before the runs that nobody has saved yet."""
+        for task in self.tasks.values():
+            firsts = [each.start for each in (task.owed, task.recovering) if each]
+            task.instant = min([task.passed + 1, *firsts]) - 1
+        for shell in shells:
+            if not shell.is_settled:
+                shell.task.instant = min(shell.task.instant, shell.instant - 1)
+        try:
+            if self.note.path:
+                SchedulerFile(self.note.path).write(self.note, self.tasks.values())
+            self.is_saved = True
+        except OSError as error:
+            self.console.tell(f"cannot write {self.note.path}: {error.strerror}")
+
+
+class Shutdown:
+    """Ends all that a scheduler has started.
+
+    A run's owner gets TERM, and passes it on. The rest of its line is spared, as the job may yet
+    succeed. Of the other processes, those are spared that a job starts to clean up.
+    """
+
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool.under(spool.host)
+        self.told: set[tuple[int, float]] = set()  # by pid and birth
+        self.lines: set[int] = set()  # the sessions in which an owner has been seen
+        self.is_first = True
+
+    def members(self) -> list[Process]:
+        """List our descendants, parents first; after them, the daemons that -x has started."""
+        found = {os.getpid()}
+        if not has_children():
+            states = (state for state in self.spool.states() if state.run.host == self.spool.host)
+            found = {state.run.pid for state in states if state.owned and state.owner().is_alive()}
+        everyone = sorted(processes(), key=lambda process: (process.born, process.pid))
+        for process in everyone:
+            if process.parent in found:
+                found.add(process.pid)
+        return [process for process in everyone if process.pid in found - {os.getpid()}]
+
+    def advance(self, kill: bool) -> bool:
+        """Send the signals that are due, and return whether anything is left."""
+        members = self.members()
+        owners = {process.pid: process.session for process in members if is_guard(process)}
+        self.lines = {*self.lines, *owners.values()} & {process.pid for process in members}
+        guarded = set[int]()  # the owners, and their descendants
+        for process in members:
+            is_spared = process.parent in guarded
+            if is_spared or process.pid in owners:
+                guarded.add(process.pid)
+            else:
+                is_cleaning = not self.is_first and process.parent != os.getpid()
+                is_spared = is_cleaning or process.session in self.lines
+            if kill:
+                process.id().send(signal.SIGKILL)
+            elif not is_spared and (process.pid, process.born) not in self.told:
+                self.told.add((process.pid, process.born))
+                for number in (signal.SIGTERM, signal.SIGCONT):
+                    process.id().send(number)
+        self.is_first = False
+        return bool(members) or has_children()
+
+
+class Scheduler:
+    """The loop of --cron: sleep until a line is due, start it, and see what has ended."""
+
+    def __init__(self, admin: Admin, note: SchedulerNote) -> None:
+        self.admin, self.console, self.note = admin, admin.console, note
+        self.signals, self.look_back = Signals(), window_length(admin.given.get("-R", ""))
+        self.journal, self.table = Journal(self.console, admin.json), Timetable(admin, note)
+        self.shells: dict[int, Shell] = {}  # by pid
+        self.stops = 0  # how many signals have asked for that
+        self.looked = 0.0  # when start_due() last did
+        self.due = 0  # the instant that we sleep towards
+        self.recovery: Child | None = None
+        self.must_restart = True  # the outstanding runs
+        self.must_sweep = False  # a process has been killed, perhaps a run's daemon
+        self.next_recovery, self.pauses = Deadline(0), growing_pauses(MINUTE, first=1)
+
+    def run(self) -> None:
+        """Serve the crontab until a signal comes."""
+        note, table = self.note, self.table
+        table.plan(read_text_file(note.crontab)[0], 0)  # a bad file need not wait for the lock
+        if not self.await_lock():
+            return
+        linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self.reception = Reception(note, SchedulerFile(note.path).note())
+        me = Process(os.getpid()).id()
+        note.pid, note.born, note.boot = me.pid, me.born, me.boot
+        note.streams = file_id(1), file_id(2)
+        table.plan(read_text_file(note.crontab)[0], 0)
+        table.resume(int(time.time()))
+        table.save([])
+        table.announce()
+        for task in table.tasks.values():
+            if task.when == "@reboot":
+                self.launch(task, int(time.time()))
+        while not self.stops:
+            self.start_due()
+            self.start_recovery()
+            self.wait(self.sleep_time())
+        self.stop()
+
+    def await_lock(self) -> bool:
+        """Become the file's one scheduler on this spool. Return False if a signal comes first."""
+        folder = scheduler_folder(self.admin.account)
+        if not folder:
+            return True
+        self.note.path = f"{folder}/{self.note.host}"
+        lock = SchedulerFile(self.note.path).open_lock()
+        while not take_lock(lock):
+            self.console.tell(f"waiting for the other scheduler of {self.note.crontab} to end")
+            self.signals.poll([], 0.5, [])
+            if {signal.SIGTERM, signal.SIGINT} & set(self.signals.take_all()):
+                return False
+        return True
+
+    def sleep_time(self) -> float:
+        """Return the seconds until the next start, or else until the next minute."""
+        now, tasks = time.time(), self.table.tasks.values()
+        if now >= self.table.end:  # no plan could be made
+            return 1
+        starts = (next((t for t in task.starts if t > task.passed), FOREVER) for task in tasks)
+        start = min(starts, default=FOREVER)
+        self.due = int(min(start, minute_of(self.looked) + MINUTE))
+        seconds = self.due - now
+        if self.due == start and seconds > 1:  # Linux lets a wait run over by up to 0.5%
+            seconds *= 0.99
+        if self.is_recovery_wanted():
+            seconds = min(seconds, self.next_recovery.left())
+        return min(seconds, MINUTE)
+
+    def start_due(self) -> None:
+        """Start the lines that are due, by the file as it is now."""
+        now, table = time.time(), self.table
+        if not self.looked <= now < self.due:
+            self.console.told.clear()
+            is_punctual = 0 <= now - self.due < LATEST_START
+            table.reload(self.due - 1 if is_punctual else int(now))
+            table.check_clock(now, self.look_back)
+        self.looked = now
+        table.extend(now, margin=0)
+        for task in table.tasks.values() if now < table.end else ():
+            for instant in table.take_due(task, now):
+                self.launch(task, instant)
+        table.extend(now, margin=2 * MINUTE)  # now, when it delays no start
+
+    def launch(self, task: Task, instant: int) -> None:
+        """Start a line's shell."""
+        shell = Shell(
+            task=task,
+            instant=instant,
+            id=new_id(),
+            began=time.monotonic(),
+            is_settled=not task.is_guarded,
+        )
+        with in_zone(task.zone or None):
+            env = task.env | {"NOEXCUSES_SCHEDULED": iso_time(instant)}
+        if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
+            run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.note.host)
+            env[LAUNCH_VARIABLE] = LaunchNote.encode(run, mirror_down=False)
+        if not task.is_guarded:  # else its wrapper will say so
+            self.journal.write("started", task, **shell.facts())
+        try:
+            with auto_close(pipe_with(task.text)) as stdin:
+                pid = os.posix_spawn(
+                    task.args[0],
+                    list(task.args),
+                    env,
+                    file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0)],
+                    setsid=True,
+                    setsigmask=(),
+                    setsigdef=CATCHABLE,
+                )
+            self.shells[pid] = shell
+        except OSError as error:
+            shell.status = NOT_STARTED
+            self.finish(shell, f"cannot start: {explain(error)}")
+
+    def wait(self, seconds: float) -> None:
+        """Make the record, sleep until anything happens, and deal with that."""
+        if not self.table.is_saved:
+            self.table.save(self.shells.values())
+        self.signals.poll(self.reception.wanted(), seconds, [])
+        numbers = set(self.signals.take_all())
+        self.stops += len(numbers & {signal.SIGTERM, signal.SIGINT})
+        if signal.SIGHUP in numbers and not self.stops:
+            self.console.told.clear()
+            self.table.refused = ""
+            self.start_due()
+            self.table.reload(int(time.time()))
+        self.reap()
+        for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
+            for shell in self.shells.values():
+                if shell.id == facts["launch"] and not shell.is_settled:
+                    shell.is_settled, self.table.is_saved = True, False
+            if facts["event"] != "saved":
+                self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
+        for pid, shell in list(self.shells.items()):
+            # What a line has left in the background may yet reach the wrapper.
+            if shell.status is not None and (shell.is_settled or not has_group(pid)):
+                self.finish(self.shells.pop(pid))
+
+    def reap(self) -> None:
+        """Collect the children that have ended, orphans too."""
+        with ignoring(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                self.must_sweep |= failure_status(status) == 128 + signal.SIGKILL
+                if pid in self.shells:
+                    self.shells[pid].status = status
+                elif self.recovery and pid == self.recovery.pid:
+                    self.finish_recovery(self.recovery, status)
+
+    def finish(self, shell: Shell, problem: str = "") -> None:
+        """Tell of a shell's end, unless its wrapper has. A run that was cut off is owed."""
+        task, status = shell.task, shell.status or 0
+        if not task.is_guarded:
+            event = "failed" if status else "succeeded"
+        elif not shell.is_settled:
+            event, self.table.is_saved = "unreached", False
+            if self.stops or was_cut_off(task.args[-1], status):
+                task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
+        elif status in (0, EXIT_RETRYING << 8) or self.stops:
+            return
+        else:
+            event = "ended"
+        self.journal.write(event, task, message=problem or None, **shell.facts())
+
+    def is_recovery_wanted(self) -> bool:
+        """Tell whether there is work for a Recovery, and none is at it."""
+        is_owed = any(task.owed for task in self.table.tasks.values())
+        return bool(self.must_restart or is_owed or self.table.gone) and not self.recovery
+
+    def start_recovery(self) -> None:
+        """Fork a Recovery if one is due. It answers with the keys of the lines still owed."""
+
+        def work(sink: int) -> None:
+            self.reception.listener.close()
+            reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
+            self.console.failed = False
+            with ignoring(Exception, then=lambda error: self.console.error(explain(error))):
+                recovery = Recovery(self.admin, self.note, table.data, self.look_back)
+                recovery.warn_of_gone(table.gone)
+                if self.must_restart:
+                    recovery.restart()
+                left = recovery.make_up(owed)
+                recovery.starter.finish()
+                os.set_blocking(sink, False)  # an answer that is cut short counts as none
+                os.write(sink, marshal.dumps(left))
+            if self.console.failed:
+                raise Failure
+
+        table = self.table
+        if self.must_sweep and time.time() % MINUTE < 1:
+            self.must_sweep = False
+            start_sweep(self.admin.account)
+        if self.is_recovery_wanted() and self.next_recovery.has_passed():
+            owed = {key: task.owed for key, task in table.tasks.items() if task.owed}
+            self.next_recovery.reset(next(self.pauses))
+            with self.console.carrying_on("cannot make up runs"):
+                self.recovery, table.gone = Child(work, "up"), []
+                for task in table.tasks.values():
+                    task.recovering, task.owed = task.owed, range(0)
+
+    def finish_recovery(self, child: Child, status: int) -> None:
+        """Settle what a Recovery has seen to. The rest is owed again."""
+        answer, tasks = child.read(0), self.table.tasks
+        left = set(tasks)
+        with ignoring(EOFError):
+            left = marshal.loads(answer) if answer and not status else left
+        for key, task in tasks.items():
+            task.owed = spanning(task.owed, task.recovering if key in left else range(0))
+            task.recovering = range(0)
+        if not (left or status):
+            self.pauses = growing_pauses(MINUTE, first=1)
+        self.must_restart = self.must_restart and bool(status)
+        self.recovery, self.table.is_saved = None, False
+
+    def stop(self) -> None:
+        """Pass TERM on, and wait until all has ended. A second signal kills what is left."""
+        self.console.warn("stopping")
+        shutdown = Shutdown(self.admin.account.spool)
+        while shutdown.advance(kill=self.stops > 1):
+            self.wait(0.1)
+        self.wait(0)
+        self.table.save(self.shells.values())
+
+
+def is_lasting(folder: str) -> bool:
+    """Tell whether a folder will outlive a container: it is not in memory, or in the image."""
+    point, kind, real = "", "", os.path.realpath(folder) + "/"
+    for row in os.fsdecode(read_proc("self/mounts")).splitlines():
+        _, its_point, its_kind, *_ = row.split()
+        if real.startswith(its_point.rstrip("/") + "/") and len(its_point) >= len(point):
+            point, kind = its_point, its_kind
+    return kind not in PASSING_TYPES and not (point == "/" and os.getpid() == 1)
+
+
+def scheduler_folder(account: Account) -> str:
+    """Return the private folder for a scheduler's record, or nothing. Warn unless it will last."""
+    records, console, spool = (
+        SchedulerFile.spool(account),
+        account.spool.console,
+        account.config.spool,
+    )
+    found = ""
+    for folder in records.folders:
+        for host in (records.host, account.host):  # Kubernetes opens a volume's files to its group
+            path = f"{folder}/.noexcuses.{host}.{records.user}"
+            if is_own(path) and stat.S_ISDIR(os.lstat(path).st_mode):
+                os.chmod(path, 0o700)
+        found = found or records.private_folder(folder, make=True)
+    remedy = f"mount a volume at {spool} that uid {os.geteuid()} can write"
+    if not found or not is_lasting(found):
+        console.tell(f"there is no lasting spool, so a restart can lose runs; {remedy}")
+    elif os.path.dirname(found) != spool:
+        console.tell(f"the runs are kept in {FALLBACK_SPOOL}, which may not last; {remedy}")
+    return found
+
+
+def run_scheduler(admin: Admin) -> None:
+    """--cron"""
+    assert admin.scheduler
+    set_zone(admin.scheduler.zone or None)
+    gc.enable()
+    scheduler = Scheduler(admin, admin.scheduler)
+    try:
+        scheduler.run()
+    except (Failure, OSError) as error:
+        admin.console.error(explain(error))
+        raise Leave(EXIT_FAILED) from None
+    raise Leave(0)
 
 
 # ==================================================================================================
@@ -11847,22 +12993,23 @@ COMMANDS: dict[str, Callable[[Admin], None]] = {
     "--check": check_crontabs,
     "--history": show_history,
     "--output": show_output,
+    "--cron": run_scheduler,
 }
 
 
 def check_match(admin: Admin) -> None:
     """Refuse a --match that fits no run and no line, or a typo would pass for health."""
     if admin.match and not admin.has_matched:
-        crontabs = CrontabReader(admin.account)
+        crontabs = admin.crontabs()
         with admin.console.carrying_on():
             crontabs.read_all()
         if not any(admin.match in line.written for line in crontabs.lines):
             raise Failure(f"no run and no guarded line contains {quote(admin.match)}")
 
 
-def switch_user(name: str, env: list[str]) -> list[str]:
+def switch_user(user: pwd.struct_passwd, env: list[str]) -> list[str]:
     """Do what -U asks, and return the environment as it is for that user."""
-    user = user_named(name)
+    name = user.pw_name
     if user.pw_uid == os.geteuid():
         return env
     if os.geteuid():
@@ -11873,11 +13020,50 @@ def switch_user(name: str, env: list[str]) -> list[str]:
             os.chdir(user.pw_dir if os.access(user.pw_dir, os.X_OK) else "/")
     own = {"HOME": user.pw_dir, "LOGNAME": name, "USER": name}
     # The user's settings name commands, such as psfp, which must learn nothing of root's.
-    kept = {name: os.environ[name] for name in ("PATH", LAUNCH_VARIABLE) if name in os.environ}
+    passed_on = ("PATH", LAUNCH_VARIABLE, SCHEDULER_VARIABLE, CONFIG_VARIABLE)
+    kept = {name: os.environ[name] for name in passed_on if name in os.environ}
     os.environ.clear()
     os.environ.update(kept | own)
     others = [item for item in env if item.partition("=")[0] not in own]
     return [*others, *map("=".join, own.items())]
+
+
+def container_user() -> pwd.struct_passwd | None:
+    """If we are root in a container whose pid 1 is a scheduler, return that one's user."""
+    if os.geteuid() or "--cron" not in (word.partition("=")[0] for word in arguments_of(1)):
+        return None
+    status = os.stat("/proc/1")
+    user = find_user(status.st_uid)
+    return pwd.struct_passwd((*user[:3], status.st_gid, *user[4:]))
+
+
+def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
+    """Return the scheduler that this invocation belongs to, if any. One is never taken for cron."""
+    given, notes = options.given, SchedulerFile.notes(account)
+    if "--cron" in given:
+        crontab = os.path.abspath(given["--cron"])
+        is_named = "-H" in given or account.config.host
+        host = account.host if is_named else f"cron-{digest(crontab)[:8]}"
+        last = next((note for note in notes if note.host == host), None)
+        if last and options.action != "--cron":
+            return last
+        zone = environment_of(Process(os.getpid())).get("TZ", "")
+        return SchedulerNote(crontab=crontab, host=host, folder=os.getcwd(), zone=zone)
+    if "-H" in given:
+        return next((note for note in notes if note.host == account.host), None)
+    if os.environ.get(SCHEDULER_VARIABLE):
+        return current_note(os.environ[SCHEDULER_VARIABLE])
+    alive = [note for note in notes if note.process().is_alive()]
+    if not options.action:
+        return next((n for n in alive if is_our_caller(n.process()) or is_from_outside()), None)
+    if not notes or running_cron() or any(account.spool.log.entries(0, " fired=")):
+        return None
+    found = alive or [note for note in notes if os.path.exists(note.crontab)]
+    for other in found[1:]:
+        account.spool.console.warn(
+            f"for the scheduler of {other.crontab}, add: --cron {quote(other.crontab)}"
+        )
+    return found[0] if found else None
 
 
 def is_called_again(run: Run, spool: Spool) -> bool:
@@ -11911,7 +13097,13 @@ def new_run(options: Options, account: Account, env: list[str], note: LaunchNote
     return run
 
 
-def guard_command(options: Options, account: Account, env: list[str], stdin: StdinUsers) -> int:
+def guard_command(
+    options: Options,
+    account: Account,
+    env: list[str],
+    stdin: StdinUsers,
+    scheduler: SchedulerNote | None,
+) -> int:
     """Guard the command that the options name, and return the exit status."""
     note, host = None, account.host
     with ignoring(ValueError):
@@ -11921,6 +13113,10 @@ def guard_command(options: Options, account: Account, env: list[str], stdin: Std
     account = Account(account.user, account.config, host, account.spool.console, lenient=True)
     account.mirror_down = bool(note and note.mirror_down)
     state = StateFile(new_run(options, account, env, note))
+    if scheduler:
+        state.run.scheduler = SCHEDULER_CODEC.pack(scheduler)
+        with in_zone(state.run.environment().get("CRON_TZ") or scheduler.zone or None):
+            state.run.scheduled_text = iso_time(state.run.scheduled)
     if state.run.cron_started and not note:
         with ignoring(Failure, OSError):
             CronNote.keep(account.spool, state.run)
@@ -11963,16 +13159,20 @@ def run_command(words: Sequence[str], console: Console) -> int:
     # cron's schedule follows the system's zone, whatever a crontab or a login sets for its jobs.
     set_zone(None)
     if "-U" in given:
-        env = switch_user(given["-U"], env)
+        env = switch_user(user_named(given["-U"]), env)
+    elif options.action not in ("", "--cron") and (user := container_user()):
+        env = switch_user(user, env)
     home = os.environ.get("HOME") or effective_user().pw_dir
     system = system_config(path, home, console)
     config = personal_config(system, home, console)
     options.apply(config, console)
     account = Account(effective_user(), config, host, console)
+    if scheduler := find_scheduler(account, options):
+        account = Account(account.user, config, scheduler.host, console)
     if stdin:
-        return guard_command(options, account, env, stdin)
+        return guard_command(options, account, env, stdin, scheduler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
-    admin = Admin(options, system, account)
+    admin = Admin(options, system, account, scheduler)
     COMMANDS[options.action](admin)
     check_match(admin)
     refused = options.action == "-A" and console.failed  # the mirror may not be mounted
@@ -12025,6 +13225,7 @@ noexcuses - run a cronjob until it succeeds
     noexcuses --status [period] | --metrics [period]
     noexcuses -l | -p | -k pid...|all | -x pid...|all
     noexcuses [-D] [--unsure] -M period | -R period
+    noexcuses [-R period] [--json] --cron file
     noexcuses -A host | -f
     noexcuses --convert [file] | --check [file] | --run text
     noexcuses --history period | --output id|pid
@@ -12120,6 +13321,8 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
   Run the one crontab line that contains this text, guarded or not, now and in the foreground, with
   the user, shell, folder, environment and input that cron would give it. Its output and status are
   yours. If no line or several match, nothing is run.
+- `--cron` file
+  Run this crontab in the foreground, in place of cron. See IN A CONTAINER.
 - `-U` user
   Become this user first, to run a job or for any action. Only root can name another user. A job
   keeps root's environment, apart from `HOME`, `LOGNAME` and `USER`. If the user can't enter the
@@ -12194,7 +13397,8 @@ or expired is logged as such, and is not a missed run.
   Print the kept output of an outstanding or finished run, and why its last attempt failed: the last
   4 KiB of that attempt's stderr, wherever that was going, except to a terminal.
 - `--json`
-  With `-l`, `-M`, `--status`, `--history` or `--check`, print one JSON array. See JSON.
+  With `-l`, `-M`, `--status`, `--history` or `--check`, print one JSON array; with `--cron`, write
+  its own lines as JSON. See JSON.
 
 # CONVERTING A CRONTAB
 
@@ -12473,6 +13677,73 @@ called. A first attempt that was cut short is taken by whichever of `-x` and `-R
 Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job sees the
 present one. A user whose logs are slow to read holds up the next user by 2 seconds at most.
 
+# IN A CONTAINER
+
+    noexcuses --cron /app/crontab
+
+runs a crontab in the foreground, as pid 1 if need be, in a container or on any host without cron. A
+volume at `/var/noexcuses` that its uid can write is all the set-up; without one it says so at the
+start. It needs no account, `HOME`, writable root or lasting host name, but keep the uid and the
+file's path. The tests use namespaces in place of a container; nothing was run under Docker itself.
+
+    0 2 * * *  noexcuses /app/dump
+    @every 30s noexcuses --latest /app/poll
+    @hourly    /app/tidy
+
+Every line runs, in the scheduler's folder, under `/bin/sh` or the file's `SHELL`, with the
+scheduler's environment and the file's variables on top. A line with `noexcuses` is guarded, and the
+bare word needs no `PATH`. The others are simply run, as by cron.
+
+## The file
+
+It is a user's crontab in Debian's dialect; CRLF, a BOM or a missing final newline does no harm.
+`CRON_TZ` in the file, or else the scheduler's `TZ`, sets the zone. `@reboot` lines run at its
+start. `@every` period runs at the multiples of that period since 1970, so that with `--once` the
+hosts of a fleet agree. There is no seconds field.
+
+A bad file is an error that names the line: a sixth time field, an unknown zone, or a bare `%` that
+cuts a quote or a `$(...)` in two. To find that out before a deploy, run
+`noexcuses --cron FILE --check`. The file is read again before each start, once a minute, and on
+SIGHUP. If it has gone, or is empty or bad, that is reported and the old lines stay in force.
+
+## Stops and restarts
+
+On SIGTERM or SIGINT it starts nothing more, passes TERM to the jobs, waits for them, and exits 0. A
+second signal kills them. A second scheduler for the same file and spool, as in a rolling update,
+waits for the first to go.
+
+At its start it restarts the outstanding runs, and makes up the guarded runs that fell into its
+downtime, oldest first and beside the runs that come due. It does the same after a pause or a
+forward step of the clock. It looks back 7 days, or as far as `-R` period says, and at most 100,000
+runs; it warns of older ones. A step back repeats nothing, as it waits for the clock, unless that
+has gone back further than it looks back and over 7 days. No run is held for having ended with the
+container.
+
+A line is owed its runs from when the scheduler first reads it, whatever the file's date. It stays
+the same line when it moves or the variables change; with another schedule or command it is a new
+one. If a line has been changed or removed during the downtime, the runs that fell into that are not
+made up, and a warning says so. Its outstanding runs still go on.
+
+## Output
+
+All output of jobs and their retries goes to the scheduler's stdout and stderr, unless the line
+redirects it. Nothing is mailed. Its own lines go to stderr, and show no argument or variable:
+
+    2027-01-04T02:00:09+00:00 noexcuses: failed line=1 program=dump id=aB3xYz
+    scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3 duration=9.012
+
+Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
+ended before its wrapper; and `ended`, for one that failed outside its job. A line that a condition
+kept from its wrapper is not tried again; one that was killed on the way is.
+
+## Looking after it
+
+In the same container, `--status`, `-l`, `-k`, `-x`, `--run` and the other actions need no options.
+`--status` is unhealthy when the scheduler is gone, and looks back no more than 10,000 runs unless
+it is given a period. Where cron is in use too, or there are several schedulers, add `--cron FILE`
+to the action. The runs are filed under `host` or `-H`, or else under a name that is made from the
+file's path; so schedulers of a fleet that share a volume each need an `-H`.
+
 # OTHER CRONS
 
 Debian's cron, cronie (Red Hat, Fedora, Amazon Linux, SUSE, Arch) and BusyBox's crond (Alpine) read
@@ -12698,6 +13969,8 @@ All have mode 0600. HOST is the host name up to its first dot.
   A private folder, with a note of the log's last entry, an index of the saved runs, the ends of
   failed attempts' stderr, and the variables that jobs inherit from cron. Under BusyBox those are
   all of the daemon's.
+- `.noexcuses.--cron.USER/`
+  For each scheduler, a lock, and the record of its lines and of how far each has got.
 
 Logs may be rotated within their folder, and packed with gzip, bzip2 or xz. Keep each job's last
 run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:
@@ -12745,6 +14018,10 @@ environment is never shown.
 - `--history`
   `id`, `scheduled`, `started`, `user`, `outcome`, `attempts`, `time_to_success`, and the array
   `command`.
+- `--cron`
+  One object on each line: `time`, `event`, `line`, `program`, `id`, `scheduled`, `attempt`,
+  `status` (as `NOEXCUSES_STATUS`), `duration` and `message`. Other messages have the event
+  `notice`.
 - `--check`
   `where`, `user`, `command`, and the arrays `next`, `problems` and `advice`. Those that belong to
   no guarded line come last, with a null `where`.
