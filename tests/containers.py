@@ -1,0 +1,98 @@
+"""Namespaces that stand in for a container, with a scheduler as their pid 1.
+
+Each start has a new host name and new pids, a uid with no account, no HOME and a read-only root.
+The host's spool is its volume, and the box stays writable for the jobs' records.
+"""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import psutil
+from sandbox import DEADLINE, NX, alive, lines, until
+
+UID = 61099
+UNSHARE = ("unshare", "--pid", "--mount", "--uts", "--fork", "--kill-child", "--mount-proc")
+SET_UP = """set -e
+hostname "$0"
+mount --rbind "$BOX" "$BOX"
+mount --rbind /var/noexcuses /var/noexcuses
+for folder in / /etc /var; do mount -o remount,bind,ro "$folder"; done
+exec "$@"
+"""
+
+
+class Container:
+    """A crontab, a volume and a log that outlast each start. It needs the mark `root`."""
+
+    def __init__(self, box, name="app", file=None):
+        self.box, self.host = box, box.hosts.get(name) or box.host(name)
+        self.file = file or box.folder(f"{name}.app") / "crontab"
+        logs = box.folder(f"{name}.{os.urandom(4).hex()}.logs")
+        self.out, self.err = logs / "out", logs / "err"
+        self.process = self.pid = None
+
+    def write(self, *rows):
+        """Replace the crontab in one step."""
+        draft = self.file.with_name("draft")
+        draft.write_text("".join(f"{row}\n" for row in rows))
+        draft.rename(self.file)
+
+    def as_its_user(self, *command, env=()):
+        user = ("setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups")
+        return (*user, "env", "-i", *map("=".join, dict(env).items()), *command)
+
+    def launch(self, *command, env=(), **options):
+        """Start any command as pid 1. Its output is added to the log."""
+        name = os.urandom(6).hex()
+        with self.out.open("a") as out, self.err.open("a") as err:
+            self.process = self.host.start(
+                *(*UNSHARE, "sh", "-c", SET_UP, name, *self.as_its_user(*command, env=env)),
+                env={"BOX": str(self.box.dir)},
+                **{"cwd": self.file.parent, "stdout": out, "stderr": err, **options},
+            )
+
+        def find_first_process():
+            with suppress(psutil.Error, IndexError):
+                self.pid = psutil.Process(self.process.pid).children()[0].pid
+                return True
+            return self.process.poll() is not None
+
+        until(find_first_process, "pid 1")
+
+    def start(self, *options, env=(), wait=True):
+        """Start the scheduler with --json, and wait until it has its crontab."""
+        loads = len(self.notices(" guarded"))
+        self.launch(NX, "--json", *options, "--cron", self.file, env=env)
+        if wait:
+            until(lambda: len(self.notices(" guarded")) > loads, "the scheduler to start")
+
+    def send(self, number):
+        os.kill(self.pid, number)
+
+    def stop(self, number=signal.SIGTERM):
+        """Signal pid 1, wait for the end of the container, and give its exit status."""
+        self.send(number)
+        status = self.process.wait(DEADLINE)
+        until(lambda: not alive(self.pid), "the container to end")
+        return status
+
+    def nx(self, *args, **options):
+        """Run noexcuses in the live container, as `docker exec` would."""
+        enter = ("nsenter", f"--target={self.pid}", "--pid", "--mount", "--uts", "--wd")
+        options = {"stdin": subprocess.DEVNULL, **options}
+        return self.host.run(*enter, *self.as_its_user(NX, *args), **options)
+
+    def events(self, *kinds):
+        """List the scheduler's own JSON lines, or those of some kinds."""
+        text = self.err.read_text().rpartition("\n")[0] if self.err.exists() else ""
+        found = (json.loads(row) for row in text.splitlines() if row.startswith('{"time"'))
+        return [event for event in found if not kinds or event["event"] in kinds]
+
+    def notices(self, word=""):
+        return [each["message"] for each in self.events("notice") if word in each["message"]]
+
+    def output(self):
+        return lines(self.out)
