@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 import stores
@@ -139,3 +140,28 @@ def test_a_run_with_every_control(box, host):
     host.settle()
     assert lines(host.tmp / "notified") == ["failed 2", "succeeded 3"]
     assert host.events() == ["failed", "failed", "succeeded"] and not box.mails()
+
+
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
+def test_a_schedulers_record_and_its_saved_run(box, host):
+    """It was stopped when the first of a line's three runs had failed."""
+    folder, private = FORMAT_1 / "scheduler", host.spool / ".noexcuses.--cron.root"
+    restore(folder, host.spool)
+    private.mkdir(0o700)
+    shutil.copy(folder / "cron-fa8da7cb", private)
+    shutil.copy(folder / "crontab", host.tmp)
+    (host.tmp / "allowed").touch()
+    minutes = [f"2026-12-31T23:{minute}:00+01:00" for minute in (17, 18, 19)]
+    env = fake_clock(f"{1798756200 - time.time():+.0f}") | {"REGION": "us"}  # at 23:30
+    (listed,) = host.jobs(env=env)
+    assert (listed["id"], listed["state"], listed["attempts"]) == ("cIxt69", "stopped", 1)
+    assert len(host.missed(env=env)) == 2
+    out = box.dir / "out"
+    with out.open("a") as file:
+        line = "cd /var/tmp; exec noexcuses --cron crontab"
+        scheduler = host.start("sh", "-c", line, env=env, stdout=file)
+    until(lambda: len(lines(out)) >= 3 and not host.states(), "the retry and the made-up runs")
+    scheduler.terminate()
+    assert scheduler.wait() == 0
+    assert sorted(lines(out)) == [f"{minutes[0]} 2 eu", f"{minutes[1]} 1 us", f"{minutes[2]} 1 us"]
