@@ -14,6 +14,7 @@ import sys
 import time
 
 import benchmark_growth
+import benchmark_scheduler
 import fleets
 import psutil
 import released
@@ -240,6 +241,7 @@ PARTS = {
     "fleet": fleet,
     "waiting": waiting,
     "release": against_release,
+    "scheduler": benchmark_scheduler.scheduler,
     **benchmark_growth.PARTS,
 }
 
