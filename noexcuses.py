@@ -9574,8 +9574,8 @@ class SchedulerReader(CrontabReader):
     def under_way(self) -> list[UnderWay]:
         found = []
         for process in processes():
-            with ignoring(KeyError, ValueError):
-                launch = LaunchNote(environment_of(process)[LAUNCH_VARIABLE])
+            with ignoring(ValueError):
+                launch = LaunchNote(environment_of(process))
                 if launch.host == self.note.host:
                     found.append(
                         UnderWay(uid=self.me.pw_uid, started=launch.minute, key=launch.line)
@@ -10402,12 +10402,13 @@ class LaunchNote:
         flags = f"{claim.forced:d}{mirror_down:d}"
         return f"{claim.tag()} {claim.scheduled} {claim.line} {flags} {claim.host}"
 
-    def __init__(self, text: str) -> None:
-        """Read a note, or raise ValueError."""
-        self.tag, minute, self.line, flags, self.host = text.split()
+    def __init__(self, env: Mapping[str, str]) -> None:
+        """Read the note among some variables, or raise ValueError."""
+        self.tag, minute, self.line, flags, self.host = env.get(LAUNCH_VARIABLE, "").split()
         self.forced, self.mirror_down = (flag == "1" for flag in flags)
         self.minute = int(minute)
-        if not 0 < self.minute < time.time():
+        # A scheduler's claim is made just once, so it must also count after a step back.
+        if not 0 < self.minute < (2e11 if SCHEDULER_VARIABLE in env else time.time()):
             raise ValueError(minute)
 
 
@@ -13107,7 +13108,7 @@ def guard_command(
     """Guard the command that the options name, and return the exit status."""
     note, host = None, account.host
     with ignoring(ValueError):
-        note = LaunchNote(os.environ.get(LAUNCH_VARIABLE, ""))
+        note = LaunchNote(os.environ)
     if note and "-H" not in options.given:
         host = parse_host(note.host)
     account = Account(account.user, account.config, host, account.spool.console, lenient=True)
