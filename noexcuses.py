@@ -12198,7 +12198,8 @@ class Shell(Record):
 
     def facts(self) -> dict[str, Any]:
         """Describe it for the Journal."""
-        facts: dict[str, Any] = {"id": self.id, "scheduled": iso_time(self.instant)}
+        with in_zone(self.task.zone or None):
+            facts: dict[str, Any] = {"id": self.id, "scheduled": iso_time(self.instant)}
         if self.status is not None:
             facts["status"] = self.status and failure_status(self.status)
             facts["duration"] = round(time.monotonic() - self.began, 3)
@@ -12641,8 +12642,7 @@ class Scheduler:
             began=time.monotonic(),
             is_settled=not task.is_guarded,
         )
-        with in_zone(task.zone or None):
-            env = task.env | {"NOEXCUSES_SCHEDULED": iso_time(instant)}
+        env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
         if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
             run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.note.host)
             env[LAUNCH_VARIABLE] = LaunchNote.encode(run, mirror_down=False)
