@@ -12482,7 +12482,6 @@ class Timetable:
             late = range(task.passed + 1, timely[0] if timely else int(now) + 1)
             task.owed = spanning(task.owed, late)
         task.passed = max(task.passed, int(now))
-        self.is_saved = self.is_saved and not due
         return timely
 
     def save(self, shells: Iterable[Shell]) -> None:
@@ -12679,8 +12678,7 @@ class Scheduler:
         self.reap()
         for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
             for shell in self.shells.values():
-                if shell.id == facts["launch"] and not shell.is_settled:
-                    shell.is_settled, self.table.is_saved = True, False
+                shell.is_settled |= shell.id == facts["launch"]
             if facts["event"] != "saved":
                 self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
         for pid, shell in list(self.shells.items()):
@@ -12704,10 +12702,11 @@ class Scheduler:
     def finish(self, shell: Shell, problem: str = "") -> None:
         """Tell of a shell's end, unless its wrapper has. A run that was cut off is owed."""
         task, status = shell.task, shell.status or 0
+        self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         if not task.is_guarded:
             event = "failed" if status else "succeeded"
         elif not shell.is_settled:
-            event, self.table.is_saved = "unreached", False
+            event = "unreached"
             if self.stops or was_cut_off(task.args[-1], status):
                 task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
         elif status in (0, EXIT_RETRYING << 8) or self.stops:
