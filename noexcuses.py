@@ -1779,13 +1779,6 @@ def unescape(text: str) -> str:
 
 
 INTERPRETERS = ("sh", "bash", "python", "perl", "php", "ruby", "node", "cd")
-RECORD_LIFE = 7 * DAY
-
-
-UNFINISHED_LIFE = 30 * DAY  # for a record that no host writes any more
-
-
-FINISHED = ("done", "cancelled")
 
 
 class Start(Record):
@@ -1986,6 +1979,11 @@ class Entry(Start, EntryFields):
     def heading(self) -> str:
         """Return the time that its line begins with. A recovered run goes by its missed minute."""
         return self.wall or local_time(self.scheduled if self.launch else self.started)
+
+
+FINISHED = ("done", "cancelled")  # the last stages of a fleet's record
+RECORD_LIFE = 7 * DAY  # for a finished one
+UNFINISHED_LIFE = 30 * DAY  # for one that no host writes any more
 
 
 class FleetRecord(Record):
@@ -2951,12 +2949,8 @@ class Spool:
         """List a run's output files."""
         paths = [f"{folder}/{name}" for folder, name in self.paths(f".{tag}.")]
         wanted = [(self.host, role, tag) for role in KEPT_ROLES]
-        return [
-            p
-            for each in wanted
-            for p in paths
-            if parse_name(os.path.basename(p)) == each and is_own(p)
-        ]
+        names = {path: parse_name(os.path.basename(path)) for path in filter(is_own, paths)}
+        return [path for each in wanted for path, name in names.items() if name == each]
 
     def discard(self, state: StateFile) -> None:
         """Remove an ended run's state file, and the input that it no longer needs."""
@@ -3397,13 +3391,8 @@ class Mirror:
             entry = replace(entry_for(old, theirs.user, "adopted"), by=self.host)
             with auto_close(theirs.log.open(self.folder)) as log:
                 append_lines(log, encode_entry(entry))
-        run.adopted_from, run.machine, run.boot, run.attempt_pid = (
-            copy.pending,
-            this_machine(),
-            "",
-            0,
-        )
-        run.stopped = False
+        run.adopted_from, run.machine = copy.pending, this_machine()
+        run.boot, run.attempt_pid, run.stopped = "", 0, False
         run.serial += 1
         state = StateFile(run)
         if not self.local.files("state", run.id, run.host) and not self.local.log.ending(run):
@@ -4134,9 +4123,8 @@ class Converter:
         while pipelines[1:] and (
             is_condition(pipelines[0][-1]) or pipelines[0][0].name() == "sleep"
         ):
-            if pipelines[0][-1].operator == "||" and any(
-                p[-1].operator == "&&" for p in pipelines[1:]
-            ):
+            has_later_and = any(pipeline[-1].operator == "&&" for pipeline in pipelines[1:])
+            if pipelines[0][-1].operator == "||" and has_later_and:
                 break  # then what follows the && is owed in either case
             after_or = pipelines.pop(0)[-1].operator == "||"
         work: list[Step] = []
@@ -4210,11 +4198,8 @@ class Converter:
     def is_plain(self, step: Step) -> bool:
         """Tell whether a step means the same with the wrapper in front, and opens no file."""
         words = step.words()
-        if (
-            not words
-            or step.name() in (*BUILTINS, *SHELL_VERSIONS)
-            or words[0].text.startswith("-")
-        ):
+        needs_shell = step.name() in (*BUILTINS, *SHELL_VERSIONS)
+        if not words or needs_shell or words[0].text.startswith("-"):
             return False
         assignments = step.parts[0][0][: -len(words)]
         is_literal = all(is_known(word.pattern) for word in assignments)
@@ -4717,9 +4702,8 @@ class Input:
         if not is_stream(0):
             self.capture_file()
             return
-        if users.shared and (
-            unread(0) or run.cron_started
-        ):  # a short input's writer is about to finish
+        if users.shared and (unread(0) or run.cron_started):
+            # A short input's writer is about to finish.
             is_finished(0, 2 if run.cron_started else 0.2)
         if is_finished(0) and not unread(0):
             return
@@ -6296,9 +6280,8 @@ class Books:
             return True
         if run.outcome == "succeeded":
             self.output.deliver(again)
-        if (
-            run.outcome == "cancelled" and run.is_claim()
-        ):  # with it goes the run that it is launching
+        if run.outcome == "cancelled" and run.is_claim():
+            # With it goes the run that it is launching.
             for state in self.spool.under(run.host).states():
                 if state.run.launch == run.tag():
                     with ignoring(Failure, OSError):
@@ -7211,10 +7194,8 @@ class FleetRun:
     def report(self) -> bool:
         """Tell the fleet how the run has ended. Return False if that must be tried again."""
         run, waiter = self.run, self.waiter
-        if (
-            run.outcome not in ("succeeded", "expired", "skipped", "superseded")
-            and not waiter.interrupted
-        ):
+        ends_everywhere = run.outcome in ("succeeded", "expired", "skipped", "superseded")
+        if not (ends_everywhere or waiter.interrupted):
             return True
         lease = waiter.lease or run_lease(self.config, run)
         succeeded = run.outcome == "succeeded"
@@ -9274,9 +9255,8 @@ class CronNote(Record):
             return
         env, daemon = environment_of(shell), Process(shell.parent)
         if shell.session == shell.pid:  # not BusyBox: keep none of the crontab's own secrets
-            if daemon.name == "cron" and not any(
-                "P" in word for word in arguments_of(daemon.pid)[1:]
-            ):
+            passes_path = any("P" in word for word in arguments_of(daemon.pid)[1:])
+            if daemon.name == "cron" and not passes_path:
                 return
             env = {n: v for n, v in env.items() if n.startswith(("PATH", *CRONIE.inherited))}
         words = (run.line, str(len(run.args)), *run.args, *map("=".join, env.items()))
@@ -10317,9 +10297,9 @@ class Audit:
         saved = (known for known in self.runs if not known.last.event)
         entries = {k.last for k in saved if k.state and k.state.phase() == Phase.CUT_SHORT}
         for (line, instant), taken in self.ledger.taken.items():
-            for entry in (
-                entry for _, entry in taken if entry in entries and line in self.wrappers
-            ):
+            for _, entry in taken:
+                if entry not in entries or line not in self.wrappers:
+                    continue
                 verdict = Verdict(
                     line=line, instant=instant, kind=Verdict.CUT_SHORT, run_id=entry.id
                 )
@@ -11135,11 +11115,8 @@ def guarded_lines(
             by_user.setdefault(line.user, []).append(line)
     now = time.time()
     minute = minute_of(now)
-    if (
-        patient
-        and now < minute + CRON_SLACK
-        and any(line.is_due_at(now) for line in crontabs.lines)
-    ):
+    is_early = now < minute + CRON_SLACK
+    if patient and is_early and any(line.is_due_at(now) for line in crontabs.lines):
         sleep(minute + CRON_SLACK - now)
         now = minute + CRON_SLACK
     if admin.scheduler and not admin.value:  # a health check must be quick, also with @every 1s
@@ -11295,10 +11272,8 @@ def restarts_at_boot(lines: Iterable[Line], user: str) -> bool:
     import re
 
     for line in (line for line in lines if line.at_boot):
-        restarts = "noexcuses.init" in line.command or any(
-            "-x" in o.given for o in line.admin_calls()
-        )
-        if restarts and line.user in (user, "root"):
+        has_x = any("-x" in options.given for options in line.admin_calls())
+        if (has_x or "noexcuses.init" in line.command) and line.user in (user, "root"):
             return True
     for path in ("/etc/default/noexcuses.init", "/etc/default/noexcuses"):
         with ignoring(Failure, OSError):
@@ -11501,9 +11476,8 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
                 if is_known(parent) and not os.path.isdir(parent):
                     yield f"it writes into {parent}, which doesn't exist; make that folder"
     is_once = any("--once" in call.options.given for call in line.calls)
-    if is_once and any(
-        r.operator in (">", "1>") and r.has_file() for step in steps for r in step.redirects
-    ):
+    files = (redirect for step in steps for redirect in step.redirects if redirect.has_file())
+    if is_once and any(redirect.operator in (">", "1>") for redirect in files):
         yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
@@ -11526,9 +11500,8 @@ def line_advice(line: Line) -> Iterator[str]:
         yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
-    if line.is_frequent() and not any(
-        {"--latest", "--skip-if-busy"} & call.options.given.keys() for call in line.calls
-    ):
+    flags = {flag for call in line.calls for flag in call.options.given}
+    if line.is_frequent() and not flags & {"--latest", "--skip-if-busy"}:
         yield FREQUENT
 
 
@@ -11617,26 +11590,14 @@ def check_crontabs(admin: Admin) -> None:
         ]
         starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
         next_runs = list(map(iso_time, starts))
-        rows.append(
-            {
-                **line.facts(),
-                "next": next_runs,
-                "problems": problems,
-                "advice": list(line_advice(line)),
-            }
-        )
+        findings = {"problems": problems, "advice": list(line_advice(line))}
+        rows.append({**line.facts(), "next": next_runs, **findings})
         if not admin.json:
             console.show(f"{line.where}: {line.written}")
             console.show(*(f"    next: {local_time(instant)}" for instant in starts))
     if general or advice:
-        rows.append(
-            {
-                **dict.fromkeys(Line(env={}).facts()),
-                "next": [],
-                "problems": general,
-                "advice": advice,
-            }
-        )
+        no_line = dict.fromkeys(Line(env={}).facts())
+        rows.append({**no_line, "next": [], "problems": general, "advice": advice})
     if admin.json:
         admin.show_json(rows)
     report_findings(console, rows)
@@ -11778,11 +11739,8 @@ class Health:
         self.times = [entry.duration() for entry in successes if entry.event == "succeeded"][-10:]
         # A new line has no past to be unsure of.
         first = min(self.runs[0].last.scheduled if runs else FOREVER, line.changed if line else 0)
-        self.doubts = [
-            v
-            for v in verdicts
-            if v.kind in DOUBTS and (v.instant >= first or v.kind != Verdict.UNSURE)
-        ]
+        doubts = (verdict for verdict in verdicts if verdict.kind in DOUBTS)
+        self.doubts = [v for v in doubts if v.instant >= first or v.kind != Verdict.UNSURE]
         self.user = line.user if line else runs[0].last.user
         self.args = line.calls[0].args if line else runs[0].last.args
         self.state, self.reason, self.remedy, self.error = "", "", "", ""
@@ -11844,18 +11802,11 @@ class Health:
         for state in self.saved:
             took = self.now - state.run.began
             is_slow = self.times and took > max(3 * max(self.times), MINUTE)
-            if (
-                is_slow
-                and state.phase() in Phase.ATTEMPTING
-                and not (self.state or state.run.is_claim())
-            ):
-                reason = f"an attempt has taken {format_period(took)}"
-                self.found(
-                    "slow",
-                    f"{reason}, against {short_period(max(self.times))} at most",
-                    "-k",
-                    state.run.id,
-                )
+            is_attempt = state.phase() in Phase.ATTEMPTING and not state.run.is_claim()
+            if is_slow and is_attempt and not self.state:
+                longest = short_period(max(self.times))
+                reason = f"an attempt has taken {format_period(took)}, against {longest} at most"
+                self.found("slow", reason, "-k", state.run.id)
         return bool(self.state)
 
     def diagnose_doubt(self, verdict: Verdict) -> None:
@@ -11903,6 +11854,7 @@ class Health:
     def facts(self) -> dict[str, Any]:
         """Describe it for --json."""
         kinds = [DOUBTS[verdict.kind] for verdict in self.doubts]
+        median = round(sorted(self.times)[len(self.times) // 2], 3) if self.times else None
         return {
             "state": self.state,
             "healthy": self.state not in UNHEALTHY,
@@ -11912,9 +11864,7 @@ class Health:
             "command": self.command(),
             "last_runs": self.marks(),
             "last_success": iso_time(self.last_success) if self.last_success else None,
-            "usual_time": round(sorted(self.times)[len(self.times) // 2], 3)
-            if self.times
-            else None,
+            "usual_time": median,
             "next": iso_time(self.next_run()) if self.next_run() else None,
             "outstanding": len(self.outstanding),
             "missed": kinds.count("missed"),
