@@ -6495,6 +6495,17 @@ class Waiter:
         """Wait until the next attempt is due."""
         self.until(self.due.has_passed, self.due)
 
+    def outlive_orphan(self) -> None:
+        """Wait for an attempt that an earlier owner's death has left running, or time it out."""
+        run, orphan = self.run, self.run.attempt()
+        if (run.outcome and not run.owes_rest) or not orphan.is_alive():
+            return
+        timeout = Deadline(instant_of(orphan.born) + (run.timeout or FOREVER) - time.time())
+        while not self.until(lambda: not orphan.is_alive(), timeout, poll=1):
+            Family(orphan).end(GRACE)
+            timeout.reset(GRACE)
+        run.alive = time.time()
+
     def pause(self, seconds: float) -> None:
         """Sleep until anything happens, at most for seconds, and do the chores."""
         if self.attempt:
@@ -6808,17 +6819,6 @@ class Owner:
         if not run.outcome and (ending := self.account.spool.log.ending(run)):
             self.books.record_outcome(ending)  # the state could not be written when it ended
             self.was_ending = True
-
-    def outlive_orphan(self) -> None:
-        """Wait for an attempt that an earlier owner's death has left running, or time it out."""
-        run, orphan = self.run, self.run.attempt()
-        if (run.outcome and not run.owes_rest) or not orphan.is_alive():
-            return
-        timeout = Deadline(instant_of(orphan.born) + (run.timeout or FOREVER) - time.time())
-        while not self.waiter.until(lambda: not orphan.is_alive(), timeout, poll=1):
-            Family(orphan).end(GRACE)
-            timeout.reset(GRACE)
-        run.alive = time.time()
 
     def ensure_saved(self) -> None:
         """Save the run, unless it is saved. It goes on either way."""
@@ -7272,7 +7272,7 @@ class Guard:
         run, config = self.run, self.owner.account.config
         self.env.setdefault("PATH", config.path if os.geteuid() else config.supath)
         self.owner.resume(handover, is_daemon)
-        self.owner.outlive_orphan()
+        self.waiter.outlive_orphan()
         run.attempt_pid = 0
         is_unrecorded = run.began > run.wrote and not self.books.output.has_spared_file()
         if is_unrecorded and self.has_own_redirect():  # that attempt was cut short
@@ -10414,7 +10414,7 @@ class Launch:
         """Make the claim's remaining launches, and return the exit status."""
         claim = self.claim
         self.owner.resume(handover)
-        self.owner.outlive_orphan()
+        self.waiter.outlive_orphan()
         claim.leftover, claim.attempt_pid = claim.attempt_pid or claim.leftover, 0
         while not claim.outcome:
             try:
