@@ -13189,27 +13189,34 @@ Put `noexcuses` before a command in a crontab:
 If the command fails, noexcuses becomes a daemon and tries it again every hour until it succeeds.
 A run is one scheduled start of a command. It is saved on disk before its first attempt, so after
 a crash or a reboot `noexcuses -x all` picks it up. After downtime, `noexcuses -R 1d` starts the
-runs that cron never started. Another host can take the jobs over.
+runs that cron never started. Another host can take the jobs over. In a container,
+`noexcuses --cron FILE` takes the place of cron too.
 
-The first attempt gets the arguments, environment, folder, umask, signal dispositions, descriptors
-and terminal that it would have got without noexcuses. Any exit status but 0, death by a signal, or
-a failure to start is a failure. Words like `MODE=prod` in front of the command set variables, as
-with env(1).
+# DAILY USE
 
-A lone argument that names no program but holds spaces or shell syntax is shell text:
+To guard a crontab that you already have, and to see what will go wrong with it:
 
-    0 2 * * * noexcuses 'cd /srv && dump | gzip > db.gz'
+    noexcuses --convert > new && crontab new && noexcuses --check
 
-It runs under `$SHELL` if that is a Bourne-type shell, and else under `/bin/sh`. A failure in any
-stage of a pipeline fails it (`pipefail`, through bash if the shell lacks that), unless the text
-anywhere pipes into grep, head, or a sed or awk that quits early, or out of yes. A word that only
-the shell knows, such as `cd`, `.`, `exec` or `if`, can begin such text, but is refused as the
-command itself.
+That also adds the line which restarts and recovers your jobs at boot. To do this for all users, see
+AFTER A REBOOT; to do without cron, see IN A CONTAINER. From then on:
 
-After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
-descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no
-output of its own; on a terminal one line says what failed and when it is tried again. No step of
-the wall clock changes that wait.
+    noexcuses --status           How is each job doing? Why does it fail?
+    noexcuses --output ID        What did that run print?
+    noexcuses -x ID              Try it again now; -x all for every run
+    noexcuses -k ID              Give it up
+    noexcuses -M 1d              What has cron missed? -R 1d starts that
+    noexcuses --run backup       Run that line now, exactly as cron would
+    noexcuses --history 7d       What has happened this week?
+
+A job must report failure by its exit status, and bear being started again. These are the options
+that jobs need most:
+
+    noexcuses -d 5m job          Retry every five minutes, not every hour
+    noexcuses --timeout 30m job  End an attempt that hangs
+    noexcuses --latest job       Let a new run replace the older ones
+    noexcuses --lock db job      Take turns with others under this name
+    noexcuses 'cd x && a | b'    Retry if any part of this fails
 
 # OPTIONS
 
@@ -13349,6 +13356,28 @@ or expired is logged as such, and is not a missed run.
 - `--json`
   With `-l`, `-M`, `--status`, `--history` or `--check`, print one JSON array; with `--cron`, write
   its own lines as JSON. See JSON.
+
+# THE COMMAND
+
+The first attempt gets the arguments, environment, folder, umask, signal dispositions, descriptors
+and terminal that it would have got without noexcuses. Any exit status but 0, death by a signal, or
+a failure to start is a failure. Words like `MODE=prod` in front of the command set variables, as
+with env(1).
+
+A lone argument that names no program but holds spaces or shell syntax is shell text:
+
+    0 2 * * * noexcuses 'cd /srv && dump | gzip > db.gz'
+
+It runs under `$SHELL` if that is a Bourne-type shell, and else under `/bin/sh`. A failure in any
+stage of a pipeline fails it (`pipefail`, through bash if the shell lacks that), unless the text
+anywhere pipes into grep, head, or a sed or awk that quits early, or out of yes. A word that only
+the shell knows, such as `cd`, `.`, `exec` or `if`, can begin such text, but is refused as the
+command itself.
+
+After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
+descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no
+output of its own; on a terminal one line says what failed and when it is tried again. No step of
+the wall clock changes that wait.
 
 # CONVERTING A CRONTAB
 
@@ -13720,8 +13749,8 @@ Under cronie, `CRON_TZ` is followed, and a run is not missed until its `RANDOM_D
 run; `--silent` does. A line with `~` or a reversed range such as `sat-sun` is left out with a
 warning. A run that BusyBox has skipped, as the previous one was still running, is not missed. It
 doesn't see retries and recovered runs, so give such a job `--lock`. As pid 1 it reaps no daemon, so
-start its container with an init, as by `docker run --init`. BusyBox doesn't pass `MAILTO` on, so
-set it in front of the wrapper too.
+in a container `--cron` is the better choice. BusyBox doesn't pass `MAILTO` on, so set it in front
+of the wrapper too.
 
 A recovered run gets the variables that it would have inherited from the daemon. Only root can read
 those, and only while cron runs; so a wrapper that cron starts notes them in its private folder.
@@ -13864,12 +13893,12 @@ can close that gap: the job's work and the record of it are two steps, and a cra
 them.
 
 The tests show this much, on Linux. The program is killed at each system call that changes a file or
-a process, in a first attempt, a retry, `--once`, `-x`, `-k`, `-R` and `-A`, and then `-x all` and
-`-R` are run: no run is lost, no attempts overlap, and a success is repeated only in that gap. The
-same holds when each call fails instead. A trace shows that each file and its folder are synced
-before anything depends on them; power is not really cut. The spool is made full, short of inodes
-and read-only, and is taken away. State files and log lines are cut at every byte. 200 jobs run at
-once beside random admin actions.
+a process, in a first attempt, a retry, `--once`, `-x`, `-k`, `-R`, `-A` and the launches of
+`--cron`, and is then restarted as at boot: no run is lost, no attempts overlap, and a success is
+repeated only in that gap. The same holds when each call fails instead. A trace shows that each file
+and its folder are synced before anything depends on them; power is not really cut. The spool is
+made full, short of inodes and read-only, and is taken away. State files and log lines are cut at
+every byte. 200 jobs run at once beside random admin actions.
 
 Root takes on the ids and groups of a file's owner before it opens, signals or runs anything for
 them. If the run in it is another user's, as after a restore with `cp -r` or when a uid is reused,
@@ -13884,11 +13913,14 @@ The job gets these besides its own variables. noexcuses never reads these two.
 - `NOEXCUSES_SCHEDULED`
   The minute that the run belongs to, in ISO 8601 with offset: the one in which cron started its
   line. By hand, in the background, or when a loop calls one job again, it is the minute of the
-  call. It is the same on every attempt.
+  call. Under `@every` it has seconds too. It is the same on every attempt.
 - `NOEXCUSES_ATTEMPT`
   The number of the attempt, from 1.
 
-The notify command gets those two and the following. Quote them: they are never pasted into its
+`--cron` also gives its lines `NOEXCUSES_CRON`, `NOEXCUSES_CLAIM` and, under `-C`,
+`NOEXCUSES_CONFIG`, through which their wrappers find it. Leave them as they are.
+
+The notify command gets the first two and the following. Quote them: they are never pasted into its
 text.
 
 - `NOEXCUSES_EVENT`
@@ -14052,7 +14084,8 @@ is itself set-uid, such as sudo: noexcuses can't end that, or wait for it once i
 
 anacron(8), and systemd timers with `Persistent=`, make up for downtime with one run, however many
 were missed. anacron counts in days, and doesn't retry. A systemd service can be restarted when it
-fails, but not across a reboot. noexcuses leaves the schedule to cron, and keeps every single run.
+fails, but not across a reboot. supercronic runs a crontab in a container, but doesn't retry, and
+drops the runs that fall into a restart. noexcuses keeps every single run.
 
 The design is raf's: this is a Python clone of his Perl noexcuses, with the same options, settings
 and file names. It can replace that program while jobs are outstanding. The logs of its versions
