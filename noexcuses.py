@@ -204,6 +204,7 @@ class Console:
     def __init__(self, quiet: bool = False, verbose: bool = False, mute: bool = False) -> None:
         self.quiet, self.verbose, self.mute = quiet, verbose, mute
         self.failed = False
+        self.may_pass = False  # one of the failures may not come again
         self.told: set[str] = set()
         self.write_error: Callable[[bytes], None] = lambda message: write_all(2, message)
 
@@ -237,9 +238,9 @@ class Console:
         if not self.quiet:
             self.tell(message)
 
-    def error(self, message: str) -> None:
+    def error(self, message: str, may_pass: bool = True) -> None:
         """Tell, and remember that an admin action has failed in part."""
-        self.failed = True
+        self.failed, self.may_pass = True, self.may_pass or may_pass
         self.tell(message)
 
     def carrying_on(self, subject: str = "") -> ignoring:
@@ -2868,10 +2869,12 @@ class Spool:
         """Read those of some state files that still exist. A bad one is reported and left alone."""
         found = []
         for path in paths:
-            with self.console.carrying_on():
+            try:
                 state = StateFile(Run(), path)
                 if state.look():
                     found.append(state)
+            except (Failure, OSError) as error:
+                self.console.error(explain(error), may_pass=isinstance(error, OSError))
         return found
 
     def states_of(self, ids: Iterable[str]) -> list[StateFile]:
@@ -7941,7 +7944,7 @@ class Starter:
             Child(wake_later)
         poll_until(lambda: all(child.has_ended() for child in self.children), 10)
         if any(child.has_ended() and child.status for child in self.children):
-            self.console.failed = True
+            self.console.failed = self.console.may_pass = True
 
 
 def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
@@ -12676,7 +12679,7 @@ class Scheduler:
         def work(sink: int) -> None:
             self.reception.listener.close()
             reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
-            self.console.failed = False
+            self.console.may_pass = False
             with ignoring(Exception, then=lambda error: self.console.error(explain(error))):
                 recovery = Recovery(self.admin, self.note, table.data, self.look_back)
                 recovery.warn_of_gone(table.gone)
@@ -12686,7 +12689,7 @@ class Scheduler:
                 recovery.starter.finish()
                 os.set_blocking(sink, False)  # an answer that is cut short counts as none
                 os.write(sink, marshal.dumps(left))
-            if self.console.failed:
+            if self.console.may_pass:
                 raise Failure
 
         table = self.table
@@ -13722,6 +13725,10 @@ In the same container, `--status`, `-l`, `-k`, `-x`, `--run` and the other actio
 it is given a period. Where cron is in use too, or there are several schedulers, add `--cron FILE`
 to the action. The runs are filed under `host` or `-H`, or else under a name that is made from the
 file's path; so schedulers of a fleet that share a volume each need an `-H`.
+
+The log on the volume grows by about 400 bytes with each attempt. This line keeps a month or two:
+
+    @monthly for log in /var/noexcuses/*.log; do mv "$log" "$log.1"; done
 
 # OTHER CRONS
 
