@@ -12421,12 +12421,14 @@ class Timetable:
         for task in self.tasks.values():
             last = cursors.pop(task.key, None)
             task.passed = max(now, last.instant) if last else now
-            if last and task.is_guarded:
+            if last and task.is_guarded and last.instant > EARLIEST_TIME:
                 task.owed = range(last.instant + 1, now + 1)
         self.gone = list(cursors.values())
 
     def take_due(self, task: Task, now: float) -> list[int]:
         """Return the runs of a line that are to start now. Those that are too late become owed."""
+        if task.passed < EARLIEST_TIME < now:  # the clock has just been set
+            task.passed, task.owed = int(now), range(0)
         reached = list(itertools.takewhile(lambda instant: instant <= now, task.starts))
         due = [instant for instant in reached if instant > task.passed]
         task.starts = task.starts[len(reached) :] if reached else task.starts
