@@ -12147,6 +12147,7 @@ class Shell(Record):
     id: str
     began: float  # on the monotonic clock
     is_settled: bool  # its run is saved, or is not guarded
+    has_succeeded: bool = False  # the last that was heard of its run
     status: int | None = None
 
     def facts(self) -> dict[str, Any]:
@@ -12458,14 +12459,15 @@ class Timetable:
 class Shutdown:
     """Ends all that a scheduler has started.
 
-    A run's owner gets TERM, and passes it on. The rest of its line is spared, as the job may yet
-    succeed. Of the other processes, those are spared that a job starts to clean up.
+    A run's owner gets TERM, and passes it on. The rest of its line is spared meanwhile, and for a
+    while longer if the job succeeds after all. So is what a job starts in order to clean up.
     """
 
     def __init__(self, spool: Spool) -> None:
         self.spool = spool.under(spool.host)
         self.told: set[tuple[int, float]] = set()  # by pid and birth
-        self.lines: set[int] = set()  # the sessions in which an owner has been seen
+        self.waiting: dict[int, int] = {}  # the sessions that are spared, with their owners
+        self.finishing: dict[int, float] = {}  # and since when each has been without that
         self.is_first = True
 
     def members(self) -> list[Process]:
@@ -12480,19 +12482,35 @@ class Shutdown:
                 found.add(process.pid)
         return [process for process in everyone if process.pid in found - {os.getpid()}]
 
-    def advance(self, kill: bool) -> bool:
-        """Send the signals that are due, and return whether anything is left."""
+    def release_lines(self, owners: Container[int], successes: Container[int]) -> set[int]:
+        """Return the sessions that are no longer to be spared."""
+        now, released = time.monotonic(), set()
+        for session, owner in list(self.waiting.items()):
+            # The news of a success has come by the next look.
+            grace = GRACE if session in successes else 0
+            if owner not in owners and now > self.finishing.setdefault(session, now) + grace:
+                released.add(session)
+                del self.waiting[session]
+        return released
+
+    def advance(self, kill: bool, successes: Container[int]) -> bool:
+        """Send the signals that are due, and return whether anything is left.
+
+        successes has the sessions in which a run has succeeded.
+        """
         members = self.members()
         owners = {process.pid: process.session for process in members if is_guard(process)}
-        self.lines = {*self.lines, *owners.values()} & {process.pid for process in members}
+        if self.is_first:
+            self.waiting = {session: pid for pid, session in owners.items()}
+        released = self.release_lines(owners, successes)
         guarded = set[int]()  # the owners, and their descendants
         for process in members:
             is_spared = process.parent in guarded
             if is_spared or process.pid in owners:
                 guarded.add(process.pid)
-            else:
+            elif process.session not in released:
                 is_cleaning = not self.is_first and process.parent != os.getpid()
-                is_spared = is_cleaning or process.session in self.lines
+                is_spared = is_cleaning or process.session in self.waiting
             if kill:
                 process.id().send(signal.SIGKILL)
             elif not is_spared and (process.pid, process.born) not in self.told:
@@ -12633,7 +12651,8 @@ class Scheduler:
         self.reap()
         for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
             for shell in self.shells.values():
-                shell.is_settled |= shell.id == facts["launch"]
+                if shell.id == facts["launch"]:
+                    shell.is_settled, shell.has_succeeded = True, facts["event"] == "succeeded"
             if facts["event"] != "saved":
                 self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
         for pid, shell in list(self.shells.items()):
@@ -12723,9 +12742,10 @@ class Scheduler:
     def stop(self) -> None:
         """Pass TERM on, and wait until all has ended. A second signal kills what is left."""
         self.console.warn("stopping")
-        shutdown = Shutdown(self.admin.account.spool)
-        while shutdown.advance(kill=self.stops > 1):
+        shutdown, successes = Shutdown(self.admin.account.spool), set[int]()
+            while shutdown.advance(self.stops > 1, successes):
             self.wait(0.1)
+            successes = {pid for pid, shell in self.shells.items() if shell.has_succeeded}
         self.wait(0)
         self.table.save(self.shells.values())
 
@@ -13692,9 +13712,10 @@ SIGHUP. If it has gone, or is empty or bad, that is reported and the old lines s
 
 ## Stops and restarts
 
-On SIGTERM or SIGINT it starts nothing more, passes TERM to the jobs, waits for them, and exits 0. A
-second signal kills them. A second scheduler for the same file and spool, as in a rolling update,
-waits for the first to go.
+On SIGTERM or SIGINT it starts nothing more, passes TERM to the jobs, waits for them, and exits 0.
+If a guarded job succeeds after all, the rest of its line gets 10 seconds before its TERM. A second
+signal kills them all. A second scheduler for the same file and spool, as in a rolling update, waits
+for the first to go.
 
 At its start it restarts the outstanding runs, and makes up the guarded runs that fell into its
 downtime, oldest first and beside the runs that come due. It does the same after a pause or a
