@@ -12569,7 +12569,9 @@ class Scheduler:
         self.note.path = f"{folder}/{self.note.host}"
         lock = SchedulerFile(self.note.path).open_lock()
         while not take_lock(lock):
-            self.console.tell(f"waiting for the other scheduler of {self.note.crontab} to end")
+            other = SchedulerFile(self.note.path).note() or self.note
+            name = "" if other.crontab == self.note.crontab else f", which is also {other.host},"
+            self.console.tell(f"waiting for the other scheduler of {other.crontab}{name} to end")
             self.signals.poll([], 0.5, [])
             if {signal.SIGTERM, signal.SIGINT} & set(self.signals.take_all()):
                 return False
@@ -13747,7 +13749,8 @@ In the same container, `--status`, `-l`, `-k`, `-x`, `--run` and the other actio
 `--status` is unhealthy when the scheduler is gone, and looks back no more than 10,000 runs unless
 it is given a period. Where cron is in use too, or there are several schedulers, add `--cron FILE`
 to the action. The runs are filed under `host` or `-H`, or else under a name that is made from the
-file's path; so schedulers of a fleet that share a volume each need an `-H`.
+file's path; only one scheduler at a time has a name, so those of a fleet that share a volume each
+need an `-H`.
 
 The log on the volume grows by about 400 bytes with each attempt. This line keeps a month or two:
 
