@@ -3558,6 +3558,7 @@ class SchedulerFile:
         """Replace it, durably and in one step."""
         rows = (SCHEDULER_CODEC.pack(note), *map(CURSOR_CODEC.pack, cursors))
         draft = f"{self.path}.draft"
+        make_private_folder(os.path.dirname(draft))  # in case it has been cleaned away
         remove(draft)
         with auto_close(create(draft)) as fd:
             write_durably(fd, [b"".join(map(seal, rows))])
