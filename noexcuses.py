@@ -12746,7 +12746,7 @@ class Scheduler:
         """Pass TERM on, and wait until all has ended. A second signal kills what is left."""
         self.console.warn("stopping")
         shutdown, successes = Shutdown(self.admin.account.spool), set[int]()
-            while shutdown.advance(self.stops > 1, successes):
+        while shutdown.advance(self.stops > 1, successes):
             self.wait(0.1)
             successes = {pid for pid, shell in self.shells.items() if shell.has_succeeded}
         self.wait(0)
