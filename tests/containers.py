@@ -8,7 +8,9 @@ import json
 import os
 import signal
 import subprocess
+import time
 from contextlib import suppress
+from datetime import datetime
 
 import psutil
 from sandbox import DEADLINE, NX, alive, lines, until
@@ -24,6 +26,24 @@ exec "$@"
 """
 
 
+def instant(text):
+    return int(datetime.fromisoformat(text).timestamp())
+
+
+def successes(job):
+    """List the scheduled instants of a job's successes, in order of time."""
+    return sorted(instant(row.split()[0]) for row in job.successes)
+
+
+def has_gap(instants):
+    return len(set(instants)) <= instants[-1] - instants[0]
+
+
+def is_unbroken(instants):
+    """Tell whether each second from the first to the last is there, and just once."""
+    return instants == list(range(instants[0], instants[-1] + 1))
+
+
 class Container:
     """A crontab, a volume and a log that outlast each start. It needs the mark `root`."""
 
@@ -32,7 +52,7 @@ class Container:
         self.file = file or box.folder(f"{name}.app") / "crontab"
         logs = box.folder(f"{name}.{os.urandom(4).hex()}.logs")
         self.out, self.err = logs / "out", logs / "err"
-        self.process = self.pid = None
+        self.process = self.pid = self.name = None
 
     def write(self, *rows):
         """Replace the crontab in one step."""
@@ -46,7 +66,7 @@ class Container:
 
     def launch(self, *command, env=(), **options):
         """Start any command as pid 1. Its output is added to the log."""
-        name = os.urandom(6).hex()
+        name = self.name = os.urandom(6).hex()
         with self.out.open("a") as out, self.err.open("a") as err:
             self.process = self.host.start(
                 *(*UNSHARE, "sh", "-c", SET_UP, name, *self.as_its_user(*command, env=env)),
@@ -96,3 +116,21 @@ class Container:
 
     def output(self):
         return lines(self.out)
+
+    def await_events(self, kind, count=1):
+        """Wait for so many events of a kind, and give all of that kind."""
+        until(lambda: len(self.events(kind)) >= count, f"{count} events of the kind {kind}")
+        return self.events(kind)
+
+    def reload(self):
+        """Send HUP, and wait until a changed crontab is in force."""
+        loads = len(self.notices(" guarded"))
+        self.send(signal.SIGHUP)
+        until(lambda: len(self.notices(" guarded")) > loads, "the new crontab")
+
+    def catch_up(self, *jobs):
+        """Wait until jobs of each second have had a run after now, and all before that one."""
+        now = time.time()
+        for job in jobs:
+            until(lambda job=job: max(successes(job), default=0) > now, f"a new run of {job}")
+            until(lambda job=job: not has_gap(successes(job)), f"the earlier runs of {job}")
