@@ -13,7 +13,7 @@ from contextlib import suppress
 from datetime import datetime
 
 import psutil
-from sandbox import DEADLINE, NX, alive, lines, until
+from sandbox import DEADLINE, NX, alive, fake_clock, lines, until
 
 UID = 61099
 UNSHARE = ("unshare", "--pid", "--mount", "--uts", "--fork", "--kill-child", "--mount-proc")
@@ -22,8 +22,14 @@ hostname "$0"
 mount --rbind "$BOX" "$BOX"
 mount --rbind /var/noexcuses /var/noexcuses
 for folder in / /etc /var; do mount -o remount,bind,ro "$folder"; done
+cd "$PWD"
 exec "$@"
 """
+
+
+def clock_at(text):
+    """Give the variables under which the clock runs on from a time, for all processes alike."""
+    return fake_clock(f"{instant(text) - time.time():+.0f}")
 
 
 def instant(text):

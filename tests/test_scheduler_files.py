@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from containers import Container, is_unbroken, successes
+from containers import Container, clock_at, is_unbroken, successes
 from sandbox import DEADLINE, NX, fake_clock, minute_ago, schedule, until
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
@@ -170,7 +170,7 @@ def test_hup_reads_the_file_at_once_and_repeats_no_reboot_line(box, app):
 @pytest.mark.needs("faketime")
 def test_the_file_is_read_again_each_minute(app):
     app.write("@yearly true")
-    app.start(env=fake_clock("@2030-06-01 12:00:57"))
+    app.start(env=clock_at("2030-06-01T12:00:56+00:00"))
     app.write("* * * * * echo added")
     until(lambda: app.notices(" guarded")[1:], timeout=DEADLINE + 60)
     until(lambda: app.output() == ["added"])
