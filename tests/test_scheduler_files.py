@@ -264,6 +264,7 @@ def test_a_start_with_a_bad_file_forgets_nothing(box, app):
     assert successes(job) == [due]
 
 
+@pytest.mark.slow
 def test_the_outstanding_run_of_a_removed_line_goes_on(app, job):
     app.write(f"@reboot noexcuses -d 1s {job}")
     app.start()

@@ -12,6 +12,7 @@ from sandbox import DEADLINE, HOLD, fake_clock, lines, minute_ago, schedule, unt
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
 HOUR, DAY = 3600, 86400
+SEED = int(os.environ.get("TEST_SEED", "1"))
 either_signal = pytest.mark.parametrize(
     "number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"]
 )
@@ -45,15 +46,14 @@ def stay_down(seconds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [int(os.environ.get("TEST_SEED", "1"))])
-def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app, seed):
+def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app):
     def succeeded():
         return [row.split() for row in lines(folder / "successes")]
 
     def lacking():
         return due - {(name, instant(scheduled)) for name, scheduled, _, _ in succeeded()}
 
-    chance, folder = random.Random(seed), box.folder("records")
+    chance, folder = random.Random(SEED), box.folder("records")
     flaky = box.script("flaky", FLAKY.format(folder=folder))
     app.write(
         f"@every 1s noexcuses -d 1s {flaky} second 2",
@@ -107,6 +107,7 @@ def test_a_failed_run_goes_on_under_a_new_host_name(app, job, number):
     assert len({row.split()[2] for row in job.starts}) == 2
 
 
+@pytest.mark.slow
 @either_signal
 def test_no_run_is_held_for_ending_with_the_container(box, app, number):
     job = box.job(body=HOLD, allowed=True)
@@ -158,6 +159,7 @@ def test_the_output_of_a_made_up_run_and_of_its_retry_is_in_the_log(box, app):
     assert app.output() == ["out 1", "out 2"] and lines(app.err).count("err") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.needs("faketime")
 @pytest.mark.parametrize(
     ("options", "days", "warns"),
