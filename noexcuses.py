@@ -13015,6 +13015,16 @@ def container_user() -> pwd.struct_passwd | None:
     return pwd.struct_passwd((*user[:3], status.st_gid, *user[4:]))
 
 
+def is_cron_in_use(account: Account) -> bool:
+    """Tell whether cron runs, or has run guarded lines for us, or has some."""
+    if running_cron() or any(account.spool.log.entries(0, " fired=")):
+        return True
+    crontabs = CrontabReader(Account(account.user, account.config, account.host))
+    crontabs.read_all()
+    set_zone(None)
+    return bool(crontabs.lines)
+
+
 def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
     """Return the scheduler that this invocation belongs to, if any. One is never taken for cron."""
     given, notes = options.given, SchedulerFile.notes(account)
@@ -13034,7 +13044,7 @@ def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
     alive = [note for note in notes if note.process().is_alive()]
     if not options.action:
         return next((n for n in alive if is_our_caller(n.process()) or is_from_outside()), None)
-    if not notes or running_cron() or any(account.spool.log.entries(0, " fired=")):
+    if not notes or is_cron_in_use(account):
         return None
     found = alive or [note for note in notes if os.path.exists(note.crontab)]
     for other in found[1:]:
