@@ -2034,6 +2034,7 @@ class Cursor(Record):
     when: str = ""
     zone: str = ""
     is_guarded: bool = False
+    halfway: tuple[str, ...] = ()  # the times of its starts that have reached only some wrappers
 
 
 class Phase:
@@ -2269,6 +2270,7 @@ CURSOR_CODEC = Codec(
     ("when", "when", ""),
     ("zone", "zone", ""),
     ("guarded", "is_guarded", False),
+    ("halfway", "halfway", ()),
 )
 FLEET_CODEC = Codec(
     FleetRecord,
@@ -8994,6 +8996,7 @@ CRON_SERVICES = (  # where its options are set
 LATEST_START = 5 * MINUTE  # a scheduler that is later than this makes a run up, as -R does
 CRON_SLACK = 10  # seconds that cron has to start a run
 BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
+HALFWAY = "its start of {} was cut off, so only its first jobs are certain to run"
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
@@ -10438,6 +10441,8 @@ class Launch:
             self.waiter.until_due()
         # A launch may have been made already, by an earlier owner or before an error.
         if claim.began and (trace := self.await_trace()):
+            if len(find_calls(claim.args[-1], Call(env=claim.environment()))) > 1:
+                self.books.report("ended", HALFWAY.format(claim.scheduled_text))
             self.advance(trace)
         if claim.cursor >= len(claim.minutes):
             raise Ended("closed")
@@ -12124,6 +12129,7 @@ class Task(Cursor):
     """A line as the sleeping scheduler keeps it."""
 
     program: str = ""
+    calls: int = 0  # how many wrappers it has
     args: Sequence[str] = ()
     env: dict[str, str]
     text: str = ""  # its input
@@ -12147,9 +12153,17 @@ class Shell(Record):
     instant: int
     id: str
     began: float  # on the monotonic clock
-    is_settled: bool  # its run is saved, or is not guarded
+    runs: int = 0  # how many its wrappers have saved
     has_succeeded: bool = False  # the last that was heard of its run
     status: int | None = None
+
+    def is_settled(self) -> bool:
+        """Tell whether its line's cursor may pass it."""
+        return bool(self.runs) or not self.task.is_guarded
+
+    def is_halfway(self) -> bool:
+        """Tell whether it has reached some of its wrappers, but not all."""
+        return 0 < self.runs < self.task.calls
 
     def facts(self) -> dict[str, Any]:
         """Describe it for the Journal."""
@@ -12264,6 +12278,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             when=line.when,
             zone=(line.schedule.zone or "") if line.schedule else "",
             is_guarded=bool(line.calls),
+            calls=len(line.calls),
             program=program_label(line.calls[0].args if line.calls else [line.command]),
             args=(line.env["SHELL"], "-c", line.command),
             env=line.env,
@@ -12422,6 +12437,8 @@ class Timetable:
             cursors = {}
         for task in self.tasks.values():
             last = cursors.pop(task.key, None)
+            for scheduled in last.halfway if last else ():
+                self.console.tell(f"line {task.number}: {HALFWAY.format(scheduled)}")
             task.passed = max(now, last.instant) if last else now
             if last and task.is_guarded and last.instant > EARLIEST_TIME:
                 task.owed = range(last.instant + 1, now + 1)
@@ -12445,10 +12462,12 @@ class Timetable:
         """Record each line's cursor, which stays before the runs that nobody has saved yet."""
         for task in self.tasks.values():
             firsts = [each.start for each in (task.owed, task.recovering) if each]
-            task.instant = min([task.passed + 1, *firsts]) - 1
+            task.instant, task.halfway = min([task.passed + 1, *firsts]) - 1, ()
         for shell in shells:
-            if not shell.is_settled:
+            if not shell.is_settled():
                 shell.task.instant = min(shell.task.instant, shell.instant - 1)
+            elif shell.is_halfway():
+                shell.task.halfway += (shell.facts()["scheduled"],)
         try:
             if self.note.path:
                 SchedulerFile(self.note.path).write(self.note, self.tasks.values())
@@ -12468,7 +12487,7 @@ class Shutdown:
         self.spool = spool.under(spool.host)
         self.told: set[tuple[int, float]] = set()  # by pid and birth
         self.waiting: dict[int, int] = {}  # the sessions that are spared, with their owners
-        self.finishing: dict[int, float] = {}  # and since when each has been without that
+        self.ownerless: dict[int, float] = {}  # and since when each has been without that
         self.is_first = True
 
     def members(self) -> list[Process]:
@@ -12483,27 +12502,27 @@ class Shutdown:
                 found.add(process.pid)
         return [process for process in everyone if process.pid in found - {os.getpid()}]
 
-    def release_lines(self, owners: Container[int], successes: Container[int]) -> set[int]:
+    def release_lines(self, owners: Container[int], finishing: Container[int]) -> set[int]:
         """Return the sessions that are no longer to be spared."""
         now, released = time.monotonic(), set()
         for session, owner in list(self.waiting.items()):
             # The news of a success has come by the next look.
-            grace = GRACE if session in successes else 0
-            if owner not in owners and now > self.finishing.setdefault(session, now) + grace:
+            grace = GRACE if session in finishing else 0
+            if owner not in owners and now > self.ownerless.setdefault(session, now) + grace:
                 released.add(session)
                 del self.waiting[session]
         return released
 
-    def advance(self, kill: bool, successes: Container[int]) -> bool:
+    def advance(self, kill: bool, finishing: Container[int]) -> bool:
         """Send the signals that are due, and return whether anything is left.
 
-        successes has the sessions in which a run has succeeded.
+        finishing has the sessions in which a run has succeeded, or another wrapper is to come.
         """
         members = self.members()
         owners = {process.pid: process.session for process in members if is_guard(process)}
         if self.is_first:
             self.waiting = {session: pid for pid, session in owners.items()}
-        released = self.release_lines(owners, successes)
+        released = self.release_lines(owners, finishing)
         guarded = set[int]()  # the owners, and their descendants
         for process in members:
             is_spared = process.parent in guarded
@@ -12610,13 +12629,7 @@ class Scheduler:
 
     def launch(self, task: Task, instant: int) -> None:
         """Start a line's shell."""
-        shell = Shell(
-            task=task,
-            instant=instant,
-            id=new_id(),
-            began=time.monotonic(),
-            is_settled=not task.is_guarded,
-        )
+        shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic())
         env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
         if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
             run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.note.host)
@@ -12655,12 +12668,14 @@ class Scheduler:
         for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
             for shell in self.shells.values():
                 if shell.id == facts["launch"]:
-                    shell.is_settled, shell.has_succeeded = True, facts["event"] == "succeeded"
+                    shell.runs += facts["event"] == "saved"
+                    shell.has_succeeded = facts["event"] == "succeeded"
+                    self.table.is_saved &= shell.task.calls < 2
             if facts["event"] != "saved":
                 self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
         for pid, shell in list(self.shells.items()):
             # What a line has left in the background may yet reach the wrapper.
-            if shell.status is not None and (shell.is_settled or not has_group(pid)):
+            if shell.status is not None and (shell.is_settled() or not has_group(pid)):
                 self.finish(self.shells.pop(pid))
 
     def reap(self) -> None:
@@ -12682,10 +12697,12 @@ class Scheduler:
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         if not task.is_guarded:
             event = "failed" if status else "succeeded"
-        elif not shell.is_settled:
+        elif not shell.is_settled():
             event = "unreached"
             if self.stops or was_cut_off(task.args[-1], status):
                 task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
+        elif shell.is_halfway() and (self.stops or failure_status(status) >= 126):
+            event, problem = "ended", HALFWAY.format(shell.facts()["scheduled"])
         elif status in (0, EXIT_RETRYING << 8) or self.stops:
             return
         else:
@@ -12745,10 +12762,11 @@ class Scheduler:
     def stop(self) -> None:
         """Pass TERM on, and wait until all has ended. A second signal kills what is left."""
         self.console.warn("stopping")
-        shutdown, successes = Shutdown(self.admin.account.spool), set[int]()
-        while shutdown.advance(self.stops > 1, successes):
+        shutdown, finishing = Shutdown(self.admin.account.spool), set[int]()
+        while shutdown.advance(self.stops > 1, finishing):
             self.wait(0.1)
-            successes = {pid for pid, shell in self.shells.items() if shell.has_succeeded}
+            shells = self.shells.items()
+            finishing = {pid for pid, shell in shells if shell.has_succeeded or shell.is_halfway()}
         self.wait(0)
         self.table.save(self.shells.values())
 
@@ -13741,6 +13759,14 @@ A line is owed its runs from when the scheduler first reads it, whatever the fil
 the same line when it moves or the variables change; with another schedule or command it is a new
 one. If a line has been changed or removed during the downtime, the runs that fell into that are not
 made up, and a warning says so. Its outstanding runs still go on.
+
+A restart brings back the runs that wrappers have saved, not a line's shell. So put all of a line's
+work behind one wrapper, as in `noexcuses 'a | b && c'`. Otherwise a line that is cut off between
+two wrappers gets only a warning, and a job whose piped input is cut off is held. A line that `-M`
+has to leave out, such as `[ $(date +\%u) = 1 ] && noexcuses job`, is not made up, and is unsure to
+`--status`. A restarted run has the environment that it began with, so after a deploy that corrects
+a variable, cancel the old runs or use `--latest`. That also keeps a guarded `@reboot` line from
+adding a copy at each restart.
 
 ## Output
 
