@@ -5999,11 +5999,15 @@ def restore_process(run: Run) -> None:
     os.chdir("/" if run.folder_is_closed else run.folder())  # a job can't have used a closed one
 
 
-def title_of(run: Run) -> str:
-    """Name a run's owner for ps, without any argument: that may be a password."""
+def program_of(run: Run) -> str:
+    """Name a run's program without any argument: that may be a password."""
     args = split_assignments(run.args)[1]
-    program = "sh" if is_shell_text(args) else printable(os.path.basename(args[0]))[:40]
-    return f"noexcuses: {'-R' if run.is_claim() else program} ({run.id})"
+    return "sh" if is_shell_text(args) else printable(os.path.basename(args[0]))[:40]
+
+
+def title_of(run: Run) -> str:
+    """Name a run's owner for ps."""
+    return f"noexcuses: {'-R' if run.is_claim() else program_of(run)} ({run.id})"
 
 
 def shell_command(text: str, env: dict[str, str]) -> list[str]:
@@ -6246,7 +6250,7 @@ class Books:
         facts: dict[str, Any] = {"event": event, "key": run.line, "launch": run.launch}
         facts |= {"id": run.id, "scheduled": run.scheduled_text, "message": reason[:1000] or None}
         if not run.is_claim():
-            facts["attempt"] = run.attempts
+            facts["attempt"], facts["program"] = run.attempts, program_of(run)
         if event in ("succeeded", "failed", "unreached"):
             facts["status"] = run.status and failure_status(run.status)
             facts["duration"] = round(time.time() - run.began, 3)
@@ -12188,7 +12192,10 @@ class Journal:
 
     def write(self, event: str, task: Task | None = None, **given: Any) -> None:
         """Write an event, with those of EVENT_FACTS that apply."""
-        given |= {"line": task.number, "program": task.program} if task else {}
+        if task:
+            given["line"] = task.number
+            if task.calls < 2 or "program" not in given:
+                given["program"] = task.program
         facts, now = {name: given.get(name) for name in EVENT_FACTS}, iso_time(time.time())
         if self.as_json:
             import json
