@@ -481,3 +481,37 @@ def test_with_no_writable_spool_it_says_so_and_still_runs_and_retries(app, secon
     app.await_events("succeeded", 2)
     assert sorted(app.output()) == ["out 1", "out 2", "plain"]
     assert app.notices("no lasting spool") and app.stop() == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "noexcuses {job}; sleep 1000",
+        "noexcuses {job} || sleep 1000",
+        "noexcuses {job} | sleep 1000",
+        "noexcuses {job} & exec sleep 1000",
+    ],
+)
+def test_a_stop_reaches_the_rest_of_a_line_whose_job_has_failed(box, app, line):
+    job = box.job(body=HOLD)
+    app.write("@reboot " + line.format(job=job))
+    app.start()
+    job.started()
+    assert app.stop() == 0 and len(app.host.states()) == 1
+
+
+def test_a_stop_ends_a_loop_around_a_wrapper(box, app):
+    job = box.job(body=HOLD)
+    app.write(f"@reboot while :; do noexcuses {job}; sleep 1; done")
+    app.start()
+    job.started()
+    assert app.stop() == 0
+
+
+@pytest.mark.slow
+def test_the_rest_of_a_line_gets_some_time_when_its_job_succeeds_during_a_stop(box, app):
+    job = box.job(body=f"trap 'touch released' TERM; touch ready; {HOLD}", allowed=True)
+    app.write(f"@reboot noexcuses {job} && sleep 1 && echo rest && sleep 1000")
+    app.start()
+    until((job.dir / "ready").exists)
+    assert app.stop() == 0 and app.output() == ["rest"]

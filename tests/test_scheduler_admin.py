@@ -251,3 +251,30 @@ def test_a_scheduler_does_not_divert_roots_x_all_from_a_users_run(box, host, job
     job.allow()
     host.nx("-x", "all")
     until(lambda: job.successes)
+
+
+def test_a_scheduler_does_not_divert_r_while_cron_is_stopped(box, host, scheduler):
+    job, due = box.job(allowed=True), minute_ago(30)
+    host.crontab(f"{schedule(due)} noexcuses {job}")
+    assert len(host.missed()) == 1
+    host.nx("-R", "1h")
+    until(lambda: successes(job) == [due])
+
+
+def test_a_scheduler_does_not_divert_roots_r_from_a_users_crontab(box, host, scheduler):
+    job, due = box.job(allowed=True), minute_ago(30)
+    host.crontab(f"{schedule(due)} noexcuses {job}", user="dba")
+    host.nx("true", user="dba")
+    host.nx("-R", "1h")
+    until(lambda: successes(job) == [due])
+
+
+@pytest.mark.needs("faketime")
+def test_a_line_that_cannot_be_judged_is_not_made_up_and_is_unsure(box, app):
+    job = box.job(allowed=True)
+    app.write(f"{schedule(minute_ago(30))} [ $(date +\\%Y) != 0 ] && noexcuses {job}")
+    app.start(env=fake_clock(f"-{HOUR}"))
+    app.stop()
+    app.start()
+    until(lambda: app.notices("left out"))
+    assert states(app.nx("--status", "--json", status=1)) == ["unsure"] and not job.starts

@@ -2,13 +2,14 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 from collections import Counter
 
 import pytest
 from containers import UID, Container, instant, is_unbroken, successes
-from sandbox import DEADLINE, HOLD, fake_clock, lines, minute_ago, schedule, until
+from sandbox import DEADLINE, HOLD, NX, fake_clock, lines, minute_ago, schedule, until
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
 HOUR, DAY = 3600, 86400
@@ -39,7 +40,12 @@ def ran_last(app, seconds_ago):
     assert app.stop() == 0
 
 
-def stay_down(seconds):
+def record_of(app):
+    (lock,) = app.host.spool.glob(".noexcuses.--cron.*/*.lock")
+    return lock.with_suffix("")
+
+
+def pass_seconds(seconds):
     """Wait until so many runs of an `@every 1s` line have come due."""
     end = int(time.time()) + seconds
     until(lambda: time.time() > end)
@@ -77,9 +83,9 @@ def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app):
     until(lambda: not lacking(), "every run to succeed")
     assert app.stop() == 0
 
-    told = {}
+    told, names = {}, list(periods)
     for event in app.events("succeeded"):
-        run = (list(periods)[event["line"] - 1], event["scheduled"])
+        run = (names[event["line"] - 1], event["scheduled"])
         assert run not in told
         told[run] = event["attempt"]
     left = Counter((name, scheduled) for name, scheduled, _, _ in succeeded())
@@ -90,7 +96,13 @@ def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app):
     attempts = lines(folder / "attempts")
     assert len({tuple(row.split()[:3]) for row in attempts}) == len(attempts)
     assert {f"out {row}" for row in attempts} <= set(app.output())
-    assert {f"err {row}" for row in attempts} <= set(lines(app.err))
+    endings = app.events("failed", "succeeded")
+    ended = {(names[each["line"] - 1], each["scheduled"], each["attempt"]) for each in endings}
+    errors = app.err.read_text()
+    for row in attempts:  # stderr passes through the wrapper, so a kill can catch it on its way
+        name, scheduled, attempt, host_name = row.split()
+        is_cut_off = host_name in killed and (name, scheduled, int(attempt)) not in ended
+        assert f"err {row}" in errors or is_cut_off
 
 
 @either_signal
@@ -258,7 +270,7 @@ def test_twin_lines_and_lines_that_share_a_job_each_get_their_runs(box, app):
     first = int(time.time()) + 1
     app.await_events("succeeded", 2)
     app.stop()
-    stay_down(3)
+    pass_seconds(3)
     app.start()
     last = int(time.time())
     expected = Counter({t: 3 - t % 2 for t in range(first, last + 1)})
@@ -376,7 +388,7 @@ def test_a_volume_that_kubernetes_has_opened_to_the_group(box, app):
     )
     app.write(line)
     failing.allow()
-    stay_down(2)
+    pass_seconds(2)
     app.start()
     until(lambda: failing.successes, "the outstanding run")
     app.catch_up(frequent)
@@ -390,8 +402,142 @@ def test_a_damaged_record_is_reported_and_the_lines_still_run(app):
     app.start()
     app.await_events("succeeded")
     app.stop()
-    (lock,) = app.host.spool.glob(".noexcuses.--cron.*/*.lock")
-    lock.with_suffix("").write_text("rubbish\n")
+    record_of(app).write_text("rubbish\n")
     app.start()
     app.await_events("succeeded", 2)
     assert app.notices("damaged") and app.output() == ["up", "up"]
+
+
+def test_a_record_that_is_deleted_is_made_again(app):
+    app.write("@yearly true")
+    app.start()
+    record = record_of(app)
+    shutil.rmtree(record.parent)
+    app.write("@yearly noexcuses true")
+    app.reload()
+    until(record.exists)
+    assert app.stop() == 0 and app.notices("cannot") == []
+    app.host.run(*app.as_its_user(NX, "--status"), cwd="/", status=1)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
+def test_a_damaged_state_file_is_reported_once_and_holds_nothing_back(box, app):
+    job, due = box.job(allowed=True), minute_ago(30)
+    line = f"{schedule(due)} noexcuses {job}"
+    app.write(line, "@reboot noexcuses false")
+    app.start(env=fake_clock(f"-{HOUR}"))
+    app.await_events("failed")
+    app.stop()
+    (state,) = app.host.states()
+    state.write_text("rubbish\n")
+    app.write(line)
+    app.start()
+    until(lambda: job.successes)
+    pass_seconds(4)  # a recovery that has failed is repeated after a second or two
+    app.stop()
+    assert len(app.notices(state.name)) == 1 and successes(job) == [due]
+    for log in app.host.spool.glob("*.log"):
+        log.unlink()  # now only the scheduler's record knows of that run
+    assert app.host.run(*app.as_its_user(NX, "-M", "1d"), cwd="/", status=None).out == ""
+
+
+def test_a_scheduler_that_waits_for_its_name_says_whose_file_has_it(box, app):
+    app.host.configure(host="web")
+    other = Container(box, file=app.file.with_name("other"))
+    for container in (app, other):
+        container.write("@yearly true")
+    app.start()
+    other.start(wait=False)
+    (notice,) = until(lambda: other.notices("waiting"))
+    assert str(app.file) in notice
+
+
+@either_signal
+def test_a_line_that_is_cut_off_between_two_wrappers_gets_a_warning(box, app, number):
+    between = box.job("between", body=HOLD)
+    app.write(f"@reboot noexcuses true; {between}; noexcuses echo second")
+    app.start()
+    between.started()
+    until(lambda: "halfway" in record_of(app).read_text())
+    app.stop(number)
+    app.start()
+    until(lambda: any("cut off" in (event["message"] or "") for event in app.events()))
+
+
+def test_a_stop_lets_a_lines_later_wrapper_save_its_run(box, app):
+    first, second = (box.job(name, body=HOLD, allowed=True) for name in ("first", "second"))
+    app.write(f"@reboot noexcuses {first}; noexcuses {second}")
+    app.start()
+    first.started()
+    assert app.stop() == 0
+    app.write("@yearly true")
+    first.release()
+    second.release()
+    app.start()
+    until(lambda: len(first.successes) == len(second.successes) == 1)
+
+
+def test_a_job_whose_piped_input_is_cut_off_is_held(box, app):
+    producer, job = box.job("producer", body=f"echo part; {HOLD}"), box.job(body="cat >input")
+    app.write(f"@reboot {producer} | noexcuses {job}")
+    app.start()
+    until(lambda: lines(job.dir / "input"))
+    app.stop(signal.SIGKILL)
+    app.write("@yearly true")
+    app.start()
+    until(lambda: app.notices("held"))
+    assert len(job.starts) == 1
+
+
+def test_a_restarted_run_keeps_its_environment_and_the_name_of_its_program(box, app):
+    job = box.job(body='echo "$WORD"')
+    app.write(f"@reboot noexcuses {job}")
+    app.start(env={"WORD": "old"})
+    app.await_events("failed")
+    app.stop()
+    app.write("@yearly true")
+    app.start(env={"WORD": "new"})
+    assert app.await_events("failed", 2)[1]["program"] == "job"
+    assert app.output() == ["old", "old"]
+
+
+def test_latest_keeps_a_reboot_line_from_adding_a_copy_at_each_restart(box, app):
+    app.write(f"@reboot noexcuses --latest {box.job(body=HOLD)}")
+    for count in range(3):
+        app.start()
+        app.await_events("superseded", count)
+        app.await_events("started", count + 1)
+        app.stop()
+    assert len(app.host.states()) == 1
+
+
+@pytest.mark.slow
+def test_runs_that_were_skipped_as_busy_are_not_made_up(box, app):
+    holder, job = box.job("holder", body=HOLD, allowed=True), box.job(allowed=True)
+    line = f"@every 1s noexcuses --lock db --skip-if-busy {job}"
+    app.write(f"@reboot noexcuses --lock db {holder}", line)
+    app.start()
+    skipped = {instant(event["scheduled"]) for event in app.await_events("skipped", 2)}
+    app.stop(signal.SIGKILL)
+    holder.release()
+    app.write(line)
+    app.start()
+    until(lambda: len(job.successes) >= 2)
+    assert not skipped & set(successes(job)) and app.events("unreached") == []
+
+
+@pytest.mark.slow
+def test_rotating_the_log_repeats_nothing(box, app):
+    job = box.job(body="trap '' TERM", allowed=True)
+    rotate = 'for log in /var/noexcuses/*.log; do mv "$log" "$log.1"; done'
+    app.write(f"@every 1s noexcuses {job}", f"@every 1s {rotate}")
+    for _ in range(2):
+        app.start()
+        app.catch_up(job)
+        app.catch_up(job)
+        app.stop()
+    app.start()
+    app.catch_up(job)
+    until(lambda: is_unbroken(successes(job)))
+    assert list(app.host.spool.glob("*.log.1"))
