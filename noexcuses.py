@@ -5191,7 +5191,8 @@ class ErrorTail:
         self.child: Child | None = None
         self.text, self.start, self.is_read_back = b"", 0, False
         # Until the child is there, our death would cost the job SIGPIPE. A brief job needs none.
-        self.child_due = Deadline(0.02)
+        # But a container can be killed at any moment, so its log must get each line at once.
+        self.child_due = Deadline(0 if is_shared else 0.02)
         stderr, stdout = streams.get(2, 2), streams.get(1, 1)
         is_closed = stderr == 2 and not os.get_inheritable(2)
         status = os.fstat(stderr)
@@ -13778,7 +13779,8 @@ adding a copy at each restart.
 ## Output
 
 All output of jobs and their retries goes to the scheduler's stdout and stderr, unless the line
-redirects it. Nothing is mailed. Its own lines go to stderr, and show no argument or variable:
+redirects it; a SIGKILL can drop what a guarded job wrote to stderr in its last instant. Nothing is
+mailed. Its own lines go to stderr, and show no argument or variable:
 
     2027-01-04T02:00:09+00:00 noexcuses: failed line=1 program=dump id=aB3xYz
     scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3 duration=9.012
