@@ -212,7 +212,7 @@ def test_its_streams_can_be_pipes_or_sockets(app, second_time, kind, restarts):
         os.close(err_end)
         until(condition)
         assert app.stop() == 0
-        return received(out), [row for row in received(err) if " noexcuses: " not in row]
+        return received(out), [row for row in received(err) if row.startswith(("out", "err"))]
 
     def logged(event):
         return lambda: any(f"event={event}" in log.read_text() for log in spool.glob("*.log"))
