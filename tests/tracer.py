@@ -1,6 +1,6 @@
 """Run a command under ptrace, and kill noexcuses at one system call, or make that call fail.
 
-    tracer.py POINT process|machine|failure COMMAND...
+    tracer.py [--scheduler] POINT process|machine|failure COMMAND...
 
 The point `1.2:7` is the seventh counted call of the second child of the command, so it is the same
 call however the processes are scheduled. Only Python processes count, daemons included. `process`
@@ -8,6 +8,9 @@ kills just the one that enters the call, and `machine` kills them all with their
 the calls that change something. `failure` counts those that can fail for want of a resource, and
 gives an error in place of the call. The result is a line of JSON on stdout: the points that were
 reached, each with its call and file, and whether the kill fell into the gap.
+
+With --scheduler, messages to a socket count too, and each kind of call is counted by itself, as in
+`1.2:fsync:3`. A scheduler takes events in any order, which would move all the points after them.
 """
 
 import ctypes
@@ -25,10 +28,11 @@ from pathlib import Path
 CALLS = {
     "aarch64": """openat 56 write 64 pwrite 68 fsync 82 fsync 83 rename 38 rename 276 unlink 35
         truncate 46 chmod 52 flock 32 fork 220 fork 435 exec 221 kill 129 setsid 157 utime 88
-        wait 260 exit 94 pipe 59 dup 23 fcntl 25 socket 198""",
+        wait 260 exit 94 pipe 59 dup 23 fcntl 25 socket 198 send 206""",
     "x86_64": """openat 257 write 1 pwrite 18 fsync 74 fsync 75 rename 82 rename 264 rename 316
         unlink 87 unlink 263 truncate 77 chmod 91 flock 73 fork 56 fork 57 fork 58 fork 435 exec 59
-        kill 62 setsid 112 utime 280 wait 61 exit 231 pipe 22 pipe 293 dup 32 fcntl 72 socket 41""",
+        kill 62 setsid 112 utime 280 wait 61 exit 231 pipe 22 pipe 293 dup 32 fcntl 72 socket 41
+        send 44""",
 }[platform.machine()].split()
 NAMES = dict(zip(map(int, CALLS[1::2]), CALLS[::2], strict=True))
 ERRORS = {
@@ -38,6 +42,7 @@ ERRORS = {
     "flock": errno.ENOLCK,
     "fork": errno.EAGAIN,
     "exec": errno.ENOMEM,
+    "send": errno.ENOBUFS,
 }
 LOCAL_SOCKET = 1
 DUPLICATE = (0, 1030)  # F_DUPFD and F_DUPFD_CLOEXEC
@@ -172,7 +177,14 @@ class Family:
                 self.add(pid, child.value)
 
 
-def trace(target, mode, command):
+def counted_as(name, path, has_scheduler):
+    """Give the part of a point that names its call's series, or None to leave the call out."""
+    if not has_scheduler:
+        return None if name == "send" else ""
+    return "pipe-write:" if name == "write" and path.startswith("pipe:") else f"{name}:"
+
+
+def trace(target, mode, command, has_scheduler):
     first = os.fork()
     if not first:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -195,9 +207,11 @@ def trace(target, mode, command):
             family.see(pid, status)
             if stop == signal.SIGTRAP | 0x80 and (call := entered_call(pid, mode)):
                 name, args, path = call
-                gap.see(pid, name, args)
-                counts[pid] += 1
-                reached[f"{family.names[pid]}:{counts[pid]}"] = name, path
+                series = counted_as(name, path, has_scheduler)
+                if series is not None:
+                    gap.see(pid, name, args)
+                    counts[pid, series] += 1
+                    reached[f"{family.names[pid]}:{series}{counts[pid, series]}"] = name, path
                 if target in reached and mode == "failure":
                     fail(pid, ERRORS[name])
                     return {"reached": reached, "gap": False}
@@ -222,4 +236,6 @@ def kill(victims, everything):
 
 
 if __name__ == "__main__":
-    print(json.dumps(trace(sys.argv[1], sys.argv[2], sys.argv[3:])), flush=True)
+    has_scheduler = sys.argv[1] == "--scheduler"
+    target, mode, *command = sys.argv[1 + has_scheduler :]
+    print(json.dumps(trace(target, mode, command, has_scheduler)), flush=True)

@@ -1,0 +1,251 @@
+"""The crash sweep for --cron: hit each system call of a launch, and restart the scheduler."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+from containers import SET_UP, UID, UNSHARE
+from sandbox import DEADLINE, NX, REPO, alive, iso, lines, until
+from stepping import SteppedContainer, instant_of, recorded_instants
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "setpriv", "faketime")]
+
+DUE = instant_of("2027-01-04T02:00:00+00:00")
+BEFORE, AFTER = DUE - 1800, DUE + 1800
+ACCEPTED = ("once", "repeated in the gap")
+FOLDERS = ("/var/noexcuses", f"/var/noexcuses/.noexcuses.--cron.{UID}")  # synced after a rename
+PATIENCE = 0.5  # for those who sit out a pause after a fault, before the restart comes
+
+
+def clear(*folders):
+    for path in (path for folder in folders for path in folder.iterdir()):
+        (shutil.rmtree if path.is_dir() else os.unlink)(path)
+
+
+def process_of(point):
+    return point.partition(":")[0]
+
+
+class Trial:
+    """A new scheduler that starts its line's first run on time.
+
+    The variant `machine` has it as pid 1 of a container. In the others it runs on a host, where its
+    children outlive it and meet its successor.
+    """
+
+    scenario, runs = "punctual", (DUE,)
+
+    def __init__(self, box, variant):
+        self.box, self.variant = box, variant
+        self.top = self.victim = None  # what start() has started, and the traced scheduler
+        self.depth = 0  # how many generations below the top the scheduler is
+        self.app = SteppedContainer(box, BEFORE)
+        self.host, self.records = self.app.host, box.folder("records")
+        self.job = box.script(
+            "job",
+            f"""trap '' TERM; cd {self.records}; run=$NOEXCUSES_SCHEDULED
+exec 9>>lock.$run; flock -n 9 || echo $run >>overlaps
+echo $run >>successes""",
+        )
+        # The end of the plain line has the record written while the wrapper is still starting.
+        self.app.write(f"0,10 2 * * * noexcuses -d0 {self.job}", "0 2 * * * true")
+
+    def start(self, *tracer):
+        """Start a scheduler, under a tracer if one is given."""
+        app = self.app
+        command = app.as_its_user(NX, "--json", "--cron", app.file, env=app.clock.env)
+        if self.variant == "machine":
+            command = (*UNSHARE, "sh", "-c", SET_UP, os.urandom(6).hex(), *command)
+        self.depth = bool(tracer) + (self.variant == "machine")
+        with app.err.open("a") as err:
+            env = {"BOX": str(self.box.dir)}
+            self.top = self.host.start(*tracer, *command, env=env, cwd=app.file.parent, stderr=err)
+
+    def scheduler(self):
+        """Give the latest scheduler's process, or None if it has ended."""
+        with suppress(psutil.Error, IndexError):
+            process = psutil.Process(self.top.pid)
+            for _ in range(self.depth):
+                process = process.children()[0]
+            return process if alive(process.pid) else None
+        return None
+
+    def is_at_rest(self, instant):
+        """Tell whether the scheduler has seen to all up to an instant, and is alone."""
+        if min(recorded_instants(self.host), default=0) < instant or self.host.states():
+            return False
+        return len(self.host.processes()) <= self.depth + 1
+
+    def has_started(self):
+        return bool(self.app.notices(" guarded"))
+
+    def is_hit(self):
+        return self.top.poll() is not None
+
+    def prepare(self):
+        self.app.clock.set(BEFORE)
+
+    def play(self):
+        """Make the run come due, once the scheduler has nothing else to do."""
+        until(lambda: self.is_hit() or (self.has_started() and self.is_asleep()), "the start")
+        self.app.clock.set(DUE)
+        self.send(signal.SIGCONT)
+
+    def is_asleep(self):
+        with suppress(psutil.Error, AttributeError):
+            scheduler = self.scheduler()
+            return scheduler.status() == psutil.STATUS_SLEEPING and not scheduler.children()
+        return False
+
+    def send(self, number):
+        with suppress(psutil.Error, AttributeError):
+            self.victim.send_signal(number)
+
+    def crash(self, point):
+        """Play the scenario up to a point, and give what the tracer has seen."""
+        self.host.crash()
+        with suppress(ChildProcessError):  # the orphans of earlier trials
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        clear(self.records, self.host.spool, self.host.tmp)
+        clear(self.box.dir / "shm")  # what libfaketime leaves there changes its calls
+        self.app.err.write_text("")
+        self.prepare()
+        tracer = (sys.executable, "-S", REPO / "tests/tracer.py", "--scheduler")
+        self.start(*tracer, point, self.variant)
+        until(lambda: self.scheduler() or self.is_hit(), "the scheduler's process")
+        self.victim = self.scheduler()
+        self.play()
+        until(lambda: self.is_hit() or self.is_at_rest(self.runs[-1]), f"the runs, for {point}")
+        if not self.is_hit():
+            self.send(signal.SIGTERM)
+        with self.top.stdout as answer:
+            result = json.loads(answer.readline())
+        assert self.top.wait(DEADLINE) == 0
+        for survivor in self.host.processes():  # a new child stops itself for its tracer
+            with suppress(psutil.Error):
+                survivor.send_signal(signal.SIGCONT)
+        return result
+
+    def stop_survivor(self):
+        """Let a scheduler that has outlived the fault deal with it, and stop it."""
+        deadline = time.monotonic() + PATIENCE
+
+        def has_had_its_time():
+            is_alone = len(self.host.processes()) <= 1 and self.successes()
+            return is_alone or time.monotonic() > deadline or self.is_victim_gone()
+
+        until(has_had_its_time)
+        self.send(signal.SIGTERM)
+        until(self.is_victim_gone, "the scheduler to stop")
+
+    def is_victim_gone(self):
+        return not self.victim or not alive(self.victim.pid)
+
+    def successes(self):
+        return lines(self.records / "successes")
+
+    def verdict(self, in_gap=False):
+        """Restart the scheduler, and judge the outcome."""
+        self.stop_survivor()
+        starts = len(self.app.notices(" guarded"))
+        self.start()
+        until(lambda: len(self.app.notices(" guarded")) > starts, "the restart")
+        try:
+            until(lambda: self.is_at_rest(self.runs[-1]))
+        except AssertionError:
+            return "stuck"
+        self.scheduler().terminate()
+        assert self.top.wait(DEADLINE) == 0
+        self.top.stdout.close()
+        if "Traceback" in self.app.err.read_text() or self.box.crashes():
+            return "crashed"
+        if lines(self.records / "overlaps"):
+            return "overlapped"
+        if set(self.successes()) != set(map(iso, self.runs)):
+            return "lost"
+        repeats = len(self.successes()) - len(self.runs)
+        if repeats:
+            return "repeated in the gap" if in_gap and repeats == 1 else "repeated"
+        return "once"
+
+    def points(self, reached):
+        """Choose from the first record until the stop, and leave out what other sweeps have.
+
+        That is the job, the tidying, and most of a wrapper once it has told of its saved run.
+        """
+        names, calls = list(reached), list(reached.values())
+        first_record = calls.index(["rename", ""])
+        stopping = max(n for n, call in enumerate(calls) if call == ["write", str(self.app.err)])
+        jobs = [point for point in names if reached[point] == ["exec", self.job]]
+        wrappers = tuple(process_of(job).rpartition(".")[0] for job in jobs)
+        told = names.index(f"{wrappers[0]}:send:2")
+
+        def is_wanted(index):
+            point, (call, path) = names[index], calls[index]
+            if process_of(point) != wrappers[0]:
+                return not point.startswith(wrappers) and self.matters(call, path)
+            if index <= told:
+                return self.matters(call, path)
+            is_ending = call == "unlink" or point.endswith(":pwrite:2")
+            return is_ending and self.variant == "machine"
+
+        return [names[index] for index in range(first_record + 1, stopping) if is_wanted(index)]
+
+    def matters(self, call, path):
+        """A kill matters on either side of a step that others can see, and a failure in it."""
+        if call in ("fork", "rename", "pwrite", "send") or path == "/bin/sh":
+            return True
+        if self.variant != "failure":
+            return path in FOLDERS
+        return call == "openat" and path.startswith(("/var/noexcuses", str(self.app.file)))
+
+
+class DowntimeTrial(Trial):
+    """A scheduler that makes up two runs from its downtime."""
+
+    scenario, runs = "made up", (DUE, DUE + 600)
+
+    def __init__(self, box, variant):
+        super().__init__(box, variant)
+        self.app.start()
+        assert self.app.stop() == 0
+        self.copy = box.dir / "copy"
+        subprocess.run(["cp", "-a", self.host.spool, self.copy], check=True)
+
+    def prepare(self):
+        subprocess.run(["cp", "-a", f"{self.copy}/.", self.host.spool], check=True)
+        self.app.clock.set(AFTER)
+
+    def play(self):
+        """The runs are due already."""
+
+
+@pytest.mark.parametrize("variant", ["process", "machine", "failure"])
+@pytest.mark.parametrize("kind", [Trial, DowntimeTrial], ids=lambda kind: kind.scenario)
+def test_no_crash_loses_or_repeats_a_schedulers_run(box, kind, variant, record_property):
+    trial = kind(box, variant)
+    reached = trial.crash("none")["reached"]
+    assert trial.verdict() == "once"
+    verdicts = {}
+    for point in trial.points(reached):
+        result = trial.crash(point)
+        verdict = trial.verdict(result["gap"])
+        if point in result["reached"]:
+            verdicts[(point, *result["reached"][point])] = verdict
+        else:  # the scheduler has dealt with two events at once this time
+            assert verdict == "once"
+    counts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(verdicts.values()).items())
+    title = f"crash sweep, --cron, {trial.scenario}, {variant}"
+    record_property(title, f"{len(verdicts)} points: {counts}")
+    faults = {point: verdict for point, verdict in verdicts.items() if verdict not in ACCEPTED}
+    assert not faults, "\n".join(map(str, faults.items()))
+    assert {"fork", "exec", "rename", "send"} <= {call for _, call, _ in verdicts}
