@@ -238,6 +238,20 @@ def test_a_step_back_during_the_downtime_repeats_nothing_and_loses_nothing(app):
     assert runs(app) == hours(0, 1, 2)
 
 
+def test_a_step_back_while_runs_are_made_up_keeps_their_times(box, app):
+    job = box.job(body="until test -e released; do sleep 0.02; done", allowed=True)
+    app.write(f"@hourly noexcuses {job}")
+    app.start()
+    app.step(NOON + 2 * HOUR + 30 * MINUTE)
+    job.started()
+    app.step(NOON - 10 * MINUTE)
+    until(lambda: app.notices("gone back"))
+    job.release()
+    job.started(2)
+    pass_hour(app, 3)
+    assert sorted(row.split()[0] for row in job.successes) == hours(0, 1, 2, 3)
+
+
 @pytest.mark.parametrize("options", ["", "--latest"])
 def test_a_clock_that_was_a_year_ahead_does_not_stop_the_lines_for_a_year(app, options):
     year = 365 * 24
@@ -266,6 +280,16 @@ def test_a_restart_with_an_unset_clock_loses_nothing_once_that_is_set(app):
     app.step(NOON + 2 * HOUR + 30 * MINUTE)
     app.settle(NOON + 2 * HOUR)
     assert runs(app) == hours(0, 1, 2)
+
+
+def test_a_first_start_with_an_unset_clock_owes_nothing_from_before_that_is_set(app):
+    app.write(guarded("0 12 * * *"))
+    app.clock.set(10 * DAY)
+    app.start()
+    app.step(NOON - 30 * MINUTE)
+    app.settle(NOON - 30 * MINUTE)  # it has seen the time, so noon's run is owed
+    pass_hour(app, 0)
+    assert runs(app) == hours(0)
 
 
 def test_of_two_runs_at_the_end_of_the_skipped_hour_the_one_that_is_cut_off_is_made_up(box):
