@@ -5987,6 +5987,21 @@ def break_pipeline(run: Run) -> None:
             poll_until(lambda: not found[-1].is_alive(), 0.5)
 
 
+def merely_waits(process: Process, others: Iterable[Process]) -> bool:
+    """Tell whether a process is a shell that only waits for its one job, and passes its status on.
+
+    Were it ended with that job, a job that finishes its work on TERM would seem to have failed.
+    """
+    is_parent = any(other.parent == process.pid for other in others)
+    with ignoring(Failure, ValueError):
+        if is_parent and process.name in SHELLS:
+            *setup, job = read_steps(shell_text_of(process.pid), {})
+            is_set_up = all(step.name() in (*PREPARATIONS, ".", "source") for step in setup)
+            has_output = any(word.inner for step in (*setup, job) for word in step.parts[0][0])
+            return is_set_up and bool(job.words()) and not (job.operator or has_output)
+    return False
+
+
 def restore_process(run: Run) -> None:
     """Undo describe_process(). Only root can raise a priority or a hard limit."""
     os.umask(run.umask)
@@ -6719,7 +6734,9 @@ class Attempt:
         """Pass a signal on: TERM to all the job's descendants, any other to the job."""
         self.is_signalled = True
         if number == signal.SIGTERM:
-            self.family.send(number)
+            members = self.family.members()
+            for process in [each for each in members if not merely_waits(each, members)]:
+                process.id().send(number)
         else:
             self.family.members()  # to know them while the job lives
             self.job.signal(number)
@@ -12531,6 +12548,7 @@ class Shutdown:
         if self.is_first:
             self.waiting = {session: pid for pid, session in owners.items()}
         released = self.release_lines(owners, finishing)
+        shells = {process.pid for process in members if merely_waits(process, members)}
         guarded = set[int]()  # the owners, and their descendants
         for process in members:
             is_spared = process.parent in guarded
@@ -12543,6 +12561,8 @@ class Shutdown:
                 process.id().send(signal.SIGKILL)
             elif not is_spared and (process.pid, process.born) not in self.told:
                 self.told.add((process.pid, process.born))
+                if process.pid in shells:
+                    continue
                 for number in (signal.SIGTERM, signal.SIGCONT):
                     process.id().send(number)
         self.is_first = False
@@ -13576,9 +13596,10 @@ that, the retry's output is kept instead. But each run writes a file that a late
 ## Signals
 
 Ctrl-C at the first attempt cancels the run. SIGTERM, as at shutdown, is passed on to the job and
-all its descendants, and leaves the run outstanding unless the job then exits 0. The attempt lasts
-until the last of them has gone. SIGHUP to a daemon means try now. QUIT, USR1
-and USR2 are passed on to an attempt in progress, and otherwise ignored.
+all its descendants, and leaves the run outstanding unless the job then exits 0. Shell text with
+several commands, apart from a `cd` or the like in front, is ended with its shell. The attempt lasts
+until the last of them has gone. SIGHUP to a daemon means try now. QUIT, USR1 and USR2 are passed on
+to an attempt in progress, and otherwise ignored.
 
 ## Writing jobs
 

@@ -196,3 +196,14 @@ def test_reboots_between_attempts_are_not_counted(host, job):
         host.reboot()
         assert host.nx("-x", "all").err == ""
         until(lambda attempts=attempts: len(host.events()) == attempts)
+
+
+@pytest.mark.parametrize("text", ["cd . && graceful", "graceful >>log 2>&1", ". ./env; graceful"])
+def test_shell_text_whose_job_finishes_on_term_has_succeeded(box, host, text):
+    (box.home() / "env").touch()
+    box.script("graceful", "trap 'exit 0' TERM; touch begun; while :; do sleep 0.02; done")
+    wrapper = host.start(NX, text)
+    until((box.home() / "begun").exists)
+    wrapper.terminate()
+    host.settle()
+    assert host.events() == ["succeeded"]
