@@ -7818,11 +7818,12 @@ def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int
         else:
             guard.resume(handover)
         must_queue = bool(run.queue and not (handover.named or run.outcome))
+        try_all = must_queue and handover.try_all  # not if it has had its attempt by then
         while True:
             if must_queue:
                 try:
                     backlog = Backlog(owner)
-                    if backlog.join(owner, EXIT_RETRYING if stdin else 0, handover.try_all):
+                    if backlog.join(owner, EXIT_RETRYING if stdin else 0, try_all):
                         return backlog
                     run.queue = ""
                     owner.detach(EXIT_RETRYING)
