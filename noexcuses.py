@@ -4577,8 +4577,8 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
 
 
 def config_path(call: Call) -> str:
-    """Return the file that a call's -C names, or nothing."""
-    path = call.options.given.get("-C", "")
+    """Return the file that a call's -C names, or its scheduler's; or nothing."""
+    path = call.options.given.get("-C") or call.env.get(CONFIG_VARIABLE, "")
     return path and os.path.normpath(os.path.join(call.folder, path))
 
 
