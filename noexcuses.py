@@ -12593,7 +12593,10 @@ class Scheduler:
         if not self.await_lock():
             return
         linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self.reception = Reception(note, SchedulerFile(note.path).note())
+        last = SchedulerFile(note.path).note()
+        if not last:
+            warn_of_other_records(self.admin.account)
+        self.reception = Reception(note, last)
         me = Process(os.getpid()).id()
         note.pid, note.born, note.boot = me.pid, me.born, me.boot
         note.streams = file_id(1), file_id(2)
@@ -12832,6 +12835,19 @@ def scheduler_folder(account: Account) -> str:
     return found
 
 
+def warn_of_other_records(account: Account) -> None:
+    """At a first start, say if the spool has a scheduler's past under another path or uid."""
+    records, console = SchedulerFile.spool(account), account.spool.console
+    for note in SchedulerFile.notes(account):
+        if note.host != account.host and not SchedulerFile(note.path).is_locked():
+            console.warn(f"the runs of {note.crontab} are not taken over; for that: -H {note.host}")
+    prefix = f".noexcuses.{records.host}."
+    with ignoring(OSError):
+        for name in list_folder(records.folders[0]) if os.getpid() == 1 else ():
+            if name.startswith(prefix) and name != prefix + records.user:
+                console.warn(f"the runs of the user {name.removeprefix(prefix)} are not taken over")
+
+
 def run_scheduler(admin: Admin) -> None:
     """--cron"""
     assert admin.scheduler
@@ -13062,6 +13078,14 @@ def container_user() -> pwd.struct_passwd | None:
     return pwd.struct_passwd((*user[:3], status.st_gid, *user[4:]))
 
 
+def as_typed(path: str) -> str:
+    """Make a path absolute by the shell's name for our folder, which may follow a symlink."""
+    with ignoring(KeyError, OSError):
+        if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], "."):
+            return os.path.normpath(os.path.join(os.environ["PWD"], path))
+    return os.path.abspath(path)
+
+
 def is_cron_in_use(account: Account) -> bool:
     """Tell whether cron runs, or has run guarded lines for us, or has some."""
     if running_cron() or any(account.spool.log.entries(0, " fired=")):
@@ -13076,7 +13100,7 @@ def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
     """Return the scheduler that this invocation belongs to, if any. One is never taken for cron."""
     given, notes = options.given, SchedulerFile.notes(account)
     if "--cron" in given:
-        crontab = os.path.abspath(given["--cron"])
+        crontab = as_typed(given["--cron"])
         is_named = "-H" in given or account.config.host
         host = account.host if is_named else f"cron-{digest(crontab)[:8]}"
         last = next((note for note in notes if note.host == host), None)

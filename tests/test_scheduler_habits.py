@@ -32,3 +32,26 @@ def test_the_lines_are_checked_under_the_schedulers_own_configuration(box, host)
     (box.home() / "crontab").write_text("@daily noexcuses --skip-if-busy true\n")
     assert "refuse" not in host.nx("-C", "conf", "--cron", "crontab", "--check").err
     assert "refuse" in host.nx("--cron", "crontab", "--check", status=1).err
+
+
+@pytest.mark.slow
+def test_a_relative_path_behind_a_symlink_survives_a_release(box, app):
+    job, current = box.job(), app.file.parent / "current"
+    for release in ("r1", "r2"):
+        (app.file.parent / release).mkdir()
+        (app.file.parent / release / "crontab").write_text(f"@reboot noexcuses {job}\n")
+        current.unlink(missing_ok=True)
+        current.symlink_to(release)
+        app.launch("/bin/sh", "-c", f"cd current && exec {NX} --json --cron crontab")
+        until(lambda: len(app.events("failed")) == (1 if release == "r1" else 3))  # noqa: B023
+        app.stop()
+    assert len(app.events("retrying")) == 1
+
+
+def test_a_first_start_names_the_record_of_another_path(app):
+    app.write("@daily noexcuses true")
+    app.start()
+    app.stop()
+    app.file = app.file.rename(app.file.with_name("other"))
+    app.start()
+    assert "/crontab" in "".join(app.notices("not taken over"))
