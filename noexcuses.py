@@ -8181,6 +8181,7 @@ SCHEDULER = Dialect(  # of --cron
     title="--cron",
     system_names="",
     bad_line="--cron refuses the whole file",
+    ignores_junk=False,  # 5#2 means something else to other schedulers
     longest_command=LONGEST_LINE,
     fixed=(),
 )
@@ -8408,7 +8409,8 @@ def parse_schedule(when: str, dialect: Dialect, zone: str | None) -> Schedule:
     if fields[0] == "@every" and dialect is SCHEDULER:
         return Every(parse_span(fields[1]), zone)
     if len(fields) != len(SCHEDULE_FIELDS):
-        raise Failure(f"bad schedule {quote(when)}")
+        hint = "; it is for a scheduler, so add --cron before the file" if when == "@every" else ""
+        raise Failure(f"bad schedule {quote(when)}{hint}")
     return Schedule(fields, dialect, zone)
 
 
@@ -8488,13 +8490,13 @@ class Line(Record):
 
 
 def cut_problem(line: Line) -> str:
-    """Return that a % cuts a line's quote or bracket in two, if it does."""
-    try:
-        if line.dialect.input_part(line.written):
-            read_steps(line.command, line.env)
-    except Failure:
-        return "cron ends the command at the first %, even in quotes; write \\%"
-    return ""
+    """Return that a % cuts a line's quote, bracket or date format in two, if it does."""
+    if not line.dialect.input_part(line.written):
+        return ""
+    with ignoring(Failure):
+        if read_steps(line.command, line.env) and not line.command.endswith(" +"):
+            return ""
+    return "cron ends the command at the first %, even in quotes; write \\%"
 
 
 def mention_problem(line: Line) -> str:
@@ -11327,7 +11329,8 @@ def read_for_conversion(admin: Admin, reader: CrontabReader) -> tuple[bytes, Cro
             return reader.defaults(name)
         return {"HOME": ONE, "SHELL": "/bin/sh"}
 
-    path, user = admin.value or "crontab -l", admin.me.pw_name
+    own = admin.scheduler.crontab if admin.scheduler else "crontab -l"
+    path, user = admin.value or own, admin.me.pw_name
     if admin.value == "-":
         path, data = "stdin", check_text("stdin", sys.stdin.buffer.read(LARGEST_TEXT + 1))
     elif admin.value:
@@ -13781,7 +13784,8 @@ file's path. The tests use namespaces in place of a container; nothing was run u
 
 Every line runs, in the scheduler's folder, under `/bin/sh` or the file's `SHELL`, with the
 scheduler's environment and the file's variables on top. A line with `noexcuses` is guarded, and the
-bare word needs no `PATH`. The others are simply run, as by cron.
+bare word needs no `PATH`. The others are simply run, as by cron. Unlike under supercronic, a line's
+runs may overlap; `--lock NAME --skip-if-busy` prevents that.
 
 ## The file
 
@@ -13790,10 +13794,11 @@ It is a user's crontab in Debian's dialect; CRLF, a BOM or a missing final newli
 start. `@every` period runs at the multiples of that period since 1970, so that with `--once` the
 hosts of a fleet agree. There is no seconds field.
 
-A bad file is an error that names the line: a sixth time field, an unknown zone, or a bare `%` that
-cuts a quote or a `$(...)` in two. To find that out before a deploy, run
-`noexcuses --cron FILE --check`. The file is read again before each start, once a minute, and on
-SIGHUP. If it has gone, or is empty or bad, that is reported and the old lines stay in force.
+A bad file is an error that names the line: a sixth time field, `5#2`, an unknown zone, or a bare
+`%` that cuts a quote, a `$(...)` or `date +%F` in two. To find that out before a deploy, run
+`noexcuses --cron FILE --check`; `--convert` goes with `--cron` too. The file is read again before
+each start, once a minute, and on SIGHUP. If it has gone, or is empty or bad, that is reported and
+the old lines stay in force.
 
 ## Stops and restarts
 
@@ -13818,9 +13823,9 @@ A restart brings back the runs that wrappers have saved, not a line's shell. So 
 work behind one wrapper, as in `noexcuses 'a | b && c'`. Otherwise a line that is cut off between
 two wrappers gets only a warning, and a job whose piped input is cut off is held. A line that `-M`
 has to leave out, such as `[ $(date +\%u) = 1 ] && noexcuses job`, is not made up, and is unsure to
-`--status`. A restarted run has the environment that it began with, so after a deploy that corrects
-a variable, cancel the old runs or use `--latest`. That also keeps a guarded `@reboot` line from
-adding a copy at each restart.
+`--status`. A restarted run has the environment that it began with, which is saved on the volume; so
+after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
+guarded `@reboot` line from adding a copy at each restart.
 
 ## Output
 

@@ -55,3 +55,11 @@ def test_a_first_start_names_the_record_of_another_path(app):
     app.file = app.file.rename(app.file.with_name("other"))
     app.start()
     assert "/crontab" in "".join(app.notices("not taken over"))
+
+
+@pytest.mark.parametrize(
+    ("row", "words"), [("0 0 * * 5#2 job", "day of week"), ("@daily date +%F", "write \\%")]
+)
+def test_what_would_silently_mean_something_else_is_refused(box, host, row, words):
+    (box.home() / "crontab").write_text(f"{row}\n")
+    assert words in host.nx("--cron", "crontab", status=1).err
