@@ -12206,6 +12206,7 @@ class Journal:
 
     def __init__(self, console: Console, as_json: bool) -> None:
         self.as_json = as_json
+        self.dropped = 0  # lines, since stderr was last read
         console.write_error = self.write_message
 
     def write_message(self, message: bytes) -> None:
@@ -12228,8 +12229,15 @@ class Journal:
             pairs = (f"{name}={value}" for name, value in facts.items() if value is not None)
             head = "" if event == "notice" else " ".join((event, *pairs))
             text = printable(": ".join(filter(None, (f"{now} noexcuses", head, message))))
+        # A reader that has stalled must hold up neither the jobs nor a stop.
+        if not poll_fds([], 0 if self.dropped else GRACE / 2, [2]):
+            self.dropped += 1
+            return
         with ignoring(OSError):
             write_all(2, os.fsencode(text + "\n"))
+        if dropped := self.dropped:
+            self.dropped = 0
+            self.write("notice", message=f"{dropped} of our lines were dropped, as none was read")
 
 
 class Reception:
@@ -13831,7 +13839,8 @@ guarded `@reboot` line from adding a copy at each restart.
 
 All output of jobs and their retries goes to the scheduler's stdout and stderr, unless the line
 redirects it; a SIGKILL can drop what a guarded job wrote to stderr in its last instant. Nothing is
-mailed. Its own lines go to stderr, and show no argument or variable:
+mailed. Its own lines go to stderr, unless that has not been read for 5 seconds. They show no
+argument or variable:
 
     2027-01-04T02:00:09+00:00 noexcuses: failed line=1 program=dump id=aB3xYz
     scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3 duration=9.012

@@ -63,3 +63,16 @@ def test_a_first_start_names_the_record_of_another_path(app):
 def test_what_would_silently_mean_something_else_is_refused(box, host, row, words):
     (box.home() / "crontab").write_text(f"{row}\n")
     assert words in host.nx("--cron", "crontab", status=1).err
+
+
+@pytest.mark.slow
+def test_a_stalled_reader_of_the_log_holds_up_no_start_and_no_stop(box, app):
+    ticks = box.folder("ticks") / "ticks"
+    app.write("@reboot exec yes >&2", f"@every 1s echo >>{ticks}")
+    source, sink = os.pipe()
+    app.launch(NX, "--cron", app.file, stderr=sink)
+    until(lambda: len(lines(ticks)) >= 3)
+    app.send(signal.SIGTERM)
+    assert app.process.wait(DEADLINE) == 0
+    os.close(source)
+    os.close(sink)
