@@ -6270,6 +6270,9 @@ class Books:
         if event in ("succeeded", "failed", "unreached"):
             facts["status"] = run.status and failure_status(run.status)
             facts["duration"] = round(time.time() - run.began, 3)
+        if event == "failed":
+            plan = f"retry due in {format_period(round(run.due - time.time()))}"
+            facts["message"] = f"{reason}; {plan}" if reason else plan
         call_scheduler(run, facts)
 
     def sync_mirror(self, largest: int = SMALL_INPUT) -> str:
@@ -10426,7 +10429,9 @@ class LaunchNote:
 
 def was_cut_off(command: str, status: int) -> bool:
     """Tell whether a line that has ended without reaching its wrapper should have reached it."""
-    begins_with_it = any(is_wrapper(Word(word)) for word in command.split()[:1])
+    begins_with_it = any(
+        is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1]
+    )
     return begins_with_it or failure_status(status) >= 126  # else a condition has said "not now"
 
 
@@ -12180,7 +12185,7 @@ class Shell(Record):
     id: str
     began: float  # on the monotonic clock
     runs: int = 0  # how many its wrappers have saved
-    has_succeeded: bool = False  # the last that was heard of its run
+    event: str = ""  # the last that was heard of them
     status: int | None = None
 
     def is_settled(self) -> bool:
@@ -12190,6 +12195,10 @@ class Shell(Record):
     def is_halfway(self) -> bool:
         """Tell whether it has reached some of its wrappers, but not all."""
         return 0 < self.runs < self.task.calls
+
+    def is_finishing(self) -> bool:
+        """Tell whether what is left of its line is worth waiting for at a stop."""
+        return self.event == "succeeded" or self.is_halfway()
 
     def facts(self) -> dict[str, Any]:
         """Describe it for the Journal."""
@@ -12303,6 +12312,14 @@ def read_lines(admin: Admin, note: SchedulerNote, data: bytes) -> list[Line]:
     return reader.lines
 
 
+def is_lone_wrapper(line: Line) -> bool:
+    """Tell whether a line needs its shell only to start. That would report a TERM in the log."""
+    with ignoring(Failure, ValueError):
+        (step,) = read_steps(line.command, line.env)
+        return not step.operator and any(map(is_wrapper, step.parts[0][0][:1]))
+    return False
+
+
 def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]:
     """Return the fields of a Task for each line, and the instant at which their starts run out."""
     rows, end = [], start + LATEST_START + PLAN_TIME
@@ -12317,7 +12334,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             is_guarded=bool(line.calls),
             calls=len(line.calls),
             program=program_label(line.calls[0].args if line.calls else [line.command]),
-            args=(line.env["SHELL"], "-c", line.command),
+            args=(line.env["SHELL"], "-c", "exec " * is_lone_wrapper(line) + line.command),
             env=line.env,
             text=line.text,
             starts=list(starts[:PLAN_STARTS]),
@@ -12712,7 +12729,7 @@ class Scheduler:
             for shell in self.shells.values():
                 if shell.id == facts["launch"]:
                     shell.runs += facts["event"] == "saved"
-                    shell.has_succeeded = facts["event"] == "succeeded"
+                    shell.event = facts["event"]
                     self.table.is_saved &= shell.task.calls < 2
             if facts["event"] != "saved":
                 self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
@@ -12746,7 +12763,11 @@ class Scheduler:
                 task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
         elif shell.is_halfway() and (self.stops or failure_status(status) >= 126):
             event, problem = "ended", HALFWAY.format(shell.facts()["scheduled"])
-        elif status in (0, EXIT_RETRYING << 8) or self.stops:
+        elif (
+            status in (0, EXIT_RETRYING << 8)
+            or self.stops
+            or shell.event in ("failed", "cancelled")
+        ):
             return
         else:
             event = "ended"
@@ -12809,7 +12830,7 @@ class Scheduler:
         while shutdown.advance(self.stops > 1, finishing):
             self.wait(0.1)
             shells = self.shells.items()
-            finishing = {pid for pid, shell in shells if shell.has_succeeded or shell.is_halfway()}
+            finishing = {pid for pid, shell in shells if shell.is_finishing()}
         self.wait(0)
         self.table.save(self.shells.values())
 
@@ -13843,7 +13864,7 @@ mailed. Its own lines go to stderr, unless that has not been read for 5 seconds.
 argument or variable:
 
     2027-01-04T02:00:09+00:00 noexcuses: failed line=1 program=dump id=aB3xYz
-    scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3 duration=9.012
+    scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3 duration=9.012: retry due in 59m51s
 
 Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
 ended before its wrapper; and `ended`, for one that failed outside its job. A line that a condition

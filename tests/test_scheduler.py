@@ -330,7 +330,8 @@ def test_its_own_lines_as_text(app):
         facts = rf"line={number} program=sh id=\w{{6}} scheduled=\S+( attempt=1)?"
         head, text = r"(?m)^\d{4}-\S+\+00:00 noexcuses:", app.err.read_text()
         assert re.search(rf"{head} started {facts}$", text)
-        failure = re.search(rf"{head} failed {facts} status=3 duration=(?P<took>[\d.]+)$", text)
+        result = r"status=3 duration=(?P<took>[\d.]+)" + r": retry due in \w+" * (number == 2)
+        failure = re.search(rf"{head} failed {facts} {result}$", text)
         assert float(failure["took"]) >= 0.1
     assert app.output() == []
 
