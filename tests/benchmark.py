@@ -52,11 +52,11 @@ def measure(host, *commands, rounds, stderr=None):
 
 def start_and_daemon(box):
     host = box.host("start")
-    bare, ours = measure(host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=200)
+    bare, ours = measure(host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=500)
     report("python -c pass", bare[0] * 1000, " ms")
     report("noexcuses true, against that", ours[0] / bare[0], "x", 2.5)
     bare, ours = measure(
-        host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=200, stderr=subprocess.PIPE
+        host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=500, stderr=subprocess.PIPE
     )
     report("  with stderr on a pipe, as under cron", ours[0] / bare[0], "x", 2.5)
     daemon = psutil.Process(host.fail("false"))
