@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import signal
 import time
 from collections import Counter
@@ -412,7 +411,7 @@ def test_a_record_that_is_deleted_is_made_again(app):
     app.write("@yearly true")
     app.start()
     record = record_of(app)
-    shutil.rmtree(record.parent)
+    record.parent.rename(app.host.var / "removed")  # in one step, as it is being written
     app.write("@yearly noexcuses true")
     app.reload()
     until(record.exists)
