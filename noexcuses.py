@@ -12326,6 +12326,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
     for line in lines:
         starts = line.schedule.starts(start, end) if line.schedule else []
         end = min([end, *starts[PLAN_STARTS : PLAN_STARTS + 1]])
+        command = f"exec {line.command}" if is_lone_wrapper(line) else line.command
         task = Task(
             key=line.key,
             number=line.row + 1,
@@ -12334,7 +12335,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             is_guarded=bool(line.calls),
             calls=len(line.calls),
             program=program_label(line.calls[0].args if line.calls else [line.command]),
-            args=(line.env["SHELL"], "-c", "exec " * is_lone_wrapper(line) + line.command),
+            args=(line.env["SHELL"], "-c", command),
             env=line.env,
             text=line.text,
             starts=list(starts[:PLAN_STARTS]),
@@ -12606,11 +12607,11 @@ class Scheduler:
         self.signals, self.look_back = Signals(), window_length(admin.given.get("-R", ""))
         self.journal, self.table = Journal(self.console, admin.json), Timetable(admin, note)
         self.shells: dict[int, Shell] = {}  # by pid
-        self.stops = 0  # how many signals have asked for that
-        self.looked = 0.0  # when start_due() last did
+        self.stops = 0  # how many signals have asked us to stop
+        self.looked = 0.0  # when start_due() was last called
         self.due = 0  # the instant that we sleep towards
         self.recovery: Child | None = None
-        self.must_restart = True  # the outstanding runs
+        self.must_restart = True  # the outstanding runs have yet to be restarted
         self.must_sweep = False  # a process has been killed, perhaps a run's daemon
         self.next_recovery, self.pauses = Deadline(0), growing_pauses(MINUTE, first=1)
 
@@ -12638,6 +12639,9 @@ class Scheduler:
         while not self.stops:
             self.start_due()
             self.start_recovery()
+            if self.must_sweep and self.looked % MINUTE < 1:  # on the minute, when we wake anyway
+                self.must_sweep = False
+                start_sweep(self.admin.account)
             self.wait(self.sleep_time())
         self.stop()
 
@@ -12726,17 +12730,23 @@ class Scheduler:
             self.table.reload(int(time.time()))
         self.reap()
         for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
-            for shell in self.shells.values():
-                if shell.id == facts["launch"]:
-                    shell.runs += facts["event"] == "saved"
-                    shell.event = facts["event"]
-                    self.table.is_saved &= shell.task.calls < 2
-            if facts["event"] != "saved":
-                self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
+            self.hear(facts)
         for pid, shell in list(self.shells.items()):
             # What a line has left in the background may yet reach the wrapper.
             if shell.status is not None and (shell.is_settled() or not has_group(pid)):
                 self.finish(self.shells.pop(pid))
+
+    def hear(self, facts: dict[str, Any]) -> None:
+        """Take an event from a run's owner."""
+        is_new = facts["event"] == "saved"
+        for shell in self.shells.values():
+            if shell.id == facts["launch"]:
+                shell.event = facts["event"]
+                shell.runs += 1 if is_new else 0
+                if shell.task.calls > 1:  # the record must say whether it is halfway
+                    self.table.is_saved = False
+        if not is_new:
+            self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
 
     def reap(self) -> None:
         """Collect the children that have ended, orphans too."""
@@ -12754,6 +12764,7 @@ class Scheduler:
     def finish(self, shell: Shell, problem: str = "") -> None:
         """Tell of a shell's end, unless its wrapper has. A run that was cut off is owed."""
         task, status = shell.task, shell.status or 0
+        is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         if not task.is_guarded:
             event = "failed" if status else "succeeded"
@@ -12763,11 +12774,7 @@ class Scheduler:
                 task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
         elif shell.is_halfway() and (self.stops or failure_status(status) >= 126):
             event, problem = "ended", HALFWAY.format(shell.facts()["scheduled"])
-        elif (
-            status in (0, EXIT_RETRYING << 8)
-            or self.stops
-            or shell.event in ("failed", "cancelled")
-        ):
+        elif is_told or self.stops:
             return
         else:
             event = "ended"
@@ -12798,9 +12805,6 @@ class Scheduler:
                 raise Failure
 
         table = self.table
-        if self.must_sweep and time.time() % MINUTE < 1:
-            self.must_sweep = False
-            start_sweep(self.admin.account)
         if self.is_recovery_wanted() and self.next_recovery.has_passed():
             owed = {key: task.owed for key, task in table.tasks.items() if task.owed}
             self.next_recovery.reset(next(self.pauses))
@@ -12847,12 +12851,8 @@ def is_lasting(folder: str) -> bool:
 
 def scheduler_folder(account: Account) -> str:
     """Return the private folder for a scheduler's record, or nothing. Warn unless it will last."""
-    records, console, spool = (
-        SchedulerFile.spool(account),
-        account.spool.console,
-        account.config.spool,
-    )
-    found = ""
+    records, console = SchedulerFile.spool(account), account.spool.console
+    spool, found = account.config.spool, ""
     for folder in records.folders:
         for host in (records.host, account.host):  # Kubernetes opens a volume's files to its group
             path = f"{folder}/.noexcuses.{host}.{records.user}"
