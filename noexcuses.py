@@ -13863,8 +13863,9 @@ redirects it; a SIGKILL can drop what a guarded job wrote to stderr in its last 
 mailed. Its own lines go to stderr, unless that has not been read for 5 seconds. They show no
 argument or variable:
 
-    2027-01-04T02:00:09+00:00 noexcuses: failed line=1 program=dump id=aB3xYz
-    scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3 duration=9.012: retry due in 59m51s
+    2027-01-04T02:00:09+00:00 noexcuses: failed line=1 program=dump
+    id=aB3xYz scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3
+    duration=9.012: retry due in 59m51s
 
 Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
 ended before its wrapper; and `ended`, for one that failed outside its job. A line that a condition
@@ -13888,10 +13889,10 @@ The log on the volume grows by about 400 bytes with each attempt. This line keep
 Debian's cron, cronie (Red Hat, Fedora, Amazon Linux, SUSE, Arch) and BusyBox's crond (Alpine) read
 a crontab differently. noexcuses follows the one that root runs, or else the installed one, or the
 setting `cron`. `--check` names it, and the folders that were read. The tests run Debian 12's cron,
-cronie 1.7.2 (also with `-P`) and BusyBox 1.35, all on Debian. Those of guarding, streams and
-timeouts have also passed on a Python built for musl, but nothing was run on Alpine itself. Ubuntu's
-`-P`, cronie's PAM and Debian 13's `MAILTO=` are followed from their sources and manuals, but were
-not run.
+cronie 1.7.2 (also with `-P`) and BusyBox 1.35, all on Debian. Those of guarding, streams, timeouts
+and `--cron`, apart from those that fake the clock, have also passed on a Python built for musl, but
+nothing was run on Alpine itself. Ubuntu's `-P`, cronie's PAM and Debian 13's `MAILTO=` are followed
+from their sources and manuals, but were not run.
 
                        Debian's cron     cronie            BusyBox's crond
     A bad line         stops its file    is dropped        may run at other times
