@@ -12186,7 +12186,15 @@ class Shell(Record):
     began: float  # on the monotonic clock
     runs: int = 0  # how many its wrappers have saved
     event: str = ""  # the last that was heard of them
+    process: JobProcess | None = None
     status: int | None = None
+    problem: str = ""  # why it could not be started
+
+    def ended(self, status: int) -> None:
+        """Record its wait status."""
+        if self.process:
+            self.process.ended(status)
+            self.status, self.problem = self.process.status, self.process.problem
 
     def is_settled(self) -> bool:
         """Tell whether its line's cursor may pass it."""
@@ -12693,6 +12701,12 @@ class Scheduler:
 
     def launch(self, task: Task, instant: int) -> None:
         """Start a line's shell."""
+
+        def prepare() -> None:
+            os.setsid()
+            os.dup2(stdin, 0)
+            reset_signals()
+
         shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic())
         env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
         if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
@@ -12702,19 +12716,12 @@ class Scheduler:
             self.journal.write("started", task, **shell.facts())
         try:
             with auto_close(pipe_with(task.text)) as stdin:
-                pid = os.posix_spawn(
-                    task.args[0],
-                    list(task.args),
-                    env,
-                    file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0)],
-                    setsid=True,
-                    setsigmask=(),
-                    setsigdef=CATCHABLE,
-                )
-            self.shells[pid] = shell
+                shell.process = JobProcess(task.args, env, prepare)
+            shell.process.start()
+            self.shells[shell.process.pid] = shell
         except OSError as error:
-            shell.status = NOT_STARTED
-            self.finish(shell, f"cannot start: {explain(error)}")
+            shell.status, shell.problem = NOT_STARTED, f"cannot start: {explain(error)}"
+            self.finish(shell)
 
     def wait(self, seconds: float) -> None:
         """Make the record, sleep until anything happens, and deal with that."""
@@ -12756,14 +12763,14 @@ class Scheduler:
                 if not pid:
                     return
                 self.must_sweep |= failure_status(status) == 128 + signal.SIGKILL
-                if pid in self.shells:
-                    self.shells[pid].status = status
+                if pid in self.shells and self.shells[pid].status is None:
+                    self.shells[pid].ended(status)
                 elif self.recovery and pid == self.recovery.pid:
                     self.finish_recovery(self.recovery, status)
 
-    def finish(self, shell: Shell, problem: str = "") -> None:
+    def finish(self, shell: Shell) -> None:
         """Tell of a shell's end, unless its wrapper has. A run that was cut off is owed."""
-        task, status = shell.task, shell.status or 0
+        task, status, problem = shell.task, shell.status or 0, shell.problem
         is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         if not task.is_guarded:
