@@ -13109,10 +13109,12 @@ def switch_user(user: pwd.struct_passwd, env: list[str]) -> list[str]:
 
 
 def container_user() -> pwd.struct_passwd | None:
-    """If we are root in a container whose pid 1 is a scheduler, return that one's user."""
-    if os.geteuid() or "--cron" not in (word.partition("=")[0] for word in arguments_of(1)):
+    """If we are root in a container whose pid 1 is another user's scheduler, return that user."""
+    if os.geteuid() or not os.path.exists("/proc/1"):
         return None
     status = os.stat("/proc/1")
+    if not status.st_uid or "--cron" not in (word.partition("=")[0] for word in arguments_of(1)):
+        return None
     user = find_user(status.st_uid)
     return pwd.struct_passwd((*user[:3], status.st_gid, *user[4:]))
 
