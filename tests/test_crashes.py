@@ -400,8 +400,9 @@ def test_no_crash_loses_or_overlaps_a_fleet_run(redis, box, variant, record_prop
 
 def test_no_failed_call_lets_a_run_past_a_held_lock(box, host):
     holder, job = box.job("holder", "exec sleep 600"), box.job(allowed=True)
-    host.start(NX, "--lock", "db", holder)
+    wrapper = host.start(NX, "--lock", "db", holder)
     holder.started()
+    until(lambda: len(psutil.Process(wrapper.pid).children()) == 2, "its child for stderr")
     holding = set(host.processes())
     line = f"noexcuses -d0 --lock db --skip-if-busy {job}"
     trace(host, "none", "failure", line)

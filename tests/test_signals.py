@@ -100,6 +100,8 @@ def test_the_next_attempt_waits_for_a_descendant_that_tidies_up(box, host, wrapp
     wrapper.terminate()
     until((job.dir / "tidying").exists)
     if wrapper_killed:
+        (state,) = host.states()
+        until(lambda: f" job={job.started()} " in state.read_text(), "the survivor's record")
         kill(wrapper.pid)
     insist(host, job)
     assert len(job.starts) == 2 and not job.overlaps
