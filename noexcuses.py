@@ -12890,7 +12890,6 @@ def warn_of_other_records(account: Account) -> None:
 def run_scheduler(admin: Admin) -> None:
     """--cron"""
     assert admin.scheduler
-    set_zone(admin.scheduler.zone or None)
     gc.enable()
     scheduler = Scheduler(admin, admin.scheduler)
     try:
@@ -13272,6 +13271,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     if stdin:
         return guard_command(options, account, env, stdin, scheduler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
+    set_zone(scheduler.zone if scheduler and scheduler.zone else None)
     admin = Admin(options, system, account, scheduler)
     COMMANDS[options.action](admin)
     check_match(admin)

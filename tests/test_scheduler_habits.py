@@ -76,3 +76,10 @@ def test_a_stalled_reader_of_the_log_holds_up_no_start_and_no_stop(box, app):
     assert app.process.wait(DEADLINE) == 0
     os.close(source)
     os.close(sink)
+
+
+def test_the_history_is_in_the_schedulers_zone(app):
+    app.write("@reboot noexcuses true")
+    app.start(env={"TZ": "Asia/Tokyo"})
+    until(lambda: app.events("succeeded"))
+    assert "+09:00" in app.nx("--json", "--history", "1h").out
