@@ -13849,8 +13849,8 @@ At its start it restarts the outstanding runs, and makes up the guarded runs tha
 downtime, oldest first and beside the runs that come due. It does the same after a pause or a
 forward step of the clock. It looks back 7 days, or as far as `-R` period says, and at most 100,000
 runs; it warns of older ones. A step back repeats nothing, as it waits for the clock, unless that
-has gone back further than it looks back and over 7 days. No run is held for having ended with the
-container.
+has gone back further than it looks back and over 7 days. Attempts that end with the container don't
+count towards a hold.
 
 A line is owed its runs from when the scheduler first reads it, whatever the file's date. It stays
 the same line when it moves or the variables change; with another schedule or command it is a new
