@@ -5880,7 +5880,7 @@ def run_lease(config: Config, run: Run) -> Lease:
 # gives a run that has no owner a new one.
 # ==================================================================================================
 
-LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # from -R's shell to the line's wrapper
+LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
 SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all that it starts
 HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 HEARTBEAT = 5  # seconds
@@ -6771,6 +6771,28 @@ class Attempt:
             self.state.commit()
 
 
+class LaunchNote:
+    """What a shell that we start tells its line's wrappers, through LAUNCH_VARIABLE.
+
+    A daemon of an earlier release may write it, so the words keep their order.
+    """
+
+    @staticmethod
+    def encode(run: Run, mirror_down: bool) -> str:
+        """Return the note for a claim's present launch, or for the rest of a run's line."""
+        flags = f"{run.forced:d}{mirror_down:d}"
+        return f"{run.tag()} {run.scheduled} {run.line} {flags} {run.host}"
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        """Read the note among some variables, or raise ValueError."""
+        self.tag, minute, self.line, flags, self.host = env.get(LAUNCH_VARIABLE, "").split()
+        self.forced, self.mirror_down = (flag == "1" for flag in flags)
+        self.minute = int(minute)
+        # A scheduler's claim is made just once, so it must also count after a step back.
+        if not 0 < self.minute < (2e11 if SCHEDULER_VARIABLE in env else time.time()):
+            raise ValueError(minute)
+
+
 class Handover(Record):
     """What Starter tells the process that it starts, through HANDOVER_VARIABLE."""
 
@@ -7120,6 +7142,9 @@ class RestOfLine:
         env, names = self.run.environment(), self.rest.own_variables
         originals = (item.split("=", 1) for item in self.run.shell_env if "=" in item)
         kept = {name: value for name, value in env.items() if name not in names}
+        # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
+        if self.run.line and find_calls(self.rest.text, Call(env=kept)):
+            kept[LAUNCH_VARIABLE] = LaunchNote.encode(replace(self.run, forced=False), False)
         return kept | {name: value for name, value in originals if name in names}
 
     def carry_out(self) -> str:
@@ -10403,28 +10428,6 @@ def save_claim(
         account.spool.save(state)
     state.release()
     return state
-
-
-class LaunchNote:
-    """What -R's shell tells the line's wrapper, through LAUNCH_VARIABLE.
-
-    A daemon of an earlier release may write it, so the words keep their order.
-    """
-
-    @staticmethod
-    def encode(claim: Run, mirror_down: bool) -> str:
-        """Return the note for a claim's present launch."""
-        flags = f"{claim.forced:d}{mirror_down:d}"
-        return f"{claim.tag()} {claim.scheduled} {claim.line} {flags} {claim.host}"
-
-    def __init__(self, env: Mapping[str, str]) -> None:
-        """Read the note among some variables, or raise ValueError."""
-        self.tag, minute, self.line, flags, self.host = env.get(LAUNCH_VARIABLE, "").split()
-        self.forced, self.mirror_down = (flag == "1" for flag in flags)
-        self.minute = int(minute)
-        # A scheduler's claim is made just once, so it must also count after a step back.
-        if not 0 < self.minute < (2e11 if SCHEDULER_VARIABLE in env else time.time()):
-            raise ValueError(minute)
 
 
 def was_cut_off(command: str, status: int) -> bool:

@@ -5,7 +5,8 @@ import signal
 
 import psutil
 import pytest
-from sandbox import NX, USERS, kill, lines, minute_ago, schedule, until
+from nights import run_by_cron
+from sandbox import NX, USERS, iso, kill, lines, minute_ago, schedule, stamp, until
 
 LINE = "noexcuses dump | gzip > f && upload"
 DUMP = "".join(f"{n}\n" for n in range(1, 100_001))
@@ -281,3 +282,15 @@ def test_a_script_keeps_its_own_pipeline(box, host, dump):
     (box.home() / "finished").unlink()
     succeed(host, dump)
     assert lines(box.home() / "f") == ["half"] and not (box.home() / "finished").exists()
+
+
+@pytest.mark.needs("faketime")
+def test_a_later_wrapper_in_the_rest_is_not_taken_for_a_newer_run(box, host, dump):
+    upload, due, missed = box.job("send", allowed=True), minute_ago(20), minute_ago(10)
+    minutes = ",".join(schedule(instant).split()[0] for instant in (due, missed))
+    line = f"noexcuses dump && noexcuses {upload}"
+    host.crontab(f"{minutes} * * * * {line}")
+    run_by_cron(host, line, due)
+    succeed(host, dump)
+    assert [row[:19] for row in host.missed("30m")] == [stamp(missed)]
+    assert [start.split()[1] for start in upload.starts] == [iso(due)]
