@@ -4030,6 +4030,14 @@ def is_idle(step: Step) -> bool:
     return is_condition(step) or step.name() in (*PREPARATIONS, *HARMLESS, "disown")
 
 
+def prepares(step: Step) -> bool:
+    """Tell whether a step can leave anything in the shell for later steps, such as a folder."""
+    if step.is_compound():
+        is_subshell = step.parts[0] == ([], "(")
+        return not is_subshell
+    return step.name() in (*PREPARATIONS, *SHELL_ONLY)
+
+
 def names_in(steps: list[Step]) -> set[str]:
     """Return all the words of some steps, without folders."""
     words = (word for step in steps for part, _ in step.parts for word in part)
@@ -4105,7 +4113,7 @@ class Converter:
             if all(map(is_idle, steps)):
                 continue
             in_background = steps[-1].operator == "&"
-            if later and not in_background and any(map(self.prepares, steps)):
+            if later and not in_background and any(map(prepares, steps)):
                 self.guard_whole(steps + later)  # as what follows depends on it
                 return
             if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):
@@ -4114,13 +4122,6 @@ class Converter:
             if is_daemon or (steps[0].name() in ("pgrep", "pidof") and steps[0].operator == "||"):
                 raise Failure("it seems to start a daemon, which a retry could start twice")
             self.guard_list(steps)
-
-    @staticmethod
-    def changes_shell(step: Step) -> bool:
-        """Tell whether a step can change the folder or the variables of the steps after it."""
-        if step.is_compound():
-            return step.parts[0][1] != "(" or bool(step.parts[0][0])
-        return step.name() in PREPARATIONS
 
     def guard_list(self, steps: list[Step]) -> None:
         """Guard one list of pipelines that && and || join."""
@@ -4151,15 +4152,11 @@ class Converter:
             raise Failure("what follows its || also answers a condition")
         if all(map(self.works_anywhere, fallback)):
             return work
-        while work[1:] and work[0].operator == "&&" and self.prepares(work[0]):
+        while work[1:] and work[0].operator == "&&" and prepares(work[0]):
             work = work[1:]
-        if any(map(self.prepares, work)):
+        if any(map(prepares, work)):
             raise Failure("what follows its || depends on its folder or variables")
         return work
-
-    def prepares(self, step: Step) -> bool:
-        """Tell whether a step can leave anything in the shell for later steps."""
-        return self.changes_shell(step) or (step.name() in SHELL_ONLY and not step.is_compound())
 
     def works_anywhere(self, step: Step) -> bool:
         """Tell whether a step only reports, and needs no folder and no variable for that."""
