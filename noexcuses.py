@@ -15,6 +15,7 @@ Glossary:
     backlog  A job's runs beyond the first few. They are queued, and one daemon takes them in turn.
     claim    The promise of -R to start a line for some missed minutes. It is stored like a run.
     launch   One such start. The line's own wrapper then makes the run.
+    remainder  What is left of a line's start that was cut off between two of its wrappers.
     account  A user, with their settings and folders.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
@@ -1792,6 +1793,7 @@ class Start(Record):
     line: str = ""  # the digest of its crontab line, if known
     launch: str = ""  # the tag of the launch that it comes from; in a claim, the stem of those tags
     inherited: bool = False  # from the Perl tool, whose own log accounts for it
+    interrupted: bool = False  # its wrapper was stopped or killed, and so perhaps its line's shell
 
 
 class Recipe(Record):
@@ -1856,6 +1858,7 @@ class Progress(Record):
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
     reboots: int = 0  # how many attempts in a row have ended with the machine
+    first_call: int = 0  # in a claim: the line's call from which its present launch goes on
     leftover: int = 0  # in a claim: the shell that has ended, but perhaps not all that it began
     outcome: str = ""
 
@@ -1874,6 +1877,10 @@ class Run(Controls, Start, Recipe, Progress):
     def is_claim(self) -> bool:
         """Tell whether this is no run, but a claim that is stored like one."""
         return bool(self.minutes)
+
+    def is_with_caller(self) -> bool:
+        """Tell whether its wrapper has yet to give the line's shell a status."""
+        return not (self.daemon or self.queue or self.held or self.is_claim())
 
     def hold_reason(self) -> str:
         """Return why no attempt may start unless -x names this run; or nothing."""
@@ -1918,6 +1925,12 @@ class Run(Controls, Start, Recipe, Progress):
     def tag(self) -> str:
         """Name this run's output files. Each launch of a claim has its own."""
         return f"{self.launch}-{self.cursor}" if self.is_claim() else self.id
+
+    def launch_tag(self) -> str:
+        """Name the start of a line for its wrappers: a claim's present launch, or a run's own."""
+        if not self.is_claim():
+            return self.launch or self.id
+        return f"{self.tag()}.{self.first_call}" if self.first_call else self.tag()
 
     def result(self) -> str:
         """Describe the last attempt, or what is left of a claim."""
@@ -2000,6 +2013,10 @@ class FleetRecord(Record):
     ended: int = 0
     expires: int = 0
 
+    def progress(self) -> tuple[bool, str]:
+        """Return a key that sorts records by how far their runs have got."""
+        return self.stage in FINISHED, self.stage
+
     def life(self) -> int:
         """Return the seconds for which the store must keep this."""
         return RECORD_LIFE if self.stage in FINISHED else UNFINISHED_LIFE + int(self.patience)
@@ -2034,7 +2051,7 @@ class Cursor(Record):
     when: str = ""
     zone: str = ""
     is_guarded: bool = False
-    halfway: tuple[str, ...] = ()  # the times of its starts that have reached only some wrappers
+    halfway: tuple[str, ...] = ()  # in older records: the times of starts that were cut off
 
 
 class Phase:
@@ -2218,6 +2235,8 @@ PROGRESS_CODEC = Codec(
     ("stopped", "stopped", False),
     ("reboots", "reboots", 0),
     ("leftover", "leftover", 0),
+    ("first_call", "first_call", 0),
+    ("interrupted", "interrupted", False),
     ("parked", "parked", False),
     ("owes_rest", "owes_rest", False),
     ("queue", "queue", ""),
@@ -2233,6 +2252,7 @@ ENTRY_CODEC = Codec(
     ("line", "line", ""),
     ("claim", "launch", ""),
     ("inherited", "inherited", False),
+    ("interrupted", "interrupted", False),
     ("attempt", "attempt", 0),
     ("scheduled", "scheduled", 0),
     ("written", "written", 0.0),
@@ -3598,6 +3618,26 @@ class KnownRun:
         """Tell whether a wrapper was started, or a claim has promised that."""
         return self.last.event not in NO_RUN
 
+    def has_succeeded_at_once(self) -> bool:
+        """Tell whether its first attempt has succeeded, and left the rest to its line's shell."""
+        if self.state:
+            run = self.state.run
+            return run.outcome == "succeeded" and run.attempts == 1 and not run.owes_rest
+        return self.last.event == "succeeded" and self.last.attempt == 1
+
+    def has_caller(self) -> bool:
+        """Tell whether its line's shell is waiting for its wrapper now."""
+        state = self.state
+        if not (state and state.owned and state.run.is_with_caller()):
+            return False
+        return state.run.machine != this_machine() or state.owner().is_alive()
+
+    def was_interrupted(self) -> bool:
+        """Tell whether its wrapper was stopped or killed, and so perhaps its line's shell."""
+        if self.state and not self.has_caller():
+            return self.state.run.interrupted or self.state.run.is_with_caller()
+        return self.last.interrupted
+
 
 class History:
     """Log entries and state files, folded into runs. The runs keep the order of the log."""
@@ -4418,6 +4458,12 @@ class Call(Record):
     sourced: bool = False  # an earlier . or source may have set PATH
     tested: tuple[str, ...] = ()  # the words of the conditions that come first
     prefixes: tuple[str, ...] = ()  # the programs in front of it
+    start: int = 0  # where its command stands in the line
+    loops: int = 0  # how many it is inside
+
+    def may_repeat(self) -> bool:
+        """Tell whether one start of its line can make several runs of it."""
+        return self.loops > 0 or "xargs" in map(os.path.basename, self.prefixes)
 
 
 def change_folder(scope: Call, target: str) -> Call:
@@ -4555,8 +4601,11 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
     has_conditions, previous = "&&" in command or "||" in command, ""
     if depth >= 8:
         return []
-    for words, operator in Lexer(command, scope.env).commands():
+    lexer = Lexer(command, scope.env)
+    for words, operator in lexer.commands():
         first, previous = words[0].text if words else previous, operator
+        if first in ("do", "done"):
+            scope = replace(scope, loops=scope.loops + (1 if first == "do" else -1))
         if first == "{":
             groups.append(("}", len(calls), scope))
         elif groups and first == groups[-1][0]:
@@ -4567,7 +4616,7 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
                 if operator in PIPES or call.follows == ")":
                     call.follows = operator
         found, scope = read_command(words, operator, scope, depth, has_conditions)
-        calls += found
+        calls += [replace(call, start=lexer.tokens[0][0]) for call in found]
         if operator == "(":
             groups.append((")", len(calls), scope))
     return calls
@@ -4577,6 +4626,109 @@ def config_path(call: Call) -> str:
     """Return the file that a call's -C names, or its scheduler's; or nothing."""
     path = call.options.given.get("-C") or call.env.get(CONFIG_VARIABLE, "")
     return path and os.path.normpath(os.path.join(call.folder, path))
+
+
+def has_several_runs(calls: Sequence[Call]) -> bool:
+    """Tell whether one start of a line with these calls can make more than one run."""
+    return len(calls) > 1 or any(call.may_repeat() for call in calls)
+
+
+def can_prepare_again(step: Step) -> bool:
+    """Tell whether a step does no work, and leaves a second shell as it has left the first."""
+    if step.is_compound() or any(redirect.has_file() for redirect in step.redirects):
+        return False
+    words = step.parts[0][0]
+    if any(word.inner for word in words):
+        return False
+    if step.name() == "set":  # after set -e, the rest of a line depends on its jobs' statuses
+        return not any("e" in word.text.replace("pipefail", "") for word in words[1:])
+    return is_idle(step) or step.name() in ("", ".", "source", "unset")
+
+
+class LineParts:
+    """Where a line's wrappers stand, so that a start which was cut off between them can go on.
+
+    A call goes by its index. Raise Failure for a line that a shell would refuse.
+    """
+
+    def __init__(self, command: str, env: dict[str, str], calls: Sequence[Call]) -> None:
+        self.command, self.calls, self.steps = command, calls, read_steps(command, env)
+        self.lists = split_after(self.steps, ";", "&", "\n")
+        self.step_of = [next(s for s in self.steps if call.start < s.end) for call in calls]
+        self.list_of = [next(each for each in self.lists if step in each) for step in self.step_of]
+
+    def is_bound(self, index: int) -> bool:
+        """Tell whether a shell that begins a call's list must get to it, and wait for it."""
+        step, steps = self.step_of[index], self.list_of[index]
+        front = steps[: steps.index(step)]
+        is_first = all(each.name() in PREPARATIONS and each.operator == "&&" for each in front)
+        is_direct = any(map(is_wrapper, step.words()[:1])) and not self.calls[index].sourced
+        return is_first and is_direct and steps[-1].operator != "&"
+
+    def next_list(self, index: int) -> int:
+        """Return the first call after one that doesn't depend on its status."""
+        for later in range(index + 1, len(self.calls)):
+            is_same_step = self.step_of[later] is self.step_of[index]
+            if is_same_step or self.list_of[later] is not self.list_of[index]:
+                return later
+        return len(self.calls)
+
+    def steps_left(self, index: int) -> list[Step]:
+        """Return the steps after those of the call before index, or raise Failure."""
+        last = self.step_of[index - 1]
+        if self.list_of[index] is not self.list_of[index - 1]:
+            last = self.list_of[index - 1][-1]
+        elif self.step_of[index] is last or last.operator != "&&":
+            raise Failure("its jobs share a group or a pipeline")
+        return self.steps[self.steps.index(last) + 1 :]
+
+    def is_certain(self, index: int) -> bool:
+        """Tell whether those steps call a wrapper, whatever their conditions say."""
+        left = self.steps_left(index)
+        for later in range(index, len(self.calls)):
+            step = self.step_of[later]
+            if names_in(left[: left.index(step)]) & {"exit", "exec", "set", "eval"}:
+                return False
+            follows_success = step is left[0] and any(map(is_wrapper, step.words()[:1]))
+            if self.is_bound(later) or (follows_success and self.steps[-1].operator != "&"):
+                return True
+        return False
+
+    def has_work_between(self, index: int) -> bool:
+        """Tell whether those steps may take long without being in a wrapper."""
+        left = self.steps_left(index)
+        between = left[: left.index(self.step_of[-1])]
+        return any(
+            step.name() == "sleep" or not (step in self.step_of or can_prepare_again(step))
+            for step in between
+        )
+
+    def text_from(self, index: int) -> str:
+        """Return shell text that goes on with the line from a call, or raise Failure.
+
+        It has the steps that are left, behind the earlier ones that have prepared the shell.
+        """
+        if not index:
+            return self.command
+        left = self.steps_left(index)
+        done = self.steps[: -len(left)]
+        text = self.command[left[0].start :]
+        has_own_values = "$$" in self.command or "RANDOM" in self.command
+        if has_own_values or "$?" in text or "$!" in text:
+            raise Failure("its later jobs use values of the first shell")
+        if "exit" in names_in(done[done.index(self.step_of[index - 1]) :]):
+            raise Failure("its later jobs depend on the status of the first")
+        for steps in reversed(split_after(done, ";", "&", "\n")):
+            preparing = list(filter(prepares, steps))
+            if not preparing or steps[-1].operator == "&":
+                continue
+            joint = " && " if steps[-1].operator == "&&" else "; "
+            if not all(map(can_prepare_again, steps)):
+                steps = steps[: steps.index(preparing[-1]) + 1]
+            if not all(map(can_prepare_again, steps)):
+                raise Failure("what it does to its shell can't be repeated")
+            text = self.command[steps[0].start : steps[-1].end] + joint + text
+        return text
 
 
 # ==================================================================================================
@@ -6309,7 +6461,7 @@ class Books:
         if run.outcome == "cancelled" and run.is_claim():
             # With it goes the run that it is launching.
             for state in self.spool.under(run.host).states():
-                if state.run.launch == run.tag():
+                if state.run.launch == run.launch_tag():
                     with ignoring(Failure, OSError):
                         end_run(state, "cancelled")
         if run.outcome == "closed" and not self.account.config.mirror:  # only a mirror needs it
@@ -6379,9 +6531,12 @@ class Books:
 
 
 def held_message(run: Run) -> str:
-    """Return why a run is held, and how to start it."""
+    """Return why a run is held, and how to start it. A scheduler's log must show no argument."""
+    name = f"the run of {run.scheduled_text}" if run.scheduler else quote_all(run.args)
+    if run.scheduler and (more := len(run.minutes) - run.cursor - 1) > 0:
+        name += f", with {more} later one(s),"
     remedy = f"to start it anyway: noexcuses -x {run.id}"
-    return f"{quote_all(run.args)} is held, as {run.hold_reason()}; {remedy}"
+    return f"{name} is held, as {run.hold_reason()}; {remedy}"
 
 
 def take_or_ask(state: StateFile, outcome: str, wait: bool) -> bool:
@@ -6778,7 +6933,7 @@ class LaunchNote:
     def encode(run: Run, mirror_down: bool) -> str:
         """Return the note for a claim's present launch, or for the rest of a run's line."""
         flags = f"{run.forced:d}{mirror_down:d}"
-        return f"{run.tag()} {run.scheduled} {run.line} {flags} {run.host}"
+        return f"{run.launch_tag()} {run.scheduled} {run.line} {flags} {run.host}"
 
     def __init__(self, env: Mapping[str, str]) -> None:
         """Read the note among some variables, or raise ValueError."""
@@ -6843,6 +6998,7 @@ class Owner:
     def resume(self, handover: Handover, is_daemon: bool = False) -> None:
         """Become the daemon of a run that has no owner, or of a claim that -R has saved."""
         run, waiter = self.run, self.waiter
+        run.interrupted |= run.is_with_caller()
         run.daemon = is_daemon
         set_title(title_of(run))
         if self.state.perl:
@@ -7098,6 +7254,87 @@ class Owner:
         """Record that the run is to stay without an owner until -x."""
         self.run.parked = True
         self.state.commit()
+
+
+class Remainder(Record):
+    """What is left of a start of a line that has reached only some of its wrappers."""
+
+    runs: Sequence[KnownRun]  # those that it has made
+    first_call: int = 0  # from which it goes on; 0 if it can only be started anew
+    problem: str = ""  # why that is
+    text: str = ""  # for the shell
+    is_certain: bool = False  # a shell that had lived would have made another run
+    has_work: bool = False  # it may have been cut off long after the last of those runs
+    is_muddled: bool = False  # no shell can have made just these runs
+
+    def was_interrupted(self) -> bool:
+        """Tell whether the last wrapper that its shell has called was stopped or killed."""
+        ids = {known.last.id for known in self.runs}
+        own = [known for known in self.runs if known.last.launch not in ids]  # not a RestOfLine's
+        return max(own, key=lambda known: known.last.started).was_interrupted()
+
+
+def likely_calls(entry: Entry, calls: Sequence[Call], first_call: int) -> tuple[int, ...]:
+    """Return the indexes of the calls, from one on, that fit an entry best."""
+    ranks = {
+        index: (call.args == entry.args, call.folder in (entry.cwd, entry.pwd))
+        for index, call in enumerate(calls)
+        if index >= first_call and fits(call.pattern, entry.args)
+    }
+    return tuple(index for index in ranks if ranks[index] == max(ranks.values()))
+
+
+def place_runs(
+    parts: LineParts, runs: Iterable[KnownRun], first_call: int
+) -> tuple[dict[int, KnownRun], bool]:
+    """Return the runs of one start by their calls, and whether they could be placed otherwise."""
+    groups: dict[tuple[int, ...], list[KnownRun]] = {}
+    for known in sorted(runs, key=lambda known: known.last.started):
+        groups.setdefault(likely_calls(known.last, parts.calls, first_call), []).append(known)
+    placed, is_open = dict[int, KnownRun](), False
+    for indexes, alike in groups.items():
+        placed.update(zip(indexes, alike, strict=False))
+        if len(alike) < len(indexes):
+            is_open |= not all(map(parts.is_bound, indexes[: len(alike)]))
+        elif len(alike) > len(indexes):
+            is_open |= not any(parts.calls[index].may_repeat() for index in indexes)
+    return placed, is_open
+
+
+def find_remainder(
+    parts: LineParts, runs: Sequence[KnownRun], first_call: int = 0
+) -> Remainder | None:
+    """Return what is left of a start that has made these runs, if any wrapper may be."""
+    placed, is_open = place_runs(parts, runs, first_call)
+    if not placed:
+        return None
+    last, left = max(placed), Remainder(runs=runs)
+    if any(parts.is_bound(index) for index in range(first_call, last) if index not in placed):
+        left.is_muddled = left.is_certain = True
+        left.problem = "a job is logged, but not the one before it"
+        return left
+    if parts.calls[last].may_repeat():
+        left.problem = "it has a loop"
+        return left
+    # After a retry, the && chain is RestOfLine's.
+    chain = [
+        known for index, known in placed.items() if parts.list_of[index] is parts.list_of[last]
+    ]
+    has_succeeded = all(known.has_succeeded_at_once() for known in chain)
+    goes_on = has_succeeded and parts.step_of[last].operator != "||"
+    index = last + 1 if goes_on else parts.next_list(last)
+    if index == len(parts.calls):
+        return None
+    try:
+        left.has_work = parts.has_work_between(index)
+        text = parts.text_from(index)
+        left.is_certain = parts.is_certain(index)
+        if is_open:
+            raise Failure("the log doesn't show which of its jobs have run")
+        left.first_call, left.text = index, text
+    except Failure as error:
+        left.problem = str(error)
+    return left
 
 
 class RestOfLine:
@@ -7491,6 +7728,7 @@ class Guard:
         if result.succeeded:
             try:
                 self.run.owes_rest = not self.owner.has_caller and bool(rest_of(self.run))
+                self.run.interrupted |= self.owner.has_caller and self.waiter.stopping
                 self.books.record_success(result.status)
             except OSError as error:
                 result.problem = f"its output could not be saved: {explain(error)}"
@@ -8489,6 +8727,10 @@ class Line(Record):
         minute = minute_of(instant)
         return bool(self.schedule and self.schedule.starts(minute, minute + 1))
 
+    def may_owe(self, instant: int) -> bool:
+        """Tell whether a run can be owed: under a scheduler, only if that has yet to see to it."""
+        return self.unsettled is None or instant in self.unsettled
+
     def start_folder(self) -> str:
         """Return the folder in which cron starts it, as the effective user."""
         for folder in (self.folder or self.env["HOME"], self.dialect.homeless):
@@ -8840,7 +9082,8 @@ class Choice(Record):
 class Ledger:
     """One user's lines, the runs that cron owed them, and the entries that account for those.
 
-    A line with several calls has a place for each at every instant, and has run if any is taken.
+    A line with several calls has a place for each at every instant. If any is taken it has been
+    started, and find_remainder() tells whether that start is whole.
     """
 
     def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
@@ -9006,6 +9249,10 @@ class Ledger:
         """Return the lines that an entry may be a run of."""
         return {fit.line for fit in self.fitting(entry) if fit.folder_match >= 0}
 
+    def places(self) -> dict[Entry, Line]:
+        """Return the line that each entry has been given to."""
+        return {entry: line for (line, _), taken in self.taken.items() for _, entry in taken}
+
     def newest(self, line: Line) -> int:
         """Return the last of a line's runs that is due, or has begun."""
         young = itertools.takewhile(lambda instant: instant >= self.end, reversed(self.owed[line]))
@@ -9016,11 +9263,15 @@ class Ledger:
         """List the runs of a line that cron should have started by now."""
         return [instant for instant in self.owed[line] if instant < self.end]
 
+    def begun(self, line: Line) -> list[int]:
+        """List the runs of a line that an entry accounts for, and that could still be owed."""
+        return [t for t in self.due(line) if (line, t) in self.taken and line.may_owe(t)]
+
     def unaccounted(self, line: Line) -> list[int]:
         """List the instants of a line's runs that nothing accounts for."""
         missing = []
         for instant, repeats in itertools.groupby(self.due(line)):
-            if line.unsettled is not None and instant not in line.unsettled:
+            if not line.may_owe(instant):
                 continue
             indexes = [index for index, _ in self.taken.get((line, instant), ())]
             accounted = max(map(indexes.count, indexes), default=0)
@@ -9035,6 +9286,7 @@ class Ledger:
 # is the promise to start them, and a Launch keeps it.
 # ==================================================================================================
 
+
 CRONPATHS = tuple(dict.fromkeys((*CRONIE.folders, *BUSYBOX.folders)))
 PROGRAM_PATH = "/usr/sbin:/sbin:/usr/bin:/bin:/usr/local/sbin"  # where a cron is installed
 CRON_SERVICES = (  # where its options are set
@@ -9046,7 +9298,7 @@ CRON_SERVICES = (  # where its options are set
 LATEST_START = 5 * MINUTE  # a scheduler that is later than this makes a run up, as -R does
 CRON_SLACK = 10  # seconds that cron has to start a run
 BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
-HALFWAY = "its start of {} was cut off, so only its first jobs are certain to run"
+CUT_OFF = "it may have been cut off between its jobs, and can only be started anew ({})"
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
@@ -9812,6 +10064,8 @@ class Case:
         """entries has one for each run that may be the line's, however old."""
         self.line, self.ledger, self.timeline = line, ledger, timeline
         self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
+        self.remainders: dict[int, Remainder] = {}  # of the starts that may not be whole
+        self.last_stray = 0  # the last minute with a later job's run that belongs to no start
         self.alive: list[Stretch] = []  # when a start of the line by cron had yet to end
         self.has_home = True
         self.account_expiry = FOREVER
@@ -9889,18 +10143,28 @@ class Verdict(Record):
     kind: str
     reason: str = ""
     run_id: str = ""  # if it was cut short
+    remainder: Remainder | None = None  # if its line has been started, but may not have finished
+
+    def command(self) -> str:
+        """Return what -R would start, as a crontab has it."""
+        text = self.remainder.text if self.remainder else ""
+        return self.line.dialect.escape(text) or self.line.written
 
 
 def judge(case: Case, instant: int) -> tuple[str, str]:
-    """Return the kind of Verdict, and the reason, for a run that no entry accounts for."""
-    line, host = case.line, case.timeline.host
+    """Return the kind of Verdict, and the reason, for a run that lacks an entry."""
+    line, host, remainder = case.line, case.timeline.host, case.remainders.get(instant)
     record = case.records.get(instant) if case.records else None
     if instant in case.under_way or cron_will_make_up(line, host, instant):
         return Verdict.UNDER_WAY, ""
-    if host.now < instant + line.delay() + MINUTE and line.delay():
+    if remainder and any(known.has_caller() for known in remainder.runs):
+        return Verdict.UNDER_WAY, ""
+    if remainder and not may_be_cut_off(case, instant, remainder):
+        return Verdict.RAN, "as far as its conditions let it"
+    if host.now < instant + line.delay() + MINUTE and line.delay() and not remainder:
         is_certain = host.cron_since <= instant
         return Verdict.UNDER_WAY, "" if is_certain else "left to cronie's RANDOM_DELAY for now"
-    if line.dialect.skips_overlap and case.overlaps(instant):
+    if line.dialect.skips_overlap and case.overlaps(instant) and not remainder:
         return Verdict.NOT_OWED, "the previous run was still alive"
     if instant >= case.account_expiry:
         return Verdict.NOT_OWED, "the account has expired"
@@ -9912,7 +10176,10 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
         return Verdict.RAN, "on another host"
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
-    if line.unsettled is None:  # else a scheduler's record is the proof
+    if remainder:
+        if doubt := remainder_doubt(case, instant, remainder):
+            return Verdict.UNSURE, doubt
+    elif line.unsettled is None:  # else a scheduler's record is the proof
         is_rezoned = case.rezoned and local_time(instant)[:16] in case.rezoned
         if instant in case.logged_anyway or is_rezoned:
             return Verdict.RAN, "by another clock"
@@ -9925,6 +10192,59 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
     return Verdict.MISSED, ""
 
 
+def is_start_of(line: Line, remainder: Remainder) -> bool:
+    """Tell whether some runs come from a start of this very command, by cron or by us."""
+    name = line.key.partition(".")[0]
+    return any(known.last.line.partition(".")[0] == name for known in remainder.runs)
+
+
+def may_be_cut_off(case: Case, instant: int, remainder: Remainder) -> bool:
+    """Tell whether anything but a condition may have kept a start from its later wrappers."""
+    from bisect import bisect_right
+
+    line, timeline = case.line, case.timeline
+    if line.unsettled is not None:  # its scheduler has not seen it end
+        return True
+    if line.changed >= instant and not is_start_of(line, remainder):  # it had other text then
+        return False
+    if remainder.is_certain or remainder.was_interrupted():
+        return True
+    boots = {known.first.boot for known in remainder.runs}
+    if not remainder.has_work or boots.intersection(timeline.host.boot_names):
+        return False
+    owed = case.ledger.owed[line]
+    next_due = next(iter(owed[bisect_right(owed, instant) :][:1]), FOREVER)
+    return timeline.last_up(next_due) < next_due
+
+
+def remainder_doubt(case: Case, instant: int, remainder: Remainder) -> str:
+    """Return what is lacking of the proof that a start was cut off, and can go on; or ""."""
+    line = case.line
+    if remainder.problem:
+        return CUT_OFF.format(remainder.problem)
+    if line.unsettled is not None:
+        return ""
+    if not is_start_of(line, remainder):
+        return "only the first of its jobs are logged"
+    if not (remainder.is_certain or remainder.was_interrupted()):
+        return "the host may have gone down before its later jobs"
+    if instant - LONGEST_STEP <= case.last_stray:
+        return "one of its later jobs is logged at another time"
+    return log_doubt(case, instant) or line.doubt
+
+
+def log_doubt(case: Case, instant: int) -> str:
+    """Return why the log may not show a run that has happened, or nothing."""
+    timeline = case.timeline
+    if any(instant <= stretch.end for stretch in timeline.lost):  # its recovery may be in that part
+        return "that part of the log is lost"
+    if any(stretch.start < instant < stretch.end for stretch in case.misdated):
+        return "the clock was wrong"
+    if any(timeline.has_other_zone(entry) for entry in timeline.entries_around(instant)):
+        return "the time zone has changed"
+    return ""
+
+
 def find_doubt(case: Case, instant: int) -> str:
     """Return what is lacking of the proof that a run was owed and would have been seen; or ""."""
     line, timeline = case.line, case.timeline
@@ -9933,14 +10253,8 @@ def find_doubt(case: Case, instant: int) -> str:
         return f"the log doesn't show which of this line and {other.where} ran"
     if line.is_copy and not before:
         return ""  # the admin vouches for it, as with the Perl tool
-    if doubt := dialect_doubt(case, instant):
+    if doubt := dialect_doubt(case, instant) or log_doubt(case, instant):
         return doubt
-    if any(instant <= stretch.end for stretch in timeline.lost):  # its recovery may be in that part
-        return "that part of the log is lost"
-    if any(stretch.start < instant < stretch.end for stretch in case.misdated):
-        return "the clock was wrong"
-    if any(timeline.has_other_zone(entry) for entry in timeline.entries_around(instant)):
-        return "the time zone has changed"
     if line.changed >= instant:
         return "" if kept_its_schedule(case, instant) else "the crontab has changed since"
     if case.first_seen < instant:
@@ -10073,18 +10387,80 @@ class Evidence:
             last_written = 0
         return Timeline(host, [*files.values(), *([entry] for entry in older)], last_written)
 
-    def runs(self) -> list[KnownRun]:
-        """List the runs that the ledger must place: of a launch, only one."""
+    def history(self) -> list[KnownRun]:
+        """List all runs, and the claims for some."""
         history = History()
         for entries in self.logs.values():
             history.add_log(entries)
         for state in claims_last(self.states.values()):  # a wrapper's says more than its claim
             history.add_state(state, name_of(state))
-        runs: dict[object, KnownRun] = {}
-        for key, known in history.runs.items():
-            if known.is_real() and not known.last.inherited:
-                runs.setdefault(known.last.launch or key, known)
-        return list(runs.values())
+        found = history.runs.values()
+        return [known for known in found if known.is_real() and not known.last.inherited]
+
+
+def one_for_each_launch(history: list[KnownRun]) -> list[KnownRun]:
+    """List the runs that a Ledger must place. More of a launch could take a twin line's places."""
+    runs: dict[object, KnownRun] = {}
+    for known in history:
+        runs.setdefault(known.last.launch or known, known)
+    return list(runs.values())
+
+
+def start_minute(entry: Entry) -> int:
+    """Return what the runs from one start of a line have in common."""
+    return entry.scheduled if entry.launch else minute_of(entry.began())
+
+
+def is_claim_for(line: Line, entry: Entry) -> bool:
+    """Tell whether an entry stands for a line's whole start, as a claim's or the Perl's -R's."""
+    is_ours = entry.args[1:-1] == ("-c",) and entry.args[-1].rstrip() == line.command.rstrip()
+    return is_ours or list(entry.args) == line.written.split()
+
+
+class Starts:
+    """The starts of a line that makes several runs, each with those that it has made."""
+
+    def __init__(self, line: Line, ledger: Ledger) -> None:
+        self.line, self.ledger = line, ledger
+        self.parts = LineParts(line.command, line.env, line.calls)
+        self.runs: dict[int, list[KnownRun]] = {}  # by start_minute()
+
+    @staticmethod
+    def gather(lines: list[Line], ledger: Ledger, history: list[KnownRun]) -> dict[Line, Starts]:
+        """Return the Starts of those lines that need them."""
+        found = {}
+        for line in lines:
+            with ignoring(Failure):
+                if has_several_runs(line.calls):
+                    found[line] = Starts(line, ledger)
+        places = ledger.places() if found else {}
+        keys = {line.key: line for line in lines if line.dialect is SCHEDULER}  # twins' differ
+        for known in history if found else ():
+            entry = known.last
+            own = keys.get(entry.line) or places.get(entry)
+            for line in found.keys() & ({own} if own else ledger.lines_of(entry)):
+                found[line].runs.setdefault(start_minute(entry), []).append(known)
+        return found
+
+    def remainders(self) -> dict[int, Remainder]:
+        """Return what may be left of each start that could still be owed, by its instant."""
+        found, line = {}, self.line
+        for instant in self.ledger.begun(line):
+            minutes = {instant, *(start_minute(e) for _, e in self.ledger.taken[line, instant])}
+            runs = [known for minute in minutes for known in self.runs.get(minute, ())]
+            is_claimed = any(is_claim_for(line, known.last) for known in runs)
+            if not is_claimed and (remainder := find_remainder(self.parts, runs)):
+                found[instant] = remainder
+        return found
+
+    def last_stray(self) -> int:
+        """Return the last minute with a later job's run but not the first's, or 0."""
+        for minute in sorted(self.runs, reverse=True):
+            by_others = [known for known in self.runs[minute] if not known.last.launch]
+            remainder = find_remainder(self.parts, by_others)
+            if remainder and remainder.is_muddled:
+                return minute
+        return 0
 
 
 class UnderWay(Record):
@@ -10197,6 +10573,7 @@ class Audit:
         self.owners: dict[Line, Account] = {}  # of the lines that can be judged
         self.wrappers: dict[Line, list[Account]] = {}
         self.runs: list[KnownRun] = []
+        self.starts: dict[Line, Starts] = {}
         self.left_out: dict[Line, str] = {}  # and why
         for line in lines:
             try:
@@ -10307,7 +10684,6 @@ class Audit:
                     owed = (t for t in self.ledger.owed[line] if t <= process.started)
                     case.under_way.add(max(owed, default=0))
                     case.alive.append(Stretch(start=process.started, end=FOREVER))
-            case.records = self.ask_fleet(line, self.ledger.unaccounted(line))
             yield case
 
     def first_attempts(self, lines: set[Line]) -> dict[Line, list[Stretch]]:
@@ -10322,52 +10698,79 @@ class Audit:
                     found[line].append(Stretch(start=first.cron_started, end=end))
         return found
 
-    def ask_fleet(self, line: Line, instants: list[int]) -> dict[int, FleetRecord] | None:
-        """Return the store's records by instant: none if it fails, and None without --once."""
+    def ask_fleet(
+        self, line: Line, instants: list[int], indexes: Sequence[int]
+    ) -> dict[int, FleetRecord] | None:
+        """Return the store's records by instant: none if it fails, and None without --once.
+
+        Of the records of several calls, the one that has got least far counts.
+        """
         if not all(account.config.once for account in self.wrappers[line]):
             return None
         try:
-            return dict(zip(instants, self.fleet_records(line, instants), strict=True))
+            columns = [self.fleet_records(line, index, instants) for index in indexes]
         except Failure as error:
             self.console.error(f"{line.where}: {error}")
             return {}
+        rows = zip(instants, *columns, strict=True)
+        return {instant: min(records, key=FleetRecord.progress) for instant, *records in rows}
+
+    def add_records(self, case: Case) -> None:
+        """Give a case the fleet's records of the wrappers that its runs have yet to reach."""
+        line, starts = case.line, self.starts.get(case.line)
+        bound = list(filter(starts.parts.is_bound, range(len(line.calls)))) if starts else []
+        wanted = {0: self.ledger.unaccounted(line)}
+        for instant, remainder in case.remainders.items():
+            wanted.setdefault(remainder.first_call, []).append(instant)
+        for first, instants in wanted.items():
+            indexes = [first, *(index for index in bound if index > first)]
+            if instants and (records := self.ask_fleet(line, instants, indexes)) is not None:
+                case.records = (case.records or {}) | records
 
     def verdicts(self, seen: list[UnderWay]) -> list[Verdict]:
-        """Judge the window's runs, oldest first, except those that a wrapper has seen to."""
+        """Judge the window's runs, oldest first, except those that wrappers have seen to."""
         lines, found = self.gather(), list[Verdict]()
-        self.runs = self.evidence.runs()
+        history = self.evidence.history()
+        self.runs = one_for_each_launch(history)
         entries = [known.last for known in self.runs]
         self.ledger.account(entries)
-        unaccounted = {
-            line: missing for line in lines if (missing := self.ledger.unaccounted(line))
+        self.starts = Starts.gather(lines, self.ledger, history)
+        remainders = {line: starts.remainders() for line, starts in self.starts.items()}
+        lacking = {
+            line: [*self.ledger.unaccounted(line), *remainders.get(line, ())] for line in lines
         }
-        for case in self.cases(set(unaccounted), entries, seen):
-            for instant in unaccounted[case.line]:
+        for case in self.cases({line for line in lines if lacking[line]}, entries, seen):
+            line = case.line
+            if remainders.get(line):
+                case.remainders, case.last_stray = remainders[line], self.starts[line].last_stray()
+            self.add_records(case)
+            for instant in lacking[line]:
                 kind, reason = judge(case, instant)
-                found.append(Verdict(line=case.line, instant=instant, kind=kind, reason=reason))
+                found.append(Verdict(line=line, instant=instant, kind=kind, reason=reason))
+                found[-1].remainder = case.remainders.get(instant)
         order = {line: at for at, line in enumerate(lines)}
         found += [verdict for verdict in self.cut_short() if verdict.line in order]
-        return sorted(found, key=lambda verdict: (verdict.instant, order[verdict.line]))
+        return sorted(found, key=lambda v: (v.instant, order[v.line], v.kind != Verdict.CUT_SHORT))
 
     def cut_short(self) -> Iterator[Verdict]:
         """Yield a verdict for each run whose wrapper or claim died before an attempt ended."""
         saved = (known for known in self.runs if not known.last.event)
         entries = {k.last for k in saved if k.state and k.state.phase() == Phase.CUT_SHORT}
         for (line, instant), taken in self.ledger.taken.items():
-            for _, entry in taken:
+            for index, entry in taken:
                 if entry not in entries or line not in self.wrappers:
                     continue
                 verdict = Verdict(
                     line=line, instant=instant, kind=Verdict.CUT_SHORT, run_id=entry.id
                 )
-                records = self.ask_fleet(line, [instant])
+                records = self.ask_fleet(line, [instant], [index])
                 if records is not None and (not records or records[instant].stage):
                     verdict.kind = Verdict.UNFINISHED  # its wrapper will find out
                 yield verdict
 
-    def fleet_records(self, line: Line, instants: list[int]) -> list[FleetRecord]:
-        """Read the store's records of some runs of a line."""
-        account, call = self.wrappers[line][0], line.calls[0]
+    def fleet_records(self, line: Line, index: int, instants: list[int]) -> list[FleetRecord]:
+        """Read the store's records of some runs of one of a line's calls."""
+        account, call = self.wrappers[line][index], line.calls[index]
         # The shell may have begun in HOME by its real name, and older keys have only real names.
         home = call.env["HOME"]
         real_home = ask_each(account.user.pw_uid, os.path.realpath, [home]).get(home, home)
@@ -10386,17 +10789,28 @@ class Audit:
             texts = ask_store(account.config, env, read, STORE_TIME + len(keys) / 20)
         records = list(map(decode_record, keys, texts))
         groups = (records[at : at + len(folders)] for at in range(0, len(records), len(folders)))
-        return [
-            max(group, key=lambda record: (record.stage in FINISHED, record.stage))
-            for group in groups
-        ]
+        return [max(group, key=FleetRecord.progress) for group in groups]
+
+
+def split_into_claims(verdicts: Iterable[Verdict]) -> list[list[Verdict]]:
+    """Split a line's runs, oldest first, into groups that a claim can hold."""
+    groups: list[list[Verdict]] = []
+    for verdict in verdicts:
+        if verdict.remainder or not groups:
+            groups.append([])
+        groups[-1].append(verdict)
+    return groups
 
 
 def save_claim(
-    account: Account, line: Line, minutes: list[int], after: tuple[str, ...] = (), held: str = ""
+    account: Account, verdicts: list[Verdict], after: Iterable[str] = (), held: str = ""
 ) -> StateFile:
-    """Save the promise to launch a line for some minutes, as cron would have."""
-    env, claim_id = line.env, new_id()
+    """Save the promise to launch a line for some runs, as cron would have.
+
+    Only the first of them may have a remainder.
+    """
+    line, remainder = verdicts[0].line, verdicts[0].remainder or Remainder(runs=())
+    env, claim_id, minutes = line.env, new_id(), [verdict.instant for verdict in verdicts]
     claim = Run(
         id=claim_id,
         launch=claim_id,
@@ -10413,7 +10827,8 @@ def save_claim(
         minutes=tuple(map(str, minutes)),
         scheduled=minutes[0],
         scheduled_text=iso_time(minutes[0]),
-        after=after,
+        after=(*after, *(known.last.id for known in remainder.runs if known.state)),
+        first_call=remainder.first_call,
         held=held,
     )
     if line.dialect is SCHEDULER:
@@ -10427,12 +10842,17 @@ def save_claim(
     return state
 
 
+def was_killed(status: int) -> bool:
+    """Tell whether a line's shell, or its last command, was killed or could not be started."""
+    return failure_status(status) >= 126
+
+
 def was_cut_off(command: str, status: int) -> bool:
     """Tell whether a line that has ended without reaching its wrapper should have reached it."""
     begins_with_it = any(
         is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1]
     )
-    return begins_with_it or failure_status(status) >= 126  # else a condition has said "not now"
+    return begins_with_it or was_killed(status)  # else a condition has said "not now"
 
 
 class Launch:
@@ -10446,6 +10866,13 @@ class Launch:
         self.owner, self.claim = owner, owner.run
         self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
         self.irrelevant = {owner.state.path}  # the state files that need not be read again
+        command, env = self.claim.args[-1], self.claim.environment()
+        self.calls = find_calls(command, Call(env=env, folder=self.claim.cwd))
+        self.parts: LineParts | None = None
+        with ignoring(Failure):
+            self.parts = (
+                LineParts(command, env, self.calls) if has_several_runs(self.calls) else None
+            )
 
     def resume(self, handover: Handover) -> int:
         """Make the claim's remaining launches, and return the exit status."""
@@ -10470,10 +10897,8 @@ class Launch:
         if claim.note:
             self.waiter.until_due()
         # A launch may have been made already, by an earlier owner or before an error.
-        if claim.began and (trace := self.await_trace()):
-            if len(find_calls(claim.args[-1], Call(env=claim.environment()))) > 1:
-                self.books.report("ended", HALFWAY.format(claim.scheduled_text))
-            self.advance(trace)
+        if claim.began and (runs := self.await_runs(was_cut=True)) and not self.take_up(runs):
+            self.advance(runs)
         if claim.cursor >= len(claim.minutes):
             raise Ended("closed")
         self.waiter.until(self.is_line_free, poll=1)
@@ -10483,10 +10908,28 @@ class Launch:
         if ending := self.books.sync_mirror():
             raise Ended(ending)
         self.waiter.handle_events()
-        note = LaunchNote.encode(claim, owner.account.mirror_down)
+        command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
+        result = self.launch(command)
+        runs = self.await_runs(was_cut=False)
+        # No later -R would come back to a scheduler's run.
+        if claim.scheduler and runs:
+            is_unfinished = was_killed(result.status) and self.take_up(runs)
+        else:
+            is_unfinished = bool(claim.scheduler) and was_cut_off(command, result.status)
+        if is_unfinished:
+            raise Failure(result.problem or f"its line ended with {describe_status(result.status)}")
+        left = self.remainder(runs)
+        self.advance([] if left and left.is_certain else runs, result.problem)
+
+    def launch(self, command: str) -> Result:
+        """Run the line's shell to its end."""
+        claim, owner = self.claim, self.owner
+        env = claim.environment() | {
+            LAUNCH_VARIABLE: LaunchNote.encode(claim, owner.account.mirror_down)
+        }
         claim.attempts += 1
-        env = claim.environment() | {LAUNCH_VARIABLE: note}
-        result = Attempt(owner, owner.spawn(claim.args, env, owner.open_streams())).carry_out()
+        shell = owner.spawn((*claim.args[:-1], command), env, owner.open_streams())
+        result = Attempt(owner, shell).carry_out()
         claim.status, claim.stopped = result.status, self.waiter.stopping
         claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
         if self.waiter.stopping:
@@ -10495,11 +10938,35 @@ class Launch:
         self.waiter.handle_events()
         if not result.succeeded:
             self.books.output.shorten()
-        trace = self.await_trace()
-        # No later -R would come back to a scheduler's run.
-        if claim.scheduler and not trace and was_cut_off(claim.args[-1], result.status):
-            raise Failure(result.problem or f"its line ended with {describe_status(result.status)}")
-        self.advance(trace, result.problem)
+        return result
+
+    def remainder(self, runs: list[KnownRun]) -> Remainder | None:
+        """Return what may be left of a launch that has made these runs."""
+        return find_remainder(self.parts, runs, self.claim.first_call) if self.parts else None
+
+    def take_up(self, runs: list[KnownRun]) -> bool:
+        """See to what is left of a launch that was cut off. Return whether we are to launch it."""
+        claim, left = self.claim, self.remainder(runs)
+        if not left:
+            return False
+        if left.problem:
+            self.hold_minute(CUT_OFF.format(left.problem))
+            return False
+        claim.first_call, claim.began, claim.leftover = left.first_call, 0.0, 0
+        self.owner.state.commit()
+        return True
+
+    def hold_minute(self, reason: str) -> None:
+        """Put the present minute into a held claim of its own, so that the later ones can go on."""
+        claim = self.claim
+        fixed = {name: value for name, value in vars(claim).items() if not hasattr(Progress, name)}
+        held = Run(**fixed, id=new_id(), host=claim.host, machine=claim.machine, held=reason)
+        held.launch, held.minutes = held.id, (str(claim.scheduled),)
+        held.scheduled, held.scheduled_text = claim.scheduled, claim.scheduled_text
+        state = StateFile(held)
+        self.spool.save(state)
+        state.release()
+        self.books.report("notice", held_message(held))
 
     def is_line_free(self) -> bool:
         """Tell whether the line's earlier runs are all past their first attempts."""
@@ -10507,7 +10974,8 @@ class Launch:
         for other in self.spool.under(claim.host).states(skip=self.irrelevant):
             run = other.run
             is_earlier = run.id in claim.after or run.launch.startswith(f"{claim.launch}-")
-            if not is_earlier or run.failures or run.queue:
+            has_failed = run.failures and not run.reboots  # other than by ending with the machine
+            if not is_earlier or has_failed or run.queue:
                 self.irrelevant.add(other.path)
             elif other.owned:
                 is_free = False
@@ -10517,53 +10985,54 @@ class Launch:
         """Tell whether a run comes from the present launch."""
         claim = self.claim
         if entry.launch or entry.cron_started:
-            return entry.launch == claim.tag() and entry.id != claim.id
+            return entry.launch == claim.launch_tag() and entry.id != claim.id
         # `env -i` and sudo keep the note from the wrapper.
         return claim.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
 
-    def find_trace(self) -> Entry | None:
-        """Return a run that the present launch has made; if possible, one that has its tag."""
-        claim, found = self.claim, list[Entry]()
+    def find_runs(self) -> list[KnownRun]:
+        """List the runs that the present launch has made."""
+        claim, history = self.claim, History()
         accounts = Accounts(last=self.spool.folders[0])
-        calls = find_calls(claim.args[-1], Call(env=claim.environment(), folder=claim.cwd))
         # Without the note, a wrapper on a standby goes by its own host's name.
         hosts = (claim.host, "") if self.owner.account.is_standby() else (claim.host,)
-        for call, host in itertools.product(calls, hosts):
+        for call, host in itertools.product(self.calls, hosts):
             account = call_account(call, effective_user(), host, accounts)
             with account.acting():
                 # The states first, so that a run which ends meanwhile is in the log.
-                states = account.spool.states(skip=self.irrelevant)
-                saved = [entry_for(state.run, "", "") for state in states]
-                for entry in itertools.chain(saved, account.spool.log.entries(claim.began)):
+                for state in account.spool.states(skip=self.irrelevant):
+                    if self.is_launched(entry_for(state.run, "", ""), call):
+                        history.add_state(state, "")
+                for entry in account.spool.log.entries(claim.began):
                     if self.is_launched(entry, call):
-                        found.append(entry)
-                        if entry.launch:
-                            return entry
-        return found[0] if found else None
+                        history.add(entry)
+                    elif entry.written < claim.began and history.runs:
+                        break  # the older entries matter only if the clock has gone back
+        return list(history.runs.values())
 
-    def await_trace(self) -> Entry | None:
-        """Find that run, waiting up to an hour for what the launch has left in the background."""
+    def await_runs(self, was_cut: bool) -> list[KnownRun]:
+        """Find those runs, waiting up to an hour for what the launch has left in the background."""
         claim = self.claim
         leftovers = Family(ProcessId(claim.leftover, claim.attempt_born, claim.boot))
         deadline, pauses = Deadline(HOUR), growing_pauses(5)
         while True:
             may_come = not deadline.has_passed() and leftovers.members()  # before the search
-            trace = self.find_trace()
-            if trace or not may_come:
-                return trace
+            runs = self.find_runs()
+            is_whole = runs and not (was_cut and self.remainder(runs))
+            if is_whole or not may_come:
+                return runs
             self.waiter.sleep(next(pauses))
 
-    def advance(self, trace: Entry | None, problem: str = "") -> None:
+    def advance(self, runs: list[KnownRun], problem: str = "") -> None:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
         claim, output = self.claim, self.books.output
         kept = output.kept()
-        if kept or not (trace and trace.launch):
-            self.books.log("recovered" if trace else "unreached", problem, kept)
+        if kept or not any(known.last.launch for known in runs):
+            self.books.log("recovered" if runs else "unreached", problem, kept)
         if kept:
             self.books.mail(claim.args[-1], output.text())
         output.close()
         self.owner.account.mirror_down = False
-        claim.cursor += 1
+        claim.cursor, claim.first_call = claim.cursor + 1, 0
         claim.scheduled = int(claim.minutes[min(claim.cursor, len(claim.minutes) - 1)])
         claim.scheduled_text = iso_time(claim.scheduled)
         claim.began, claim.leftover, claim.reboots, claim.note = 0.0, 0, 0, ""
@@ -10892,7 +11361,7 @@ def cancel(admin: Admin) -> None:
         cancel_each(admin, claims)  # first, as they may have made more runs meanwhile
         states = [s for s in admin.states() if admin.is_ours(s) and is_among_all(s)]
     cancel_each(admin, states)
-    if tags := {state.run.tag() for state in states if state.run.is_claim()}:
+    if tags := {state.run.launch_tag() for state in states if state.run.is_claim()}:
         # A claim cancels the run that it is launching, unless that is another user's.
         cancel_each(admin, [state for state in admin.states() if state.run.launch in tags])
 
@@ -11062,9 +11531,9 @@ def forget(admin: Admin) -> None:
 HEAD_START = 2  # seconds that -R gives one user before it turns to the next
 
 
-def run_line(instant: int, host: str, line: Line) -> str:
+def run_line(instant: int, host: str, line: Line, command: str = "") -> str:
     """Return a scheduled run as -M shows it."""
-    return f"{local_time(instant)} host {host} user {line.user} cmd {line.written}"
+    return f"{local_time(instant)} host {host} user {line.user} cmd {command or line.written}"
 
 
 def by_line(verdicts: Iterable[Verdict]) -> dict[Line, list[Verdict]]:
@@ -11179,13 +11648,15 @@ def show_missed(admin: Admin) -> None:
         show_evidence(admin, audits, verdicts)
         admin.console.show("Missing:")
     if not admin.json:
-        admin.console.show(*(run_line(each.instant, admin.host, each.line) for each in missed))
+        admin.console.show(*(run_line(v.instant, admin.host, v.line, v.command()) for v in missed))
         return
     rows = []
     for verdict in missed:
         rows.append(
             {"scheduled": iso_time(verdict.instant), "host": admin.host, **verdict.line.facts()}
         )
+        if verdict.command() != verdict.line.written:
+            rows[-1]["remainder"] = verdict.command()
         if verdict.kind == Verdict.UNSURE:
             rows[-1]["unsure"] = verdict.reason
     admin.show_json(rows)
@@ -11201,15 +11672,36 @@ def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Sta
     for line, verdicts in by_line(missed).items():
         after = {verdict.run_id for verdict in verdicts if verdict.run_id}
         after |= {state.run.id for state in claims if state.run.line == line.key}
-        if minutes := [verdict.instant for verdict in verdicts if not verdict.run_id]:
+        for group in split_into_claims(verdict for verdict in verdicts if not verdict.run_id):
             with console.carrying_on(line.where):
-                starting.append(save_claim(audit.owners[line], line, minutes, after=tuple(after)))
+                starting.append(save_claim(audit.owners[line], group, after))
+                after = {starting[-1].run.id}
     for verdict in missed:
-        console.announce(f"Recovering: {verdict.line.written}")
+        console.announce(f"Recovering: {verdict.command()}")
     starter.mirror_down = audit.evidence.mirror_down
     for state in claims_last(starting):
         with console.carrying_on(state.path):
             starter.start(state)
+
+
+def hold_doubtful(admin: Admin, audit: Audit, verdicts: list[Verdict]) -> list[Verdict]:
+    """Save held claims for the runs that no later -R could decide. Return the other verdicts."""
+    # A scheduler's cursor is about to pass its unsure runs.
+    holds_unsure = admin.scheduler and "--unsure" not in admin.given
+    held: dict[tuple[Line, str], list[Verdict]] = {}
+    others = []
+    for verdict in verdicts:
+        if verdict.kind == Verdict.FORGOTTEN:
+            held.setdefault((verdict.line, UNKNOWN), []).append(verdict)
+        elif verdict.kind == Verdict.UNSURE and holds_unsure:
+            held.setdefault((verdict.line, verdict.reason), []).append(verdict)
+        else:
+            others.append(verdict)
+    for (line, reason), runs in held.items():
+        for group in split_into_claims(runs):
+            claim = save_claim(audit.owners[line], group, held=reason).run
+            admin.console.warn(f"{line.where}: {held_message(claim)}")
+    return others
 
 
 def recover_user(
@@ -11230,10 +11722,7 @@ def recover_user(
             show_evidence(admin, [audit], verdicts)
         warn_of_runs(admin, verdicts, Verdict.FORGOTTEN, Verdict.UNDER_WAY)
         verdicts = [verdict for verdict in verdicts if admin.wants(verdict.line.written)]
-        for line, runs in by_line(v for v in verdicts if v.kind == Verdict.FORGOTTEN).items():
-            minutes = [verdict.instant for verdict in runs]
-            claim = save_claim(audit.owners[line], line, minutes, held=UNKNOWN)
-            admin.console.warn(held_message(claim.run))
+        verdicts = hold_doubtful(admin, audit, verdicts)
         # For an unfinished run of the fleet, that starts a standby.
         kinds = (Verdict.MISSED, Verdict.CUT_SHORT, Verdict.UNFINISHED)
         start_missed(admin, audit, select_verdicts(admin, verdicts, *kinds), starter)
@@ -11854,7 +12343,11 @@ class Health:
         when, state = short_time(verdict.instant), DOUBTS[verdict.kind]
         period = format_period((self.now - verdict.instant) // MINUTE * MINUTE + 10 * MINUTE)
         remedy = [*self.narrow(), "-R", period]
-        if state == "missed":
+        if verdict.remainder and state == "missed":
+            self.found(state, f"the run of {when} did not get to: {verdict.command()}", *remedy)
+        elif verdict.remainder:
+            self.found(state, f"the run of {when}: {verdict.reason}", "--unsure", *remedy)
+        elif state == "missed":
             self.found(state, f"cron has not started the run of {when}", *remedy)
         else:
             self.found(
@@ -11949,7 +12442,7 @@ def line_healths(
 ) -> list[Health]:
     """Return the Health of each of one user's lines."""
     verdicts, ledger = by_line(audit.verdicts(seen)), audit.ledger
-    places = {entry: line for (line, _), taken in ledger.taken.items() for _, entry in taken}
+    places = ledger.places()
     runs: dict[Line, list[KnownRun]] = {line: [] for line in lines}
     for known in audit.runs:
         fitting = [places[known.last]] if known.last in places else ledger.lines_of(known.last)
@@ -12147,8 +12640,8 @@ def show_metrics(admin: Admin) -> None:
 # --cron: starts a crontab's lines in place of cron. It only sleeps and starts shells. Children read
 # the crontab, and make up runs as -R does, so that the sleeper holds none of their libraries.
 #
-# A guarded line's Cursor passes a run only once a wrapper or a claim has saved it, or its line has
-# ended without the need. After a crash, the log and the state files tell which later runs exist.
+# A guarded line's Cursor passes a run only once its wrappers or a claim have saved it, or its line
+# has ended without the need. After a crash, the log and the state files tell which runs exist.
 # ==================================================================================================
 
 PLAN_TIME, PLAN_STARTS = HOUR, 600  # how far a plan reaches, and how many starts of one line
@@ -12161,6 +12654,7 @@ class Task(Cursor):
 
     program: str = ""
     calls: int = 0  # how many wrappers it has
+    has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     args: Sequence[str] = ()
     env: dict[str, str]
     text: str = ""  # its input
@@ -12197,12 +12691,23 @@ class Shell(Record):
             self.status, self.problem = self.process.status, self.process.problem
 
     def is_settled(self) -> bool:
-        """Tell whether its line's cursor may pass it."""
-        return bool(self.runs) or not self.task.is_guarded
+        """Tell whether all its wrappers have saved their runs, so that the cursor may pass it."""
+        return self.runs >= self.task.calls and not self.task.has_loop
 
     def is_halfway(self) -> bool:
-        """Tell whether it has reached some of its wrappers, but not all."""
-        return 0 < self.runs < self.task.calls
+        """Tell whether it has reached some of its wrappers, but perhaps not all."""
+        return bool(self.runs) and not self.is_settled()
+
+    def may_owe_runs(self, is_stopping: bool) -> bool:
+        """Tell whether it has ended, other than by a condition, before some of its wrappers."""
+        status = self.status or 0
+        if self.is_settled():
+            return False
+        if not self.runs:
+            return is_stopping or was_cut_off(self.task.args[-1], status)
+        if self.task.has_loop:  # the status of its last wrapper says nothing of the others
+            return os.WIFSIGNALED(status)
+        return is_stopping or was_killed(status)
 
     def is_finishing(self) -> bool:
         """Tell whether what is left of its line is worth waiting for at a stop."""
@@ -12342,6 +12847,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             zone=(line.schedule.zone or "") if line.schedule else "",
             is_guarded=bool(line.calls),
             calls=len(line.calls),
+            has_loop=not line.at_boot and any(call.may_repeat() for call in line.calls),
             program=program_label(line.calls[0].args if line.calls else [line.command]),
             args=(line.env["SHELL"], "-c", command),
             env=line.env,
@@ -12501,7 +13007,7 @@ class Timetable:
         for task in self.tasks.values():
             last = cursors.pop(task.key, None)
             for scheduled in last.halfway if last else ():
-                self.console.tell(f"line {task.number}: {HALFWAY.format(scheduled)}")
+                self.console.tell(f"line {task.number}: its start of {scheduled} was cut off")
             task.passed = max(now, last.instant) if last else now
             if last and task.is_guarded and last.instant > EARLIEST_TIME:
                 task.owed = range(last.instant + 1, now + 1)
@@ -12525,12 +13031,10 @@ class Timetable:
         """Record each line's cursor, which stays before the runs that nobody has saved yet."""
         for task in self.tasks.values():
             firsts = [each.start for each in (task.owed, task.recovering) if each]
-            task.instant, task.halfway = min([task.passed + 1, *firsts]) - 1, ()
+            task.instant = min([task.passed + 1, *firsts]) - 1
         for shell in shells:
             if not shell.is_settled():
                 shell.task.instant = min(shell.task.instant, shell.instant - 1)
-            elif shell.is_halfway():
-                shell.task.halfway += (shell.facts()["scheduled"],)
         try:
             if self.note.path:
                 SchedulerFile(self.note.path).write(self.note, self.tasks.values())
@@ -12750,8 +13254,6 @@ class Scheduler:
             if shell.id == facts["launch"]:
                 shell.event = facts["event"]
                 shell.runs += 1 if is_new else 0
-                if shell.task.calls > 1:  # the record must say whether it is halfway
-                    self.table.is_saved = False
         if not is_new:
             self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
 
@@ -12773,14 +13275,12 @@ class Scheduler:
         task, status, problem = shell.task, shell.status or 0, shell.problem
         is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
+        if shell.may_owe_runs(is_stopping=bool(self.stops)):
+            task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
         if not task.is_guarded:
             event = "failed" if status else "succeeded"
-        elif not shell.is_settled():
+        elif not shell.runs:
             event = "unreached"
-            if self.stops or was_cut_off(task.args[-1], status):
-                task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
-        elif shell.is_halfway() and (self.stops or failure_status(status) >= 126):
-            event, problem = "ended", HALFWAY.format(shell.facts()["scheduled"])
         elif is_told or self.stops:
             return
         else:
@@ -13772,8 +14272,7 @@ A line is guarded if it runs noexcuses on a command: by any path, in a list, a p
 or `sh -c`, and behind nice, ionice, env, flock, timeout, time, nohup, setsid, stdbuf, taskset,
 chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su, runuser, python or
 perl. Behind any other program, or inside a script, it is not seen; `--check` shows which lines are.
-An expansion in a line matches any text. Duplicate lines need a run each, and a line with several
-wrappers has run if any of them has.
+An expansion in a line matches any text. Duplicate lines need a run each.
 
 ## Did it run
 
@@ -13806,6 +14305,22 @@ first, each after the first attempt of the one before, and different lines start
 called. A first attempt that was cut short is taken by whichever of `-x` and `-R` comes first.
 Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job sees the
 present one. A user whose logs are slow to read holds up the next user by 2 seconds at most.
+
+## Several jobs in one line
+
+    0 2 * * * cd /srv; noexcuses ./dump; noexcuses ./report
+
+If the machine goes down during `dump`, the shell never gets to `report`. Then `-M` prints what is
+left of the line, and `-R` starts that, after the restarted attempt of `dump`. What is left begins
+after the last wrapper that was reached, so an unguarded step in front of the next one may run
+again. Of the earlier steps, only those that prepare the shell are repeated: `cd`, variables, and
+sourced files. A later wrapper behind a condition is missed only if the one before it was stopped or
+killed; it is unsure if the host may have gone down in a long step between them.
+
+A line can't go on like this if its wrappers share a group, a loop or a pipeline, if it has `set -e`
+or `|| exit`, or if it passes on a value such as `$?`, `$$` or `F=$(mktemp)`. When such a line has
+been cut off it is unsure, and `--unsure -R` starts it from its beginning, finished jobs included.
+Give each job its own line, or put them all behind one wrapper.
 
 # IN A CONTAINER
 
@@ -13857,9 +14372,8 @@ the same line when it moves or the variables change; with another schedule or co
 one. If a line has been changed or removed during the downtime, the runs that fell into that are not
 made up, and a warning says so. Its outstanding runs still go on.
 
-A restart brings back the runs that wrappers have saved, not a line's shell. So put all of a line's
-work behind one wrapper, as in `noexcuses 'a | b && c'`. Otherwise a line that is cut off between
-two wrappers gets only a warning, and a job whose piped input is cut off is held. A line that `-M`
+A line that is cut off between its wrappers goes on as under MISSED RUNS; one that can't is held,
+and `-x` starts it from its beginning. So is a job whose piped input is cut off. A line that `-M`
 has to leave out, such as `[ $(date +\%u) = 1 ] && noexcuses job`, is not made up, and is unsure to
 `--status`. A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
@@ -14145,11 +14659,12 @@ A log line looks like this, on one line:
 
 Times are the system's local time. `rc` is the raw wait status, or -1 if the job didn't start. After
 the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` counts from 1,
-`reason` explains a failure, and `output` names kept output. Bytes that would break a line are
-written as `\xNN`. Besides the notify command's events there are `elsewhere` (another host finished
-it), `adopted`, `forgotten`, `takeover`, `undelivered` (the notify command, sendmail or the rest of
-the line failed) and `crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for
-the launches of `-R`, `recovered`, `unreached` and `closed`.
+`reason` explains a failure, `output` names kept output, and `interrupted` says that the first
+wrapper was stopped or killed. Bytes that would break a line are written as `\xNN`. Besides the
+notify command's events there are `elsewhere` (another host finished it), `adopted`, `forgotten`,
+`takeover`, `undelivered` (the notify command, sendmail or the rest of the line failed) and
+`crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for the launches of
+`-R`, `recovered`, `unreached` and `closed`.
 
 # JSON
 
@@ -14162,7 +14677,8 @@ environment is never shown.
   `command`.
 - `-M`
   `scheduled`, `host`, `user`, `command` as the crontab has it, and `where`, its file and line. With
-  `--unsure`, such a run has its reason in `unsure`.
+  `--unsure`, such a run has its reason in `unsure`. If only a part of the line is left, that is in
+  `remainder`.
 - `--status`
   `state`, `healthy`, `where`, `user`, `schedule`, `command`, `last_runs`, `last_success`,
   `usual_time` (the median of the last ten), `next`, the counts `outstanding`, `missed` and

@@ -294,3 +294,16 @@ def test_a_later_wrapper_in_the_rest_is_not_taken_for_a_newer_run(box, host, dum
     succeed(host, dump)
     assert [row[:19] for row in host.missed("30m")] == [stamp(missed)]
     assert [start.split()[1] for start in upload.starts] == [iso(due)]
+
+
+def test_a_wrapper_in_the_rest_keeps_its_input_for_its_own_retry(box, host, dump):
+    send = box.job("send", "wc -l >>counts")
+    host.sh(f"noexcuses dump | noexcuses {send}", status=75)
+    until(lambda: len(host.jobs()) == 2)
+    host.nx("--match", "send", "-k", "all")
+    dump.allow()
+    host.nx("-x", "all")
+    until(lambda: "succeeded" in host.events() and len(host.states()) == 1)
+    host.reboot()
+    succeed(host, send)
+    assert lines(send.dir / "counts") == ["1", "100000", "100000"]

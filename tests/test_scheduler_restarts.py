@@ -452,18 +452,6 @@ def test_a_scheduler_that_waits_for_its_name_says_whose_file_has_it(box, app):
     assert str(app.file) in notice
 
 
-@either_signal
-def test_a_line_that_is_cut_off_between_two_wrappers_gets_a_warning(box, app, number):
-    between = box.job("between", body=HOLD)
-    app.write(f"@reboot noexcuses true; {between}; noexcuses echo second")
-    app.start()
-    between.started()
-    until(lambda: "halfway" in record_of(app).read_text())
-    app.stop(number)
-    app.start()
-    until(lambda: any("cut off" in (event["message"] or "") for event in app.events()))
-
-
 def test_a_stop_lets_a_lines_later_wrapper_save_its_run(box, app):
     first, second = (box.job(name, body=HOLD, allowed=True) for name in ("first", "second"))
     app.write(f"@reboot noexcuses {first}; noexcuses {second}")

@@ -1,0 +1,165 @@
+"""--cron: a line that is cut off between its wrappers loses none of their runs."""
+
+import json
+import signal
+from collections import Counter
+
+import pytest
+from containers import Container, instant, successes
+from sandbox import HOLD, minute_ago, schedule, until
+from stepping import SteppedContainer
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "nsenter", "setpriv", "faketime")]
+either_signal = pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"]
+)
+DUE = minute_ago(30)
+
+
+@pytest.fixture
+def app(box):
+    return SteppedContainer(box, DUE - 600)
+
+
+@pytest.fixture
+def jobs(box):
+    """Two jobs that hold until they are released, and one that doesn't."""
+    return [box.job(name, HOLD * (name != "b"), allowed=True) for name in ("a", "step", "b")]
+
+
+def write(app, command, when=None):
+    command = command.replace("NX", "noexcuses")
+    app.write(f"PATH={app.box.path}", f"{when or schedule(DUE)} {command}")
+
+
+def start_punctually(app, command):
+    """Have the scheduler start a line at its time."""
+    write(app, command)
+    app.start()
+    app.step(DUE)
+
+
+def start_late(app, command):
+    """Have the scheduler make up a line's run."""
+    write(app, command)
+    app.start()
+    app.stop()
+    app.clock.set(DUE + 600)
+    app.start()
+
+
+either_start = pytest.mark.parametrize("start", [start_punctually, start_late])
+
+
+def restart(app, jobs, number):
+    app.stop(number)
+    for job in jobs:
+        job.release()
+    app.clock.set(DUE + 1200)
+    app.start()
+
+
+def assert_at_rest(app):
+    until(lambda: not app.host.states(), "all runs to end")
+    until(lambda: app.nx("--status", status=None).returncode == 0, "health")
+    assert app.stop() == 0 and not app.host.states()
+
+
+@either_start
+@either_signal
+@pytest.mark.parametrize("command", ["NX a; NX b", "NX a; test -d . && NX b", "NX a && NX b"])
+def test_a_stop_in_the_first_job(app, jobs, start, number, command):
+    a, _, b = jobs
+    start(app, command)
+    a.started()
+    restart(app, jobs, number)
+    until(lambda: a.successes and b.successes)
+    assert_at_rest(app)
+    assert successes(a) == successes(b) == [DUE]
+
+
+@either_start
+@either_signal
+@pytest.mark.parametrize("command", ["NX a; step; NX b", "NX a && step && NX b"])
+def test_a_stop_between_two_jobs(app, jobs, start, number, command):
+    a, step, b = jobs
+    a.release()
+    start(app, command)
+    step.started()
+    restart(app, jobs, number)
+    until(lambda: b.successes)
+    assert_at_rest(app)
+    assert len(a.starts) == 1 and successes(b) == [DUE]
+
+
+@either_start
+def test_a_shell_that_is_killed_in_a_live_container(app, jobs, start):
+    a, step, b = jobs
+    a.release()
+    start(app, "NX a; step; NX b")
+    step.started()
+    (process,) = (each for each in app.host.processes() if each.name() == "step")
+    process.parent().kill()
+    step.release()
+    until(lambda: b.successes)
+    assert len(a.starts) == 1 and successes(b) == [DUE]
+
+
+@either_start
+@pytest.mark.parametrize("command", ["(NX a; NX b)", "for job in a b; do NX $job; done"])
+def test_a_line_that_cannot_go_on_is_held(app, jobs, start, command):
+    a, _, b = jobs
+    start(app, command)
+    a.started()
+    restart(app, jobs, signal.SIGKILL)
+    (notice,) = until(lambda: app.notices("held"))
+    until(lambda: len(app.host.states()) == 1, "the first job to end")
+    assert "cut off" in notice and "noexcuses $job" not in notice and not b.starts
+    (row,) = json.loads(app.nx("--status", "--json", status=1).out)
+    assert row["state"] == "held" and notice.endswith(row["remedy"])
+    app.nx(*row["remedy"].split()[1:])
+    until(lambda: b.successes)
+    assert_at_rest(app)
+    assert successes(b) == [DUE]
+
+
+@pytest.mark.parametrize("command", ["NX a; NX b", "for job in a b; do NX $job; done"])
+def test_a_stop_lets_the_later_wrappers_save_their_runs(app, jobs, command):
+    a, _, b = jobs
+    start_punctually(app, command)
+    a.started()
+    assert app.stop() == 0
+    app.write("@yearly true")
+    a.release()
+    app.start()
+    until(lambda: a.successes and b.successes)
+    assert_at_rest(app)
+    assert successes(a) == successes(b) == [DUE] and app.notices("held") == []
+
+
+def test_a_condition_that_has_said_no_is_not_asked_again(box, app, jobs):
+    a, _, b = jobs
+    condition = box.job("condition")
+    a.release()
+    start_punctually(app, f"NX a; {condition} && NX b")
+    app.await_events("ended")
+    condition.allow()
+    restart(app, jobs, signal.SIGTERM)
+    assert_at_rest(app)
+    assert len(condition.starts) == 1 and not b.starts
+
+
+def test_kills_at_any_moment_lose_no_later_job(box):
+    app = Container(box)
+    jobs = [box.job(name, "sleep 0.15", allowed=True) for name in "abc"]
+    write(app, "NX a; NX b && NX c", "@every 1s")
+    for count in range(1, 11):
+        app.start()
+        jobs[count % 3].started(len(jobs[count % 3].starts) + 1 + count % 2)
+        app.stop(signal.SIGKILL)
+    app.start()
+    app.catch_up(*jobs)
+    assert app.stop() == 0
+    assert len({successes(job)[0] for job in jobs}) == 1 and app.notices("held") == []
+    told = Counter((e["program"], instant(e["scheduled"])) for e in app.events("succeeded"))
+    assert set(told.values()) == {1}
