@@ -7352,7 +7352,7 @@ class RestOfLine:
             problem = "was not run, as its `>` file has been touched"
         else:
             self.run.silent = is_silent
-            problem = self.persist()
+            problem = self.resume() if self.owner.was_ending else self.persist()
         self.run.silent = is_silent and not problem
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
@@ -7360,6 +7360,33 @@ class RestOfLine:
             self.report(f"{REST_OF_LINE} {problem}")
         elif self.rest.stages and self.run.stdout == ("keep",):
             self.output.drop("output")
+
+    def resume(self) -> str:
+        """Carry it out after a crash, but for the wrappers that have made their runs already."""
+        run, rest, env = self.run, self.rest, self.environment()
+        calls = find_calls(rest.text, Call(env=env, folder=run.folder()))
+        if not calls:
+            return self.persist()
+        tag, parts = run.launch_tag(), LineParts(rest.text, env, calls)
+        history = History.read(self.books.spool.under(run.host), run.started, f" claim={tag} ")
+        runs = [
+            known
+            for known in history.runs.values()
+            if known.last.launch == tag and known.last.id != run.id
+            if known.last.started > run.started and likely_calls(known.last, calls, 0)
+        ]
+        if (
+            not runs or parts.steps.index(parts.step_of[0]) < rest.stages
+        ):  # its input may be cut off
+            return self.persist()
+        left = find_remainder(parts, runs)
+        if left and not left.problem:
+            self.rest = replace(rest, text=left.text, stages=0)
+            return self.persist()
+        is_handed_on = not all(known.has_succeeded_at_once() for known in runs)
+        if not left and (is_handed_on or parts.step_of[-1] is parts.steps[-1]):
+            return ""
+        return "was cut short, and can't be run again without repeating a guarded job"
 
     def persist(self) -> str:
         """Carry it out. A lack of files or memory may pass, so try a few times to start it."""
@@ -14146,12 +14173,12 @@ or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`,
 If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pipeline and `&&`
 chain runs once after a retry's success, in the same shell, folder and environment, with the job's
 output as its input. If that fails, it is logged and mailed, the output is kept, and the job isn't
-repeated. If a crash cuts the rest short, it runs again; if the machine dies just after a first
-attempt's success, it doesn't run. After a failed first attempt, the last stage of a pipeline that
-`&&` follows is ended, so that nothing is uploaded yet. This can't be done if the rest uses an
-unexported variable, or if the wrapper is in a group or behind another program; `--check` says so.
-The whole line in quotes, as `--convert` writes it, has every part of it retried, also after a
-crash.
+repeated. If a crash cuts the rest short, it runs again, from after its last guarded job that has a
+run. If the machine dies just after a first attempt's success, an unguarded rest doesn't run. After
+a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so that nothing is
+uploaded yet. This can't be done if the rest uses an unexported variable, or if the wrapper is in a
+group or behind another program; `--check` says so. The whole line in quotes, as `--convert` writes
+it, has every part of it retried, also after a crash.
 
 In either form the line opens its `>` files itself, so a retry of it never runs beside another
 attempt of the same command. If it has just one such file, and a newer run has succeeded and written

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 from nights import run_by_cron
-from sandbox import NX, USERS, iso, kill, lines, minute_ago, schedule, stamp, until
+from sandbox import HOLD, NX, USERS, iso, kill, lines, minute_ago, schedule, stamp, until
 
 LINE = "noexcuses dump | gzip > f && upload"
 DUMP = "".join(f"{n}\n" for n in range(1, 100_001))
@@ -307,3 +307,29 @@ def test_a_wrapper_in_the_rest_keeps_its_input_for_its_own_retry(box, host, dump
     host.reboot()
     succeed(host, send)
     assert lines(send.dir / "counts") == ["1", "100000", "100000"]
+
+
+@pytest.mark.needs("faketime")
+@pytest.mark.parametrize(
+    ("rest", "counts", "is_reported"),
+    [
+        ("noexcuses hold && noexcuses last", (0, 1), False),
+        ("noexcuses first && hold && noexcuses last", (1, 1), False),
+        ("noexcuses first && hold", (1, 0), True),
+    ],
+)
+def test_a_rest_that_a_crash_cuts_short_repeats_no_guarded_job(
+    box, host, dump, rest, counts, is_reported
+):
+    first, last = (box.job(name, allowed=True) for name in ("first", "last"))
+    hold = box.job("hold", HOLD, allowed=True)
+    run_by_cron(host, f"noexcuses dump && {rest}", minute_ago(5))
+    dump.allow()
+    host.nx("-x", "all")
+    hold.started()
+    host.reboot()
+    hold.release()
+    succeed(host, dump)
+    assert (len(first.starts), len(last.starts)) == counts
+    assert len(hold.successes) == (not is_reported)
+    assert ("undelivered" in host.events()) == is_reported
