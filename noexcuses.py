@@ -8725,6 +8725,7 @@ class Line(Record):
     key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
     problem: str = ""  # why its runs can't be judged
     doubt: str = ""  # why its environment is not known
+    late_problem: str = ""  # under a scheduler: why a run can't be made up long after its time
     folder: str = ""  # where a scheduler starts it; cron does in HOME
     unsettled: range | None = None  # under a scheduler: the time in which a run can still be owed
 
@@ -9051,6 +9052,9 @@ class SchedulerCrontab(Crontab):
             path = f"{line.env['PATH']}:{os.path.dirname(sys.argv[0])}"
             line.variables = {**line.variables, "PATH": path}
             line.set_environment(line.env)
+        # Its record shows which runs were not started, so a condition hides nothing from us.
+        line.problem = next(filter(None, map(why_unseen, line.calls)), "")
+        line.late_problem = next(filter(None, map(why_not_late, line.calls)), "")
         # A line stays the same one, wherever it stands and whatever the variables are.
         name = digest(line.when, line.written.rstrip())
         self.copies[name] = self.copies.get(name, 0) + 1
@@ -9058,19 +9062,30 @@ class SchedulerCrontab(Crontab):
         line.unsettled = range(0)
 
 
-def why_unjudgeable(call: Call) -> str:
-    """Return why it can't be told whether a call's runs were missed, or nothing."""
+def why_not_late(call: Call) -> str:
+    """Return why a late start of a call's line may not do what a punctual one would; or nothing."""
     given = call.options.given
     if call.conditional:
         return (
             "its condition uses a command's output, which can't be asked about the past;"
             " move the test into the job, which finds its date in $NOEXCUSES_SCHEDULED"
         )
-    if not is_known(call.user + config_path(call) + given.get("-H", "") + call.env["HOME"]):
-        return "its -C, -H, -U or HOME is not known without running it; write the value out"
     if "--once" in given and not is_known(given["--once"] or "".join((call.folder, *call.pattern))):
         return "with --once, expansions hide which job this is; give it a literal name: --once=NAME"
+    return ""
+
+
+def why_unseen(call: Call) -> str:
+    """Return why a call's runs can't be found in any log, or nothing."""
+    host = call.options.given.get("-H", "")
+    if not is_known(call.user + config_path(call) + host + call.env["HOME"]):
+        return "its -C, -H, -U or HOME is not known without running it; write the value out"
     return call.problem
+
+
+def why_unjudgeable(call: Call) -> str:
+    """Return why it can't be told whether a call's runs were missed, or nothing."""
+    return why_not_late(call) or why_unseen(call)
 
 
 def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
@@ -10203,6 +10218,8 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
         return Verdict.RAN, "on another host"
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
+    if line.late_problem and not is_timely(case, instant):
+        return Verdict.UNSURE, line.late_problem
     if remainder:
         if doubt := remainder_doubt(case, instant, remainder):
             return Verdict.UNSURE, doubt
@@ -10217,6 +10234,12 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
     if case.records is not None and not record:  # its wrapper will ask again, and wait
         return Verdict.UNFINISHED, ""
     return Verdict.MISSED, ""
+
+
+def is_timely(case: Case, instant: int) -> bool:
+    """Tell whether a run's start now would be as good as a punctual one."""
+    is_newest = instant == case.ledger.newest(case.line)
+    return case.timeline.host.now - instant < (LATEST_START if is_newest else MINUTE)
 
 
 def is_start_of(line: Line, remainder: Remainder) -> bool:
@@ -11893,7 +11916,8 @@ def convert_crontab(admin: Admin) -> None:
         guarded.append(line)
         calls = find_calls(line.dialect.split_input(converted)[0], Call(env=line.env))
         if any(call.conditional for call in calls):
-            console.warn(f"{line.where}: -M must leave it out: {why_unjudgeable(calls[-1])}")
+            fate = "its missed runs will be held" if admin.scheduler else "-M must leave it out"
+            console.warn(f"{line.where}: {fate}: {why_not_late(calls[-1])}")
         if line.is_frequent():
             console.warn(f"{line.where}: {FREQUENT}")
     for problem in first_few(crontab.problems, crontab.path, 50):
@@ -12056,6 +12080,8 @@ def line_advice(line: Line) -> Iterator[str]:
         yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
+    if line.late_problem and not line.at_boot:
+        yield f"its runs from a downtime will be held, as {line.late_problem}"
     flags = {flag for call in line.calls for flag in call.options.given}
     if line.is_frequent() and not flags & {"--latest", "--skip-if-busy"}:
         yield FREQUENT
@@ -14399,10 +14425,14 @@ the same line when it moves or the variables change; with another schedule or co
 one. If a line has been changed or removed during the downtime, the runs that fell into that are not
 made up, and a warning says so. Its outstanding runs still go on.
 
-A line that is cut off between its wrappers goes on as under MISSED RUNS; one that can't is held,
-and `-x` starts it from its beginning. So is a job whose piped input is cut off. A line that `-M`
-has to leave out, such as `[ $(date +\%u) = 1 ] && noexcuses job`, is not made up, and is unsure to
-`--status`. A restarted run has the environment that it began with, which is saved on the volume; so
+What can't be made up safely is held, with a message: `-x` starts it, and `-k` drops it. That is a
+line which was cut off between its wrappers and can't go on (see MISSED RUNS), and a job whose piped
+input was cut off. It is also a late run of a line whose meaning changes with time: one like
+`[ $(date +\%u) = 1 ] && noexcuses job`, or with `--once`, expansions and no name. Late is over a
+minute, or five for the line's newest run. A line whose `-C`, `-H` or `-U` is not known without
+running it can't be followed, so it is unsure to `--status`, and is not made up.
+
+A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
 guarded `@reboot` line from adding a copy at each restart.
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 from containers import UID, Container, is_unbroken, successes
@@ -270,11 +271,65 @@ def test_a_scheduler_does_not_divert_roots_r_from_a_users_crontab(box, host, sch
 
 
 @pytest.mark.needs("faketime")
-def test_a_line_that_cannot_be_judged_is_not_made_up_and_is_unsure(box, app):
+def test_a_line_whose_log_is_not_known_is_not_made_up_and_is_unsure(box, app):
     job = box.job(allowed=True)
-    app.write(f"{schedule(minute_ago(30))} [ $(date +\\%Y) != 0 ] && noexcuses {job}")
+    app.write(f"{schedule(minute_ago(30))} noexcuses -H $(echo other) {job}")
     app.start(env=fake_clock(f"-{HOUR}"))
     app.stop()
     app.start()
     until(lambda: app.notices("left out"))
     assert states(app.nx("--status", "--json", status=1)) == ["unsure"] and not job.starts
+
+
+DATED = "[ $(date +\\%Y) != 0 ] && noexcuses"
+
+
+def test_a_line_whose_condition_uses_a_commands_output_is_healthy(box, app):
+    app.write(f"@every 1s {DATED} true")
+    app.start()
+    app.await_events("succeeded")
+    assert states(app.nx("--status", "--json"))[0] in ("ok", "running")
+    assert "will be held" in app.nx("--check").err
+
+
+@pytest.mark.needs("faketime")
+@pytest.mark.parametrize("wrapper", [DATED, "noexcuses --once env DAY=$(date +\\%F)"])
+def test_a_late_run_of_a_line_whose_meaning_changes_is_held(box, app, wrapper):
+    job = box.job(allowed=True)
+    app.write(f"{schedule(minute_ago(30))} {wrapper} {job} secret")
+    app.start(env=fake_clock(f"-{HOUR}"))
+    app.stop()
+    for count in (1, 2):
+        app.start()
+        until(lambda count=count: len(app.notices("held")) == count)
+        assert states(app.nx("--status", "--json", status=1)) == ["held"]
+        app.stop()
+    assert len(app.host.states()) == 1 and not job.starts and not app.notices("secret")
+
+
+@pytest.mark.needs("faketime")
+@pytest.mark.parametrize(("action", "runs"), [("-x", 1), ("-k", 0)])
+def test_such_a_run_is_started_or_dropped_on_request(box, app, action, runs):
+    job, due = box.job(allowed=True), minute_ago(30)
+    app.write(f"{schedule(due)} {DATED} {job}")
+    app.start(env=fake_clock(f"-{HOUR}"))
+    app.stop()
+    app.start()
+    (notice,) = until(lambda: app.notices("held"))
+    app.nx(action, notice.split()[-1])
+    until(lambda: not app.host.states())
+    app.nx("--status")
+    assert successes(job) == [due] * runs
+
+
+@pytest.mark.slow
+def test_a_short_restart_holds_no_run_of_such_a_line(box, app):
+    job = box.job(body="trap '' TERM", allowed=True)
+    app.write(f"@every 1s {DATED} {job}")
+    app.start()
+    app.catch_up(job)
+    app.stop()
+    until(lambda: time.time() > successes(job)[-1] + 3)
+    app.start()
+    app.catch_up(job)
+    assert app.notices("held") == []
