@@ -12931,10 +12931,17 @@ class Recovery:
                     found |= {state.path: state for state in account.spool.states(skip=found)}
         return list(found.values())
 
+    def is_ours(self, run: Run) -> bool:
+        """Tell whether a run is filed under our name, or under another by a line's own -H."""
+        note = SchedulerNote()
+        with ignoring(ValueError):
+            SCHEDULER_CODEC.unpack(note, run.scheduler)
+        return self.note.host in (run.host, note.host)
+
     def restart(self) -> None:
         """Start the runs that have no owner, and say if another name's are left behind."""
         states = self.states()
-        ours = [state for state in states if state.run.host == self.note.host]
+        ours = [state for state in states if self.is_ours(state.run)]
         if any(state.owned and state.run.boot != this_boot() for state in ours):
             self.console.error("the last scheduler's processes still have some runs")
         stopped = [state for state in ours if not state.owned]
@@ -13701,10 +13708,11 @@ def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
             return last
         zone = environment_of(Process(os.getpid())).get("TZ", "")
         return SchedulerNote(crontab=crontab, host=host, folder=os.getcwd(), zone=zone)
-    if "-H" in given:
+    inherited = os.environ.get(SCHEDULER_VARIABLE)
+    if "-H" in given and (options.action or not inherited):
         return next((note for note in notes if note.host == account.host), None)
-    if os.environ.get(SCHEDULER_VARIABLE):
-        return current_note(os.environ[SCHEDULER_VARIABLE])
+    if inherited:
+        return current_note(inherited)
     alive = [note for note in notes if note.process().is_alive()]
     if not options.action:
         return next((n for n in alive if is_our_caller(n.process()) or is_from_outside()), None)
@@ -13820,7 +13828,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     options.apply(config, console)
     account = Account(effective_user(), config, host, console)
     if scheduler := find_scheduler(account, options):
-        account = Account(account.user, config, scheduler.host, console)
+        account = Account(account.user, config, host or scheduler.host, console)
     if stdin:
         return guard_command(options, account, env, stdin, scheduler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for

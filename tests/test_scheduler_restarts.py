@@ -528,3 +528,15 @@ def test_rotating_the_log_repeats_nothing(box, app):
     app.catch_up(job)
     until(lambda: is_unbroken(successes(job)))
     assert list(app.host.spool.glob("*.log.1"))
+
+
+@pytest.mark.parametrize("name", ["other", "$(uname -n)"])
+def test_a_run_under_its_lines_own_host_name_is_restarted(app, job, name):
+    app.write(f"@reboot noexcuses -H {name} {job}")
+    app.start()
+    app.await_events("failed")
+    app.stop()
+    app.write("@yearly true")
+    job.allow()
+    app.start()
+    assert app.await_events("succeeded")[0]["attempt"] == 2 and app.notices("belong to") == []
