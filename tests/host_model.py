@@ -213,7 +213,7 @@ class ModelHost:
         evidence = nx.Evidence(None, start)  # with no console, a torn line is an error
         for number, file in enumerate(self.files):
             evidence.add_log(f"{LOG}.{number}", file.lines_of(LOG, start))
-        entries = [known.last for known in evidence.runs()]
+        entries = [known.last for known in nx.one_for_each_launch(evidence.history())]
         ledger.account(entries)
         lacking = {line for line in lines if ledger.unaccounted(line)}
         if not lacking:
