@@ -2047,6 +2047,9 @@ class Cursor(Record):
 
     key: str = ""  # as Line.key
     instant: int = 0  # no run up to this one is owed any more
+    passed: int = 0  # the scheduler has had the line at least until then
+    is_retired: bool = False  # and no longer: it has left the file, with runs owed
+    source: str = ""  # a crontab of just this line, while instant is before passed
     number: int = 0  # of the line in its file
     when: str = ""
     zone: str = ""
@@ -2286,6 +2289,9 @@ CURSOR_CODEC = Codec(
     Cursor,
     ("key", "key", ""),
     ("instant", "instant", 0),
+    ("passed", "passed", 0),
+    ("retired", "is_retired", False),
+    ("source", "source", ""),
     ("number", "number", 0),
     ("when", "when", ""),
     ("zone", "zone", ""),
@@ -12698,6 +12704,7 @@ def show_metrics(admin: Admin) -> None:
 # ==================================================================================================
 
 PLAN_TIME, PLAN_STARTS = HOUR, 600  # how far a plan reaches, and how many starts of one line
+SLOW_START = 1  # seconds that a line may take to reach its wrappers before that is recorded
 PASSING_TYPES = ("overlay", "fuse.fuse-overlayfs", "tmpfs", "ramfs")  # of file systems
 EVENT_FACTS = ("line", "program", "id", "scheduled", "attempt", "status", "duration", "message")
 
@@ -12712,7 +12719,7 @@ class Task(Cursor):
     env: dict[str, str]
     text: str = ""  # its input
     starts: Sequence[int] = ()  # as far as the plan reaches
-    passed: int = 0  # each run up to this instant has been started, or is in one of the two below
+    # Each run up to passed has been started, or is in one of these:
     owed: range = range(0)  # the time whose runs a Recovery must see to
     recovering: range = range(0)  # and that which one is seeing to
 
@@ -12733,6 +12740,7 @@ class Shell(Record):
     began: float  # on the monotonic clock
     runs: int = 0  # how many its wrappers have saved
     event: str = ""  # the last that was heard of them
+    is_recorded: bool = False  # the record holds its line's cursor back for it
     process: JobProcess | None = None
     status: int | None = None
     problem: str = ""  # why it could not be started
@@ -12886,6 +12894,17 @@ def is_lone_wrapper(line: Line) -> bool:
     return False
 
 
+def source_of(line: Line) -> str:
+    """Return a crontab that has just one line, with its variables."""
+
+    def spell(text: str) -> str:  # one with both kinds of quotes had none round it
+        mark = next((mark for mark in "\"'" if mark not in text), "")
+        return mark + text + mark
+
+    variables = (f"{spell(name)}={spell(value)}\n" for name, value in line.variables.items())
+    return f"{''.join(variables)}{line.when} {line.written}\n"
+
+
 def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]:
     """Return the fields of a Task for each line, and the instant at which their starts run out."""
     rows, end = [], start + LATEST_START + PLAN_TIME
@@ -12905,19 +12924,150 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             args=(line.env["SHELL"], "-c", command),
             env=line.env,
             text=line.text,
+            source=source_of(line) if line.calls and not line.at_boot else "",
             starts=list(starts[:PLAN_STARTS]),
         )
         rows.append(vars(task))
     return rows, end
 
 
+class Timetable:
+    """The crontab in force, the plan of its starts, and the record of how far each line has got."""
+
+    def __init__(self, admin: Admin, note: SchedulerNote) -> None:
+        self.admin, self.console, self.note = admin, admin.console, note
+        self.tasks: dict[str, Task] = {}  # by key
+        self.retired: dict[str, Task] = {}  # the lines that have left the file, but may owe runs
+        self.data = b""
+        self.refused: bytes | str = ""  # the bad text, or why none could be read
+        self.start = self.end = 0  # of the plan
+        self.gone: list[Cursor] = []  # the lines that have left the file while we were down
+        self.is_saved = False
+
+    def plan(self, data: bytes, passed: int) -> None:
+        """Put a text into force, or raise Failure. A new line's runs begin after passed."""
+        start = int(time.time()) - LATEST_START
+        rows, self.end = call_in_child(
+            lambda: make_plan(read_lines(self.admin, self.note, data), start), MINUTE
+        )
+        old, self.tasks, self.data, self.start = self.tasks, {}, data, start
+        for row in rows:
+            if not (task := old.pop(row["key"], None)):
+                task = self.retired.pop(row["key"], Task(env={}))
+                task.passed, task.is_retired = max(task.passed, passed), False
+            vars(task).update(row)
+            self.tasks[task.key] = task
+        for task in (task for task in old.values() if task.source and task.passed):
+            self.retired[task.key], task.is_retired = task, True
+        self.is_saved = False
+
+    def all_tasks(self) -> list[Task]:
+        """List the lines in force, and the retired ones."""
+        return [*self.tasks.values(), *self.retired.values()]
+
+    def extend(self, now: float, margin: int) -> None:
+        """Plan anew, unless the plan covers now and so many seconds more."""
+        if not self.start <= now < self.end - margin:
+            with self.console.carrying_on("cannot plan"):
+                self.plan(self.data, int(now))
+
+    def check_clock(self, now: float, look_back: int) -> None:
+        """After a step back, wait for the clock; unless it can only have been wrong before."""
+        passed = max((task.passed for task in self.tasks.values()), default=0)
+        if passed > now + max(look_back, 7 * DAY) and now > EARLIEST_TIME:
+            self.console.tell(f"the clock has gone back from {local_time(passed)}; starting afresh")
+            for task in self.tasks.values():
+                task.passed, task.owed = int(now), range(0)
+            self.is_saved = False
+        elif passed > now + MINUTE:
+            self.console.tell(f"the clock has gone back; nothing starts until {local_time(passed)}")
+
+    def reload(self, passed: int) -> None:
+        """Read the file again. A bad one is reported once, and the old one stays in force."""
+        data = None
+        try:
+            data = read_text_file(self.note.crontab)[0]
+            if data == self.data:
+                self.refused = ""
+            elif data != self.refused:
+                self.plan(data, passed)
+                self.announce()
+        except (Failure, OSError) as error:
+            if explain(error) != self.refused:
+                self.console.tell(f"{explain(error)}; the old lines stay in force")
+            is_bad_text = data is not None and str(error).startswith(self.note.crontab)
+            self.refused = data if data is not None and is_bad_text else explain(error)
+
+    def announce(self) -> None:
+        """Say what is in force."""
+        tasks, self.refused = list(self.tasks.values()), ""
+        guarded = sum(task.is_guarded for task in tasks)
+        self.console.warn(f"{self.note.crontab}: {count_of(tasks, 'line')}, {guarded} guarded")
+
+    def resume(self, now: int) -> None:
+        """Take over from the last scheduler. What has been due since is owed."""
+        try:
+            cursors = SchedulerFile(self.note.path).cursors()
+        except Failure as error:
+            self.console.tell(f"{error}; no run from before now is made up")
+            cursors = {}
+        for task in self.tasks.values():
+            last = cursors.pop(task.key, None)
+            for scheduled in last.halfway if last else ():
+                self.console.tell(f"line {task.number}: its start of {scheduled} was cut off")
+            task.passed = max(now, last.instant) if last else now
+            if last and task.is_guarded and last.instant > EARLIEST_TIME:
+                task.owed = range(last.instant + 1, (last.passed if last.is_retired else now) + 1)
+        self.gone = list(cursors.values())
+        for last in (last for last in self.gone if last.source):
+            task = self.retired[last.key] = Task(**vars(last), env={})
+            task.is_retired, task.owed = True, range(last.instant + 1, last.passed + 1)
+
+    def take_due(self, task: Task, now: float) -> list[int]:
+        """Return the runs of a line that are to start now. Those that are too late become owed."""
+        if task.passed < EARLIEST_TIME < now:  # the clock has just been set
+            task.passed, task.owed = int(now), range(0)
+        reached = list(itertools.takewhile(lambda instant: instant <= now, task.starts))
+        due = [instant for instant in reached if instant > task.passed]
+        task.starts = task.starts[len(reached) :] if reached else task.starts
+        timely = [t for t in due if now - t < (LATEST_START if t == due[-1] else CRON_SLACK)]
+        if task.is_guarded and (timely != due or task.passed < self.start - 1):
+            late = range(task.passed + 1, timely[0] if timely else int(now) + 1)
+            task.owed = spanning(task.owed, late)
+        task.passed = max(task.passed, int(now))
+        return timely
+
+    def save(self, shells: Iterable[Shell]) -> None:
+        """Record each line's cursor, which stays before the runs that nobody has saved yet."""
+        for task in self.all_tasks():
+            firsts = [each.start for each in (task.owed, task.recovering) if each]
+            task.instant = min([task.passed + 1, *firsts]) - 1
+        for shell in shells:
+            if not shell.is_settled():
+                shell.task.instant = min(shell.task.instant, shell.instant - 1)
+                shell.is_recorded = True
+        self.retired = {key: t for key, t in self.retired.items() if t.instant < t.passed}
+        cursors = (t if t.instant < t.passed else replace(t, source="") for t in self.all_tasks())
+        try:
+            if self.note.path:
+                SchedulerFile(self.note.path).write(self.note, cursors)
+            self.is_saved = True
+        except OSError as error:
+            self.console.tell(f"cannot write {self.note.path}: {error.strerror}")
+
+
 class Recovery:
     """The work of a scheduler's child: -x all at the start, and -R for the runs that are owed."""
 
-    def __init__(self, admin: Admin, note: SchedulerNote, data: bytes, look_back: int) -> None:
-        self.admin, self.console, self.note = admin, admin.console, note
+    def __init__(self, admin: Admin, table: Timetable, look_back: int) -> None:
+        self.admin, self.console, self.note = admin, admin.console, table.note
         self.now, self.look_back = int(time.time()), look_back
-        self.lines = [line for line in read_lines(admin, note, data) if line.calls]
+        self.lines = [line for line in read_lines(admin, table.note, table.data) if line.calls]
+        for task in table.retired.values():
+            where = f"the former line {task.number}"
+            with self.console.carrying_on(where):
+                (line,) = read_lines(admin, table.note, os.fsencode(task.source))
+                self.lines.append(replace(line, key=task.key, where=where))
         self.starter = Starter(admin.config.stagger, admin.console)
         self.starter.try_all = True
 
@@ -12983,124 +13133,13 @@ class Recovery:
     def warn_of_gone(self, cursors: list[Cursor]) -> None:
         """Say which lines were due between their last run and their removal, whenever that was."""
         for cursor in cursors:
-            if cursor.is_guarded and cursor.when != "@reboot":
+            if cursor.is_guarded and cursor.when != "@reboot" and not cursor.is_retired:
                 schedule = parse_schedule(cursor.when, SCHEDULER, cursor.zone or None)
-                if (due := schedule.first_after(cursor.instant)) <= self.now:
+                if (due := schedule.first_after(max(cursor.instant, cursor.passed))) <= self.now:
                     self.console.tell(
                         f"the former line {cursor.number} ({cursor.when}) has been changed or"
                         f" removed, so its runs from {local_time(due)} on are not made up"
                     )
-
-
-class Timetable:
-    """The crontab in force, the plan of its starts, and the record of how far each line has got."""
-
-    def __init__(self, admin: Admin, note: SchedulerNote) -> None:
-        self.admin, self.console, self.note = admin, admin.console, note
-        self.tasks: dict[str, Task] = {}  # by key
-        self.data = b""
-        self.refused: bytes | str = ""  # the bad text, or why none could be read
-        self.start = self.end = 0  # of the plan
-        self.gone: list[Cursor] = []  # the lines that have gone, perhaps with runs owed
-        self.is_saved = False
-
-    def plan(self, data: bytes, passed: int) -> None:
-        """Put a text into force, or raise Failure. A new line's runs begin after passed."""
-        start = int(time.time()) - LATEST_START
-        rows, self.end = call_in_child(
-            lambda: make_plan(read_lines(self.admin, self.note, data), start), MINUTE
-        )
-        old, self.tasks, self.data, self.start = self.tasks, {}, data, start
-        for row in rows:
-            task = old.pop(row["key"], Task(env={}, passed=passed))
-            vars(task).update(row)
-            self.tasks[task.key] = task
-        self.gone += [task for task in old.values() if task.owed]
-        self.is_saved = False
-
-    def extend(self, now: float, margin: int) -> None:
-        """Plan anew, unless the plan covers now and so many seconds more."""
-        if not self.start <= now < self.end - margin:
-            with self.console.carrying_on("cannot plan"):
-                self.plan(self.data, int(now))
-
-    def check_clock(self, now: float, look_back: int) -> None:
-        """After a step back, wait for the clock; unless it can only have been wrong before."""
-        passed = max((task.passed for task in self.tasks.values()), default=0)
-        if passed > now + max(look_back, 7 * DAY) and now > EARLIEST_TIME:
-            self.console.tell(f"the clock has gone back from {local_time(passed)}; starting afresh")
-            for task in self.tasks.values():
-                task.passed, task.owed = int(now), range(0)
-            self.is_saved = False
-        elif passed > now + MINUTE:
-            self.console.tell(f"the clock has gone back; nothing starts until {local_time(passed)}")
-
-    def reload(self, passed: int) -> None:
-        """Read the file again. A bad one is reported once, and the old one stays in force."""
-        data = None
-        try:
-            data = read_text_file(self.note.crontab)[0]
-            if data == self.data:
-                self.refused = ""
-            elif data != self.refused:
-                self.plan(data, passed)
-                self.announce()
-        except (Failure, OSError) as error:
-            if explain(error) != self.refused:
-                self.console.tell(f"{explain(error)}; the old lines stay in force")
-            is_bad_text = data is not None and str(error).startswith(self.note.crontab)
-            self.refused = data if data is not None and is_bad_text else explain(error)
-
-    def announce(self) -> None:
-        """Say what is in force."""
-        tasks, self.refused = list(self.tasks.values()), ""
-        guarded = sum(task.is_guarded for task in tasks)
-        self.console.warn(f"{self.note.crontab}: {count_of(tasks, 'line')}, {guarded} guarded")
-
-    def resume(self, now: int) -> None:
-        """Take over from the last scheduler. What has been due since is owed."""
-        try:
-            cursors = SchedulerFile(self.note.path).cursors()
-        except Failure as error:
-            self.console.tell(f"{error}; no run from before now is made up")
-            cursors = {}
-        for task in self.tasks.values():
-            last = cursors.pop(task.key, None)
-            for scheduled in last.halfway if last else ():
-                self.console.tell(f"line {task.number}: its start of {scheduled} was cut off")
-            task.passed = max(now, last.instant) if last else now
-            if last and task.is_guarded and last.instant > EARLIEST_TIME:
-                task.owed = range(last.instant + 1, now + 1)
-        self.gone = list(cursors.values())
-
-    def take_due(self, task: Task, now: float) -> list[int]:
-        """Return the runs of a line that are to start now. Those that are too late become owed."""
-        if task.passed < EARLIEST_TIME < now:  # the clock has just been set
-            task.passed, task.owed = int(now), range(0)
-        reached = list(itertools.takewhile(lambda instant: instant <= now, task.starts))
-        due = [instant for instant in reached if instant > task.passed]
-        task.starts = task.starts[len(reached) :] if reached else task.starts
-        timely = [t for t in due if now - t < (LATEST_START if t == due[-1] else CRON_SLACK)]
-        if task.is_guarded and (timely != due or task.passed < self.start - 1):
-            late = range(task.passed + 1, timely[0] if timely else int(now) + 1)
-            task.owed = spanning(task.owed, late)
-        task.passed = max(task.passed, int(now))
-        return timely
-
-    def save(self, shells: Iterable[Shell]) -> None:
-        """Record each line's cursor, which stays before the runs that nobody has saved yet."""
-        for task in self.tasks.values():
-            firsts = [each.start for each in (task.owed, task.recovering) if each]
-            task.instant = min([task.passed + 1, *firsts]) - 1
-        for shell in shells:
-            if not shell.is_settled():
-                shell.task.instant = min(shell.task.instant, shell.instant - 1)
-        try:
-            if self.note.path:
-                SchedulerFile(self.note.path).write(self.note, self.tasks.values())
-            self.is_saved = True
-        except OSError as error:
-            self.console.tell(f"cannot write {self.note.path}: {error.strerror}")
 
 
 class Shutdown:
@@ -13289,6 +13328,12 @@ class Scheduler:
 
     def wait(self, seconds: float) -> None:
         """Make the record, sleep until anything happens, and deal with that."""
+        # A line that is slow to reach its wrappers must be recorded, in case a deploy drops it.
+        for shell in self.shells.values():
+            if not (shell.is_settled() or shell.is_recorded):
+                patience = shell.began + SLOW_START - time.monotonic()
+                self.table.is_saved &= patience > 0
+                seconds = min(seconds, patience) if patience > 0 else seconds
         if not self.table.is_saved:
             self.table.save(self.shells.values())
         self.signals.poll(self.reception.wanted(), seconds, [])
@@ -13349,7 +13394,7 @@ class Scheduler:
 
     def is_recovery_wanted(self) -> bool:
         """Tell whether there is work for a Recovery, and none is at it."""
-        is_owed = any(task.owed for task in self.table.tasks.values())
+        is_owed = any(task.owed for task in self.table.all_tasks())
         return bool(self.must_restart or is_owed or self.table.gone) and not self.recovery
 
     def start_recovery(self) -> None:
@@ -13360,7 +13405,7 @@ class Scheduler:
             reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
             self.console.may_pass = False
             with ignoring(Exception, then=lambda error: self.console.error(explain(error))):
-                recovery = Recovery(self.admin, self.note, table.data, self.look_back)
+                recovery = Recovery(self.admin, table, self.look_back)
                 recovery.warn_of_gone(table.gone)
                 if self.must_restart:
                     recovery.restart()
@@ -13373,21 +13418,21 @@ class Scheduler:
 
         table = self.table
         if self.is_recovery_wanted() and self.next_recovery.has_passed():
-            owed = {key: task.owed for key, task in table.tasks.items() if task.owed}
+            owed = {task.key: task.owed for task in table.all_tasks() if task.owed}
             self.next_recovery.reset(next(self.pauses))
             with self.console.carrying_on("cannot make up runs"):
                 self.recovery, table.gone = Child(work, "up"), []
-                for task in table.tasks.values():
+                for task in table.all_tasks():
                     task.recovering, task.owed = task.owed, range(0)
 
     def finish_recovery(self, child: Child, status: int) -> None:
         """Settle what a Recovery has seen to. The rest is owed again."""
-        answer, tasks = child.read(0), self.table.tasks
-        left = set(tasks)
+        answer, tasks = child.read(0), self.table.all_tasks()
+        left = {task.key for task in tasks}
         with ignoring(EOFError):
             left = marshal.loads(answer) if answer and not status else left
-        for key, task in tasks.items():
-            task.owed = spanning(task.owed, task.recovering if key in left else range(0))
+        for task in tasks:
+            task.owed = spanning(task.owed, task.recovering if task.key in left else range(0))
             task.recovering = range(0)
         if not (left or status):
             self.pauses = growing_pauses(MINUTE, first=1)
@@ -14431,7 +14476,7 @@ count towards a hold.
 A line is owed its runs from when the scheduler first reads it, whatever the file's date. It stays
 the same line when it moves or the variables change; with another schedule or command it is a new
 one. If a line has been changed or removed during the downtime, the runs that fell into that are not
-made up, and a warning says so. Its outstanding runs still go on.
+made up, and a warning says so. The runs that were due while the scheduler had it still go on.
 
 What can't be made up safely is held, with a message: `-x` starts it, and `-k` drops it. That is a
 line which was cut off between its wrappers and can't go on (see MISSED RUNS), and a job whose piped

@@ -6,7 +6,8 @@ import time
 
 import pytest
 from containers import Container, clock_at, is_unbroken, successes
-from sandbox import DEADLINE, NX, fake_clock, minute_ago, schedule, until
+from sandbox import DEADLINE, HOLD, NX, fake_clock, minute_ago, schedule, until
+from stepping import SteppedContainer, recorded_instants
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
 HOUR = 3600
@@ -334,3 +335,38 @@ def test_a_relative_path_names_the_same_crontab(app, job):
     job.allow()
     app.start()
     assert app.await_events("succeeded")[0]["attempt"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
+@pytest.mark.parametrize("is_reloaded", [True, False], ids=["running", "down"])
+@pytest.mark.parametrize("front", ["{gate} &&", "noexcuses true; {gate};"])
+def test_a_line_that_is_removed_on_its_way_to_a_wrapper_gets_that_run(
+    box, number, is_reloaded, front
+):
+    due = minute_ago(30)
+    app = SteppedContainer(box, due - 600)
+    gate, job = (
+        box.job("gate", HOLD, allowed=True),
+        box.job(body='echo "$WORD$OTHER"', allowed=True),
+    )
+    minute = schedule(due).split()[0]
+    variables = ("WORD = ' \"old\" '", 'OTHER = it\'s "bare"')
+    app.write(*variables, f"{minute} * * * * {front.format(gate=gate)} noexcuses {job}")
+    app.start()
+    app.step(due)
+    gate.started()
+    until(lambda: recorded_instants(app.host) == [due - 1], "the record")
+    if is_reloaded:
+        app.write("WORD=new", "@yearly true")
+        app.reload()
+    app.stop(number)
+    app.write("WORD=new", "@yearly true")
+    gate.release()
+    app.clock.set(due + 7300)
+    app.start()
+    until(lambda: job.successes and len(recorded_instants(app.host)) == 1, "the line to be done")
+    until(lambda: not app.host.states())
+    assert successes(job) == [due] and app.output() == [' "old" it\'s "bare"']
+    assert len(app.notices("not made up")) == (not is_reloaded)
