@@ -4634,9 +4634,7 @@ def config_path(call: Call) -> str:
     return path and os.path.normpath(os.path.join(call.folder, path))
 
 
-def has_several_runs(calls: Sequence[Call]) -> bool:
-    """Tell whether one start of a line with these calls can make more than one run."""
-    return len(calls) > 1 or any(call.may_repeat() for call in calls)
+LINE_ENDERS = {"exit", "exec", "set", "eval"}  # after these, a shell may skip all the rest
 
 
 def can_prepare_again(step: Step) -> bool:
@@ -4671,6 +4669,13 @@ class LineParts:
         is_direct = any(map(is_wrapper, step.words()[:1])) and not self.calls[index].sourced
         return is_first and is_direct and steps[-1].operator != "&"
 
+    def fewest_runs(self, first_call: int) -> int:
+        """Count the calls, from one on, that nothing in the line can keep from making a run."""
+        if names_in(self.steps) & LINE_ENDERS:
+            return 0
+        indexes = filter(self.is_bound, range(first_call, len(self.calls)))
+        return sum(self.step_of[index] is self.list_of[index][0] for index in indexes)
+
     def next_list(self, index: int) -> int:
         """Return the first call after one that doesn't depend on its status."""
         for later in range(index + 1, len(self.calls)):
@@ -4693,7 +4698,7 @@ class LineParts:
         left = self.steps_left(index)
         for later in range(index, len(self.calls)):
             step = self.step_of[later]
-            if names_in(left[: left.index(step)]) & {"exit", "exec", "set", "eval"}:
+            if names_in(left[: left.index(step)]) & LINE_ENDERS:
                 return False
             follows_success = step is left[0] and any(map(is_wrapper, step.words()[:1]))
             if self.is_bound(later) or (follows_success and self.steps[-1].operator != "&"):
@@ -4735,6 +4740,14 @@ class LineParts:
                 raise Failure("what it does to its shell can't be repeated")
             text = self.command[steps[0].start : steps[-1].end] + joint + text
         return text
+
+
+def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LineParts | None:
+    """Return the parts of a line, if one start of it can make more than one run."""
+    with ignoring(Failure):
+        if len(calls) > 1 or any(call.may_repeat() for call in calls):
+            return LineParts(command, env, calls)
+    return None
 
 
 # ==================================================================================================
@@ -10476,9 +10489,8 @@ def is_claim_for(line: Line, entry: Entry) -> bool:
 class Starts:
     """The starts of a line that makes several runs, each with those that it has made."""
 
-    def __init__(self, line: Line, ledger: Ledger) -> None:
-        self.line, self.ledger = line, ledger
-        self.parts = LineParts(line.command, line.env, line.calls)
+    def __init__(self, line: Line, parts: LineParts, ledger: Ledger) -> None:
+        self.line, self.parts, self.ledger = line, parts, ledger
         self.runs: dict[int, list[KnownRun]] = {}  # by start_minute()
 
     @staticmethod
@@ -10486,9 +10498,8 @@ class Starts:
         """Return the Starts of those lines that need them."""
         found = {}
         for line in lines:
-            with ignoring(Failure):
-                if has_several_runs(line.calls):
-                    found[line] = Starts(line, ledger)
+            if parts := parts_of(line.command, line.env, line.calls):
+                found[line] = Starts(line, parts, ledger)
         places = ledger.places() if found else {}
         keys = {line.key: line for line in lines if line.dialect is SCHEDULER}  # twins' differ
         for known in history if found else ():
@@ -10924,11 +10935,7 @@ class Launch:
         self.irrelevant = {owner.state.path}  # the state files that need not be read again
         command, env = self.claim.args[-1], self.claim.environment()
         self.calls = find_calls(command, Call(env=env, folder=self.claim.cwd))
-        self.parts: LineParts | None = None
-        with ignoring(Failure):
-            self.parts = (
-                LineParts(command, env, self.calls) if has_several_runs(self.calls) else None
-            )
+        self.parts = parts_of(command, env, self.calls)
 
     def resume(self, handover: Handover) -> int:
         """Make the claim's remaining launches, and return the exit status."""
@@ -10969,7 +10976,8 @@ class Launch:
         runs = self.await_runs(was_cut=False)
         # No later -R would come back to a scheduler's run.
         if claim.scheduler and runs:
-            is_unfinished = was_killed(result.status) and self.take_up(runs)
+            is_short = self.parts and len(runs) < self.parts.fewest_runs(claim.first_call)
+            is_unfinished = bool(is_short or was_killed(result.status)) and self.take_up(runs)
         else:
             is_unfinished = bool(claim.scheduler) and was_cut_off(command, result.status)
         if is_unfinished:
@@ -12714,6 +12722,7 @@ class Task(Cursor):
 
     program: str = ""
     calls: int = 0  # how many wrappers it has
+    fewest_runs: int = 0  # that they make, whatever the line's conditions say
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     args: Sequence[str] = ()
     env: dict[str, str]
@@ -12766,6 +12775,8 @@ class Shell(Record):
             return False
         if not self.runs:
             return is_stopping or was_cut_off(self.task.args[-1], status)
+        if self.runs < self.task.fewest_runs:  # a wrapper has died before it could save its run
+            return True
         if self.task.has_loop:  # the status of its last wrapper says nothing of the others
             return os.WIFSIGNALED(status)
         return is_stopping or was_killed(status)
@@ -12912,6 +12923,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
         starts = line.schedule.starts(start, end) if line.schedule else []
         end = min([end, *starts[PLAN_STARTS : PLAN_STARTS + 1]])
         command = f"exec {line.command}" if is_lone_wrapper(line) else line.command
+        parts = parts_of(line.command, line.env, line.calls)
         task = Task(
             key=line.key,
             number=line.row + 1,
@@ -12919,6 +12931,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             zone=(line.schedule.zone or "") if line.schedule else "",
             is_guarded=bool(line.calls),
             calls=len(line.calls),
+            fewest_runs=parts.fewest_runs(0) if parts else 0,
             has_loop=not line.at_boot and any(call.may_repeat() for call in line.calls),
             program=program_label(line.calls[0].args if line.calls else [line.command]),
             args=(line.env["SHELL"], "-c", command),

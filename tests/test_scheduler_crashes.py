@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "setpriv", "faketime")
 
 DUE = instant_of("2027-01-04T02:00:00+00:00")
 BEFORE, AFTER = DUE - 1800, DUE + 1800
-ACCEPTED = ("once", "repeated in the gap")
+ACCEPTED = ("once", "repeated in the gap", "held")
 FOLDERS = ("/var/noexcuses", f"/var/noexcuses/.noexcuses.--cron.{UID}")  # synced after a rename
 PATIENCE = 0.5  # for those who sit out a pause after a fault, before the restart comes
 
@@ -41,7 +41,7 @@ class Trial:
     children outlive it and meet its successor.
     """
 
-    scenario, runs = "punctual", (DUE,)
+    scenario, runs, arguments = "punctual", (DUE,), ("",)
 
     def __init__(self, box, variant):
         self.box, self.variant = box, variant
@@ -51,12 +51,13 @@ class Trial:
         self.host, self.records = self.app.host, box.folder("records")
         self.job = box.script(
             "job",
-            f"""trap '' TERM; cd {self.records}; run=$NOEXCUSES_SCHEDULED
+            f"""trap '' TERM; cd {self.records}; run=$NOEXCUSES_SCHEDULED$1
 exec 9>>lock.$run; flock -n 9 || echo $run >>overlaps
 echo $run >>successes""",
         )
         # The end of the plain line has the record written while the wrapper is still starting.
-        self.app.write(f"0,10 2 * * * noexcuses -d0 {self.job}", "0 2 * * * true")
+        command = "; ".join(f"noexcuses -d0 {self.job} {word}" for word in self.arguments)
+        self.app.write(f"0,10 2 * * * {command}", "0 2 * * * true")
 
     def start(self, *tracer):
         """Start a scheduler, under a tracer if one is given."""
@@ -80,9 +81,15 @@ echo $run >>successes""",
 
     def is_at_rest(self, instant):
         """Tell whether the scheduler has seen to all up to an instant, and is alone."""
-        if min(recorded_instants(self.host), default=0) < instant or self.host.states():
+        if min(recorded_instants(self.host), default=0) < instant:
+            return False
+        if len(self.host.states()) > self.has_held():
             return False
         return len(self.host.processes()) <= self.depth + 1
+
+    def has_held(self):
+        """Tell whether a run is held because a later job of its line has overtaken it."""
+        return bool(self.app.notices("not the one before it"))
 
     def has_started(self):
         return bool(self.app.notices(" guarded"))
@@ -170,9 +177,12 @@ echo $run >>successes""",
             return "crashed"
         if lines(self.records / "overlaps"):
             return "overlapped"
-        if set(self.successes()) != set(map(iso, self.runs)):
+        owed = {iso(instant) + word for instant in self.runs for word in self.arguments}
+        if self.has_held() and self.successes() == sorted(owed)[1:]:
+            return "held"
+        if set(self.successes()) != owed:
             return "lost"
-        repeats = len(self.successes()) - len(self.runs)
+        repeats = len(self.successes()) - len(owed)
         if repeats:
             return "repeated in the gap" if in_gap and repeats == 1 else "repeated"
         return "once"
@@ -187,13 +197,13 @@ echo $run >>successes""",
         stopping = max(n for n, call in enumerate(calls) if call == ["write", str(self.app.err)])
         jobs = [point for point in names if reached[point] == ["exec", self.job]]
         wrappers = tuple(process_of(job).rpartition(".")[0] for job in jobs)
-        told = names.index(f"{wrappers[0]}:send:2")
+        swept = wrappers[: len(self.arguments)]
 
         def is_wanted(index):
             point, (call, path) = names[index], calls[index]
-            if process_of(point) != wrappers[0]:
+            if process_of(point) not in swept:
                 return not point.startswith(wrappers) and self.matters(call, path)
-            if index <= told:
+            if index <= names.index(f"{process_of(point)}:send:2"):
                 return self.matters(call, path)
             is_ending = call == "unlink" or point.endswith(":pwrite:2")
             return is_ending and self.variant == "machine"
@@ -229,8 +239,31 @@ class DowntimeTrial(Trial):
         """The runs are due already."""
 
 
-@pytest.mark.parametrize("variant", ["process", "machine", "failure"])
-@pytest.mark.parametrize("kind", [Trial, DowntimeTrial], ids=lambda kind: kind.scenario)
+class TwoJobsTrial(Trial):
+    """The line has two wrappers, one after the other."""
+
+    scenario, arguments = "two jobs", ("a", "b")
+
+
+class TwoJobsDowntimeTrial(DowntimeTrial):
+    """One run of such a line is made up."""
+
+    scenario, runs, arguments = "two jobs made up", (DUE,), ("a", "b")
+
+    def prepare(self):
+        super().prepare()
+        self.app.clock.set(DUE + 400)
+
+
+SWEEPS = [
+    pytest.param(kind, variant, id=f"{kind.scenario}-{variant}")
+    for kind in (Trial, DowntimeTrial, TwoJobsTrial, TwoJobsDowntimeTrial)
+    for variant in ("process", "machine", "failure")
+    if (kind, variant) != (TwoJobsDowntimeTrial, "failure")  # the other two cover its calls
+]
+
+
+@pytest.mark.parametrize(("kind", "variant"), SWEEPS)
 def test_no_crash_loses_or_repeats_a_schedulers_run(box, kind, variant, record_property):
     trial = kind(box, variant)
     reached = trial.crash("none")["reached"]
