@@ -7293,30 +7293,24 @@ class Remainder(Record):
         return max(own, key=lambda known: known.last.started).was_interrupted()
 
 
-def likely_calls(entry: Entry, calls: Sequence[Call], first_call: int) -> tuple[int, ...]:
-    """Return the indexes of the calls, from one on, that fit an entry best."""
-    ranks = {
-        index: (call.args == entry.args, call.folder in (entry.cwd, entry.pwd))
-        for index, call in enumerate(calls)
-        if index >= first_call and fits(call.pattern, entry.args)
-    }
-    return tuple(index for index in ranks if ranks[index] == max(ranks.values()))
-
-
 def place_runs(
     parts: LineParts, runs: Iterable[KnownRun], first_call: int
 ) -> tuple[dict[int, KnownRun], bool]:
-    """Return the runs of one start by their calls, and whether they could be placed otherwise."""
-    groups: dict[tuple[int, ...], list[KnownRun]] = {}
-    for known in sorted(runs, key=lambda known: known.last.started):
-        groups.setdefault(likely_calls(known.last, parts.calls, first_call), []).append(known)
+    """Give each run of one start to the first free call that it fits, from first_call on.
+
+    Return them by their calls, and whether one of them may belong to another call.
+    """
     placed, is_open = dict[int, KnownRun](), False
-    for indexes, alike in groups.items():
-        placed.update(zip(indexes, alike, strict=False))
-        if len(alike) < len(indexes):
-            is_open |= not all(map(parts.is_bound, indexes[: len(alike)]))
-        elif len(alike) > len(indexes):
-            is_open |= not any(parts.calls[index].may_repeat() for index in indexes)
+    for known in sorted(runs, key=lambda known: known.last.started):
+        entry, calls = known.last, parts.calls
+        fitting = [i for i in range(first_call, len(calls)) if fits(calls[i].pattern, entry.args)]
+        free = [index for index in fitting if index not in placed]
+        free = free or [index for index in fitting if calls[index].may_repeat()][-1:]
+        in_folder = [i for i in free if calls[i].folder in (entry.cwd, entry.pwd)]
+        index, *others = in_folder or free or [-1]
+        is_open |= index < 0 or (bool(others) and not parts.is_bound(index))
+        if index >= 0:
+            placed[index] = known
     return placed, is_open
 
 
@@ -7328,7 +7322,8 @@ def find_remainder(
     if not placed:
         return None
     last, left = max(placed), Remainder(runs=runs)
-    if any(parts.is_bound(index) for index in range(first_call, last) if index not in placed):
+    skipped = (index for index in range(first_call, last) if index not in placed)
+    if not is_open and any(map(parts.is_bound, skipped)):
         left.is_muddled = left.is_certain = True
         left.problem = "a job is logged, but not the one before it"
         return left
@@ -7347,7 +7342,7 @@ def find_remainder(
     try:
         left.has_work = parts.has_work_between(index)
         text = parts.text_from(index)
-        left.is_certain = parts.is_certain(index)
+        left.is_certain = parts.is_certain(index) and not is_open
         if is_open:
             raise Failure("the log doesn't show which of its jobs have run")
         left.first_call, left.text = index, text
@@ -7392,7 +7387,7 @@ class RestOfLine:
             known
             for known in history.runs.values()
             if known.last.launch == tag and known.last.id != run.id
-            if known.last.started > run.started and likely_calls(known.last, calls, 0)
+            if known.last.started > run.started
         ]
         if (
             not runs or parts.steps.index(parts.step_of[0]) < rest.stages

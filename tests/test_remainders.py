@@ -231,6 +231,10 @@ class TestNothingIsLeft:
             "NX a; true | xargs -r NX b",
             "NX a; env -i PATH=$PATH NX b",
             "NX 'noexcuses a'; NX b",
+            "NX b $(echo day); NX b $(echo day) --verify",
+            "NX b one; NX b $(echo one)",
+            "NX b; cd su* && NX b",
+            "test -e nothing && NX $(echo a); NX $(echo b)",
         ],
     )
     def test_after_a_line_has_run_to_its_end(self, host, line, text):
