@@ -4048,7 +4048,10 @@ CONDITIONS = (
     "on_ac_power",
 )
 PREPARATIONS = ("cd", "export", "umask", "ulimit")  # a child of the shell inherits what they do
-SHELL_ONLY = ("", ".", "source", "set", "unset", "eval", "exec", "trap", "read", "alias")
+SHELL_ONLY = (
+    *("", ".", "source", "set", "unset", "eval", "exec", "trap", "read", "alias"),
+    *("pushd", "popd", "declare", "typeset", "readonly", "shopt", "let"),
+)
 HARMLESS = ("sleep", "exit", "true", ":")
 SINKS = ("logger", "mail", "mailx", "systemd-cat", "ts")  # their status says nothing of the job
 SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
@@ -4649,6 +4652,12 @@ def can_prepare_again(step: Step) -> bool:
     return is_idle(step) or step.name() in ("", ".", "source", "unset")
 
 
+def may_be_function(step: Step) -> bool:
+    """Tell whether a step may call what a sourced file has defined, as `conda activate` does."""
+    is_bare = any("/" not in word.text and not is_wrapper(word) for word in step.words()[:1])
+    return is_bare and not (can_prepare_again(step) or step.name() in PREFIXES)
+
+
 class LineParts:
     """Where a line's wrappers stand, so that a start which was cut off between them can go on.
 
@@ -4719,27 +4728,33 @@ class LineParts:
 
         It has the steps that are left, behind the earlier ones that have prepared the shell.
         """
+        import re
+
         if not index:
             return self.command
         left = self.steps_left(index)
         done = self.steps[: -len(left)]
-        text = self.command[left[0].start :]
-        has_own_values = "$$" in self.command or "RANDOM" in self.command
-        if has_own_values or "$?" in text or "$!" in text:
-            raise Failure("its later jobs use values of the first shell")
         if "exit" in names_in(done[done.index(self.step_of[index - 1]) :]):
             raise Failure("its later jobs depend on the status of the first")
-        for steps in reversed(split_after(done, ";", "&", "\n")):
-            preparing = list(filter(prepares, steps))
-            if not preparing or steps[-1].operator == "&":
-                continue
-            joint = " && " if steps[-1].operator == "&&" else "; "
-            if not all(map(can_prepare_again, steps)):
-                steps = steps[: steps.index(preparing[-1]) + 1]
-            if not all(map(can_prepare_again, steps)):
-                raise Failure("what it does to its shell can't be repeated")
-            text = self.command[steps[0].start : steps[-1].end] + joint + text
+        if self.calls[index].sourced and any(map(may_be_function, done)):
+            raise Failure("what it does to its shell can't be repeated")
+        setup = map(self.preparation_in, split_after(done, ";", "&", "\n"))
+        text = "".join(setup) + self.command[left[0].start :]
+        if re.search(r"\$\{?([?!$]|PIPESTATUS|RANDOM)", text):
+            raise Failure("its later jobs use values of the first shell")
         return text
+
+    def preparation_in(self, steps: list[Step]) -> str:
+        """Return the text of a list that prepares the shell, without its work; or raise Failure."""
+        preparing = list(filter(prepares, steps))
+        if not preparing or steps[-1].operator == "&":
+            return ""
+        joint = " && " if steps[-1].operator == "&&" else "; "
+        if not all(map(can_prepare_again, steps)):
+            steps = steps[: steps.index(preparing[-1]) + 1]
+        if not all(map(can_prepare_again, steps)):
+            raise Failure("what it does to its shell can't be repeated")
+        return self.command[steps[0].start : steps[-1].end] + joint
 
 
 def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LineParts | None:
