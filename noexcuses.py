@@ -4637,6 +4637,7 @@ def config_path(call: Call) -> str:
     return path and os.path.normpath(os.path.join(call.folder, path))
 
 
+QUICK_PROGRAMS = ("true", "false", ":", "date", "logger", "touch", "mkdir")
 LINE_ENDERS = {"exit", "exec", "set", "eval"}  # after these, a shell may skip all the rest
 
 
@@ -4650,6 +4651,13 @@ def can_prepare_again(step: Step) -> bool:
     if step.name() == "set":  # after set -e, the rest of a line depends on its jobs' statuses
         return not any("e" in word.text.replace("pipefail", "") for word in words[1:])
     return is_idle(step) or step.name() in ("", ".", "source", "unset")
+
+
+def is_quick(words: list[Word]) -> bool:
+    """Tell whether a simple command ends at once, as a test or a message does."""
+    names = (w.text for w in words if w.text not in KEYWORDS and not is_assignment(w))
+    quick = (*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING, *QUICK_PROGRAMS)
+    return os.path.basename(next(names, "")) in quick
 
 
 def may_be_function(step: Step) -> bool:
@@ -4706,22 +4714,36 @@ class LineParts:
         """Tell whether those steps call a wrapper, whatever their conditions say."""
         left = self.steps_left(index)
         for later in range(index, len(self.calls)):
-            step = self.step_of[later]
+            step, steps = self.step_of[later], self.list_of[later]
             if names_in(left[: left.index(step)]) & LINE_ENDERS:
                 return False
             follows_success = step is left[0] and any(map(is_wrapper, step.words()[:1]))
-            if self.is_bound(later) or (follows_success and self.steps[-1].operator != "&"):
+            if follows_success and steps[-1].operator != "&":
+                return True
+            # If a cd in front has failed, each -R would repeat the work before that.
+            if self.is_bound(later) and (step is steps[0] or left[0] in steps):
                 return True
         return False
 
-    def has_work_between(self, index: int) -> bool:
-        """Tell whether those steps may take long without being in a wrapper."""
-        left = self.steps_left(index)
-        between = left[: left.index(self.step_of[-1])]
+    def has_work_after(self, index: int) -> bool:
+        """Tell whether the shell may spend long outside any wrapper, between a call and a later one."""
+        call, step = self.calls[index], self.step_of[index]
+        later = [
+            other for other in range(index + 1, len(self.calls)) if not self.is_fallback(other)
+        ]
+        start = step.start if call.may_repeat() else call.start
+        end = max([step.end if call.may_repeat() else 0, *(self.calls[i].start for i in later)])
+        wrappers = {each.start for each in self.calls}
+        commands = (words for each in self.steps for words, _ in each.parts if words)
         return any(
-            step.name() == "sleep" or not (step in self.step_of or can_prepare_again(step))
-            for step in between
+            start <= words[0].start < end and words[0].start not in wrappers and not is_quick(words)
+            for words in commands
         )
+
+    def is_fallback(self, index: int) -> bool:
+        """Tell whether a call comes right after an ||."""
+        at = self.steps.index(self.step_of[index])
+        return at > 0 and self.steps[at - 1].operator == "||"
 
     def text_from(self, index: int) -> str:
         """Return shell text that goes on with the line from a call, or raise Failure.
@@ -7336,7 +7358,8 @@ def find_remainder(
     placed, is_open = place_runs(parts, runs, first_call)
     if not placed:
         return None
-    last, left = max(placed), Remainder(runs=runs)
+    last = max(placed)
+    left = Remainder(runs=runs, has_work=parts.has_work_after(last))
     skipped = (index for index in range(first_call, last) if index not in placed)
     if not is_open and any(map(parts.is_bound, skipped)):
         left.is_muddled = left.is_certain = True
@@ -7355,7 +7378,6 @@ def find_remainder(
     if index == len(parts.calls):
         return None
     try:
-        left.has_work = parts.has_work_between(index)
         text = parts.text_from(index)
         left.is_certain = parts.is_certain(index) and not is_open
         if is_open:

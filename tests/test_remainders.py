@@ -221,6 +221,8 @@ class TestNothingIsLeft:
             "NX a; NX b",
             "NX a; NX a",
             "NX a || NX b",
+            "NX a && step || NX b",
+            "NX a; echo done; cd nothing && NX b",
             "NX a; test -e nothing && NX b",
             "NX a; test -e nothing || exit; NX b",
             "NX a && exit; NX b",
@@ -314,6 +316,19 @@ class TestUnsure:
         assert UNSURE in warning and cause in warning and line.successes() == [1, 0, 0]
         assert recover(host, "--unsure") == "" and line.successes() == [2, 1, 0]
         assert_nothing_missed(host)
+
+    @pytest.mark.parametrize(
+        "text",
+        ["(NX a; step; NX b) >>log", "NX a | step && NX b", "for j in a b; do NX $j; step; done"],
+    )
+    def test_a_crash_between_the_jobs_of_such_a_line(self, host, line, text):
+        line.install(text)
+        line.a.release()
+        with line.started():
+            line.step.started()
+            until(lambda: host.events() and not host.states())
+            host.reboot()
+        assert UNSURE in line.boot() and line.successes() == [1, 0, 0]
 
     def test_a_crash_in_a_long_condition(self, host, line):
         line.install("NX a; step && NX b")
