@@ -1793,6 +1793,7 @@ class Start(Record):
     line: str = ""  # the digest of its crontab line, if known
     launch: str = ""  # the tag of the launch that it comes from; in a claim, the stem of those tags
     inherited: bool = False  # from the Perl tool, whose own log accounts for it
+    by_daemon: bool = False  # its success was a daemon's, so its line's shell has not seen it
     interrupted: bool = False  # its wrapper was stopped or killed, and so perhaps its line's shell
 
 
@@ -2240,6 +2241,7 @@ PROGRESS_CODEC = Codec(
     ("leftover", "leftover", 0),
     ("first_call", "first_call", 0),
     ("interrupted", "interrupted", False),
+    ("by_daemon", "by_daemon", False),
     ("parked", "parked", False),
     ("owes_rest", "owes_rest", False),
     ("queue", "queue", ""),
@@ -2256,6 +2258,7 @@ ENTRY_CODEC = Codec(
     ("claim", "launch", ""),
     ("inherited", "inherited", False),
     ("interrupted", "interrupted", False),
+    ("by_daemon", "by_daemon", False),
     ("attempt", "attempt", 0),
     ("scheduled", "scheduled", 0),
     ("written", "written", 0.0),
@@ -3628,8 +3631,8 @@ class KnownRun:
         """Tell whether its first attempt has succeeded, and left the rest to its line's shell."""
         if self.state:
             run = self.state.run
-            return run.outcome == "succeeded" and run.attempts == 1 and not run.owes_rest
-        return self.last.event == "succeeded" and self.last.attempt == 1
+            return run.outcome == "succeeded" and run.attempts == 1 and not run.by_daemon
+        return self.last.event == "succeeded" and self.last.attempt == 1 and not self.last.by_daemon
 
     def has_caller(self) -> bool:
         """Tell whether its line's shell is waiting for its wrapper now."""
@@ -4673,7 +4676,8 @@ class LineParts:
     """
 
     def __init__(self, command: str, env: dict[str, str], calls: Sequence[Call]) -> None:
-        self.command, self.calls, self.steps = command, calls, read_steps(command, env)
+        self.command, self.env, self.calls = command, env, calls
+        self.steps = read_steps(command, env)
         self.lists = split_after(self.steps, ";", "&", "\n")
         self.step_of = [next(s for s in self.steps if call.start < s.end) for call in calls]
         self.list_of = [next(each for each in self.lists if step in each) for step in self.step_of]
@@ -4700,6 +4704,15 @@ class LineParts:
             if is_same_step or self.list_of[later] is not self.list_of[index]:
                 return later
         return len(self.calls)
+
+    def is_left_to_retry(self, index: int, args: Sequence[str]) -> bool:
+        """Tell whether a retry of a call's job would run all wrappers that wait for its success."""
+        chain = range(index + 1, self.next_list(index))
+        waiting = [later for later in chain if not self.is_fallback(later)]
+        with ignoring(Failure):
+            if waiting and (rest := find_rest(self.command, self.env, args)):
+                return len(find_calls(rest.text, Call(env=self.env))) >= len(waiting)
+        return not waiting
 
     def steps_left(self, index: int) -> list[Step]:
         """Return the steps after those of the call before index, or raise Failure."""
@@ -7368,13 +7381,14 @@ def find_remainder(
     if parts.calls[last].may_repeat():
         left.problem = "it has a loop"
         return left
-    # After a retry, the && chain is RestOfLine's.
-    chain = [
-        known for index, known in placed.items() if parts.list_of[index] is parts.list_of[last]
-    ]
-    has_succeeded = all(known.has_succeeded_at_once() for known in chain)
-    goes_on = has_succeeded and parts.step_of[last].operator != "||"
+    chain = [index for index in placed if parts.list_of[index] is parts.list_of[last]]
+    retried = [index for index in chain if not placed[index].has_succeeded_at_once()]
+    goes_on = not retried and parts.step_of[last].operator != "||"
     index = last + 1 if goes_on else parts.next_list(last)
+    head = max(retried or chain)
+    if not goes_on and not parts.is_left_to_retry(head, placed[head].last.args):
+        left.problem = "a retry can't run the rest of its && chain"
+        return left
     if index == len(parts.calls):
         return None
     try:
@@ -7805,7 +7819,8 @@ class Guard:
         """Record a success, and return whether it was one."""
         if result.succeeded:
             try:
-                self.run.owes_rest = not self.owner.has_caller and bool(rest_of(self.run))
+                self.run.by_daemon = not self.owner.has_caller
+                self.run.owes_rest = self.run.by_daemon and bool(rest_of(self.run))
                 self.run.interrupted |= self.owner.has_caller and self.waiter.stopping
                 self.books.record_success(result.status)
             except OSError as error:
@@ -10820,7 +10835,8 @@ class Audit:
         bound = list(filter(starts.parts.is_bound, range(len(line.calls)))) if starts else []
         wanted = {0: self.ledger.unaccounted(line)}
         for instant, remainder in case.remainders.items():
-            wanted.setdefault(remainder.first_call, []).append(instant)
+            if not remainder.problem:  # else it is not known which wrappers are left
+                wanted.setdefault(remainder.first_call, []).append(instant)
         for first, instants in wanted.items():
             indexes = [first, *(index for index in bound if index > first)]
             if instants and (records := self.ask_fleet(line, instants, indexes)) is not None:

@@ -251,6 +251,20 @@ class TestNothingIsLeft:
         line.run()
         assert_nothing_missed(host)
 
+    def test_after_a_daemon_has_made_the_first_attempt_and_run_the_chain(self, box, host, line):
+        refusing = box.job("refusing")
+        line.install("NX --lock db b && refusing && NX c")
+        host.start("noexcuses", "--lock", "db", "a")
+        line.a.started()
+        with line.started():
+            until(lambda: len(host.states()) == 2)
+            host.reboot()
+        line.release()
+        host.nx("-x", "all")
+        host.settle()
+        assert_nothing_missed(host)
+        assert len(refusing.starts) == 1
+
     @pytest.mark.parametrize("job", ["a", "step"])
     def test_while_the_line_is_running(self, host, line, job):
         line.install("NX a; step; NX b")
@@ -305,6 +319,8 @@ class TestUnsure:
             ("true; last=$?; NX a; test $last = 0 && NX b", "values of the first shell"),
             (". ./settings; activate; NX a; NX b", "can't be repeated"),
             ("pushd sub; NX a; NX b", "can't be repeated"),
+            ("nice NX a && NX b", "a retry can't run the rest"),
+            ("NX a || true && NX b", "a retry can't run the rest"),
             ("NX a || exit; NX b", "depend on the status"),
             ("true && NX $(echo a); NX $(echo b)", "which of its jobs"),
         ],
