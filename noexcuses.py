@@ -10958,16 +10958,22 @@ def save_claim(
 
 
 def was_killed(status: int) -> bool:
-    """Tell whether a line's shell, or its last command, was killed or could not be started."""
-    return failure_status(status) >= 126
+    """Tell whether a wait status is that of a process which was killed, or never started."""
+    return status == NOT_STARTED or os.WIFSIGNALED(status)
+
+
+def begins_with_wrapper(command: str) -> bool:
+    """Tell whether nothing in a line comes before its first wrapper."""
+    return any(is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1])
 
 
 def was_cut_off(command: str, status: int) -> bool:
-    """Tell whether a line that has ended without reaching its wrapper should have reached it."""
-    begins_with_it = any(
-        is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1]
-    )
-    return begins_with_it or was_killed(status)  # else a condition has said "not now"
+    """Tell whether a line that has ended without reaching any wrapper should have reached one.
+
+    A shell gives these statuses for a command that it can't start, or that a signal has ended. With
+    another, a condition has said "not now".
+    """
+    return begins_with_wrapper(command) or 126 <= failure_status(status) < 128 + signal.NSIG
 
 
 class Launch:
@@ -11023,15 +11029,33 @@ class Launch:
         result = self.launch(command)
         runs = self.await_runs(was_cut=False)
         # No later -R would come back to a scheduler's run.
-        if claim.scheduler and runs:
-            is_short = self.parts and len(runs) < self.parts.fewest_runs(claim.first_call)
-            is_unfinished = bool(is_short or was_killed(result.status)) and self.take_up(runs)
-        else:
-            is_unfinished = bool(claim.scheduler) and was_cut_off(command, result.status)
-        if is_unfinished:
+        if claim.scheduler and self.must_go_on(command, result.status, runs):
             raise Failure(result.problem or f"its line ended with {describe_status(result.status)}")
-        left = self.remainder(runs)
-        self.advance([] if left and left.is_certain else runs, result.problem)
+        self.advance(runs, result.problem, self.is_whole(result.status, runs))
+
+    def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
+        """Tell whether a launch that has ended is to be made again, wholly or in part."""
+        claim = self.claim
+        if not (self.parts and (runs or claim.first_call)):
+            return not runs and was_cut_off(command, status)
+        if not was_killed(status) and len(runs) >= self.parts.fewest_runs(claim.first_call):
+            return False
+        if runs:
+            return self.take_up(runs)
+        if was_killed(status) or begins_with_wrapper(command):
+            return True
+        self.hold_minute("a later job of its line could not be started", claim.first_call)
+        return False  # as each try would repeat the work in front of that job
+
+    def is_whole(self, status: int, runs: list[KnownRun]) -> bool:
+        """Tell whether a launch that has ended leaves nothing for a later -R."""
+        if runs:
+            left = self.remainder(runs)
+            return not (left and left.is_certain)
+        first_call = self.claim.first_call
+        if not (self.parts and first_call) or was_killed(status):
+            return False
+        return not self.parts.is_certain(first_call)  # a condition has said no
 
     def launch(self, command: str) -> Result:
         """Run the line's shell to its end."""
@@ -11068,12 +11092,12 @@ class Launch:
         self.owner.state.commit()
         return True
 
-    def hold_minute(self, reason: str) -> None:
+    def hold_minute(self, reason: str, first_call: int = 0) -> None:
         """Put the present minute into a held claim of its own, so that the later ones can go on."""
         claim = self.claim
         fixed = {name: value for name, value in vars(claim).items() if not hasattr(Progress, name)}
         held = Run(**fixed, id=new_id(), host=claim.host, machine=claim.machine, held=reason)
-        held.launch, held.minutes = held.id, (str(claim.scheduled),)
+        held.launch, held.minutes, held.first_call = held.id, (str(claim.scheduled),), first_call
         held.scheduled, held.scheduled_text = claim.scheduled, claim.scheduled_text
         state = StateFile(held)
         self.spool.save(state)
@@ -11134,12 +11158,12 @@ class Launch:
                 return runs
             self.waiter.sleep(next(pauses))
 
-    def advance(self, runs: list[KnownRun], problem: str = "") -> None:
+    def advance(self, runs: list[KnownRun], problem: str = "", is_whole: bool = True) -> None:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
         claim, output = self.claim, self.books.output
         kept = output.kept()
-        if kept or not any(known.last.launch for known in runs):
-            self.books.log("recovered" if runs else "unreached", problem, kept)
+        if kept or claim.first_call or not (is_whole and any(known.last.launch for known in runs)):
+            self.books.log("recovered" if is_whole else "unreached", problem, kept)
         if kept:
             self.books.mail(claim.args[-1], output.text())
         output.close()
@@ -12825,9 +12849,7 @@ class Shell(Record):
             return is_stopping or was_cut_off(self.task.args[-1], status)
         if self.runs < self.task.fewest_runs:  # a wrapper has died before it could save its run
             return True
-        if self.task.has_loop:  # the status of its last wrapper says nothing of the others
-            return os.WIFSIGNALED(status)
-        return is_stopping or was_killed(status)
+        return was_killed(status) or (is_stopping and not self.task.has_loop)
 
     def is_finishing(self) -> bool:
         """Tell whether what is left of its line is worth waiting for at a stop."""

@@ -201,6 +201,21 @@ def test_a_recovery_that_is_cut_off_twice_goes_on_where_it_was(box, host, line):
     assert_nothing_missed(host)
 
 
+def test_a_remainder_whose_condition_says_no_is_launched_just_once(box, host, line):
+    line.install("NX a; echo work >>trail; test -e nothing && NX b")
+    line.crash_in(line.a)
+    assert line.boot() == "" and lines(box.home() / "trail") == ["work"]
+    assert_nothing_missed(host)
+
+
+def test_a_later_job_stays_missed_while_its_folder_is(box, host, line):
+    line.install("NX a; cd nas && NX b")
+    line.run()
+    assert recover(host) == "" and len(host.missed("1d")) == 1
+    (box.home() / "nas").mkdir()
+    assert recover(host) == "" and line.successes() == [1, 1, 0]
+
+
 def test_status_says_what_is_left(host, line):
     line.install("NX a; step; NX b")
     line.crash_in(line.step)

@@ -137,16 +137,27 @@ def test_a_stop_lets_the_later_wrappers_save_their_runs(app, jobs, command):
     assert successes(a) == successes(b) == [DUE] and app.notices("held") == []
 
 
-def test_a_condition_that_has_said_no_is_not_asked_again(box, app, jobs):
+@either_start
+@pytest.mark.parametrize("status", [1, 127, 255])
+def test_a_condition_that_has_said_no_is_not_asked_again(box, app, jobs, start, status):
     a, _, b = jobs
-    condition = box.job("condition")
+    condition = box.job("condition", f"test -e allowed || exit {status}")
     a.release()
-    start_punctually(app, f"NX a; {condition} && NX b")
-    app.await_events("ended")
+    start(app, f"NX a; {condition} && NX b")
+    condition.started()
+    app.settle(DUE)
     condition.allow()
     restart(app, jobs, signal.SIGTERM)
-    assert_at_rest(app)
+    app.settle(DUE + 1200)
     assert len(condition.starts) == 1 and not b.starts
+
+
+def test_work_in_front_of_a_wrapper_that_cannot_start_is_not_repeated_for_ever(app, jobs):
+    for job in jobs:
+        job.release()
+    start_punctually(app, "NX a; step; NX b >/nowhere/out")
+    (notice,) = until(lambda: app.notices("held"))
+    assert "could not be started" in notice and len(jobs[1].starts) == 2
 
 
 def test_kills_at_any_moment_lose_no_later_job(box):
