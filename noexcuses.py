@@ -3992,6 +3992,7 @@ class Rest(Record):
     stages: int  # of the wrapper's own pipeline, after it
     has_chain: bool  # an && follows that pipeline
     own_variables: set[str]  # those that the line sets for the wrapper alone
+    has_own_host: bool  # it has -H
 
 
 def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | None:
@@ -4035,7 +4036,13 @@ def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | 
     stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
     prefix = itertools.takewhile(is_assignment, own.parts[0][0])
     names = {word.text.partition("=")[0] for word in prefix}
-    return Rest(text=text, stages=stages, has_chain="&&" in operators, own_variables=names)
+    return Rest(
+        text=text,
+        stages=stages,
+        has_chain="&&" in operators,
+        own_variables=names,
+        has_own_host=any("-H" in call.options.given for call in calls),
+    )
 
 
 CONDITIONS = (
@@ -4472,6 +4479,11 @@ class Call(Record):
     prefixes: tuple[str, ...] = ()  # the programs in front of it
     start: int = 0  # where its command stands in the line
     loops: int = 0  # how many it is inside
+
+    def may_log_elsewhere(self) -> bool:
+        """Tell whether its runs may be in another log than its line's, or lack the line's tag."""
+        has_env = "env" in map(os.path.basename, self.prefixes)
+        return bool(self.user or has_env or self.options.given.keys() & {"-C", "-H"})
 
     def may_repeat(self) -> bool:
         """Tell whether one start of its line can make several runs of it."""
@@ -6111,6 +6123,7 @@ UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
 BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
 SPOOL_FULL = "its output would fill the spool"
 FASTEST_OUTPUT = 2000 * MIB  # bytes a second
+REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
@@ -6998,6 +7011,8 @@ class LaunchNote:
     A daemon of an earlier release may write it, so the words keep their order.
     """
 
+    NO_HOST = "-"
+
     @staticmethod
     def encode(run: Run, mirror_down: bool) -> str:
         """Return the note for a claim's present launch, or for the rest of a run's line."""
@@ -7428,30 +7443,33 @@ class RestOfLine:
 
     def resume(self) -> str:
         """Carry it out after a crash, but for the wrappers that have made their runs already."""
-        run, rest, env = self.run, self.rest, self.environment()
-        calls = find_calls(rest.text, Call(env=env, folder=run.folder()))
-        if not calls:
-            return self.persist()
-        tag, parts = run.launch_tag(), LineParts(rest.text, env, calls)
-        history = History.read(self.books.spool.under(run.host), run.started, f" claim={tag} ")
-        runs = [
-            known
-            for known in history.runs.values()
-            if known.last.launch == tag and known.last.id != run.id
-            if known.last.started > run.started
-        ]
+        rest, env = self.rest, self.environment()
+        calls = find_calls(rest.text, Call(env=env, folder=self.run.folder()))
+        parts = LineParts(rest.text, env, calls) if calls else None
         if (
-            not runs or parts.steps.index(parts.step_of[0]) < rest.stages
+            not parts or parts.steps.index(parts.step_of[0]) < rest.stages
         ):  # its input may be cut off
             return self.persist()
+        placed = place_runs(parts, self.later_runs(), 0)[0]
+        unplaced = (call for index, call in enumerate(calls) if index not in placed)
+        if rest.has_own_host or any(call.may_log_elsewhere() for call in unplaced):
+            return REPEATS_GUARDED
+        runs = list(placed.values())
         left = find_remainder(parts, runs)
         if left and not left.problem:
             self.rest = replace(rest, text=left.text, stages=0)
+        if not runs or (left and not left.problem):
             return self.persist()
         is_handed_on = not all(known.has_succeeded_at_once() for known in runs)
-        if not left and (is_handed_on or parts.step_of[-1] is parts.steps[-1]):
-            return ""
-        return "was cut short, and can't be run again without repeating a guarded job"
+        is_done = not left and (is_handed_on or parts.step_of[-1] is parts.steps[-1])
+        return "" if is_done else REPEATS_GUARDED
+
+    def later_runs(self) -> list[KnownRun]:
+        """List the runs that this start of the line has made after ours."""
+        run, tag = self.run, self.run.launch_tag()
+        history = History.read(self.books.spool.under(run.host), run.started, f" claim={tag} ")
+        same_start = (known for known in history.runs.values() if known.last.launch == tag)
+        return [k for k in same_start if k.last.id != run.id and k.last.started > run.started]
 
     def persist(self) -> str:
         """Carry it out. A lack of files or memory may pass, so try a few times to start it."""
@@ -7470,7 +7488,9 @@ class RestOfLine:
         kept = {name: value for name, value in env.items() if name not in names}
         # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
         if self.run.line and find_calls(self.rest.text, Call(env=kept)):
-            kept[LAUNCH_VARIABLE] = LaunchNote.encode(replace(self.run, forced=False), False)
+            host = LaunchNote.NO_HOST if self.rest.has_own_host else self.run.host
+            note = LaunchNote.encode(replace(self.run, forced=False, host=host), mirror_down=False)
+            kept[LAUNCH_VARIABLE] = note
         return kept | {name: value for name, value in originals if name in names}
 
     def carry_out(self) -> str:
@@ -13896,7 +13916,7 @@ def guard_command(
     note, host = None, account.host
     with ignoring(ValueError):
         note = LaunchNote(os.environ)
-    if note and "-H" not in options.given:
+    if note and note.host != LaunchNote.NO_HOST and "-H" not in options.given:
         host = parse_host(note.host)
     account = Account(account.user, account.config, host, account.spool.console, lenient=True)
     account.mirror_down = bool(note and note.mirror_down)

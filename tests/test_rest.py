@@ -316,6 +316,8 @@ def test_a_wrapper_in_the_rest_keeps_its_input_for_its_own_retry(box, host, dump
         ("noexcuses hold && noexcuses last", (0, 1), False),
         ("noexcuses first && hold && noexcuses last", (1, 1), False),
         ("noexcuses first && hold", (1, 0), True),
+        ("noexcuses -H other first && hold && noexcuses last", (1, 0), True),
+        ("env -i PATH=$PATH noexcuses first && hold && noexcuses last", (1, 0), True),
     ],
 )
 def test_a_rest_that_a_crash_cuts_short_repeats_no_guarded_job(
@@ -333,3 +335,12 @@ def test_a_rest_that_a_crash_cuts_short_repeats_no_guarded_job(
     assert (len(first.starts), len(last.starts)) == counts
     assert len(hold.successes) == (not is_reported)
     assert ("undelivered" in host.events()) == is_reported
+
+
+@pytest.mark.needs("faketime")
+def test_a_wrapper_in_the_rest_does_not_take_the_first_ones_host_name(host, dump):
+    run_by_cron(host, "noexcuses -H other dump && noexcuses true", minute_ago(5))
+    dump.allow()
+    host.nx("-H", "other", "-x", "all")
+    host.settle()
+    assert host.events() == ["succeeded"]
