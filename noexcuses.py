@@ -2049,13 +2049,21 @@ class Cursor(Record):
     key: str = ""  # as Line.key
     instant: int = 0  # no run up to this one is owed any more
     passed: int = 0  # the scheduler has had the line at least until then
-    is_retired: bool = False  # and no longer: it has left the file, with runs owed
-    source: str = ""  # a crontab of just this line, while instant is before passed
+    unsettled: tuple[str, ...] = ()  # START:STOP of the times up to then that may owe runs
+    is_retired: bool = False  # and has it no longer: it has left the file, with runs owed
+    source: str = ""  # a crontab of just this line, while it has such times
     number: int = 0  # of the line in its file
     when: str = ""
     zone: str = ""
     is_guarded: bool = False
     halfway: tuple[str, ...] = ()  # in older records: the times of starts that were cut off
+
+    def open_times(self, end: int) -> list[range]:
+        """List the times before end in which its line may owe runs."""
+        spans = [range(*map(int, text.split(":"))) for text in self.unsettled]
+        if not self.is_retired:
+            spans.append(range(max(self.instant, self.passed) + 1, end))
+        return [range(span.start, min(span.stop, end)) for span in spans if span.start < end]
 
 
 class Phase:
@@ -2293,6 +2301,7 @@ CURSOR_CODEC = Codec(
     ("key", "key", ""),
     ("instant", "instant", 0),
     ("passed", "passed", 0),
+    ("unsettled", "unsettled", ()),
     ("retired", "is_retired", False),
     ("source", "source", ""),
     ("number", "number", 0),
@@ -4751,7 +4760,7 @@ class LineParts:
         return False
 
     def has_work_after(self, index: int) -> bool:
-        """Tell whether the shell may spend long outside any wrapper, between a call and a later one."""
+        """Tell whether the shell may take long between a call and a later one, in no wrapper."""
         call, step = self.calls[index], self.step_of[index]
         later = [
             other for other in range(index + 1, len(self.calls)) if not self.is_fallback(other)
@@ -8813,7 +8822,7 @@ class Line(Record):
     doubt: str = ""  # why its environment is not known
     late_problem: str = ""  # under a scheduler: why a run can't be made up long after its time
     folder: str = ""  # where a scheduler starts it; cron does in HOME
-    unsettled: range | None = None  # under a scheduler: the time in which a run can still be owed
+    unsettled: Sequence[range] | None = None  # under a scheduler: when a run can still be owed
 
     def set_environment(self, defaults: dict[str, str]) -> None:
         """Give it the variables that cron starts with, and find its calls."""
@@ -8843,7 +8852,7 @@ class Line(Record):
 
     def may_owe(self, instant: int) -> bool:
         """Tell whether a run can be owed: under a scheduler, only if that has yet to see to it."""
-        return self.unsettled is None or instant in self.unsettled
+        return self.unsettled is None or any(instant in span for span in self.unsettled)
 
     def start_folder(self) -> str:
         """Return the folder in which cron starts it, as the effective user."""
@@ -9145,7 +9154,7 @@ class SchedulerCrontab(Crontab):
         name = digest(line.when, line.written.rstrip())
         self.copies[name] = self.copies.get(name, 0) + 1
         line.key = f"{digest(line.command.rstrip())}.{name}-{self.copies[name]}"
-        line.unsettled = range(0)
+        line.unsettled = ()
 
 
 def why_not_late(call: Call) -> str:
@@ -9986,7 +9995,7 @@ class SchedulerReader(CrontabReader):
         cursors = self.file.cursors()
         for line in self.lines:
             if line.key in cursors:
-                line.unsettled = range(cursors[line.key].instant + 1, end)
+                line.unsettled = cursors[line.key].open_times(end)
 
     def under_way(self) -> list[UnderWay]:
         found = []
@@ -12804,6 +12813,7 @@ def show_metrics(admin: Admin) -> None:
 # ==================================================================================================
 
 PLAN_TIME, PLAN_STARTS = HOUR, 600  # how far a plan reaches, and how many starts of one line
+MOST_SPANS = 100  # of one line's owed times
 SLOW_START = 1  # seconds that a line may take to reach its wrappers before that is recorded
 PASSING_TYPES = ("overlay", "fuse.fuse-overlayfs", "tmpfs", "ramfs")  # of file systems
 EVENT_FACTS = ("line", "program", "id", "scheduled", "attempt", "status", "duration", "message")
@@ -12821,15 +12831,14 @@ class Task(Cursor):
     text: str = ""  # its input
     starts: Sequence[int] = ()  # as far as the plan reaches
     # Each run up to passed has been started, or is in one of these:
-    owed: range = range(0)  # the time whose runs a Recovery must see to
-    recovering: range = range(0)  # and that which one is seeing to
+    owed: Sequence[range] = ()  # the times whose runs a Recovery must see to
+    recovering: Sequence[range] = ()  # and those which one is seeing to
 
-
-def spanning(first: range, second: range) -> range:
-    """Return the shortest range that holds two others."""
-    if not (first and second):
-        return first or second
-    return range(min(first.start, second.start), max(first.stop, second.stop))
+    def owe(self, *spans: range) -> None:
+        """Add to the owed times. Too many are joined, with the settled times between them."""
+        self.owed = sorted(filter(None, (*self.owed, *spans)), key=lambda span: span.start)
+        if len(self.owed) > MOST_SPANS:
+            self.owed = [range(self.owed[0].start, max(span.stop for span in self.owed))]
 
 
 class Shell(Record):
@@ -12851,6 +12860,10 @@ class Shell(Record):
         if self.process:
             self.process.ended(status)
             self.status, self.problem = self.process.status, self.process.problem
+
+    def span(self) -> range:
+        """Return the time of just its start."""
+        return range(self.instant, self.instant + 1)
 
     def is_settled(self) -> bool:
         """Tell whether all its wrappers have saved their runs, so that the cursor may pass it."""
@@ -13080,7 +13093,7 @@ class Timetable:
         if passed > now + max(look_back, 7 * DAY) and now > EARLIEST_TIME:
             self.console.tell(f"the clock has gone back from {local_time(passed)}; starting afresh")
             for task in self.tasks.values():
-                task.passed, task.owed = int(now), range(0)
+                task.passed, task.owed = int(now), ()
             self.is_saved = False
         elif passed > now + MINUTE:
             self.console.tell(f"the clock has gone back; nothing starts until {local_time(passed)}")
@@ -13118,39 +13131,40 @@ class Timetable:
             last = cursors.pop(task.key, None)
             for scheduled in last.halfway if last else ():
                 self.console.tell(f"line {task.number}: its start of {scheduled} was cut off")
-            task.passed = max(now, last.instant) if last else now
+            task.passed = max(now, last.instant, last.passed) if last else now
             if last and task.is_guarded and last.instant > EARLIEST_TIME:
-                task.owed = range(last.instant + 1, (last.passed if last.is_retired else now) + 1)
+                task.owe(*last.open_times(task.passed + 1))
         self.gone = list(cursors.values())
         for last in (last for last in self.gone if last.source):
             task = self.retired[last.key] = Task(**vars(last), env={})
-            task.is_retired, task.owed = True, range(last.instant + 1, last.passed + 1)
+            task.is_retired = True
+            task.owe(*task.open_times(task.passed + 1))
 
     def take_due(self, task: Task, now: float) -> list[int]:
         """Return the runs of a line that are to start now. Those that are too late become owed."""
         if task.passed < EARLIEST_TIME < now:  # the clock has just been set
-            task.passed, task.owed = int(now), range(0)
+            task.passed, task.owed = int(now), ()
         reached = list(itertools.takewhile(lambda instant: instant <= now, task.starts))
         due = [instant for instant in reached if instant > task.passed]
         task.starts = task.starts[len(reached) :] if reached else task.starts
         timely = [t for t in due if now - t < (LATEST_START if t == due[-1] else CRON_SLACK)]
         if task.is_guarded and (timely != due or task.passed < self.start - 1):
-            late = range(task.passed + 1, timely[0] if timely else int(now) + 1)
-            task.owed = spanning(task.owed, late)
+            task.owe(range(task.passed + 1, timely[0] if timely else int(now) + 1))
         task.passed = max(task.passed, int(now))
         return timely
 
     def save(self, shells: Iterable[Shell]) -> None:
         """Record each line's cursor, which stays before the runs that nobody has saved yet."""
-        for task in self.all_tasks():
-            firsts = [each.start for each in (task.owed, task.recovering) if each]
-            task.instant = min([task.passed + 1, *firsts]) - 1
+        spans = {task: [*task.owed, *task.recovering] for task in self.all_tasks()}
         for shell in shells:
             if not shell.is_settled():
-                shell.task.instant = min(shell.task.instant, shell.instant - 1)
+                spans.setdefault(shell.task, []).append(shell.span())
                 shell.is_recorded = True
-        self.retired = {key: t for key, t in self.retired.items() if t.instant < t.passed}
-        cursors = (t if t.instant < t.passed else replace(t, source="") for t in self.all_tasks())
+        for task, unsettled in spans.items():
+            task.instant = min([task.passed + 1, *(span.start for span in unsettled)]) - 1
+            task.unsettled = tuple(f"{span.start}:{span.stop}" for span in unsettled)
+        self.retired = {key: task for key, task in self.retired.items() if task.unsettled}
+        cursors = (t if t.unsettled else replace(t, source="") for t in self.all_tasks())
         try:
             if self.note.path:
                 SchedulerFile(self.note.path).write(self.note, cursors)
@@ -13206,26 +13220,29 @@ class Recovery:
         self.starter.pause = 0
         self.admin.name_other_hosts([state for state in states if state not in ours])
 
-    def make_up(self, owed: dict[str, range]) -> set[str]:
+    def make_up(self, owed: dict[str, Sequence[range]]) -> set[str]:
         """Save claims for the runs in those times. Return the keys that must be looked at again."""
         stuck = {s.run.line for s in self.states() if s.run.is_claim() and s.run.note}
         earliest = earliest_affordable(self.lines, self.now, MOST_RUNS // 2)
         start, starts = max(self.now - self.look_back, earliest), list[int]()
         for line in self.lines:
             if line.schedule and line.key in owed.keys() - stuck:
-                first, stop = owed[line.key].start, owed[line.key].stop
-                if (oldest := line.schedule.first_after(first - 1)) < min(start, stop):
+                spans = owed[line.key]
+                oldest = line.schedule.first_after(spans[0].start - 1)
+                if oldest < min(start, spans[-1].stop):
                     self.console.tell(
                         f"{line.where}: its runs from {local_time(oldest)} until"
                         f" {local_time(start)} are too old to be made up"
                     )
-                line.unsettled = range(max(first, start), stop)
-                starts += line.schedule.starts(line.unsettled.start, stop)[:1]
+                line.unsettled = [range(max(span.start, start), span.stop) for span in spans]
+                for span in line.unsettled:
+                    starts += line.schedule.starts(span.start, span.stop)[:1]
         if starts:
             seen = SchedulerReader(self.admin.account, self.note).under_way()
             # The others' runs must take their own entries, but they need no verdict.
-            lines = [line for line in self.lines if line.unsettled or not line.problem]
-            window = range(min(starts), max(self.now + 1, *(each.stop for each in owed.values())))
+            lines = [line for line in self.lines if any(line.unsettled or ()) or not line.problem]
+            stops = (span.stop for spans in owed.values() for span in spans)
+            window = range(min(starts), max(self.now + 1, *stops))
             audit = Audit(self.admin.account, self.note.host, self.admin.others, lines, window)
             verdicts = recover_user(self.admin, audit, seen, self.starter)
             stuck |= {each.line.key for each in verdicts if each.kind == Verdict.UNDER_WAY}
@@ -13484,7 +13501,7 @@ class Scheduler:
         is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         if shell.may_owe_runs(is_stopping=bool(self.stops)):
-            task.owed = spanning(task.owed, range(shell.instant, shell.instant + 1))
+            task.owe(shell.span())
         if not task.is_guarded:
             event = "failed" if status else "succeeded"
         elif not shell.runs:
@@ -13526,7 +13543,7 @@ class Scheduler:
             with self.console.carrying_on("cannot make up runs"):
                 self.recovery, table.gone = Child(work, "up"), []
                 for task in table.all_tasks():
-                    task.recovering, task.owed = task.owed, range(0)
+                    task.recovering, task.owed = task.owed, ()
 
     def finish_recovery(self, child: Child, status: int) -> None:
         """Settle what a Recovery has seen to. The rest is owed again."""
@@ -13535,8 +13552,9 @@ class Scheduler:
         with ignoring(EOFError):
             left = marshal.loads(answer) if answer and not status else left
         for task in tasks:
-            task.owed = spanning(task.owed, task.recovering if task.key in left else range(0))
-            task.recovering = range(0)
+            if task.key in left:
+                task.owe(*task.recovering)
+            task.recovering = ()
         if not (left or status):
             self.pauses = growing_pauses(MINUTE, first=1)
         self.must_restart = self.must_restart and bool(status)

@@ -27,9 +27,9 @@ def jobs(box):
     return [box.job(name, HOLD * (name != "b"), allowed=True) for name in ("a", "step", "b")]
 
 
-def write(app, command, when=None):
+def write(app, command, when=None, *others):
     command = command.replace("NX", "noexcuses")
-    app.write(f"PATH={app.box.path}", f"{when or schedule(DUE)} {command}")
+    app.write(f"PATH={app.box.path}", f"{when or schedule(DUE)} {command}", *others)
 
 
 def start_punctually(app, command):
@@ -174,3 +174,23 @@ def test_kills_at_any_moment_lose_no_later_job(box):
     assert len({successes(job)[0] for job in jobs}) == 1 and app.notices("held") == []
     told = Counter((e["program"], instant(e["scheduled"])) for e in app.events("succeeded"))
     assert set(told.values()) == {1}
+
+
+@pytest.mark.parametrize("command", ["NX first; condition && NX b", "first; condition && NX b"])
+def test_a_start_that_has_ended_is_not_reopened_for_a_slow_one_before_it(box, app, jobs, command):
+    first = box.job("first", f"test -e slow || {{ touch slow; {HOLD}; }}", allowed=True)
+    condition, b = box.job("condition"), jobs[2]
+    write(app, command, "* * * * *")
+    app.clock.set(DUE - 30)
+    app.start()
+    app.step(DUE)
+    first.started()
+    app.step(DUE + 60)
+    until(lambda: app.events("ended", "unreached"))
+    write(app, command, "* * * * *", "@yearly true")
+    app.reload()  # by then it has made its record
+    app.stop(signal.SIGKILL)
+    condition.allow()
+    app.start()
+    app.settle(DUE + 60)
+    assert successes(b) == [DUE]
