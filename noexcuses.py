@@ -4744,20 +4744,19 @@ class LineParts:
             raise Failure("its jobs share a group or a pipeline")
         return self.steps[self.steps.index(last) + 1 :]
 
-    def is_certain(self, index: int) -> bool:
-        """Tell whether those steps call a wrapper, whatever their conditions say."""
-        left = self.steps_left(index)
+    def certain_calls(self, index: int) -> list[Call]:
+        """List the calls that those steps get to, whatever their conditions say."""
+        left, found = self.steps_left(index), []
         for later in range(index, len(self.calls)):
             step, steps = self.step_of[later], self.list_of[later]
             if names_in(left[: left.index(step)]) & LINE_ENDERS:
-                return False
+                break
             follows_success = step is left[0] and any(map(is_wrapper, step.words()[:1]))
-            if follows_success and steps[-1].operator != "&":
-                return True
-            # If a cd in front has failed, each -R would repeat the work before that.
-            if self.is_bound(later) and (step is steps[0] or left[0] in steps):
-                return True
-        return False
+            # If a cd in front has failed, each -R would repeat any work before that.
+            is_next = self.is_bound(later) and (step is steps[0] or left[0] in steps)
+            if is_next or (follows_success and steps[-1].operator != "&"):
+                found.append(self.calls[later])
+        return found
 
     def has_work_after(self, index: int) -> bool:
         """Tell whether the shell may take long between a call and a later one, in no wrapper."""
@@ -7356,7 +7355,7 @@ class Remainder(Record):
     first_call: int = 0  # from which it goes on; 0 if it can only be started anew
     problem: str = ""  # why that is
     text: str = ""  # for the shell
-    is_certain: bool = False  # a shell that had lived would have made another run
+    certain: Sequence[Call] = ()  # those that a shell which had lived would have reached
     has_work: bool = False  # it may have been cut off long after the last of those runs
     is_muddled: bool = False  # no shell can have made just these runs
 
@@ -7397,9 +7396,10 @@ def find_remainder(
         return None
     last = max(placed)
     left = Remainder(runs=runs, has_work=parts.has_work_after(last))
-    skipped = (index for index in range(first_call, last) if index not in placed)
-    if not is_open and any(map(parts.is_bound, skipped)):
-        left.is_muddled = left.is_certain = True
+    unplaced = (index for index in range(first_call, last) if index not in placed)
+    skipped = [parts.calls[index] for index in unplaced if parts.is_bound(index)]
+    if skipped and not is_open:
+        left.is_muddled, left.certain = True, skipped
         left.problem = "a job is logged, but not the one before it"
         return left
     if parts.calls[last].may_repeat():
@@ -7417,10 +7417,9 @@ def find_remainder(
         return None
     try:
         text = parts.text_from(index)
-        left.is_certain = parts.is_certain(index) and not is_open
         if is_open:
             raise Failure("the log doesn't show which of its jobs have run")
-        left.first_call, left.text = index, text
+        left.first_call, left.text, left.certain = index, text, parts.certain_calls(index)
     except Failure as error:
         left.problem = str(error)
     return left
@@ -10212,6 +10211,8 @@ class Case:
         past = [entry for entry in entries if self.is_plausible(entry)]
         # A launch by -R may log where cron's own start can't, as under a private /var/tmp.
         self.first_seen = min((e.began() for e in past if not e.launch), default=FOREVER)
+        jobs = {entry.args for entry in past if not entry.launch}
+        self.seen_calls = {c for c in line.calls if any(fits(c.pattern, args) for args in jobs)}
         self.minutes = sorted(
             {minute_of(entry.began()) for entry in past if self.is_scheduled(entry)}
         )
@@ -10352,13 +10353,14 @@ def may_be_cut_off(case: Case, instant: int, remainder: Remainder) -> bool:
         return True
     if line.changed >= instant and not is_start_of(line, remainder):  # it had other text then
         return False
-    if remainder.is_certain or remainder.was_interrupted():
+    if remainder.certain or remainder.was_interrupted():
         return True
     boots = {known.first.boot for known in remainder.runs}
     if not remainder.has_work or boots.intersection(timeline.host.boot_names):
         return False
     owed = case.ledger.owed[line]
-    next_due = next(iter(owed[bisect_right(owed, instant) :][:1]), FOREVER)
+    at = bisect_right(owed, instant)
+    next_due = owed[at] if at < len(owed) else FOREVER
     return timeline.last_up(next_due) < next_due
 
 
@@ -10371,8 +10373,10 @@ def remainder_doubt(case: Case, instant: int, remainder: Remainder) -> str:
         return ""
     if not is_start_of(line, remainder):
         return "only the first of its jobs are logged"
-    if not (remainder.is_certain or remainder.was_interrupted()):
+    if not (remainder.certain or remainder.was_interrupted()):
         return "the host may have gone down before its later jobs"
+    if not (remainder.was_interrupted() or case.seen_calls.issuperset(remainder.certain)):
+        return "no run of its later job has ever been logged"
     if instant - LONGEST_STEP <= case.last_stray:
         return "one of its later jobs is logged at another time"
     return log_doubt(case, instant) or line.doubt
@@ -10678,7 +10682,8 @@ def older_lines(log: Log, path: str, ledger: Ledger, lines: set[Line]) -> Iterat
     import re
 
     def search_words() -> re.Pattern[bytes]:
-        words = (re.findall(r"(?a)[\w/.-]+", " ".join(line.calls[0].pattern)) for line in wanted)
+        calls = (call for line in wanted for call in line.calls)
+        words = (re.findall(r"(?a)[\w/.-]+", " ".join(call.pattern)) for call in calls)
         longest = {re.escape(max(each, key=len, default="")) for each in words}
         return re.compile("|".join(longest).encode())
 
@@ -10697,7 +10702,8 @@ def older_lines(log: Log, path: str, ledger: Ledger, lines: set[Line]) -> Iterat
                 # A changed crontab takes a week of runs, to show a day that the line left out.
                 reach = 8 * DAY if line.changed >= ledger.start else 0
                 has_reached = max(wanted[line]) - entry.started >= reach
-                if len(wanted[line]) >= RUNS_OF_PROOF and has_reached and not entry.launch:
+                has_enough = len(wanted[line]) >= RUNS_OF_PROOF * len(line.calls)
+                if has_enough and has_reached and not entry.launch:
                     del wanted[line]
             if not wanted:
                 return
@@ -11080,11 +11086,11 @@ class Launch:
         """Tell whether a launch that has ended leaves nothing for a later -R."""
         if runs:
             left = self.remainder(runs)
-            return not (left and left.is_certain)
+            return not (left and left.certain)
         first_call = self.claim.first_call
         if not (self.parts and first_call) or was_killed(status):
             return False
-        return not self.parts.is_certain(first_call)  # a condition has said no
+        return not self.parts.certain_calls(first_call)  # a condition has said no
 
     def launch(self, command: str) -> Result:
         """Run the line's shell to its end."""
@@ -14538,16 +14544,19 @@ present one. A user whose logs are slow to read holds up the next user by 2 seco
     0 2 * * * cd /srv; noexcuses ./dump; noexcuses ./report
 
 If the machine goes down during `dump`, the shell never gets to `report`. Then `-M` prints what is
-left of the line, and `-R` starts that, after the restarted attempt of `dump`. What is left begins
-after the last wrapper that was reached, so an unguarded step in front of the next one may run
-again. Of the earlier steps, only those that prepare the shell are repeated: `cd`, variables, and
-sourced files. A later wrapper behind a condition is missed only if the one before it was stopped or
-killed; it is unsure if the host may have gone down in a long step between them.
+left of the line, and `-R` starts that, after the restarted attempt of `dump`. It begins after the
+last wrapper that was reached, so an unguarded step in front of the next one may run again. Of the
+earlier steps, only those that prepare the shell are repeated: `cd`, variables and sourced files.
 
 A line can't go on like this if its wrappers share a group, a loop or a pipeline, if it has `set -e`
-or `|| exit`, or if it passes on a value such as `$?`, `$$` or `F=$(mktemp)`. When such a line has
-been cut off it is unsure, and `--unsure -R` starts it from its beginning, finished jobs included.
-Give each job its own line, or put them all behind one wrapper.
+or `|| exit`, or if its shell holds a value such as `$?`, `$$` or `F=$(mktemp)`. When such a line
+may have been cut off it is unsure, and `--unsure -R` starts it from its beginning, finished jobs
+included. It is better to give each job its own line, or to put them all behind one wrapper.
+
+In such a line, or behind a condition, a later wrapper may have been skipped on purpose. So there
+the sign of a cut is that the wrapper before it was stopped or killed, or that the host may have
+gone down in a long step between them. A crash in the instant between two wrappers shows only to
+`--cron`.
 
 # IN A CONTAINER
 

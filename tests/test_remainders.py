@@ -1,10 +1,12 @@
 """A line with several wrappers that is cut off between them goes on where it stopped."""
 
 import json
+import shutil
 import signal
 
 import pytest
 from nights import (
+    DAY,
     assert_nothing_missed,
     daily,
     last_nights,
@@ -44,6 +46,14 @@ class Line:
         self.release()
         run_by_cron(self.host, self.text, self.night, shell=self.shell)
 
+    def run_a_night_earlier(self):
+        """Give the log a whole start of the line, of which the jobs keep no record."""
+        self.release()
+        run_by_cron(self.host, self.text, self.night - DAY, shell=self.shell)
+        for job in (self.a, self.step, self.b, self.c):
+            for name in ("starts", "successes", "places", "released"):
+                (job.dir / name).unlink(missing_ok=True)
+
     def release(self):
         self.a.release()
         self.step.release()
@@ -51,6 +61,7 @@ class Line:
     def crash_in(self, job):
         """Have the machine die while the line is in a job, and let that job pass from then on."""
         if job is self.step:
+            self.run_a_night_earlier()
             self.a.release()
         with self.started():
             job.started()
@@ -134,8 +145,9 @@ def test_a_chain_is_left_to_the_retry_and_what_follows_it_is_made_up(host, line)
 
 
 def test_a_crash_just_after_a_first_success_loses_no_wrapper_of_its_chain(box, host, line):
-    (box.home() / "sub").rmdir()
-    line.install("NX a && NX b >sub/out")  # the redirection keeps the shell from the wrapper
+    line.install("NX a && NX b >sub/out")
+    line.run_a_night_earlier()
+    shutil.rmtree(box.home() / "sub")  # like a crash, this keeps the shell from the wrapper
     line.run()
     (box.home() / "sub").mkdir()
     assert line.boot() == "" and line.successes() == [1, 1, 0]
@@ -209,10 +221,12 @@ def test_a_remainder_whose_condition_says_no_is_launched_just_once(box, host, li
 
 
 def test_a_later_job_stays_missed_while_its_folder_is(box, host, line):
-    line.install("NX a; cd nas && NX b")
+    line.install("NX a; cd sub && NX b")
+    line.run_a_night_earlier()
+    (box.home() / "sub").rmdir()
     line.run()
     assert recover(host) == "" and len(host.missed("1d")) == 1
-    (box.home() / "nas").mkdir()
+    (box.home() / "sub").mkdir()
     assert recover(host) == "" and line.successes() == [1, 1, 0]
 
 
@@ -360,6 +374,11 @@ class TestUnsure:
             until(lambda: host.events() and not host.states())
             host.reboot()
         assert UNSURE in line.boot() and line.successes() == [1, 0, 0]
+
+    def test_a_later_job_whose_arguments_we_misread(self, host, line):
+        line.install("NX a; NX b $[1+2]", "/bin/bash")
+        line.run()
+        assert "has ever been logged" in line.boot() and line.successes() == [1, 1, 0]
 
     def test_a_crash_in_a_long_condition(self, host, line):
         line.install("NX a; step && NX b")
