@@ -5171,6 +5171,7 @@ def describe_output(fd: int, scheduler: str) -> tuple[str, ...]:
 def call_scheduler(run: Run, message: dict[str, Any]) -> int:
     """Send an event to a run's scheduler; or, with {"stream": 1 or 2}, return a copy of that.
 
+    With {"stopped": PID, "launch": TAG} a wrapper says that it is about to die of a SIGTERM.
     The run goes on without a scheduler, so any failure gives -1.
     """
     import _socket  # socket, which wraps it, would add a third to a start
@@ -5184,7 +5185,7 @@ def call_scheduler(run: Run, message: dict[str, Any]) -> int:
             peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
             if peer.cast("I")[1] in (0, os.geteuid()):
                 link.send(note.secret.encode() + marshal.dumps(message))
-                if "stream" in message:
+                if "stream" in message or "stopped" in message:  # these wait for the scheduler
                     answer = link.recvmsg(1, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
                     for _, _, data in answer[1]:
                         return int.from_bytes(data, sys.byteorder)
@@ -7332,6 +7333,10 @@ class Owner:
                 self.park()
                 if self.has_caller and not self.run.outcome:
                     break_pipeline(self.run)
+                    if self.run.scheduler:
+                        call_scheduler(
+                            self.run, {"stopped": os.getpid(), "launch": self.run.launch}
+                        )
             raise
         except Exception as error:
             is_told = isinstance(error, Failure) and (self.run.queue or not self.run.daemon)
@@ -11145,12 +11150,20 @@ class Launch:
         for other in self.spool.under(claim.host).states(skip=self.irrelevant):
             run = other.run
             is_earlier = run.id in claim.after or run.launch.startswith(f"{claim.launch}-")
+            is_earlier |= self.is_of_same_start(run)
             has_failed = run.failures and not run.reboots  # other than by ending with the machine
             if not is_earlier or has_failed or run.queue:
                 self.irrelevant.add(other.path)
             elif other.owned:
                 is_free = False
         return is_free
+
+    def is_of_same_start(self, run: Run) -> bool:
+        """Tell whether a run comes from the start of a line whose remainder we are to launch."""
+        claim = self.claim
+        is_same_line = run.line in (claim.line, claim.line.partition(".")[0])
+        is_then = run.scheduled == claim.scheduled and not run.is_claim()
+        return bool(claim.first_call) and is_same_line and is_then
 
     def is_launched(self, entry: Entry, call: Call) -> bool:
         """Tell whether a run comes from the present launch."""
@@ -12832,6 +12845,7 @@ class Task(Cursor):
     calls: int = 0  # how many wrappers it has
     fewest_runs: int = 0  # that they make, whatever the line's conditions say
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
+    goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
     env: dict[str, str]
     text: str = ""  # its input
@@ -12875,10 +12889,6 @@ class Shell(Record):
         """Tell whether all its wrappers have saved their runs, so that the cursor may pass it."""
         return self.runs >= self.task.calls and not self.task.has_loop
 
-    def is_halfway(self) -> bool:
-        """Tell whether it has reached some of its wrappers, but perhaps not all."""
-        return bool(self.runs) and not self.is_settled()
-
     def may_owe_runs(self, is_stopping: bool) -> bool:
         """Tell whether it has ended, other than by a condition, before some of its wrappers."""
         status = self.status or 0
@@ -12888,11 +12898,11 @@ class Shell(Record):
             return is_stopping or was_cut_off(self.task.args[-1], status)
         if self.runs < self.task.fewest_runs:  # a wrapper has died before it could save its run
             return True
-        return was_killed(status) or (is_stopping and not self.task.has_loop)
+        return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
 
     def is_finishing(self) -> bool:
         """Tell whether what is left of its line is worth waiting for at a stop."""
-        return self.event == "succeeded" or self.is_halfway()
+        return self.event == "succeeded" or (self.task.goes_on_at_stop and not self.is_settled())
 
     def facts(self) -> dict[str, Any]:
         """Describe it for the Journal."""
@@ -13033,6 +13043,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
         end = min([end, *starts[PLAN_STARTS : PLAN_STARTS + 1]])
         command = f"exec {line.command}" if is_lone_wrapper(line) else line.command
         parts = parts_of(line.command, line.env, line.calls)
+        has_loop = not line.at_boot and any(call.may_repeat() for call in line.calls)
         task = Task(
             key=line.key,
             number=line.row + 1,
@@ -13041,7 +13052,10 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             is_guarded=bool(line.calls),
             calls=len(line.calls),
             fewest_runs=parts.fewest_runs(0) if parts else 0,
-            has_loop=not line.at_boot and any(call.may_repeat() for call in line.calls),
+            has_loop=has_loop,
+            goes_on_at_stop=len(line.calls) > 1
+            if line.at_boot
+            else has_loop and len(line.calls) == 1,
             program=program_label(line.calls[0].args if line.calls else [line.command]),
             args=(line.env["SHELL"], "-c", command),
             env=line.env,
@@ -13472,7 +13486,10 @@ class Scheduler:
             self.table.reload(int(time.time()))
         self.reap()
         for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
-            self.hear(facts)
+            if "stopped" in facts:
+                self.end_line(facts["launch"], facts["stopped"])
+            else:
+                self.hear(facts)
         for pid, shell in list(self.shells.items()):
             # What a line has left in the background may yet reach the wrapper.
             if shell.status is not None and (shell.is_settled() or not has_group(pid)):
@@ -13487,6 +13504,16 @@ class Scheduler:
                 shell.runs += 1 if is_new else 0
         if not is_new:
             self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
+
+    def end_line(self, launch: str, wrapper: int) -> None:
+        """At a stop, end the shells round a wrapper whose job is unfinished, or they'd go on."""
+        for pid, shell in self.shells.items():
+            if self.stops and shell.id == launch and not shell.task.goes_on_at_stop:
+                callers = [Process(wrapper)]
+                while callers[-1].session == pid:
+                    callers.append(Process(callers[-1].parent))
+                for process in reversed(callers[1:-1]):
+                    process.id().send(signal.SIGTERM)
 
     def reap(self) -> None:
         """Collect the children that have ended, orphans too."""
@@ -13512,6 +13539,8 @@ class Scheduler:
             event = "failed" if status else "succeeded"
         elif not shell.runs:
             event = "unreached"
+        elif self.stops and status and shell.event == "succeeded" and shell.is_settled():
+            event, problem = "ended", "what follows its job has not finished, and is not guarded"
         elif is_told or self.stops:
             return
         else:
@@ -14380,11 +14409,12 @@ If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pi
 chain runs once after a retry's success, in the same shell, folder and environment, with the job's
 output as its input. If that fails, it is logged and mailed, the output is kept, and the job isn't
 repeated. If a crash cuts the rest short, it runs again, from after its last guarded job that has a
-run. If the machine dies just after a first attempt's success, an unguarded rest doesn't run. After
-a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so that nothing is
-uploaded yet. This can't be done if the rest uses an unexported variable, or if the wrapper is in a
-group or behind another program; `--check` says so. The whole line in quotes, as `--convert` writes
-it, has every part of it retried, also after a crash.
+run. After a first attempt's success the rest is the shell's own, so what is unguarded in it is lost
+if the machine or the container stops. After a failed first attempt, the last stage of a pipeline
+that `&&` follows is ended, so that nothing is uploaded yet. This can't be done if the rest uses an
+unexported variable, or if the wrapper is in a group or behind another program; `--check` says so.
+The whole line in quotes, as `--convert` writes it, has every part of it retried, also after a
+crash.
 
 In either form the line opens its `>` files itself, so a retry of it never runs beside another
 attempt of the same command. If it has just one such file, and a newer run has succeeded and written
@@ -14591,10 +14621,11 @@ the old lines stay in force.
 
 ## Stops and restarts
 
-On SIGTERM or SIGINT it starts nothing more, passes TERM to the jobs, waits for them, and exits 0.
-If a guarded job succeeds after all, the rest of its line gets 10 seconds before its TERM. A second
-signal kills them all. A second scheduler for the same file and spool, as in a rolling update, waits
-for the first to go.
+On SIGTERM or SIGINT it starts nothing more, passes TERM to the jobs, waits for them, and exits 0. A
+line whose job was cut short goes no further until the restart, unless it is a loop round one
+wrapper. If the job succeeds after all, the line gets 10 seconds more, but a later guarded job gets
+its TERM at once. A second signal kills them all. A second scheduler for the same file and spool, as
+in a rolling update, waits for the first to go.
 
 At its start it restarts the outstanding runs, and makes up the guarded runs that fell into its
 downtime, oldest first and beside the runs that come due. It does the same after a pause or a

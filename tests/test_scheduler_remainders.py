@@ -123,10 +123,52 @@ def test_a_line_that_cannot_go_on_is_held(app, jobs, start, command):
     assert successes(b) == [DUE]
 
 
-@pytest.mark.parametrize("command", ["NX a; NX b", "for job in a b; do NX $job; done"])
-def test_a_stop_lets_the_later_wrappers_save_their_runs(app, jobs, command):
+@either_start
+@pytest.mark.parametrize(
+    "command", ["NX a; b", "NX a || NX b", "NX a; NX b", "(NX a; b); NX b", "nice NX a | cat; NX b"]
+)
+def test_a_stop_starts_nothing_more_of_a_line(app, jobs, start, command):
     a, _, b = jobs
-    start_punctually(app, command)
+    start(app, command)
+    a.started()
+    assert app.stop() == 0 and not b.starts
+    assert len(app.events("started")) == 1
+
+
+@either_start
+@either_signal
+def test_the_jobs_of_a_line_keep_their_order_through_two_restarts(box, app, jobs, start, number):
+    a, step, b = jobs
+    start(app, "NX a && NX step; NX b")
+    a.started()
+    restart(app, [a], number)
+    step.started()
+    restart(app, [], number)
+    step.started(2)
+    until(lambda: app.nx("-l", "-v").out.count("stopped") == 0)
+    watcher = box.job("watcher", allowed=True)
+    write(app, "NX a && NX step; NX b", None, f"@every 1s noexcuses {watcher}")
+    app.reload()
+    watcher.started(3)  # a claim looks once a second
+    assert not b.starts
+    step.release()
+    until(lambda: b.successes)
+    assert successes(a) == successes(step) == successes(b) == [DUE]
+
+
+def test_a_stop_tells_of_an_unguarded_rest_that_it_cuts_off(app, jobs):
+    a, step, _ = jobs
+    a.release()
+    start_punctually(app, "NX a && step")
+    step.started()
+    app.stop()
+    (event,) = app.events("ended")
+    assert "not guarded" in event["message"]
+
+
+def test_a_stop_lets_a_loop_save_its_later_runs(app, jobs):
+    a, _, b = jobs
+    start_punctually(app, "for job in a b; do NX $job; done")
     a.started()
     assert app.stop() == 0
     app.write("@yearly true")
