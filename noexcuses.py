@@ -3636,6 +3636,12 @@ class KnownRun:
         """Tell whether a wrapper was started, or a claim has promised that."""
         return self.last.event not in NO_RUN
 
+    def is_claim(self) -> bool:
+        """Tell whether it is a claim's own record of a launch."""
+        if self.state:
+            return self.state.run.is_claim()
+        return self.last.event == "recovered" or self.last.launch.startswith(f"{self.last.id}-")
+
     def has_succeeded_at_once(self) -> bool:
         """Tell whether its first attempt has succeeded, and left the rest to its line's shell."""
         if self.state:
@@ -9238,6 +9244,8 @@ class Ledger:
             if count > MOST_RUNS:
                 raise TooMany
         self.delays = {line: line.delay() for line in lines}
+        # A scheduler tells its lines apart, twins too, and its runs have their line's key.
+        self.named = {line.key: line for line in lines if line.dialect is SCHEDULER}
         self.real_names = real_names  # of the calls' folders, without symlinks
         self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
         self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
@@ -10556,7 +10564,7 @@ def one_for_each_launch(history: list[KnownRun]) -> list[KnownRun]:
     """List the runs that a Ledger must place. More of a launch could take a twin line's places."""
     runs: dict[object, KnownRun] = {}
     for known in history:
-        runs.setdefault(known.last.launch or known, known)
+        runs.setdefault(known.last.launch.partition(".")[0] or known, known)
     return list(runs.values())
 
 
@@ -10586,10 +10594,9 @@ class Starts:
             if parts := parts_of(line.command, line.env, line.calls):
                 found[line] = Starts(line, parts, ledger)
         places = ledger.places() if found else {}
-        keys = {line.key: line for line in lines if line.dialect is SCHEDULER}  # twins' differ
         for known in history if found else ():
             entry = known.last
-            own = keys.get(entry.line) or places.get(entry)
+            own = ledger.named.get(entry.line) or places.get(entry)
             for line in found.keys() & ({own} if own else ledger.lines_of(entry)):
                 found[line].runs.setdefault(start_minute(entry), []).append(known)
         return found
@@ -10886,8 +10893,9 @@ class Audit:
         """Judge the window's runs, oldest first, except those that wrappers have seen to."""
         lines, found = self.gather(), list[Verdict]()
         history = self.evidence.history()
-        self.runs = one_for_each_launch(history)
-        entries = [known.last for known in self.runs]
+        firsts = dict.fromkeys(one_for_each_launch(history))
+        self.runs = [known for known in history if known in firsts or not known.is_claim()]
+        entries = [known.last for known in firsts]
         self.ledger.account(entries)
         self.starts = Starts.gather(lines, self.ledger, history)
         remainders = {line: starts.remainders() for line, starts in self.starts.items()}
@@ -12632,7 +12640,8 @@ def line_healths(
     places = ledger.places()
     runs: dict[Line, list[KnownRun]] = {line: [] for line in lines}
     for known in audit.runs:
-        fitting = [places[known.last]] if known.last in places else ledger.lines_of(known.last)
+        own = places.get(known.last) or ledger.named.get(known.last.line)
+        fitting = [own] if own else ledger.lines_of(known.last)
         for line in sorted(fitting, key=lambda line: line.where)[:1]:
             runs[line].append(known)
     # The last success of a rare line lies before the period.

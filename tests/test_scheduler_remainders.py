@@ -236,3 +236,14 @@ def test_a_start_that_has_ended_is_not_reopened_for_a_slow_one_before_it(box, ap
     app.start()
     app.settle(DUE + 60)
     assert successes(b) == [DUE]
+
+
+@either_start
+@pytest.mark.parametrize("joint", [";", "&&"])
+def test_a_line_whose_later_job_fails_is_one_failing_row(box, app, start, joint):
+    box.job("failing")
+    start(app, f"NX true {joint} NX failing")
+    app.await_events("failed")
+    until(lambda: len(app.host.states()) == 1)
+    (row,) = json.loads(app.nx("--status", "1d", "--json", status=1).out)
+    assert (row["state"], row["last_runs"], row["schedule"]) == ("failing", ".x", schedule(DUE))
