@@ -1938,7 +1938,9 @@ class Run(Controls, Start, Recipe, Progress):
         if self.trouble or self.note:
             return self.trouble or self.note
         if self.is_claim():
-            return f"recovering {len(self.minutes) - self.cursor} missed run(s)"
+            runs = f"{len(self.minutes) - self.cursor} missed run(s)"
+            part = f", from job {self.first_call + 1} of the line on" if self.first_call else ""
+            return f"{runs}, held as {self.held}" if self.held else f"recovering {runs}{part}"
         return describe_status(self.status) if self.failures else ""
 
 
@@ -10294,11 +10296,12 @@ class Verdict(Record):
     kind: str
     reason: str = ""
     run_id: str = ""  # if it was cut short
+    job: str = ""  # that run's part of the line, if it has others
     remainder: Remainder | None = None  # if its line has been started, but may not have finished
 
     def command(self) -> str:
         """Return what -R would start, as a crontab has it."""
-        text = self.remainder.text if self.remainder else ""
+        text = self.remainder.text if self.remainder else self.job
         return self.line.dialect.escape(text) or self.line.written
 
 
@@ -10926,6 +10929,8 @@ class Audit:
                 verdict = Verdict(
                     line=line, instant=instant, kind=Verdict.CUT_SHORT, run_id=entry.id
                 )
+                if line in self.starts:
+                    verdict.job = quote_all((line.calls[index].program, *entry.args))
                 records = self.ask_fleet(line, [instant], [index])
                 if records is not None and (not records or records[instant].stage):
                     verdict.kind = Verdict.UNFINISHED  # its wrapper will find out
@@ -11489,7 +11494,7 @@ def list_runs(admin: Admin) -> None:
             prefix = f"{name_of(state)}@{run.host} " if foreign else ""
             command = quote_all(invocation(admin, run))
             comment = f"  # {run.result()}" if run.is_claim() else ""
-            is_pidless = run.queue and not state.owned
+            is_pidless = (run.queue or not run.pid) and not state.owned
             name = f"{state.phase()} {run.id}" if is_pidless else f"pid {run.pid}"
             admin.console.show(f"{prefix}{name}: noexcuses {command}{comment}")
         return
@@ -12538,6 +12543,8 @@ class Health:
         when, state = short_time(verdict.instant), DOUBTS[verdict.kind]
         period = format_period((self.now - verdict.instant) // MINUTE * MINUTE + 10 * MINUTE)
         remedy = [*self.narrow(), "-R", period]
+        if verdict.remainder and not self.admin.match:  # its first job's words may be few
+            remedy[:-2] = ["--match", verdict.line.written]
         if verdict.remainder and state == "missed":
             self.found(state, f"the run of {when} did not get to: {verdict.command()}", *remedy)
         elif verdict.remainder:
@@ -14582,10 +14589,11 @@ present one. A user whose logs are slow to read holds up the next user by 2 seco
 
     0 2 * * * cd /srv; noexcuses ./dump; noexcuses ./report
 
-If the machine goes down during `dump`, the shell never gets to `report`. Then `-M` prints what is
-left of the line, and `-R` starts that, after the restarted attempt of `dump`. It begins after the
-last wrapper that was reached, so an unguarded step in front of the next one may run again. Of the
-earlier steps, only those that prepare the shell are repeated: `cd`, variables and sourced files.
+If the machine goes down during `dump`, the shell never gets to `report`. Then `-M` prints the job
+that was cut short and what is left of the line, and `-R` starts that, after the restarted attempt
+of `dump`. It begins after the last wrapper that was reached, so an unguarded step in front of the
+next one may run again. Of the earlier steps, only those that prepare the shell are repeated: `cd`,
+variables and sourced files.
 
 A line can't go on like this if its wrappers share a group, a loop or a pipeline, if it has `set -e`
 or `|| exit`, or if its shell holds a value such as `$?`, `$$` or `F=$(mktemp)`. When such a line

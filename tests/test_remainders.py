@@ -87,7 +87,7 @@ def test_a_crash_in_the_first_job_loses_no_later_one(host, line, shell):
     line.install("NX a; NX b; NX c", shell)
     line.crash_in(line.a)
     assert [row.partition(" cmd ")[2] for row in host.missed("1d")] == [
-        line.text,
+        "noexcuses a",
         "noexcuses b; noexcuses c",
     ]
     assert line.boot() == "" and line.successes() == [1, 1, 1]

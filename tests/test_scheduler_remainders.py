@@ -114,6 +114,7 @@ def test_a_line_that_cannot_go_on_is_held(app, jobs, start, command):
     restart(app, jobs, signal.SIGKILL)
     (notice,) = until(lambda: app.notices("held"))
     until(lambda: len(app.host.states()) == 1, "the first job to end")
+    assert app.nx("-l").out.startswith(f"held {notice.split()[-1]}: ")
     assert "cut off" in notice and "noexcuses $job" not in notice and not b.starts
     (row,) = json.loads(app.nx("--status", "--json", status=1).out)
     assert row["state"] == "held" and notice.endswith(row["remedy"])
