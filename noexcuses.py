@@ -4781,6 +4781,25 @@ class LineParts:
             for words in commands
         )
 
+    def skips_after_failure(self) -> bool:
+        """Tell whether a job's failure keeps the shell from a later wrapper, as `|| exit` does."""
+        for index, call in enumerate(self.calls):
+            step, steps = self.step_of[index], self.list_of[index]
+            if not (call.may_repeat() or self.next_list(index) < len(self.calls)):
+                continue
+            earlier = self.steps[: self.steps.index(step)]
+            has_errexit = any(
+                each.name() == "set" and not can_prepare_again(each) for each in earlier
+            )
+            is_asked = any(
+                is_wrapper(words[1])
+                for words, _ in step.parts
+                if words[1:] and words[0].text == "if"
+            )
+            if has_errexit or is_asked or names_in(steps[steps.index(step) :]) & {"exit", "break"}:
+                return True
+        return False
+
     def is_fallback(self, index: int) -> bool:
         """Tell whether a call comes right after an ||."""
         at = self.steps.index(self.step_of[index])
@@ -4799,8 +4818,8 @@ class LineParts:
         done = self.steps[: -len(left)]
         if "exit" in names_in(done[done.index(self.step_of[index - 1]) :]):
             raise Failure("its later jobs depend on the status of the first")
-        if self.calls[index].sourced and any(map(may_be_function, done)):
-            raise Failure("what it does to its shell can't be repeated")
+        for step in filter(may_be_function, done if self.calls[index].sourced else ()):
+            raise Failure(f"its {step.name()} may be a function, whose effect can't be repeated")
         setup = map(self.preparation_in, split_after(done, ";", "&", "\n"))
         text = "".join(setup) + self.command[left[0].start :]
         if re.search(r"\$\{?([?!$]|PIPESTATUS|RANDOM)", text):
@@ -4815,8 +4834,9 @@ class LineParts:
         joint = " && " if steps[-1].operator == "&&" else "; "
         if not all(map(can_prepare_again, steps)):
             steps = steps[: steps.index(preparing[-1]) + 1]
-        if not all(map(can_prepare_again, steps)):
-            raise Failure("what it does to its shell can't be repeated")
+        for step in itertools.filterfalse(can_prepare_again, steps):
+            name = step.name() or ("group" if step.is_compound() else "assignment")
+            raise Failure(f"its {name} prepares the shell for later jobs, and can't be repeated")
         return self.command[steps[0].start : steps[-1].end] + joint
 
 
@@ -12208,6 +12228,22 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
         yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
+def several_jobs_advice(line: Line, parts: LineParts) -> str:
+    """Return how a line with several runs can lose one, or nothing."""
+    if parts.skips_after_failure():
+        return f"a failure skips its later jobs, also if a retry succeeds; {remedy_for(line)}"
+    try:
+        if any(call.may_repeat() for call in line.calls):
+            raise Failure("it has a loop")
+        for index in itertools.filterfalse(parts.is_fallback, range(len(line.calls))):
+            parts.text_from(index)
+    except Failure as error:
+        return (
+            f"if it is cut off between its jobs it can't go on, as {error}; give each its own line"
+        )
+    return ""
+
+
 def line_advice(line: Line) -> Iterator[str]:
     """Yield what may be meant in a guarded line, but is worth knowing."""
     with ignoring(Failure):
@@ -12223,6 +12259,9 @@ def line_advice(line: Line) -> Iterator[str]:
                 yield "what follows the ; runs after the first attempt, whether that fails or not"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
+    parts = None if line.at_boot else parts_of(line.command, line.env, line.calls)
+    if parts and (advice := several_jobs_advice(line, parts)):
+        yield advice
     if line.dialect is CRONIE and "$" in line.env.get("MAILTO", "") + line.env.get("MAILFROM", ""):
         yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:

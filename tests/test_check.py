@@ -143,6 +143,10 @@ def test_bash_knows_its_own_redirect(host):
         ("@daily", "noexcuses true; echo", "follows the ;"),
         ("@daily", "noexcuses true || echo", "follows the ||"),
         ("*/5 * * * *", "noexcuses true", "--latest"),
+        ("@daily", "set -e; noexcuses true; noexcuses ls", "write: noexcuses 'set -e; true; ls'"),
+        ("@daily", "if noexcuses true; then noexcuses ls; fi", "skips its later jobs"),
+        ("@daily", "for n in 1 2; do noexcuses echo $n; done", "as it has a loop"),
+        ("@daily", "mkdir -p x && cd x; noexcuses true; noexcuses ls", "its mkdir prepares"),
     ],
 )
 def test_what_may_be_meant_gets_advice_which_q_hides(host, when, command, words):
