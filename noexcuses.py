@@ -4189,7 +4189,8 @@ class Converter:
             if all(map(is_idle, steps)):
                 continue
             in_background = steps[-1].operator == "&"
-            if later and not in_background and any(map(prepares, steps)):
+            may_exit = "exit" in names_in(steps) and not all(map(is_idle, later))
+            if later and not in_background and (may_exit or any(map(prepares, steps))):
                 self.guard_whole(steps + later)  # as what follows depends on it
                 return
             if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):

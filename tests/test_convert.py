@@ -258,3 +258,12 @@ def test_a_garbled_file_gets_a_message_and_no_change(box, host, data, reason):
 def test_a_missing_file_is_an_error(host):
     result = host.nx("--convert", "absent", status=1)
     assert "absent" in result.err and result.out == ""
+
+
+def test_a_job_behind_anothers_or_exit_runs_after_that_ones_retry(box, host):
+    first, second = box.job("first"), box.job("second", allowed=True)
+    host.sh(converted(host, "first || exit 1; second"), status=75)
+    assert not second.starts
+    first.allow()
+    finish(host)
+    assert len(first.successes) == len(second.successes) == 1
