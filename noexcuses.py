@@ -10224,7 +10224,9 @@ class Timeline:
 
     def has_other_zone(self, entry: Entry) -> bool:
         """Tell whether the system had another zone when an entry was written."""
-        return self.host.has_log_zone and entry.local not in ("", entry.heading())
+        if not self.host.has_log_zone or entry.local in ("", entry.heading()):
+            return False
+        return entry.local != local_time(entry.started - 0.001)  # the log may have rounded it up
 
 
 class Case:

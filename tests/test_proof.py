@@ -90,6 +90,14 @@ class TestMissed:
         host.nx("true")
         assert_recovers(host, job, [nights[0]])
 
+    def test_a_start_that_the_log_has_rounded_up_is_no_change_of_zone(self, host, job, nights, row):
+        def round_up(found):
+            return f" started={int(found[1]) + 1}.000"
+
+        log = host.log_path()
+        log.write_text(re.sub(r" started=(\d+)\.\d+", round_up, log.read_text()))
+        assert_recovers(host, job, [nights[0]])
+
     def test_the_crontab_is_rewritten_at_boot(self, host, job, nights, row):
         host.nx("true")
         host.crontab("# Managed by a configuration tool", "MAILTO=ops", row, age=0)
