@@ -4120,6 +4120,17 @@ def names_in(steps: list[Step]) -> set[str]:
     return {os.path.basename(word.text) for word in words}
 
 
+def command_name(words: list[Word]) -> str:
+    """Return what a simple command calls, past any keywords and assignments; or nothing."""
+    texts = (w.text for w in words if w.text not in KEYWORDS and not is_assignment(w))
+    return next(texts, "")
+
+
+def commands_in(steps: list[Step]) -> set[str]:
+    """Return what the simple commands of some steps call."""
+    return {command_name(words) for step in steps for words, _ in step.parts}
+
+
 def busy_lock_skips(step: Step) -> bool:
     """Tell whether a step has a flock that gives up on a busy lock."""
     words = list(itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", step.words()))
@@ -4189,7 +4200,7 @@ class Converter:
             if all(map(is_idle, steps)):
                 continue
             in_background = steps[-1].operator == "&"
-            may_exit = "exit" in names_in(steps) and not all(map(is_idle, later))
+            may_exit = "exit" in commands_in(steps) and not all(map(is_idle, later))
             if later and not in_background and (may_exit or any(map(prepares, steps))):
                 self.guard_whole(steps + later)  # as what follows depends on it
                 return
@@ -4670,7 +4681,10 @@ def config_path(call: Call) -> str:
     return path and os.path.normpath(os.path.join(call.folder, path))
 
 
-QUICK_PROGRAMS = ("true", "false", ":", "date", "logger", "touch", "mkdir")
+QUICK_COMMANDS = (
+    *(*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
+    *("true", "false", ":", "date", "logger", "touch", "mkdir"),
+)
 LINE_ENDERS = {"exit", "exec", "set", "eval"}  # after these, a shell may skip all the rest
 
 
@@ -4684,13 +4698,6 @@ def can_prepare_again(step: Step) -> bool:
     if step.name() == "set":  # after set -e, the rest of a line depends on its jobs' statuses
         return not any("e" in word.text.replace("pipefail", "") for word in words[1:])
     return is_idle(step) or step.name() in ("", ".", "source", "unset")
-
-
-def is_quick(words: list[Word]) -> bool:
-    """Tell whether a simple command ends at once, as a test or a message does."""
-    names = (w.text for w in words if w.text not in KEYWORDS and not is_assignment(w))
-    quick = (*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING, *QUICK_PROGRAMS)
-    return os.path.basename(next(names, "")) in quick
 
 
 def may_be_function(step: Step) -> bool:
@@ -4722,7 +4729,7 @@ class LineParts:
 
     def fewest_runs(self, first_call: int) -> int:
         """Count the calls, from one on, that nothing in the line can keep from making a run."""
-        if names_in(self.steps) & LINE_ENDERS:
+        if commands_in(self.steps) & LINE_ENDERS:
             return 0
         indexes = filter(self.is_bound, range(first_call, len(self.calls)))
         return sum(self.step_of[index] is self.list_of[index][0] for index in indexes)
@@ -4758,7 +4765,7 @@ class LineParts:
         left, found = self.steps_left(index), []
         for later in range(index, len(self.calls)):
             step, steps = self.step_of[later], self.list_of[later]
-            if names_in(left[: left.index(step)]) & LINE_ENDERS:
+            if commands_in(left[: left.index(step)]) & LINE_ENDERS:
                 break
             follows_success = step is left[0] and any(map(is_wrapper, step.words()[:1]))
             # If a cd in front has failed, each -R would repeat any work before that.
@@ -4770,17 +4777,16 @@ class LineParts:
     def has_work_after(self, index: int) -> bool:
         """Tell whether the shell may take long between a call and a later one, in no wrapper."""
         call, step = self.calls[index], self.step_of[index]
-        later = [
-            other for other in range(index + 1, len(self.calls)) if not self.is_fallback(other)
-        ]
-        start = step.start if call.may_repeat() else call.start
-        end = max([step.end if call.may_repeat() else 0, *(self.calls[i].start for i in later)])
+        start, end = (step.start, step.end) if call.may_repeat() else (call.start, call.start)
+        for later in range(index + 1, len(self.calls)):
+            if not self.is_fallback(later):
+                end = max(end, self.calls[later].start)
         wrappers = {each.start for each in self.calls}
-        commands = (words for each in self.steps for words, _ in each.parts if words)
-        return any(
-            start <= words[0].start < end and words[0].start not in wrappers and not is_quick(words)
-            for words in commands
-        )
+        for words in (words for each in self.steps for words, _ in each.parts if words):
+            is_between = start <= words[0].start < end and words[0].start not in wrappers
+            if is_between and os.path.basename(command_name(words)) not in QUICK_COMMANDS:
+                return True
+        return False
 
     def skips_after_failure(self) -> bool:
         """Tell whether a job's failure keeps the shell from a later wrapper, as `|| exit` does."""
@@ -4797,7 +4803,11 @@ class LineParts:
                 for words, _ in step.parts
                 if words[1:] and words[0].text == "if"
             )
-            if has_errexit or is_asked or names_in(steps[steps.index(step) :]) & {"exit", "break"}:
+            if (
+                has_errexit
+                or is_asked
+                or commands_in(steps[steps.index(step) :]) & {"exit", "break"}
+            ):
                 return True
         return False
 
@@ -4817,7 +4827,7 @@ class LineParts:
             return self.command
         left = self.steps_left(index)
         done = self.steps[: -len(left)]
-        if "exit" in names_in(done[done.index(self.step_of[index - 1]) :]):
+        if "exit" in commands_in(done[done.index(self.step_of[index - 1]) :]):
             raise Failure("its later jobs depend on the status of the first")
         for step in filter(may_be_function, done if self.calls[index].sourced else ()):
             raise Failure(f"its {step.name()} may be a function, whose effect can't be repeated")

@@ -114,6 +114,7 @@ def test_a_crash_in_the_first_job_loses_no_later_one(host, line, shell):
         ("NX a || NX c; NX b", "", ""),
         ("NX a | cat; NX b # and a comment", "", ""),
         ("NX a; NX b &", "", ""),
+        ("NX a exit; NX b", "", ""),
     ],
 )
 def test_a_later_job_gets_the_shell_that_it_would_have_had(box, host, line, text, folder, word):
