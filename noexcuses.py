@@ -1880,8 +1880,8 @@ class Run(Controls, Start, Recipe, Progress):
         return bool(self.minutes)
 
     def is_with_caller(self) -> bool:
-        """Tell whether its wrapper has yet to give the line's shell a status."""
-        return not (self.daemon or self.queue or self.held or self.is_claim())
+        """Tell whether its wrapper has yet to get a status for the line's shell."""
+        return not (self.failures or self.daemon or self.queue or self.held or self.is_claim())
 
     def hold_reason(self) -> str:
         """Return why no attempt may start unless -x names this run; or nothing."""
@@ -7916,6 +7916,7 @@ class Guard:
         run.failures += 1
         run.note, run.due = result.problem, time.time() + waiter.due.left()
         run.stopped = waiter.stopping
+        run.interrupted |= self.owner.has_caller and waiter.stopping
         run.reboots = run.reboots if waiter.stopping else 0
         if self.owner.has_caller:
             run.stamps = stamp_outputs(run)
