@@ -15,8 +15,9 @@ Glossary:
     backlog  A job's runs beyond the first few. They are queued, and one daemon takes them in turn.
     claim    The promise of -R to start a line for some missed minutes. It is stored like a run.
     launch   One such start. The line's own wrapper then makes the run.
-    remainder  What is left of a line's start that was cut off between two of its wrappers.
     account  A user, with their settings and folders.
+    call     One use of noexcuses in a line. If a start of the line is cut off between two calls,
+             what is left of it is its remainder.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
 The life cycle. Phase names the phases, REACTIONS says what each signal and other event does in
@@ -3722,7 +3723,7 @@ class History:
 # Shell syntax
 #
 # Reads a shell command without running anything: what the shell would expand becomes a wildcard. It
-# finds the calls of noexcuses in a line, and the pipelines in a job's text.
+# finds the calls of noexcuses in a line, what follows each, and the pipelines in a job's text.
 # ==================================================================================================
 
 ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see Word
@@ -4735,7 +4736,7 @@ class LineParts:
         return sum(self.step_of[index] is self.list_of[index][0] for index in indexes)
 
     def next_list(self, index: int) -> int:
-        """Return the first call after one that doesn't depend on its status."""
+        """Return the next call that is not in a call's && chain or pipeline; else their number."""
         for later in range(index + 1, len(self.calls)):
             is_same_step = self.step_of[later] is self.step_of[index]
             if is_same_step or self.list_of[later] is not self.list_of[index]:
@@ -4761,7 +4762,7 @@ class LineParts:
         return self.steps[self.steps.index(last) + 1 :]
 
     def certain_calls(self, index: int) -> list[Call]:
-        """List the calls that those steps get to, whatever their conditions say."""
+        """List the calls, from one on, that the shell gets to whatever the conditions say."""
         left, found = self.steps_left(index), []
         for later in range(index, len(self.calls)):
             step, steps = self.step_of[later], self.list_of[later]
@@ -4788,29 +4789,6 @@ class LineParts:
                 return True
         return False
 
-    def skips_after_failure(self) -> bool:
-        """Tell whether a job's failure keeps the shell from a later wrapper, as `|| exit` does."""
-        for index, call in enumerate(self.calls):
-            step, steps = self.step_of[index], self.list_of[index]
-            if not (call.may_repeat() or self.next_list(index) < len(self.calls)):
-                continue
-            earlier = self.steps[: self.steps.index(step)]
-            has_errexit = any(
-                each.name() == "set" and not can_prepare_again(each) for each in earlier
-            )
-            is_asked = any(
-                is_wrapper(words[1])
-                for words, _ in step.parts
-                if words[1:] and words[0].text == "if"
-            )
-            if (
-                has_errexit
-                or is_asked
-                or commands_in(steps[steps.index(step) :]) & {"exit", "break"}
-            ):
-                return True
-        return False
-
     def is_fallback(self, index: int) -> bool:
         """Tell whether a call comes right after an ||."""
         at = self.steps.index(self.step_of[index])
@@ -4829,7 +4807,7 @@ class LineParts:
         done = self.steps[: -len(left)]
         if "exit" in commands_in(done[done.index(self.step_of[index - 1]) :]):
             raise Failure("its later jobs depend on the status of the first")
-        for step in filter(may_be_function, done if self.calls[index].sourced else ()):
+        if self.calls[index].sourced and (step := next(filter(may_be_function, done), None)):
             raise Failure(f"its {step.name()} may be a function, whose effect can't be repeated")
         setup = map(self.preparation_in, split_after(done, ";", "&", "\n"))
         text = "".join(setup) + self.command[left[0].start :]
@@ -4845,7 +4823,7 @@ class LineParts:
         joint = " && " if steps[-1].operator == "&&" else "; "
         if not all(map(can_prepare_again, steps)):
             steps = steps[: steps.index(preparing[-1]) + 1]
-        for step in itertools.filterfalse(can_prepare_again, steps):
+        if step := next(itertools.filterfalse(can_prepare_again, steps), None):
             name = step.name() or ("group" if step.is_compound() else "assignment")
             raise Failure(f"its {name} prepares the shell for later jobs, and can't be repeated")
         return self.command[steps[0].start : steps[-1].end] + joint
@@ -7372,10 +7350,7 @@ class Owner:
                 self.park()
                 if self.has_caller and not self.run.outcome:
                     break_pipeline(self.run)
-                    if self.run.scheduler:
-                        call_scheduler(
-                            self.run, {"stopped": os.getpid(), "launch": self.run.launch}
-                        )
+                    self.tell_scheduler_of_stop()
             raise
         except Exception as error:
             is_told = isinstance(error, Failure) and (self.run.queue or not self.run.daemon)
@@ -7385,6 +7360,11 @@ class Owner:
             raise
         finally:
             self.waiter.release_turns()
+
+    def tell_scheduler_of_stop(self) -> None:
+        """Let a scheduler that is stopping end our line's shell, before that can go on."""
+        if self.run.scheduler:
+            call_scheduler(self.run, {"stopped": os.getpid(), "launch": self.run.launch})
 
     def park(self) -> None:
         """Record that the run is to stay without an owner until -x."""
@@ -12242,9 +12222,21 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
         yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
+def skips_after_failure(parts: LineParts, index: int) -> bool:
+    """Tell whether a call's failure keeps the shell from a later wrapper, as `|| exit` does."""
+    step, steps = parts.step_of[index], parts.list_of[index]
+    if not (parts.calls[index].may_repeat() or parts.next_list(index) < len(parts.calls)):
+        return False
+    settings = (each for each in parts.steps[: parts.steps.index(step)] if each.name() == "set")
+    has_errexit = not all(map(can_prepare_again, settings))
+    tests = (words[1] for words, _ in step.parts if words[1:] and words[0].text == "if")
+    may_leave = bool(commands_in(steps[steps.index(step) :]) & {"exit", "break"})
+    return has_errexit or may_leave or any(map(is_wrapper, tests))
+
+
 def several_jobs_advice(line: Line, parts: LineParts) -> str:
     """Return how a line with several runs can lose one, or nothing."""
-    if parts.skips_after_failure():
+    if any(skips_after_failure(parts, index) for index in range(len(line.calls))):
         return f"a failure skips its later jobs, also if a retry succeeds; {remedy_for(line)}"
     try:
         if any(call.may_repeat() for call in line.calls):
