@@ -7477,24 +7477,25 @@ class RestOfLine:
         """Carry it out after a crash, but for the wrappers that have made their runs already."""
         rest, env = self.rest, self.environment()
         calls = find_calls(rest.text, Call(env=env, folder=self.run.folder()))
-        parts = LineParts(rest.text, env, calls) if calls else None
-        if (
-            not parts or parts.steps.index(parts.step_of[0]) < rest.stages
-        ):  # its input may be cut off
+        if not calls:
             return self.persist()
-        placed = place_runs(parts, self.later_runs(), 0)[0]
+        parts = LineParts(rest.text, env, calls)
+        if parts.steps.index(parts.step_of[0]) < rest.stages:  # that run's input may be cut off
+            return self.persist()
+        placed, _ = place_runs(parts, self.later_runs(), 0)
         unplaced = (call for index, call in enumerate(calls) if index not in placed)
         if rest.has_own_host or any(call.may_log_elsewhere() for call in unplaced):
             return REPEATS_GUARDED
-        runs = list(placed.values())
-        left = find_remainder(parts, runs)
-        if left and not left.problem:
-            self.rest = replace(rest, text=left.text, stages=0)
-        if not runs or (left and not left.problem):
+        if not placed:
             return self.persist()
-        is_handed_on = not all(known.has_succeeded_at_once() for known in runs)
-        is_done = not left and (is_handed_on or parts.step_of[-1] is parts.steps[-1])
-        return "" if is_done else REPEATS_GUARDED
+        if left := find_remainder(parts, list(placed.values())):
+            if left.problem:
+                return REPEATS_GUARDED
+            self.rest = replace(rest, text=left.text, stages=0)
+            return self.persist()
+        is_handed_on = not all(known.has_succeeded_at_once() for known in placed.values())
+        ends_with_wrapper = parts.step_of[-1] is parts.steps[-1]
+        return "" if is_handed_on or ends_with_wrapper else REPEATS_GUARDED
 
     def later_runs(self) -> list[KnownRun]:
         """List the runs that this start of the line has made after ours."""
@@ -10916,9 +10917,9 @@ class Audit:
         self.ledger.account(entries)
         self.starts = Starts.gather(lines, self.ledger, history)
         remainders = {line: starts.remainders() for line, starts in self.starts.items()}
-        lacking = {
-            line: [*self.ledger.unaccounted(line), *remainders.get(line, ())] for line in lines
-        }
+        lacking = {line: self.ledger.unaccounted(line) for line in lines}
+        for line, left in remainders.items():
+            lacking[line] += left
         for case in self.cases({line for line in lines if lacking[line]}, entries, seen):
             line = case.line
             if remainders.get(line):
@@ -11047,7 +11048,7 @@ class Launch:
     """Carries out a claim: starts a crontab line once for each of its minutes, in order.
 
     The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
-    wrapper leaves its minute missed.
+    wrapper leaves its minute missed, and one that is cut off between two goes on from there.
     """
 
     def __init__(self, owner: Owner) -> None:
@@ -11127,9 +11128,8 @@ class Launch:
     def launch(self, command: str) -> Result:
         """Run the line's shell to its end."""
         claim, owner = self.claim, self.owner
-        env = claim.environment() | {
-            LAUNCH_VARIABLE: LaunchNote.encode(claim, owner.account.mirror_down)
-        }
+        note = LaunchNote.encode(claim, owner.account.mirror_down)
+        env = claim.environment() | {LAUNCH_VARIABLE: note}
         claim.attempts += 1
         shell = owner.spawn((*claim.args[:-1], command), env, owner.open_streams())
         result = Attempt(owner, shell).carry_out()
@@ -13154,8 +13154,9 @@ class Timetable:
                 task.passed, task.is_retired = max(task.passed, passed), False
             vars(task).update(row)
             self.tasks[task.key] = task
-        for task in (task for task in old.values() if task.source and task.passed):
-            self.retired[task.key], task.is_retired = task, True
+        for task in old.values():
+            if task.source and task.passed:
+                self.retired[task.key], task.is_retired = task, True
         self.is_saved = False
 
     def all_tasks(self) -> list[Task]:
@@ -13216,10 +13217,11 @@ class Timetable:
             if last and task.is_guarded and last.instant > EARLIEST_TIME:
                 task.owe(*last.open_times(task.passed + 1))
         self.gone = list(cursors.values())
-        for last in (last for last in self.gone if last.source):
-            task = self.retired[last.key] = Task(**vars(last), env={})
-            task.is_retired = True
-            task.owe(*task.open_times(task.passed + 1))
+        for last in self.gone:
+            if last.source:
+                task = self.retired[last.key] = Task(**vars(last), env={})
+                task.is_retired = True
+                task.owe(*task.open_times(task.passed + 1))
 
     def take_due(self, task: Task, now: float) -> list[int]:
         """Return the runs of a line that are to start now. Those that are too late become owed."""
