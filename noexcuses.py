@@ -14222,7 +14222,7 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
 
 - `-l`
   List the outstanding jobs: those with a failed attempt, those whose wrapper or daemon has died,
-  and the recoveries of `-R` that are in progress. Another user's or host's job begins with
+  and the recoveries of `-R` that are in progress or held. Another user's or host's job begins with
   `user@host`. When all is well this prints nothing, so in a crontab it mails you only when a job is
   stuck. With `-v` it shows every run, healthy first attempts too, with its id and its state:
   running, waiting, queued, or stopped (it has no daemon).
@@ -14471,13 +14471,14 @@ or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`,
 If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pipeline and `&&`
 chain runs once after a retry's success, in the same shell, folder and environment, with the job's
 output as its input. If that fails, it is logged and mailed, the output is kept, and the job isn't
-repeated. If a crash cuts the rest short, it runs again, from after its last guarded job that has a
-run. After a first attempt's success the rest is the shell's own, so what is unguarded in it is lost
-if the machine or the container stops. After a failed first attempt, the last stage of a pipeline
-that `&&` follows is ended, so that nothing is uploaded yet. This can't be done if the rest uses an
-unexported variable, or if the wrapper is in a group or behind another program; `--check` says so.
-The whole line in quotes, as `--convert` writes it, has every part of it retried, also after a
-crash.
+repeated. After a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so
+that nothing is uploaded yet. None of this can be done if the rest uses an unexported variable, or
+if the wrapper is in a group or behind another program; `--check` says so.
+
+If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
+After a first attempt's success, though, the rest is the shell's own, and a crash loses what is
+unguarded in it. The whole line in quotes, as `--convert` writes it, has every part of it retried,
+also after a crash.
 
 In either form the line opens its `>` files itself, so a retry of it never runs beside another
 attempt of the same command. If it has just one such file, and a newer run has succeeded and written
@@ -14637,19 +14638,20 @@ present one. A user whose logs are slow to read holds up the next user by 2 seco
     0 2 * * * cd /srv; noexcuses ./dump; noexcuses ./report
 
 If the machine goes down during `dump`, the shell never gets to `report`. Then `-M` prints the job
-that was cut short and what is left of the line, and `-R` starts that, after the restarted attempt
-of `dump`. It begins after the last wrapper that was reached, so an unguarded step in front of the
-next one may run again. Of the earlier steps, only those that prepare the shell are repeated: `cd`,
-variables and sourced files.
+that was cut short and what is left of the line. `-R` starts the one, and after that attempt the
+other. What is left begins after the last wrapper that was reached, so an unguarded step in front of
+the next one may run again. Of the earlier steps, only those that prepare the shell are repeated,
+with their tests: `cd`, variables and sourced files.
 
 A line can't go on like this if its wrappers share a group, a loop or a pipeline, if it has `set -e`
-or `|| exit`, or if its shell holds a value such as `$?`, `$$` or `F=$(mktemp)`. When such a line
-may have been cut off it is unsure, and `--unsure -R` starts it from its beginning, finished jobs
-included. It is better to give each job its own line, or to put them all behind one wrapper.
+or `|| exit`, or if its shell holds a value such as `$?`, `$$` or `F=$(mktemp)`; `--check` names
+such lines. When one may have been cut off it is unsure, and `--unsure -R` starts it from its
+beginning, finished jobs included. So give each job its own line, or put them all behind one
+wrapper.
 
-In such a line, or behind a condition, a later wrapper may have been skipped on purpose. So there
-the sign of a cut is that the wrapper before it was stopped or killed, or that the host may have
-gone down in a long step between them. A crash in the instant between two wrappers shows only to
+In such a line, or behind a condition, a later wrapper may have been skipped on purpose. There the
+sign of a cut is that the wrapper before it was stopped or killed, or that the host may have gone
+down in a long step between them. A crash in the instant between two wrappers then shows only to
 `--cron`.
 
 # IN A CONTAINER
@@ -14703,12 +14705,19 @@ the same line when it moves or the variables change; with another schedule or co
 one. If a line has been changed or removed during the downtime, the runs that fell into that are not
 made up, and a warning says so. The runs that were due while the scheduler had it still go on.
 
-What can't be made up safely is held, with a message: `-x` starts it, and `-k` drops it. That is a
-line which was cut off between its wrappers and can't go on (see MISSED RUNS), and a job whose piped
-input was cut off. It is also a late run of a line whose meaning changes with time: one like
-`[ $(date +\%u) = 1 ] && noexcuses job`, or with `--once`, expansions and no name. Late is over a
-minute, or five for the line's newest run. A line whose `-C`, `-H` or `-U` is not known without
-running it can't be followed, so it is unsure to `--status`, and is not made up.
+A run that can't be made up safely is held, with a message; `-x` starts it, and `-k` drops it. These
+are such runs:
+
+- A line that was cut off between its wrappers, and can't go on
+  See MISSED RUNS. `-x` starts the line from its beginning.
+- A job whose piped input was cut off
+  `-x` gives it the part that was saved.
+- A late run of a line whose meaning changes with time
+  That is one with a condition like `[ $(date +\%u) = 1 ]`, or with `--once`, expansions and no
+  name. Late is over a minute, or over five for the line's newest run.
+
+A line whose `-C`, `-H` or `-U` is not known without running it, as in `-H $(hostname)`, is not made
+up, and is unsure to `--status`.
 
 A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
