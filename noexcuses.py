@@ -4790,9 +4790,11 @@ class LineParts:
         return False
 
     def is_fallback(self, index: int) -> bool:
-        """Tell whether a call comes right after an ||."""
+        """Tell whether a call comes right after an ||, and so only runs when some work has failed."""
         at = self.steps.index(self.step_of[index])
-        return at > 0 and self.steps[at - 1].operator == "||"
+        return (
+            at > 0 and self.steps[at - 1].operator == "||" and not is_condition(self.steps[at - 1])
+        )
 
     def text_from(self, index: int) -> str:
         """Return shell text that goes on with the line from a call, or raise Failure.

@@ -351,6 +351,7 @@ class TestUnsure:
             ("pushd sub; NX a; NX b", "can't be repeated"),
             ("nice NX a && NX b", "a retry can't run the rest"),
             ("NX a || true && NX b", "a retry can't run the rest"),
+            ("NX a && test -e nothing || NX b", "a retry can't run the rest"),
             ("NX a || exit; NX b", "depend on the status"),
             ("true && NX $(echo a); NX $(echo b)", "which of its jobs"),
         ],
