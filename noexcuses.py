@@ -3657,7 +3657,9 @@ class KnownRun:
         state = self.state
         if not (state and state.owned and state.run.is_with_caller()):
             return False
-        return state.run.machine != this_machine() or state.owner().is_alive()
+        # A scheduler's earlier container had another name, but has gone.
+        is_remote = state.run.machine != this_machine() and not state.run.scheduler
+        return is_remote or state.owner().is_alive()
 
     def was_interrupted(self) -> bool:
         """Tell whether its wrapper was stopped or killed, and so perhaps its line's shell."""

@@ -248,3 +248,22 @@ def test_a_line_whose_later_job_fails_is_one_failing_row(box, app, start, joint)
     until(lambda: len(app.host.states()) == 1)
     (row,) = json.loads(app.nx("--status", "1d", "--json", status=1).out)
     assert (row["state"], row["last_runs"], row["schedule"]) == ("failing", ".x", schedule(DUE))
+
+
+def test_a_remainder_goes_before_the_newer_runs_of_its_line(box, app):
+    first = box.job("first", HOLD, allowed=True)
+    seconds = [box.job(f"second{number}", allowed=True) for number in range(6)]
+    rows = [f"* * * * * noexcuses {first} {n}; noexcuses {job}" for n, job in enumerate(seconds)]
+    app.write(*rows)
+    app.clock.set(DUE - 30)
+    app.start()
+    app.step(DUE)
+    first.started(6)
+    app.stop(signal.SIGKILL)
+    first.release()
+    app.clock.set(DUE + 70)
+    app.start()
+    for job in seconds:
+        until(lambda job=job: len(job.successes) >= 2)
+        assert [instant(row.split()[0]) for row in job.successes[:2]] == [DUE, DUE + 60]
+    assert len(app.notices("making up 2 runs")) == 6
