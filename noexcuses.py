@@ -6233,10 +6233,12 @@ def break_pipeline(run: Run) -> None:
         readers = {open_files(p.pid).get(f"/proc/{p.pid}/fd/0"): p for p in siblings}
         pid = os.getpid()
         found.clear()
-        while reader := readers.pop(open_files(pid).get(f"/proc/{pid}/fd/1", ""), None):
+        for _ in range(stages):  # and no further, as the last one may write to what we read
+            if not (reader := readers.pop(open_files(pid).get(f"/proc/{pid}/fd/1", ""), None)):
+                return False
             found.append(reader.id())
             pid = reader.pid
-        return len(found) >= stages
+        return True
 
     rest, found = rest_of(run), list[ProcessId]()
     stages = rest.stages if rest and rest.has_chain else 0

@@ -344,3 +344,10 @@ def test_a_wrapper_in_the_rest_does_not_take_the_first_ones_host_name(host, dump
     host.nx("-H", "other", "-x", "all")
     host.settle()
     assert host.events() == ["succeeded"]
+
+
+def test_a_last_stage_that_writes_to_dev_null_is_ended_too(box, host, dump):
+    fail(host, "noexcuses dump | cat >/dev/null && echo done >>trail")
+    assert lines(box.home() / "trail") == [] and host.jobs()[0]["state"] == "waiting"
+    succeed(host, dump)
+    assert lines(box.home() / "trail") == ["done"]
