@@ -1855,7 +1855,7 @@ class Progress(Record):
     held: str = ""  # why it waits until -x names it
     forced: bool = False  # -x has named it
     queue: str = ""  # the key of the backlog that it waits in
-    owes_rest: bool = False  # a retry has succeeded, and the rest of its line has yet to run
+    owes_rest: bool = False  # it has succeeded late, and the rest of its line has yet to run
     parked: bool = False  # its owner has left it on purpose, so no sweep revives it
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
@@ -4013,6 +4013,7 @@ class Rest(Record):
     has_chain: bool  # an && follows that pipeline
     own_variables: set[str]  # those that the line sets for the wrapper alone
     has_own_host: bool  # it has -H
+    is_fleets: bool  # it begins with another --once job, so every host may run it
 
 
 def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | None:
@@ -4056,12 +4057,15 @@ def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | 
     stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
     prefix = itertools.takewhile(is_assignment, own.parts[0][0])
     names = {word.text.partition("=")[0] for word in prefix}
+    is_next = not stages and any(map(is_wrapper, rest[0].words()[:1]))
+    following = wrapper_call(rest[0].words(), Call(env=env)) if is_next else []
     return Rest(
         text=text,
         stages=stages,
         has_chain="&&" in operators,
         own_variables=names,
         has_own_host=any("-H" in call.options.given for call in calls),
+        is_fleets=any("--once" in call.options.given for call in following),
     )
 
 
@@ -4792,7 +4796,7 @@ class LineParts:
         return False
 
     def is_fallback(self, index: int) -> bool:
-        """Tell whether a call comes right after an ||, and so only runs when some work has failed."""
+        """Tell whether a call comes after an ||, and so only runs when some work has failed."""
         at = self.steps.index(self.step_of[index])
         return (
             at > 0 and self.steps[at - 1].operator == "||" and not is_condition(self.steps[at - 1])
@@ -7322,7 +7326,11 @@ class Owner:
         """
         books = self.books
         is_reported = report()
-        if self.run.owes_rest and self.run.outcome == "succeeded" and (rest := rest_of(self.run)):
+        if (
+            self.run.owes_rest
+            and self.run.outcome in ("succeeded", "elsewhere")
+            and (rest := rest_of(self.run))
+        ):
             RestOfLine(self, rest).finish()
         is_logged = books.log_ending(again=self.was_ending)
         self.waiter.release_turns()
@@ -7465,8 +7473,10 @@ class RestOfLine:
     def finish(self) -> None:
         """Run it once. If it fails, say so and keep the job's output, but repeat nothing."""
         is_silent, self.run.silent = self.run.silent, False  # else its input would be dropped
-        self.output.deliver(self.owner.was_ending)
-        if self.output.is_undelivered():
+        has_output = self.run.outcome == "succeeded"  # else another host has
+        if has_output:
+            self.output.deliver(self.owner.was_ending)
+        if has_output and self.output.is_undelivered():
             problem = "was not run, as its `>` file has been touched"
         else:
             self.run.silent = is_silent
@@ -7737,13 +7747,31 @@ class Guard:
                     self.owner.go_to_background()
                     self.mirror_large_input()
             except Ended as ended:  # -> ENDING
+                self.run.owes_rest = ended.outcome == "elsewhere" and self.must_follow_fleet()
                 self.books.record_outcome(ended.outcome)
             except Displaced:  # back to the end of the queues
                 self.waiter.release_turns()
         status = EXIT_STATUSES.get(self.run.outcome, 0)
         if not self.fleet:
             return self.owner.close(status)
-        return self.owner.close(0 if self.fleet.had_ended_already() else status, self.fleet.report)
+        if self.fleet.had_ended_already():
+            status = 0
+        if self.owner.has_caller and not status and self.must_stop_chain(self.fleet):
+            break_pipeline(self.run)
+            status = EXIT_RETRYING
+        return self.owner.close(status, self.fleet.report)
+
+    def must_follow_fleet(self) -> bool:
+        """Tell whether a standby is to stand by for the next job of its line too."""
+        rest = rest_of(self.run)
+        # Without its line, that job would go by the present minute, which differs between hosts.
+        return bool(rest and rest.is_fleets and self.run.line and not self.owner.has_caller)
+
+    def must_stop_chain(self, fleet: FleetRun) -> bool:
+        """Tell whether an && follows a run that another host has ended, and is that host's."""
+        is_done = self.run.outcome == "elsewhere"
+        rest = rest_of(self.run) if is_done or fleet.had_ended_already() else None
+        return bool(rest and rest.has_chain and not (is_done and rest.is_fleets))
 
     def attempt(self) -> Result:
         """Make the next attempt, when it is allowed. A lack of files or memory is a failure too."""
@@ -12242,6 +12270,8 @@ def skips_after_failure(parts: LineParts, index: int) -> bool:
 
 def several_jobs_advice(line: Line, parts: LineParts) -> str:
     """Return how a line with several runs can lose one, or nothing."""
+    if len(parts.lists) > 1 and sum("--once" in call.options.given for call in line.calls) > 1:
+        return "the hosts that stand by for one job go on to the next at once; for order, use &&"
     if any(skips_after_failure(parts, index) for index in range(len(line.calls))):
         return f"a failure skips its later jobs, also if a retry succeeds; {remedy_for(line)}"
     try:
@@ -14837,6 +14867,10 @@ by then. A holder that can't reach the store for two thirds of the lease ends it
 failure, a host that has not tried yet goes first. If the store can't be used, the run is saved,
 exits 75 with a warning, and starts when the store is back or the configuration is corrected.
 
+What follows the job behind `&&` runs on the host where the job has succeeded, so there a host that
+finds the run done exits 75 too. If that is another `--once` job, all hosts go on to it, and it can
+be taken over in its turn. What follows a `;` runs at once on each host that stands by.
+
 The run succeeds at least once, as long as one host that saw it survives and the store comes back.
 It succeeds exactly once when nothing fails. No two attempts overlap, unless a holder's machine is
 frozen past its lease or the store loses writes. Twice is possible when the holder is cut off just
@@ -15049,7 +15083,8 @@ environment is never shown.
 - 0
   The job or the action succeeded; or the run was skipped, superseded, or ended by another host.
 - 75
-  The run has not succeeded yet, and is being retried or is waiting.
+  The run has not succeeded yet, and is being retried or is waiting; or another host has ended it,
+  and the `&&` after it is not ours to follow.
 - 1
   An action failed, wholly or in part, or `--status` or `--check` found a fault; or the run was
   cancelled or expired while its caller waited.
