@@ -2033,6 +2033,7 @@ class SchedulerNote(Record):
     host: str = ""  # the name that its runs go under, whatever the machine's is
     folder: str = ""
     zone: str = ""  # its TZ
+    config: str = ""  # the file that its -C names
     path: str = ""  # of its SchedulerFile, if a spool can be written
     socket: str = ""
     secret: str = ""  # anyone can reach that socket, so each message begins with this
@@ -2290,6 +2291,7 @@ SCHEDULER_CODEC = Codec(
     ("crontab", "crontab", ""),
     ("host", "host", ""),
     ("folder", "folder", ""),
+    ("config", "config", ""),
     ("zone", "zone", ""),
     ("path", "path", ""),
     ("socket", "socket", ""),
@@ -14007,7 +14009,9 @@ def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
         if last and options.action != "--cron":
             return last
         zone = environment_of(Process(os.getpid())).get("TZ", "")
-        return SchedulerNote(crontab=crontab, host=host, folder=os.getcwd(), zone=zone)
+        note = SchedulerNote(crontab=crontab, host=host, folder=os.getcwd(), zone=zone)
+        note.config = account.config.config if "-C" in given else ""
+        return note
     inherited = os.environ.get(SCHEDULER_VARIABLE)
     if "-H" in given and (options.action or not inherited):
         return next((note for note in notes if note.host == account.host), None)
@@ -14128,6 +14132,10 @@ def run_command(words: Sequence[str], console: Console) -> int:
     options.apply(config, console)
     account = Account(effective_user(), config, host, console)
     if scheduler := find_scheduler(account, options):
+        if scheduler.config and not (path or CONFIG_VARIABLE in os.environ):
+            system = system_config(scheduler.config, home, console)
+            config = personal_config(system, home, console)
+            options.apply(config, console)
         account = Account(account.user, config, host or scheduler.host, console)
     if stdin:
         return guard_command(options, account, env, stdin, scheduler)
@@ -14776,12 +14784,12 @@ kept from its wrapper is not tried again; one that was killed on the way is.
 
 ## Looking after it
 
-In the same container, `--status`, `-l`, `-k`, `-x`, `--run` and the other actions need no options.
-`--status` is unhealthy when the scheduler is gone, and looks back no more than 10,000 runs unless
-it is given a period. Where cron is in use too, or there are several schedulers, add `--cron FILE`
-to the action. The runs are filed under `host` or `-H`, or else under a name that is made from the
-file's path; only one scheduler at a time has a name, so those of a fleet that share a volume each
-need an `-H`.
+In the same container, `--status`, `-l`, `-k`, `-x`, `--run` and the other actions need no options;
+they also follow the scheduler's `-C`, unless that file moves the spool. `--status` is unhealthy
+when the scheduler is gone, and looks back no more than 10,000 runs unless it is given a period.
+Where cron is in use too, or there are several schedulers, add `--cron FILE` to the action. The runs
+are filed under `host` or `-H`, or else under a name that is made from the file's path; only one
+scheduler at a time has a name, so those of a fleet that share a volume each need an `-H`.
 
 The log on the volume grows by about 400 bytes with each attempt. This line keeps a month or two:
 

@@ -333,3 +333,13 @@ def test_a_short_restart_holds_no_run_of_such_a_line(box, app):
     app.start()
     app.catch_up(job)
     assert app.notices("held") == []
+
+
+def test_the_actions_follow_the_schedulers_configuration_file(box, app, job):
+    config = box.dir / "app.conf"
+    config.write_text("delay = 7m\n")
+    app.write(f"@yearly noexcuses {job}")
+    app.start("-C", config)
+    app.nx("--run", "job", status=75)
+    (run,) = json.loads(app.nx("-l", "--json").out)
+    assert (run["delay"], run["config"]) == (420, str(config))
