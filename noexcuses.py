@@ -12571,21 +12571,31 @@ class Health:
     def diagnose(self, due: int, problem: str) -> None:
         """Set the state, its reason and its remedy. due is the last run's; problem is -M's."""
         last = self.runs[-1].last if self.runs else None
+        newest = self.last_start()
+        expired = [known.last for known in newest if known.last.event == "expired"]
+        unfinished = [known for known in newest if known.unfinished]
         is_running = any(state.phase() in Phase.OWNED for state in self.saved)
         if not self.diagnose_saved():
-            if last and last.event == "expired":
-                self.found("failing", "its last run has expired", "--output", last.id)
-                self.error = self.last_error(last.id, last.host)
+            if expired:
+                self.found("failing", "its last run has expired", "--output", expired[0].id)
+                self.error = self.last_error(expired[0].id, expired[0].host)
             elif self.doubts and self.doubts[-1].instant == due:
                 self.diagnose_doubt(self.doubts[-1])
-            elif last and self.runs[-1].unfinished:
-                self.found("failing", self.runs[-1].unfinished, "--output", last.id)
+            elif unfinished:
+                self.found("failing", unfinished[0].unfinished, "--output", unfinished[0].last.id)
             elif problem:
                 self.found("unsure", problem, "--check")
             else:
                 self.state = "running" if is_running else "ok" if last else "new"
                 if last and last.event == "cancelled":  # on purpose, so there is nothing to do
                     self.reason = "its last run was cancelled"
+
+    def last_start(self) -> list[KnownRun]:
+        """List the last run of each job that the line's last start has made."""
+        minute = self.runs[-1].last.scheduled if self.runs else 0
+        by_job = {known.last.args: known for known in self.runs if known.last.scheduled == minute}
+        has_several_jobs = self.line and len(self.line.calls) > 1
+        return list(by_job.values()) if has_several_jobs else self.runs[-1:]
 
     def found(self, state: str, reason: str, *remedy: str) -> None:
         """Record an unhealthy state."""

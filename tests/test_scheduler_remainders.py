@@ -267,3 +267,13 @@ def test_a_remainder_goes_before_the_newer_runs_of_its_line(box, app):
         until(lambda job=job: len(job.successes) >= 2)
         assert [instant(row.split()[0]) for row in job.successes[:2]] == [DUE, DUE + 60]
     assert len(app.notices("making up 2 runs")) == 6
+
+
+def test_a_job_that_has_expired_is_not_hidden_by_the_next_one(app, jobs):
+    a, _, b = jobs
+    start_punctually(app, "NX --expire 1m a; NX b")
+    a.started()
+    restart(app, jobs, signal.SIGKILL)
+    until(lambda: b.successes and not app.host.states())
+    (row,) = json.loads(app.nx("--status", "1d", "--json", status=1).out)
+    assert row["state"] == "failing" and "expired" in row["reason"]
