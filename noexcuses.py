@@ -4765,8 +4765,10 @@ class LineParts:
         last = self.step_of[index - 1]
         if self.list_of[index] is not self.list_of[index - 1]:
             last = self.list_of[index - 1][-1]
-        elif self.step_of[index] is last or last.operator != "&&":
-            raise Failure("its jobs share a group or a pipeline")
+        elif self.step_of[index] is last:
+            raise Failure("its jobs share a group")
+        elif last.operator != "&&":
+            raise Failure(f"a {last.operator} follows one job on the way to the next")
         return self.steps[self.steps.index(last) + 1 :]
 
     def certain_calls(self, index: int) -> list[Call]:
@@ -12300,7 +12302,7 @@ def line_advice(line: Line) -> Iterator[str]:
             if at and steps[at - 1].operator in PIPES:
                 yield f"a failure before the pipe is not retried; {remedy_for(line)}"
             if step.operator == ";" and not is_guarded:
-                yield "what follows the ; runs after the first attempt, whether that fails or not"
+                yield "what follows the ; runs after the first attempt, failed or not; a crash loses it"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
     parts = None if line.at_boot else parts_of(line.command, line.env, line.calls)
@@ -12954,6 +12956,7 @@ class Task(Cursor):
     calls: int = 0  # how many wrappers it has
     fewest_runs: int = 0  # that they make, whatever the line's conditions say
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
+    has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
     env: dict[str, str]
@@ -13008,6 +13011,10 @@ class Shell(Record):
         if self.runs < self.task.fewest_runs:  # a wrapper has died before it could save its run
             return True
         return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
+
+    def has_dropped_work(self) -> bool:
+        """Tell whether, if a stop has ended it, no retry will see to what follows its last job."""
+        return self.is_settled() and (self.event == "succeeded" or self.task.has_plain_end)
 
     def is_finishing(self) -> bool:
         """Tell whether what is left of its line is worth waiting for at a stop."""
@@ -13133,6 +13140,14 @@ def is_lone_wrapper(line: Line) -> bool:
     return False
 
 
+def has_plain_end(line: Line) -> bool:
+    """Tell whether a guarded line ends with unguarded work, behind a ; or the like."""
+    with ignoring(Failure, IndexError):
+        last = split_after(read_steps(line.command, line.env), ";", "&", "\n")[-1]
+        return last[0].start > line.calls[-1].start and not all(map(is_idle, last))
+    return False
+
+
 def source_of(line: Line) -> str:
     """Return a crontab that has just one line, with its variables."""
 
@@ -13162,6 +13177,7 @@ def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]
             calls=len(line.calls),
             fewest_runs=parts.fewest_runs(0) if parts else 0,
             has_loop=has_loop,
+            has_plain_end=has_plain_end(line),
             goes_on_at_stop=len(line.calls) > 1
             if line.at_boot
             else has_loop and len(line.calls) == 1,
@@ -13650,7 +13666,7 @@ class Scheduler:
             event = "failed" if status else "succeeded"
         elif not shell.runs:
             event = "unreached"
-        elif self.stops and status and shell.event == "succeeded" and shell.is_settled():
+        elif self.stops and status and shell.has_dropped_work():
             event, problem = "ended", "what follows its job has not finished, and is not guarded"
         elif is_told or self.stops:
             return
@@ -14697,11 +14713,11 @@ other. What is left begins after the last wrapper that was reached, so an unguar
 the next one may run again. Of the earlier steps, only those that prepare the shell are repeated,
 with their tests: `cd`, variables and sourced files.
 
-A line can't go on like this if its wrappers share a group, a loop or a pipeline, if it has `set -e`
-or `|| exit`, or if its shell holds a value such as `$?`, `$$` or `F=$(mktemp)`; `--check` names
-such lines. When one may have been cut off it is unsure, and `--unsure -R` starts it from its
-beginning, finished jobs included. So give each job its own line, or put them all behind one
-wrapper.
+A line can't go on like this if its wrappers share a group or a loop, if a pipe leads from one
+towards the next, if it has `set -e` or `|| exit`, or if its shell holds a value such as `$?`, `$$`
+or `F=$(mktemp)`; `--check` names such lines. When one may have been cut off it is unsure, and
+`--unsure -R` starts it from its beginning, finished jobs included. So give each job its own line,
+or put them all behind one wrapper.
 
 In such a line, or behind a condition, a later wrapper may have been skipped on purpose. There the
 sign of a cut is that the wrapper before it was stopped or killed, or that the host may have gone
@@ -14742,10 +14758,11 @@ the old lines stay in force.
 ## Stops and restarts
 
 On SIGTERM or SIGINT it starts nothing more, passes TERM to the jobs, waits for them, and exits 0. A
-line whose job was cut short goes no further until the restart, unless it is a loop round one
-wrapper. If the job succeeds after all, the line gets 10 seconds more, but a later guarded job gets
-its TERM at once. A second signal kills them all. A second scheduler for the same file and spool, as
-in a rolling update, waits for the first to go.
+line whose job was cut short goes no further, unless it is a loop round one wrapper. The restart
+takes it up if it has another guarded job; unguarded steps behind a `;` at its end are dropped. If
+the job succeeds after all, the line gets 10 seconds more, but a later guarded job gets its TERM at
+once. A second signal kills them all. A second scheduler for the same file and spool, as in a
+rolling update, waits for the first to go.
 
 At its start it restarts the outstanding runs, and makes up the guarded runs that fell into its
 downtime, oldest first and beside the runs that come due. It does the same after a pause or a

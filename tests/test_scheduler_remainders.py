@@ -157,11 +157,10 @@ def test_the_jobs_of_a_line_keep_their_order_through_two_restarts(box, app, jobs
     assert successes(a) == successes(step) == successes(b) == [DUE]
 
 
-def test_a_stop_tells_of_an_unguarded_rest_that_it_cuts_off(app, jobs):
-    a, step, _ = jobs
-    a.release()
-    start_punctually(app, "NX a && step")
-    step.started()
+@pytest.mark.parametrize("command", ["NX b && step", "NX step; b"])
+def test_a_stop_tells_of_an_unguarded_rest_that_it_cuts_off(app, jobs, command):
+    start_punctually(app, command)
+    jobs[1].started()
     app.stop()
     (event,) = app.events("ended")
     assert "not guarded" in event["message"]
