@@ -12302,7 +12302,7 @@ def line_advice(line: Line) -> Iterator[str]:
             if at and steps[at - 1].operator in PIPES:
                 yield f"a failure before the pipe is not retried; {remedy_for(line)}"
             if step.operator == ";" and not is_guarded:
-                yield "what follows the ; runs after the first attempt, failed or not; a crash loses it"
+                yield "what follows the ; runs after the first attempt, failed or not, if that ends"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
     parts = None if line.at_boot else parts_of(line.command, line.env, line.calls)
@@ -13013,7 +13013,7 @@ class Shell(Record):
         return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
 
     def has_dropped_work(self) -> bool:
-        """Tell whether, if a stop has ended it, no retry will see to what follows its last job."""
+        """Tell whether no retry would see to what follows its last job."""
         return self.is_settled() and (self.event == "succeeded" or self.task.has_plain_end)
 
     def is_finishing(self) -> bool:

@@ -14,9 +14,7 @@ pytestmark = [
 server, fleet = fleets.server, fleets.fleet
 
 
-@pytest.mark.parametrize(
-    "rest", ["&& after", "| cat && after", "&& noexcuses --once ls && after"]
-)
+@pytest.mark.parametrize("rest", ["&& after", "| cat && after", "&& noexcuses --once ls && after"])
 def test_a_host_that_comes_late_does_not_repeat_the_chain(box, fleet, rest):
     job, after = (box.job(name, allowed=True) for name in ("job", "after"))
     for host in fleet.add(2):
