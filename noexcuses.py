@@ -11214,12 +11214,16 @@ class Launch:
         claim, is_free = self.claim, True
         for other in self.spool.under(claim.host).states(skip=self.irrelevant):
             run = other.run
+            is_same_start = self.is_of_same_start(run)
             is_earlier = run.id in claim.after or run.launch.startswith(f"{claim.launch}-")
-            is_earlier |= self.is_of_same_start(run)
-            has_failed = run.failures and not run.reboots  # other than by ending with the machine
-            if not is_earlier or has_failed or run.queue:
+            has_failed = run.failures and not (run.stopped or run.reboots)  # of its own accord
+            if not (is_earlier or is_same_start) or has_failed or run.queue:
                 self.irrelevant.add(other.path)
             elif other.owned:
+                is_free = False
+            elif (
+                is_same_start and run.stopped and claim.scheduler
+            ):  # our own TERM may be on its way
                 is_free = False
         return is_free
 

@@ -3,7 +3,9 @@
 import json
 import signal
 from collections import Counter
+from contextlib import suppress
 
+import psutil
 import pytest
 from containers import Container, instant, successes
 from sandbox import HOLD, minute_ago, schedule, until
@@ -59,6 +61,15 @@ def restart(app, jobs, number):
     app.start()
 
 
+def process_of(app, name):
+    """Give a job's own process. For a moment, one that it forks has the same name."""
+    named = []
+    for process in app.host.processes():
+        with suppress(psutil.Error):
+            named += [process] * (process.name() == name)
+    return min(named, key=lambda process: (process.create_time(), process.pid))
+
+
 def assert_at_rest(app):
     until(lambda: not app.host.states(), "all runs to end")
     until(lambda: app.nx("--status", status=None).returncode == 0, "health")
@@ -98,8 +109,7 @@ def test_a_shell_that_is_killed_in_a_live_container(app, jobs, start):
     a.release()
     start(app, "NX a; step; NX b")
     step.started()
-    (process,) = (each for each in app.host.processes() if each.name() == "step")
-    process.parent().kill()
+    process_of(app, "step").parent().kill()
     step.release()
     until(lambda: b.successes)
     assert len(a.starts) == 1 and successes(b) == [DUE]
@@ -276,3 +286,21 @@ def test_a_job_that_has_expired_is_not_hidden_by_the_next_one(app, jobs):
     until(lambda: b.successes and not app.host.states())
     (row,) = json.loads(app.nx("--status", "1d", "--json", status=1).out)
     assert row["state"] == "failing" and "expired" in row["reason"]
+
+
+def test_a_remainder_waits_for_a_job_of_its_start_that_has_been_stopped(box, app, jobs):
+    a, _, b = jobs
+    watcher = box.job("watcher", allowed=True)
+    start_punctually(app, "NX a; NX b")
+    a.started()
+    restart(app, [], signal.SIGKILL)
+    a.started(2)
+    until(lambda: len(app.host.states()) == 2, "the claim")
+    process_of(app, "a").parent().terminate()
+    write(app, "NX a; NX b", None, f"@every 1s {watcher}")
+    app.reload()
+    watcher.started(3)  # a claim looks once a second
+    assert not b.starts
+    a.release()
+    app.nx("-x", "all")
+    until(lambda: b.successes)
