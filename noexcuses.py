@@ -10383,12 +10383,11 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
         return Verdict.RAN, "on another host"
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
+    if remainder and (doubt := remainder_doubt(case, instant, remainder)):
+        return Verdict.UNSURE, doubt
     if line.late_problem and not is_timely(case, instant):
         return Verdict.UNSURE, line.late_problem
-    if remainder:
-        if doubt := remainder_doubt(case, instant, remainder):
-            return Verdict.UNSURE, doubt
-    elif line.unsettled is None:  # else a scheduler's record is the proof
+    if line.unsettled is None and not remainder:  # else a record, or its first runs, are the proof
         is_rezoned = case.rezoned and local_time(instant)[:16] in case.rezoned
         if instant in case.logged_anyway or is_rezoned:
             return Verdict.RAN, "by another clock"
