@@ -13162,36 +13162,40 @@ def source_of(line: Line) -> str:
     return f"{''.join(variables)}{line.when} {line.written}\n"
 
 
+def task_for(line: Line) -> Task:
+    """Return what the sleeping scheduler must know of a line, apart from its starts."""
+    command = f"exec {line.command}" if is_lone_wrapper(line) else line.command
+    task = Task(
+        key=line.key,
+        number=line.row + 1,
+        when=line.when,
+        zone=(line.schedule.zone or "") if line.schedule else "",
+        is_guarded=bool(line.calls),
+        calls=len(line.calls),
+        has_plain_end=has_plain_end(line),
+        program=program_label(line.calls[0].args if line.calls else [line.command]),
+        args=(line.env["SHELL"], "-c", command),
+        env=line.env,
+        text=line.text,
+    )
+    parts = parts_of(line.command, line.env, line.calls)
+    task.fewest_runs = parts.fewest_runs(0) if parts else 0
+    if line.at_boot:
+        task.goes_on_at_stop = task.calls > 1
+    elif line.calls:
+        task.source = source_of(line)
+        task.has_loop = any(call.may_repeat() for call in line.calls)
+        task.goes_on_at_stop = task.has_loop and task.calls == 1
+    return task
+
+
 def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]:
     """Return the fields of a Task for each line, and the instant at which their starts run out."""
     rows, end = [], start + LATEST_START + PLAN_TIME
     for line in lines:
         starts = line.schedule.starts(start, end) if line.schedule else []
         end = min([end, *starts[PLAN_STARTS : PLAN_STARTS + 1]])
-        command = f"exec {line.command}" if is_lone_wrapper(line) else line.command
-        parts = parts_of(line.command, line.env, line.calls)
-        has_loop = not line.at_boot and any(call.may_repeat() for call in line.calls)
-        task = Task(
-            key=line.key,
-            number=line.row + 1,
-            when=line.when,
-            zone=(line.schedule.zone or "") if line.schedule else "",
-            is_guarded=bool(line.calls),
-            calls=len(line.calls),
-            fewest_runs=parts.fewest_runs(0) if parts else 0,
-            has_loop=has_loop,
-            has_plain_end=has_plain_end(line),
-            goes_on_at_stop=len(line.calls) > 1
-            if line.at_boot
-            else has_loop and len(line.calls) == 1,
-            program=program_label(line.calls[0].args if line.calls else [line.command]),
-            args=(line.env["SHELL"], "-c", command),
-            env=line.env,
-            text=line.text,
-            source=source_of(line) if line.calls and not line.at_boot else "",
-            starts=list(starts[:PLAN_STARTS]),
-        )
-        rows.append(vars(task))
+        rows.append(vars(task_for(line)) | {"starts": list(starts[:PLAN_STARTS])})
     return rows, end
 
 
@@ -14123,6 +14127,15 @@ def guard_command(
     return status
 
 
+def read_settings(options: Options, path: str, console: Console) -> tuple[Config, Config]:
+    """Return the system's settings, and those with the user's and the options on top."""
+    home = os.environ.get("HOME") or effective_user().pw_dir
+    system = system_config(path, home, console)
+    config = personal_config(system, home, console)
+    options.apply(config, console)
+    return system, config
+
+
 def run_command(words: Sequence[str], console: Console) -> int:
     """Do what a command line asks, and return the exit status."""
     if os.environ.get(HANDOVER_VARIABLE, "").startswith("fd="):
@@ -14155,16 +14168,11 @@ def run_command(words: Sequence[str], console: Console) -> int:
         env = switch_user(user_named(given["-U"]), env)
     elif options.action not in ("", "--cron") and (user := container_user()):
         env = switch_user(user, env)
-    home = os.environ.get("HOME") or effective_user().pw_dir
-    system = system_config(path, home, console)
-    config = personal_config(system, home, console)
-    options.apply(config, console)
+    system, config = read_settings(options, path, console)
     account = Account(effective_user(), config, host, console)
     if scheduler := find_scheduler(account, options):
         if scheduler.config and not (path or CONFIG_VARIABLE in os.environ):
-            system = system_config(scheduler.config, home, console)
-            config = personal_config(system, home, console)
-            options.apply(config, console)
+            system, config = read_settings(options, scheduler.config, console)
         account = Account(account.user, config, host or scheduler.host, console)
     if stdin:
         return guard_command(options, account, env, stdin, scheduler)
