@@ -16,7 +16,7 @@ from nights import (
     run_by_cron,
     started_by_cron,
 )
-from sandbox import HOLD, alive, iso, kill, lines, minute_ago, stamp, until
+from sandbox import HOLD, alive, iso, kill, lines, minute_ago, schedule, stamp, until
 
 pytestmark = pytest.mark.needs("faketime")
 UNSURE = "can't tell whether 1 run(s)"
@@ -405,3 +405,19 @@ class TestUnsure:
         line.crash_in(line.step)
         run_by_cron(host, "noexcuses b", line.night - 120)
         assert stamp(line.night) in line.boot() and len(line.b.starts) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.needs("root", "cron", "crons")
+@pytest.mark.parametrize("cron", ["debian", "cronie", "busybox"])
+def test_under_a_real_cron(box, host, cron):
+    host.install_cron(cron)
+    line, due = Line(box, host), minute_ago(5)
+    host.crontab(f"{schedule(due)} cd sub; noexcuses a; noexcuses b")
+    host.cron(due, PATH=host.box.path)
+    line.a.started()
+    assert host.unaccounted() == []
+    host.reboot()
+    line.release()
+    assert line.boot() == "" and line.successes() == [1, 1, 0]
+    assert_nothing_missed(host)
