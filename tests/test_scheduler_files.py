@@ -361,6 +361,7 @@ def test_a_line_that_is_removed_on_its_way_to_a_wrapper_gets_that_run(
     if is_reloaded:
         app.write("WORD=new", "@yearly true")
         app.reload()
+        until(lambda: len(recorded_instants(app.host)) == 2, "the record of the new file")
     app.stop(number)
     app.write("WORD=new", "@yearly true")
     gate.release()
