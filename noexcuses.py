@@ -4008,14 +4008,136 @@ def is_wrapper(word: Word) -> bool:
 
 
 class Rest(Record):
-    """What follows the wrapper in its pipeline and && chain, and is owed after a retry."""
+    """What a line's shell has left undone at its wrapper's failure, and is owed after a retry.
+
+    That is the wrapper's pipeline and && chain; or all that follows, if the shell has exited.
+    """
 
     text: str
-    stages: int  # of the wrapper's own pipeline, after it
-    has_chain: bool  # an && follows that pipeline
+    stages: int = 0  # of the wrapper's own pipeline, after it
+    has_chain: bool = True  # more than that pipeline waits for the success
+    ends_line: bool = False
     own_variables: set[str]  # those that the line sets for the wrapper alone
     has_own_host: bool  # it has -H
     is_fleets: bool  # it begins with another --once job, so every host may run it
+
+
+def is_exit(step: Step) -> bool:
+    """Tell whether a step is sure to end its shell: it is `exit`, or `{ ...; exit; }`."""
+    if not step.is_compound():
+        return step.name() == "exit"
+    *inside, (closer, _) = step.parts
+    is_group = [word.text for word in (*inside[0][0][:1], *closer[:1])] == ["{", "}"]
+    is_reached = all(operator in (";", "\n") for _, operator in inside[-2:])
+    return is_group and is_reached and command_name(inside[-1][0]) == "exit"
+
+
+def has_errexit(steps: list[Step]) -> bool:
+    """Tell whether some steps leave their shell with `set -e`."""
+    sign, is_on = "", False
+    for word in (word.text for step in steps if step.name() == "set" for word in step.words()):
+        is_bundle = word.startswith(("-", "+"))
+        sign = word[0] if is_bundle else sign
+        if word == "errexit" or (is_bundle and "e" in word):
+            is_on = sign == "-"
+    return is_on
+
+
+class RestFinder:
+    """Reads what follows a wrapper, which is one of a line's steps."""
+
+    def __init__(self, command: str, env: dict[str, str], steps: list[Step], at: int) -> None:
+        self.command, self.env = command, env
+        self.earlier, (self.own, *later) = steps[:at], steps[at:]
+        self.chain: list[Step] = []
+        self.operator = self.own.operator  # that follows the chain
+        while self.operator in ("&&", *PIPES):
+            self.chain.append(later.pop(0))
+            self.operator = self.chain[-1].operator
+        self.later = later
+
+    def chain_rest(self) -> Rest | None:
+        """Return its pipeline and && chain, or raise Failure."""
+        if not self.chain:
+            return None
+        changers = ("exec", "set", "trap", "eval")
+        if self.operator == "&" or any(step.name() in changers for step in self.earlier):
+            raise Failure("the line changes its shell, or goes into the background")
+        rest = self.rest_of(self.chain)
+        operators = [step.operator for step in (self.own, *self.chain[:-1])]
+        rest.stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
+        rest.has_chain = "&&" in operators
+        return rest
+
+    def line_rest(self) -> Rest | None:
+        """Return all the rest of the line, if the wrapper's failure is sure to end the shell."""
+        with ignoring(Failure):
+            if skipped := self.steps_behind_exit():
+                rest = self.rest_of(skipped)
+                rest.text, rest.ends_line = self.shell_options() + rest.text, True
+                return rest
+        return None
+
+    def steps_behind_exit(self) -> list[Step]:
+        """List the steps that `|| exit` or `set -e` skips, if more than a chain."""
+        if self.own.operator in PIPES or not self.later:
+            return []
+        is_later_stage = bool(self.earlier) and self.earlier[-1].operator in PIPES
+        if is_later_stage and "!" in names_in(self.earlier):
+            return []
+        handler, *others = self.later
+        if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
+            return [*self.chain, *self.later] if self.chain and others else others
+        may_be_undone = commands_in(self.earlier) & {".", "source"}
+        if self.own.operator in (";", "\n") and has_errexit(self.earlier) and not may_be_undone:
+            return self.later
+        return []
+
+    def shell_options(self) -> str:
+        """Return text that sets the options which the shell had, or raise Failure."""
+        import re
+
+        text, before = "", ";"
+        for step in self.earlier:
+            if commands_in([step]) & {"exec", "set", "trap", "eval"}:
+                written = self.command[step.start : step.end]
+                is_sure = before in (";", "\n") and step.operator in (";", "\n", "&&")
+                if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", written)):
+                    raise Failure("the line changes its shell")
+                text += f"{written}; "
+            before = step.operator
+        return text
+
+    def check_variables(self, text: str) -> None:
+        """Raise Failure if some text uses a variable that only the first shell has."""
+        import re
+
+        earlier = self.earlier
+        assigned = {name for step in earlier for name in step.assigns()}
+        exported = {name for step in earlier if step.name() == "export" for name in step.assigns()}
+        has_source = any(step.name() in (".", "source", "read") for step in earlier)
+        for name in re.findall(r"\$\{?(\w+|[?$!])", text):
+            is_lost = name not in (*self.env, *exported) and (name in assigned or has_source)
+            if is_lost or name in ("?", "$", "!") or name in assigned & self.own.assigns():
+                raise Failure(f"it uses ${name}, which is not exported")
+
+    def has_option(self, step: Step, flag: str) -> bool:
+        """Tell whether a step is a wrapper with some option."""
+        words = step.words()
+        calls = wrapper_call(words, Call(env=self.env)) if any(map(is_wrapper, words[:1])) else []
+        return any(flag in call.options.given for call in calls)
+
+    def rest_of(self, steps: list[Step]) -> Rest:
+        """Describe some later steps, or raise Failure."""
+        text = self.command[steps[0].start : steps[-1].end]
+        self.check_variables(text)
+        prefix = itertools.takewhile(is_assignment, self.own.parts[0][0])
+        return Rest(
+            text=text + (" &" if steps[-1].operator == "&" else ""),
+            own_variables={word.text.partition("=")[0] for word in prefix},
+            has_own_host=self.has_option(self.own, "-H"),
+            is_fleets=self.own.operator not in PIPES and self.has_option(steps[0], "--once"),
+        )
 
 
 def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | None:
@@ -4023,52 +4145,21 @@ def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | 
 
     env has the variables that the line's shell exports.
     """
-    import re
-
     steps = read_steps(command, env)
     calls = [call for call in find_calls(command, Call(env=env)) if fits(call.pattern, args)]
-    if not any(call.follows in ("&&", *PIPES) for call in calls):
-        return None
-    if len(calls) > 1:
-        raise Failure("the line has that job more than once")
     direct = []
     for at, step in enumerate(steps):
         if any(map(is_wrapper, step.words()[:1])):
             own_calls = wrapper_call(step.words(), Call(env=env))
             direct += [at for call in own_calls if fits(call.pattern, args)]
-    if not direct:
-        raise Failure("noexcuses is in a group, or behind another program")
-    earlier, (own, *later) = steps[: direct[0]], steps[direct[0] :]
-    rest, operator = [], own.operator
-    while operator in ("&&", *PIPES):
-        rest.append(later.pop(0))
-        operator = rest[-1].operator
-    if not rest:
+    if len(calls) == 1 and direct:
+        finder = RestFinder(command, env, steps, direct[0])
+        return finder.line_rest() or finder.chain_rest()
+    if not any(call.follows in ("&&", *PIPES) for call in calls):
         return None
-    if operator == "&" or any(step.name() in ("exec", "set", "trap", "eval") for step in earlier):
-        raise Failure("the line changes its shell, or goes into the background")
-    text = command[rest[0].start : rest[-1].end]
-    assigned = {name for step in earlier for name in step.assigns()}
-    exported = {name for step in earlier if step.name() == "export" for name in step.assigns()}
-    has_source = any(step.name() in (".", "source", "read") for step in earlier)
-    for name in re.findall(r"\$\{?(\w+|[?$!])", text):
-        is_lost = name not in (*env, *exported) and (name in assigned or has_source)
-        if is_lost or name in ("?", "$", "!") or name in assigned & own.assigns():
-            raise Failure(f"it uses ${name}, which is not exported")
-    operators = [step.operator for step in (own, *rest[:-1])]
-    stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
-    prefix = itertools.takewhile(is_assignment, own.parts[0][0])
-    names = {word.text.partition("=")[0] for word in prefix}
-    is_next = not stages and any(map(is_wrapper, rest[0].words()[:1]))
-    following = wrapper_call(rest[0].words(), Call(env=env)) if is_next else []
-    return Rest(
-        text=text,
-        stages=stages,
-        has_chain="&&" in operators,
-        own_variables=names,
-        has_own_host=any("-H" in call.options.given for call in calls),
-        is_fleets=any("--once" in call.options.given for call in following),
-    )
+    if len(calls) > 1:
+        raise Failure("the line has that job more than once")
+    raise Failure("noexcuses is in a group, or behind another program")
 
 
 CONDITIONS = (
@@ -4759,6 +4850,13 @@ class LineParts:
             if waiting and (rest := find_rest(self.command, self.env, args)):
                 return len(find_calls(rest.text, Call(env=self.env))) >= len(waiting)
         return not waiting
+
+    def ends_line_at_retry(self, args: Sequence[str]) -> bool:
+        """Tell whether a call's failure ends its shell, and a retry runs all that follows."""
+        with ignoring(Failure):
+            rest = find_rest(self.command, self.env, args)
+            return bool(rest and rest.ends_line)
+        return False
 
     def steps_left(self, index: int) -> list[Step]:
         """Return the steps after those of the call before index, or raise Failure."""
@@ -6214,11 +6312,11 @@ def describe_process(run: Run) -> None:
 
 
 def note_shell(run: Run) -> None:
-    """Record the caller, if it is `sh -c TEXT` with a pipe or an && that may follow us."""
+    """Record the caller, if it is `sh -c TEXT` whose further steps may wait for our success."""
     parent = Process(os.getppid())
     shell = os.fsdecode(read_proc(f"{parent.pid}/cmdline")).partition("\0")[0]
     text = shell_text_of(parent.pid)
-    if os.path.basename(shell) in SHELLS and ("|" in text or "&&" in text):
+    if os.path.basename(shell) in SHELLS and any(mark in text for mark in ("|", "&&", "set ")):
         run.shell = (shell, text)
         variables = os.fsdecode(read_proc(f"{parent.pid}/environ")).split("\0")[:-1]
         run.shell_env = tuple(set(variables) - set(run.env))
@@ -7429,12 +7527,20 @@ def place_runs(
     return placed, is_open
 
 
+def is_left_to_daemon(parts: LineParts, runs: Iterable[KnownRun]) -> bool:
+    """Tell whether one of a start's runs has ended its shell, and owes all the rest of the line."""
+    unfinished = (known.last for known in runs if not known.has_succeeded_at_once())
+    # A wrapper whose run is called off exits 0.
+    failed = (entry for entry in unfinished if entry.event not in ("skipped", "superseded"))
+    return any(parts.ends_line_at_retry(entry.args) for entry in failed)
+
+
 def find_remainder(
     parts: LineParts, runs: Sequence[KnownRun], first_call: int = 0
 ) -> Remainder | None:
     """Return what is left of a start that has made these runs, if any wrapper may be."""
     placed, is_open = place_runs(parts, runs, first_call)
-    if not placed:
+    if not placed or is_left_to_daemon(parts, placed.values()):
         return None
     last = max(placed)
     left = Remainder(runs=runs, has_work=parts.has_work_after(last))
@@ -7567,9 +7673,15 @@ class RestOfLine:
             fine.append(1 << 8)
         if "noexcuses" in rest.text:  # another wrapper has taken over
             fine.append(EXIT_RETRYING << 8)
-        if not result.problem and result.status in fine:
+        if not result.problem and (result.status in fine or self.is_handed_on()):
             return ""
         return f"failed: {result.problem or describe_status(result.status)}"
+
+    def is_handed_on(self) -> bool:
+        """Tell whether a later wrapper's failure has ended it, so that its retry will go on."""
+        env = self.environment()
+        parts = LineParts(self.rest.text, env, find_calls(self.rest.text, Call(env=env)))
+        return bool(parts.calls) and is_left_to_daemon(parts, self.later_runs())
 
     def report(self, reason: str) -> None:
         """Log and mail its failure."""
@@ -12266,6 +12378,8 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
 def skips_after_failure(parts: LineParts, index: int) -> bool:
     """Tell whether a call's failure keeps the shell from a later wrapper, as `|| exit` does."""
     step, steps = parts.step_of[index], parts.list_of[index]
+    if parts.ends_line_at_retry(parts.calls[index].args):
+        return False
     if not (parts.calls[index].may_repeat() or parts.next_list(index) < len(parts.calls)):
         return False
     settings = (each for each in parts.steps[: parts.steps.index(step)] if each.name() == "set")
@@ -12277,7 +12391,9 @@ def skips_after_failure(parts: LineParts, index: int) -> bool:
 
 def several_jobs_advice(line: Line, parts: LineParts) -> str:
     """Return how a line with several runs can lose one, or nothing."""
-    if len(parts.lists) > 1 and sum("--once" in call.options.given for call in line.calls) > 1:
+    fleet_calls = [call for call in line.calls if "--once" in call.options.given]
+    is_ordered = (parts.ends_line_at_retry(call.args) for call in fleet_calls[:-1])
+    if len(parts.lists) > 1 and not all(is_ordered):
         return "the hosts that stand by for one job go on to the next at once; for order, use &&"
     if any(skips_after_failure(parts, index) for index in range(len(line.calls))):
         return f"a failure skips its later jobs, also if a retry succeeds; {remedy_for(line)}"
@@ -12304,7 +12420,7 @@ def line_advice(line: Line) -> Iterator[str]:
             is_guarded = any(map(is_wrapper, following[0].words())) if following else True
             if at and steps[at - 1].operator in PIPES:
                 yield f"a failure before the pipe is not retried; {remedy_for(line)}"
-            if step.operator == ";" and not is_guarded:
+            if step.operator == ";" and not (is_guarded or has_errexit(steps[:at])):
                 yield "what follows the ; runs after the first attempt, failed or not, if that ends"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
@@ -13146,7 +13262,10 @@ def is_lone_wrapper(line: Line) -> bool:
 def has_plain_end(line: Line) -> bool:
     """Tell whether a guarded line ends with unguarded work, behind a ; or the like."""
     with ignoring(Failure, IndexError):
-        last = split_after(read_steps(line.command, line.env), ";", "&", "\n")[-1]
+        parts = LineParts(line.command, line.env, line.calls)
+        last = parts.lists[-1]
+        if parts.ends_line_at_retry(line.calls[-1].args):
+            return False
         return last[0].start > line.calls[-1].start and not all(map(is_idle, last))
     return False
 
@@ -14556,6 +14675,10 @@ repeated. After a failed first attempt, the last stage of a pipeline that `&&` f
 that nothing is uploaded yet. None of this can be done if the rest uses an unexported variable, or
 if the wrapper is in a group or behind another program; `--check` says so.
 
+If the failure has ended the shell, as in `noexcuses dump || exit 1; upload` or after `set -e`, all
+the rest of the line runs in that way. That takes a wrapper with no pipe after it, and for `set -e`
+no sourced file before it.
+
 If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
 After a first attempt's success, though, the rest is the shell's own, and a crash loses what is
 unguarded in it. The whole line in quotes, as `--convert` writes it, has every part of it retried,
@@ -14725,10 +14848,10 @@ the next one may run again. Of the earlier steps, only those that prepare the sh
 with their tests: `cd`, variables and sourced files.
 
 A line can't go on like this if its wrappers share a group or a loop, if a pipe leads from one
-towards the next, if it has `set -e` or `|| exit`, or if its shell holds a value such as `$?`, `$$`
-or `F=$(mktemp)`; `--check` names such lines. When one may have been cut off it is unsure, and
-`--unsure -R` starts it from its beginning, finished jobs included. So give each job its own line,
-or put them all behind one wrapper.
+towards the next, if it is cut after a success with `set -e` or `|| exit`, or if its shell holds a
+value such as `$?`, `$$` or `F=$(mktemp)`; `--check` names such lines. When one may have been cut
+off it is unsure, and `--unsure -R` starts it from its beginning, finished jobs included. So give
+each job its own line, or put them all behind one wrapper.
 
 In such a line, or behind a condition, a later wrapper may have been skipped on purpose. There the
 sign of a cut is that the wrapper before it was stopped or killed, or that the host may have gone

@@ -14,7 +14,9 @@ pytestmark = [
 server, fleet = fleets.server, fleets.fleet
 
 
-@pytest.mark.parametrize("rest", ["&& after", "| cat && after", "&& noexcuses --once ls && after"])
+@pytest.mark.parametrize(
+    "rest", ["&& after", "| cat && after", "&& noexcuses --once ls && after", "|| exit; after"]
+)
 def test_a_host_that_comes_late_does_not_repeat_the_chain(box, fleet, rest):
     job, after = (box.job(name, allowed=True) for name in ("job", "after"))
     for host in fleet.add(2):
@@ -23,11 +25,12 @@ def test_a_host_that_comes_late_does_not_repeat_the_chain(box, fleet, rest):
     assert where(job) == ["h0"] and len(after.starts) == 1
 
 
-def test_the_later_jobs_of_a_chain_are_taken_over(box, fleet):
+@pytest.mark.parametrize("joint", [" && ", " || exit 1; "])
+def test_the_later_jobs_of_a_chain_are_taken_over(box, fleet, joint):
     first = box.job("first", HOLD, allowed=True)
     second = box.job("second", f'test "$(uname -n)" != h0 || {HOLD}', allowed=True)
     third, after = (box.job(name, allowed=True) for name in ("third", "after"))
-    line = " && ".join(f"noexcuses --once {job}" for job in (first, second, third)) + " && after"
+    line = joint.join((*(f"noexcuses --once {job}" for job in (first, second, third)), "after"))
     holder, standby = fleet.add(2)
     with started_by_cron(holder, line, fleet.minute):
         first.started()

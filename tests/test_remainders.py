@@ -138,6 +138,15 @@ def test_a_crash_between_two_jobs(host, line):
     assert line.boot() == "" and line.successes() == [1, 1, 0] and len(line.a.starts) == 1
 
 
+@pytest.mark.parametrize("text", ["set -e; NX a; NX b; NX c", "NX a || exit; NX b; NX c"])
+def test_a_line_that_ends_at_a_failure_is_left_to_the_retry(host, line, text):
+    line.install(text)
+    line.crash_in(line.a)
+    assert line.boot() == "" and line.successes() == [1, 1, 1]
+    assert minutes_of(line.c) == [iso(line.night)]
+    assert_nothing_missed(host)
+
+
 def test_a_chain_is_left_to_the_retry_and_what_follows_it_is_made_up(host, line):
     line.install("NX a && NX b; NX c")
     line.crash_in(line.a)
@@ -342,7 +351,7 @@ class TestUnsure:
             ("(NX a; NX b) >>log", "share a group"),
             ("sh -c 'NX a; NX b'", "share a group"),
             ("for job in a b; do NX $job; done", "loop"),
-            ("set -e; NX a; NX b", "can't be repeated"),
+            ("set -e; nice NX a; NX b", "can't be repeated"),
             ("F=$(mktemp -u); NX a $F; NX b $F", "can't be repeated"),
             ("NX a $$; NX b $$", "values of the first shell"),
             ("NX a; test $? = 0 && NX b", "values of the first shell"),
@@ -352,7 +361,7 @@ class TestUnsure:
             ("nice NX a && NX b", "a retry can't run the rest"),
             ("NX a || true && NX b", "a retry can't run the rest"),
             ("NX a && test -e nothing || NX b", "a retry can't run the rest"),
-            ("NX a || exit; NX b", "depend on the status"),
+            ("nice NX a || exit; NX b", "depend on the status"),
             ("true && NX $(echo a); NX $(echo b)", "which of its jobs"),
         ],
     )
