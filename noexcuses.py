@@ -1856,6 +1856,7 @@ class Progress(Record):
     forced: bool = False  # -x has named it
     queue: str = ""  # the key of the backlog that it waits in
     owes_rest: bool = False  # it has succeeded late, and the rest of its line has yet to run
+    strands_jobs: bool = False  # its failure has kept its line from later wrappers, for good
     parked: bool = False  # its owner has left it on purpose, so no sweep revives it
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
@@ -2256,6 +2257,7 @@ PROGRESS_CODEC = Codec(
     ("by_daemon", "by_daemon", False),
     ("parked", "parked", False),
     ("owes_rest", "owes_rest", False),
+    ("strands", "strands_jobs", False),
     ("queue", "queue", ""),
     ("outcome", "outcome", ""),
 )
@@ -4032,10 +4034,10 @@ def is_exit(step: Step) -> bool:
     return is_group and is_reached and command_name(inside[-1][0]) == "exit"
 
 
-def has_errexit(steps: list[Step]) -> bool:
-    """Tell whether some steps leave their shell with `set -e`."""
+def has_errexit(commands: Iterable[list[Word]]) -> bool:
+    """Tell whether some simple commands leave their shell with `set -e`."""
     sign, is_on = "", False
-    for word in (word.text for step in steps if step.name() == "set" for word in step.words()):
+    for word in (word.text for words in commands if command_name(words) == "set" for word in words):
         is_bundle = word.startswith(("-", "+"))
         sign = word[0] if is_bundle else sign
         if word == "errexit" or (is_bundle and "e" in word):
@@ -4089,7 +4091,8 @@ class RestFinder:
         if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
             return [*self.chain, *self.later] if self.chain and others else others
         may_be_undone = commands_in(self.earlier) & {".", "source"}
-        if self.own.operator in (";", "\n") and has_errexit(self.earlier) and not may_be_undone:
+        is_fatal = has_errexit(map(Step.words, self.earlier)) and not may_be_undone
+        if self.own.operator in (";", "\n") and is_fatal:
             return self.later
         return []
 
@@ -4749,7 +4752,7 @@ def read_command(
 
 def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
     """Find each use of noexcuses on a job in a shell command."""
-    calls: list[Call] = []
+    calls, last_found = list[Call](), list[Call]()
     groups: list[tuple[str, int, Call]] = []  # open ones: closer, earlier calls, earlier scope
     has_conditions, previous = "&&" in command or "||" in command, ""
     if depth >= 8:
@@ -4766,10 +4769,12 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
             if first == ")":  # a subshell's cd ends with it
                 scope.folder, scope.moved = before.folder, before.moved
             for call in calls[count:]:  # a pipe follows all of the group, and && just its last
-                if operator in PIPES or call.follows == ")":
+                is_last = call.follows == ")" or (call in last_found and operator in ("&&", "||"))
+                if operator in PIPES or is_last:
                     call.follows = operator
         found, scope = read_command(words, operator, scope, depth, has_conditions)
-        calls += [replace(call, start=lexer.tokens[0][0]) for call in found]
+        last_found = [replace(call, start=lexer.tokens[0][0]) for call in found]
+        calls += last_found
         if operator == "(":
             groups.append((")", len(calls), scope))
     return calls
@@ -4857,6 +4862,55 @@ class LineParts:
             rest = find_rest(self.command, self.env, args)
             return bool(rest and rest.ends_line)
         return False
+
+    def commands_between(self, start: int, end: int) -> list[tuple[list[Word], str]]:
+        """List the simple commands that begin in a part of the line, with their operators."""
+        parts = (part for step in self.steps for part in step.parts)
+        return [
+            (words, operator)
+            for words, operator in parts
+            if words and start <= words[0].start < end
+        ]
+
+    def has_waiting_chain(self, index: int) -> bool:
+        """Tell whether an && chain leads from a call to the next."""
+        call, later = self.calls[index], index + 1
+        if (
+            call.follows != "&&"
+            or later == len(self.calls)
+            or self.calls[later].start == call.start
+        ):
+            return False
+        if self.step_of[later] is self.step_of[index]:
+            way = self.commands_between(call.start, self.calls[later].start)
+            operators = {operator for _, operator in way}
+        else:
+            first, last = (self.steps.index(self.step_of[each]) for each in (index, later))
+            operators = {step.operator for step in self.steps[first:last]}
+        return not operators & {";", "\n", "&", "||"}
+
+    def is_decisive(self, index: int) -> bool:
+        """Tell whether a call's failure takes the shell past the wrappers behind its chain."""
+        call = self.calls[index]
+        onwards = self.commands_between(call.start, self.list_of[index][-1].end)
+        if not (onwards and (call.may_repeat() or self.next_list(index) < len(self.calls))):
+            return False
+        words, commands = onwards[0][0], {command_name(words) for words, _ in onwards}
+        if words[0].text in ("if", "elif", "while") and words[1].text != "!":
+            branch = itertools.takewhile(
+                lambda part: part[0][0].text not in ("else", "fi"), onwards[1:]
+            )
+            return any(is_wrapper(word) for its_words, _ in branch for word in its_words)
+        if next((operator for _, operator in onwards if operator != "&&"), "") == "||":
+            return bool(commands & {"exit", "break"})
+        earlier = (words for words, _ in self.commands_between(0, call.start))
+        return call.follows in (";", "\n") and has_errexit(earlier)
+
+    def strands_jobs(self, index: int, rest: Rest | None) -> bool:
+        """Tell whether a call's failure skips a later wrapper that is not in the retry's rest."""
+        if rest and rest.ends_line:
+            return False
+        return self.is_decisive(index) or (self.has_waiting_chain(index) and not rest)
 
     def steps_left(self, index: int) -> list[Step]:
         """Return the steps after those of the call before index, or raise Failure."""
@@ -6260,6 +6314,7 @@ BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the 
 SPOOL_FULL = "its output would fill the spool"
 FASTEST_OUTPUT = 2000 * MIB  # bytes a second
 REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
+STRANDED = "was skipped at the first attempt, guarded jobs included, and no retry can run it"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
@@ -6329,6 +6384,21 @@ def rest_of(run: Run) -> Rest | None:
     with ignoring(Failure):
         return find_rest(run.shell[1], run.environment(), run.args)
     return None
+
+
+def strands_jobs(run: Run) -> bool:
+    """Tell whether our failure keeps a calling shell from wrappers that no retry would start."""
+    env, pid = run.environment(), os.getpid()
+    for _ in range(4):  # past the likes of sudo and timeout
+        pid = Process(pid).parent
+        text = shell_text_of(pid)
+        calls = find_calls(text, Call(env=env)) if "noexcuses" in text else []
+        if parts := parts_of(text, env, calls):
+            rest = rest_of(run) if text in run.shell else None
+            own = (index for index, call in enumerate(calls) if fits(call.pattern, run.args))
+            if any(parts.strands_jobs(index, rest) for index in own):
+                return True
+    return False
 
 
 def break_pipeline(run: Run) -> None:
@@ -6709,6 +6779,16 @@ class Books:
             )
         if run.outcome in NOTIFIED:
             self.notify(run.outcome)
+
+    def tell_of_stranded_jobs(self) -> None:
+        """Log and mail that a late success has not brought the later jobs of its line."""
+        command = quote_all(self.run.args)
+        self.log("undelivered", f"{REST_OF_LINE} {STRANDED}")
+        text = (
+            f"This job has succeeded, but {REST_OF_LINE} {STRANDED}:\n\n    {command}\n\n"
+            "Start those jobs by hand. For a form of the line that is safe: noexcuses --check\n"
+        )
+        self.mail(f"unfinished: {command}", [os.fsencode(text)])
 
     def remove(self) -> None:
         """Take step 5."""
@@ -7325,6 +7405,7 @@ class Owner:
             self.input.abandon()
         elif self.has_caller:
             self.run.stamps = self.run.stamps or stamp_outputs(self.run)
+            self.run.strands_jobs = strands_jobs(self.run)
             self.state.commit()
             self.input.drain()
             self.await_input()
@@ -7434,6 +7515,8 @@ class Owner:
             and (rest := rest_of(self.run))
         ):
             RestOfLine(self, rest).finish()
+        if self.run.strands_jobs and self.run.outcome == "succeeded":
+            books.tell_of_stranded_jobs()
         is_logged = books.log_ending(again=self.was_ending)
         self.waiter.release_turns()
         books.tell_ending()
@@ -12375,28 +12458,15 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
         yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
-def skips_after_failure(parts: LineParts, index: int) -> bool:
-    """Tell whether a call's failure keeps the shell from a later wrapper, as `|| exit` does."""
-    step, steps = parts.step_of[index], parts.list_of[index]
-    if parts.ends_line_at_retry(parts.calls[index].args):
-        return False
-    if not (parts.calls[index].may_repeat() or parts.next_list(index) < len(parts.calls)):
-        return False
-    settings = (each for each in parts.steps[: parts.steps.index(step)] if each.name() == "set")
-    has_errexit = not all(map(can_prepare_again, settings))
-    tests = (words[1] for words, _ in step.parts if words[1:] and words[0].text == "if")
-    may_leave = bool(commands_in(steps[steps.index(step) :]) & {"exit", "break"})
-    return has_errexit or may_leave or any(map(is_wrapper, tests))
-
-
 def several_jobs_advice(line: Line, parts: LineParts) -> str:
     """Return how a line with several runs can lose one, or nothing."""
     fleet_calls = [call for call in line.calls if "--once" in call.options.given]
     is_ordered = (parts.ends_line_at_retry(call.args) for call in fleet_calls[:-1])
     if len(parts.lists) > 1 and not all(is_ordered):
         return "the hosts that stand by for one job go on to the next at once; for order, use &&"
-    if any(skips_after_failure(parts, index) for index in range(len(line.calls))):
-        return f"a failure skips its later jobs, also if a retry succeeds; {remedy_for(line)}"
+    for index, call in enumerate(line.calls):
+        if parts.is_decisive(index) and not parts.ends_line_at_retry(call.args):
+            return f"a failure skips its later jobs, also if a retry succeeds; {remedy_for(line)}"
     try:
         if any(call.may_repeat() for call in line.calls):
             raise Failure("it has a loop")
@@ -12420,7 +12490,9 @@ def line_advice(line: Line) -> Iterator[str]:
             is_guarded = any(map(is_wrapper, following[0].words())) if following else True
             if at and steps[at - 1].operator in PIPES:
                 yield f"a failure before the pipe is not retried; {remedy_for(line)}"
-            if step.operator == ";" and not (is_guarded or has_errexit(steps[:at])):
+            if step.operator == ";" and not (
+                is_guarded or has_errexit(map(Step.words, steps[:at]))
+            ):
                 yield "what follows the ; runs after the first attempt, failed or not, if that ends"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
@@ -12702,6 +12774,8 @@ class Health:
                 self.error = self.last_error(expired[0].id, expired[0].host)
             elif self.doubts and self.doubts[-1].instant == due:
                 self.diagnose_doubt(self.doubts[-1])
+            elif unfinished and unfinished[0].unfinished.endswith(STRANDED):
+                self.found("failing", unfinished[0].unfinished, "--check")
             elif unfinished:
                 self.found("failing", unfinished[0].unfinished, "--output", unfinished[0].last.id)
             elif problem:
@@ -14672,12 +14746,14 @@ If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pi
 chain runs once after a retry's success, in the same shell, folder and environment, with the job's
 output as its input. If that fails, it is logged and mailed, the output is kept, and the job isn't
 repeated. After a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so
-that nothing is uploaded yet. None of this can be done if the rest uses an unexported variable, or
-if the wrapper is in a group or behind another program; `--check` says so.
+that nothing is uploaded yet. If the failure has ended the shell, as in `noexcuses dump || exit 1;
+upload` or after `set -e`, all the rest of the line runs in that way. That takes a wrapper with no
+pipe after it, and for `set -e` no sourced file before it.
 
-If the failure has ended the shell, as in `noexcuses dump || exit 1; upload` or after `set -e`, all
-the rest of the line runs in that way. That takes a wrapper with no pipe after it, and for `set -e`
-no sourced file before it.
+None of this can be done if the rest uses an unexported variable, or if the wrapper is in a group,
+a loop or an `if`, or behind another program; `--check` says so. If a guarded job has been skipped
+for that reason, the retry's success is followed by a log entry and a mail, and `--status` fails
+until the line's next run. Start that job by hand.
 
 If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
 After a first attempt's success, though, the rest is the shell's own, and a crash loses what is

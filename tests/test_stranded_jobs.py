@@ -1,0 +1,103 @@
+"""A guarded job that a failure has skipped, and that no retry can start, is reported."""
+
+import json
+
+import pytest
+from nights import daily, last_nights, run_by_cron
+from sandbox import until
+
+
+@pytest.fixture
+def jobs(box):
+    return box.job("first"), box.job("second", allowed=True)
+
+
+def fail_and_succeed(host, first, text):
+    host.sh(text.replace("NX", "noexcuses"), status=None)
+    first.allow()
+    host.nx("-x", "all")
+    host.settle()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "if NX first; then NX second; fi",
+        "nice NX first && NX second",
+        "timeout 60 NX first && true && NX second",
+        "(NX first && NX second) >>log",
+        "(NX first) && NX second",
+        "sh -c 'NX first' && NX second",
+        "{ cd .; NX first; } >>log && NX second",
+        "JOB=second; NX first && NX $JOB",
+        "JOB=second; NX first || exit; NX $JOB",
+        "exec >>log; NX first || { echo bad; exit 1; }; NX second",
+        "(set -e; NX first; NX second)",
+        "set -e; . /dev/null; NX first; NX second",
+        "for job in first second; do NX $job || break; done",
+        "set -e; for job in first second; do NX $job; done",
+    ],
+)
+def test_it_is_logged_and_mailed(box, host, jobs, text):
+    first, second = jobs
+    fail_and_succeed(host, first, text)
+    assert host.events() == ["failed", "undelivered", "succeeded"] and not second.starts
+    (mail,) = box.mails()
+    assert "skipped" in mail and "--check" in mail
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "NX first && NX second",
+        "nice NX first; NX second",
+        "nice NX first || NX second",
+        "nice NX first && true; NX second",
+        "nice NX first && true || NX second",
+        "nice NX first || true && NX second",
+        "nice NX first && exit; NX second",
+        "nice NX first | cat || exit; NX second",
+        "nice NX first || { NX second; exit 1; }",
+        "(NX first && true; NX second)",
+        "{ NX first; true; } && NX second",
+        "if ! NX first; then NX second; fi",
+        "if NX first; then true; else NX second; fi",
+        "if NX first; then true; fi; NX second",
+        "set -e; NX first | cat; NX second",
+        "set -e; nice NX first || true; NX second",
+        "set -e; NX second; nice NX first",
+        "for job in first second; do NX $job; done",
+        "for job in first second; do NX $job; true || break; done",
+    ],
+)
+def test_nothing_is_said_if_the_job_has_run(box, host, jobs, text):
+    first, second = jobs
+    fail_and_succeed(host, first, text)
+    assert len(second.starts) == 1 and "undelivered" not in host.events() and not box.mails()
+
+
+def test_a_cancelled_run_owes_nothing(box, host, jobs):
+    host.sh("nice noexcuses first && noexcuses second", status=75)
+    host.nx("-k", "all")
+    host.settle()
+    assert host.events() == ["failed", "cancelled"] and not box.mails()
+
+
+@pytest.mark.needs("faketime")
+def test_status_fails_until_the_next_run(host, jobs):
+    (first, second), night = jobs, last_nights()[0]
+    line = "if noexcuses first; then noexcuses second; fi"
+    host.use_system_crontabs()
+    host.crontab(f"{daily(night)} {line}")
+    run_by_cron(host, line, night)
+    until(lambda: host.events())
+    host.reboot()
+    first.allow()
+    host.nx("-x", "all")
+    host.settle()
+    (row,) = json.loads(host.nx("--status", "--json", status=1).out)
+    assert (row["state"], row["remedy"]) == ("failing", "noexcuses --check")
+    assert "skipped" in row["reason"]
+    host.sh(line)
+    host.nx("--status")
+    assert len(second.starts) == 1
