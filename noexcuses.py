@@ -3557,7 +3557,8 @@ class Accounts:
 class SchedulerFile:
     """A scheduler's record: a line for its SchedulerNote, and one for each Cursor.
 
-    It lies in a private folder whose name doesn't depend on the host's, beside a lock file.
+    It lies in a private folder whose name doesn't depend on the host's, beside a lock file and a
+    list of places.
     """
 
     def __init__(self, path: str) -> None:
@@ -3611,6 +3612,27 @@ class SchedulerFile:
             write_durably(fd, [b"".join(map(seal, rows))])
         os.rename(draft, self.path)
         sync_folder(self.path)
+
+    def places(self) -> list[tuple[str, str]]:
+        """List the host names and spools under which its lines' wrappers have filed runs."""
+        found = {}
+        with (
+            ignoring(FileNotFoundError),
+            open(open_own(f"{self.path}.places", os.O_RDONLY), "rb") as file,
+        ):
+            for row in filter(None, map(unseal, file)):  # a torn one has had no run
+                host, _, spool = row.partition(" ")
+                found[host, unescape(spool)] = True
+        return list(found)
+
+    def add_place(self, host: str, spool: str) -> None:
+        """Add to those, durably. A wrapper does so before it saves a run there."""
+        path, flags = f"{self.path}.places", os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        is_new = (host, spool) not in self.places()
+        with auto_close(os.open(path, flags | os.O_NOFOLLOW, 0o600)) as fd:
+            os.fchmod(fd, 0o600)  # whatever the job's umask
+            write_durably(fd, [b"\n" + seal(f"{host} {escape(spool)}")] if is_new else [])
+        sync_folder(path)
 
     def open_lock(self) -> int:
         """Open the file that its scheduler keeps locked."""
@@ -4611,11 +4633,13 @@ class Call(Record):
     prefixes: tuple[str, ...] = ()  # the programs in front of it
     start: int = 0  # where its command stands in the line
     loops: int = 0  # how many it is inside
+    is_placed_late: bool = False  # a -C, -H or HOME that is not known has been left out
 
     def may_log_elsewhere(self) -> bool:
         """Tell whether its runs may be in another log than its line's, or lack the line's tag."""
         has_env = "env" in map(os.path.basename, self.prefixes)
-        return bool(self.user or has_env or self.options.given.keys() & {"-C", "-H"})
+        has_place = self.is_placed_late or self.options.given.keys() & {"-C", "-H"}
+        return bool(self.user or has_env or has_place)
 
     def may_repeat(self) -> bool:
         """Tell whether one start of its line can make several runs of it."""
@@ -4784,6 +4808,25 @@ def config_path(call: Call) -> str:
     """Return the file that a call's -C names, or its scheduler's; or nothing."""
     path = call.options.given.get("-C") or call.env.get(CONFIG_VARIABLE, "")
     return path and os.path.normpath(os.path.join(call.folder, path))
+
+
+def has_known_place(call: Call) -> bool:
+    """Tell whether a call's spool and host name are known without running it."""
+    return is_known(config_path(call) + call.options.given.get("-H", "") + call.env["HOME"])
+
+
+def with_known_place(call: Call, env: dict[str, str]) -> Call:
+    """Return a call of a scheduler's line; if its place is not known, with that of its line.
+
+    env has the line's variables. Its wrapper will leave word of the true place: note_place().
+    """
+    if has_known_place(call):
+        return call
+    call = replace(call, is_placed_late=True)
+    call.env = call.env | {name: env.get(name, "") for name in ("HOME", CONFIG_VARIABLE)}
+    for flag in ("-C", "-H"):
+        call.options.given.pop(flag, None)
+    return call
 
 
 QUICK_COMMANDS = (
@@ -9405,6 +9448,7 @@ class SchedulerCrontab(Crontab):
             path = f"{line.env['PATH']}:{os.path.dirname(sys.argv[0])}"
             line.variables = {**line.variables, "PATH": path}
             line.set_environment(line.env)
+        line.calls = [with_known_place(call, line.env) for call in line.calls]
         # Its record shows which runs were not started, so a condition hides nothing from us.
         line.problem = next(filter(None, map(why_unseen, line.calls)), "")
         line.late_problem = next(filter(None, map(why_not_late, line.calls)), "")
@@ -9430,8 +9474,8 @@ def why_not_late(call: Call) -> str:
 
 def why_unseen(call: Call) -> str:
     """Return why a call's runs can't be found in any log, or nothing."""
-    host = call.options.given.get("-H", "")
-    if not is_known(call.user + config_path(call) + host + call.env["HOME"]):
+    is_hidden = call.user and call.is_placed_late  # another user can't leave word of it
+    if is_hidden or not (is_known(call.user) and has_known_place(call)):
         return "its -C, -H, -U or HOME is not known without running it; write the value out"
     return call.problem
 
@@ -10291,12 +10335,36 @@ def line_account(line: Line, host: str, accounts: Accounts) -> Account:
     return accounts.get(user_named(line.user), host, config_path(call), call.env["HOME"])
 
 
-def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Accounts) -> Account:
-    """Return the account, with the call's options applied, under which its wrapper will run."""
+def call_user(call: Call, owner: pwd.struct_passwd) -> pwd.struct_passwd:
+    """Return the user as whom a call's wrapper will run. Raise Failure if we can't see its runs."""
+    if problem := why_unseen(call):
+        raise Failure(problem)
     user = user_named(call.user) if call.user else owner
     if user != owner and owner.pw_uid:
         raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
-    given = call.options.given
+    return user
+
+
+def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
+    """List a scheduler's account as it is in each place where its lines have filed runs."""
+    found = []
+    for host, folder in SchedulerFile(note.path).places() if note.path else ():
+        found.append(Account(account.user, Config(spool=folder), host, account.spool.console))
+        found[-1].spool.listings = account.spool.listings
+    return found
+
+
+def is_run_of(scheduler: SchedulerNote, run: Run) -> bool:
+    """Tell whether a run is filed under a scheduler's name, or under another by its line's -H."""
+    note = SchedulerNote()
+    with ignoring(ValueError):
+        SCHEDULER_CODEC.unpack(note, run.scheduler)
+    return scheduler.host in (run.host, note.host)
+
+
+def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Accounts) -> Account:
+    """Return the account, with the call's options applied, under which its wrapper will run."""
+    user, given = call_user(call, owner), call.options.given
     home = call.env["HOME"] if user == owner else user.pw_dir
     host = parse_host(given["-H"]) if "-H" in given else host
     account = accounts.get(user, host, config_path(call), home)
@@ -10466,6 +10534,7 @@ class Case:
         self.remainders: dict[int, Remainder] = {}  # of the starts that may not be whole
         self.last_stray = 0  # the last minute with a later job's run that belongs to no start
         self.alive: list[Stretch] = []  # when a start of the line by cron had yet to end
+        self.unseen = ""  # why its wrappers' logs can't be read
         self.has_home = True
         self.account_expiry = FOREVER
         self.expire = FOREVER  # as --expire
@@ -10578,6 +10647,8 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
         return Verdict.RAN, "on another host"
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
+    if case.unseen:
+        return Verdict.UNSURE, case.unseen
     if remainder and (doubt := remainder_doubt(case, instant, remainder)):
         return Verdict.UNSURE, doubt
     if line.late_problem and not is_timely(case, instant):
@@ -10999,7 +11070,14 @@ class Audit:
                 self.console.error(f"{line.where}: left out; {error}")
             except Failure as error:
                 self.left_out[line] = str(error)
-                self.console.warn(f"{line.where}: left out, as {error}")
+                if line.dialect is SCHEDULER:  # its record shows what is unsure, and must be held
+                    self.owners[line], self.wrappers[line] = admin, [admin] * len(line.calls)
+                else:
+                    self.console.warn(f"{line.where}: left out, as {error}")
+        self.roaming = {line for line in lines if any(map(Call.may_log_elsewhere, line.calls))}
+        self.places: list[Account] = []  # where else those lines' runs may be, under a scheduler
+        if self.roaming and lines[0].dialect is SCHEDULER:
+            self.places = scheduler_places(current_note(lines[0].env[SCHEDULER_VARIABLE]), admin)
         # A line that is left out still takes its own entries, which another line might fit.
         folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
         real_names = ask_each(self.owner.pw_uid, os.path.realpath, folders if self.wrappers else ())
@@ -11009,12 +11087,16 @@ class Audit:
         margin = DAY if zoned and lines[0].dialect is not SCHEDULER else 0
         self.evidence = Evidence(self.console, window.start - margin)
 
+    def accounts_of(self, line: Line) -> list[Account]:
+        """List the accounts in which a line's runs may be."""
+        return self.wrappers[line] + (self.places if line in self.roaming else [])
+
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
         accounts: dict[object, Account] = {}
         lines_of: dict[object, set[Line]] = {}
         for line, owner in self.owners.items():
-            for account in (owner, *self.wrappers[line]):
+            for account in (owner, *self.accounts_of(line)):
                 key = (account.user, account.host, account.config.spool, account.config.mirror)
                 accounts[key] = account
                 lines_of.setdefault(key, set()).add(line)
@@ -11054,7 +11136,7 @@ class Audit:
             return found
 
         searches: dict[object, tuple[int, Log]] = {}
-        for account in (account for line in lines for account in self.wrappers[line]):
+        for account in (account for line in lines for account in self.accounts_of(line)):
             mirrors = [] if self.evidence.mirror_down else self.mirrors(account)
             for spool in (account.spool, *(mirror.remote for mirror in mirrors)):
                 searches[(spool.log.name, *spool.folders)] = (account.user.pw_uid, spool.log)
@@ -11090,6 +11172,7 @@ class Audit:
             case.has_home, case.alive = has_home.get(line.env["HOME"], True), alive.get(line, [])
             case.expire = max(config.expire or FOREVER for config in configs)
             case.latest = all(config.latest for config in configs)
+            case.unseen = self.left_out.get(line, "")
             for process in seen:
                 if process.uid == self.owner.pw_uid and process.runs(line):
                     owed = (t for t in self.ledger.owed[line] if t <= process.started)
@@ -11289,7 +11372,18 @@ class Launch:
         self.irrelevant = {owner.state.path}  # the state files that need not be read again
         command, env = self.claim.args[-1], self.claim.environment()
         self.calls = find_calls(command, Call(env=env, folder=self.claim.cwd))
+        if self.claim.scheduler:
+            self.calls = [with_known_place(call, env) for call in self.calls]
         self.parts = parts_of(command, env, self.calls)
+
+    def why_blind(self) -> str:
+        """Return why we can't see whether a launch has reached its wrappers, or nothing."""
+        try:
+            for call in self.calls if self.claim.scheduler else ():
+                call_user(call, effective_user())
+        except Failure as error:
+            return str(error)
+        return ""
 
     def resume(self, handover: Handover) -> int:
         """Make the claim's remaining launches, and return the exit status."""
@@ -11310,10 +11404,13 @@ class Launch:
 
     def launch_next(self) -> None:
         """Start the line for the claim's present minute, and turn to the next."""
-        claim, owner = self.claim, self.owner
+        claim, owner, blindness = self.claim, self.owner, self.why_blind()
         if claim.note:
             self.waiter.until_due()
         # A launch may have been made already, by an earlier owner or before an error.
+        if claim.began and blindness:
+            self.hold_minute(blindness, claim.first_call)
+            self.advance([])
         if claim.began and (runs := self.await_runs(was_cut=True)) and not self.take_up(runs):
             self.advance(runs)
         if claim.cursor >= len(claim.minutes):
@@ -11327,6 +11424,11 @@ class Launch:
         self.waiter.handle_events()
         command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
         result = self.launch(command)
+        if blindness:
+            if result.status not in (0, EXIT_RETRYING << 8) and was_cut_off(command, result.status):
+                self.hold_minute(blindness, claim.first_call)
+            self.advance([], result.problem)
+            return
         runs = self.await_runs(was_cut=False)
         # No later -R would come back to a scheduler's run.
         if claim.scheduler and self.must_go_on(command, result.status, runs):
@@ -11436,14 +11538,24 @@ class Launch:
         # `env -i` and sudo keep the note from the wrapper.
         return claim.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
 
+    def places(self) -> Iterator[tuple[Call, Account]]:
+        """Yield each call with each account that may have its run."""
+        claim, own = self.claim, self.owner.account
+        accounts = Accounts(last=self.spool.folders[0])
+        # Without the note, a wrapper on a standby goes by its own host's name.
+        hosts = (claim.host, "") if own.is_standby() else (claim.host,)
+        for call, host in itertools.product(self.calls, hosts):
+            yield call, call_account(call, effective_user(), host, accounts)
+        if claim.scheduler:
+            roaming = filter(Call.may_log_elsewhere, self.calls)
+            yield from itertools.product(
+                roaming, scheduler_places(current_note(claim.scheduler), own)
+            )
+
     def find_runs(self) -> list[KnownRun]:
         """List the runs that the present launch has made."""
         claim, history = self.claim, History()
-        accounts = Accounts(last=self.spool.folders[0])
-        # Without the note, a wrapper on a standby goes by its own host's name.
-        hosts = (claim.host, "") if self.owner.account.is_standby() else (claim.host,)
-        for call, host in itertools.product(self.calls, hosts):
-            account = call_account(call, effective_user(), host, accounts)
+        for call, account in self.places():
             with account.acting():
                 # The states first, so that a run which ends meanwhile is in the log.
                 for state in account.spool.states(skip=self.irrelevant):
@@ -11579,12 +11691,19 @@ class Admin:
         return not self.match or self.wants(" ".join(args), quote_all(args))
 
     def states(self) -> list[StateFile]:
-        """List the saved runs, by user and command."""
-        states = [state for state in self.collect(Spool.states) if self.wants_job(state.run.args)]
+        """List the saved runs, by user and command; a scheduler's also in its lines' own spools."""
+        found = {state.path: state for state in self.collect(Spool.states)}
+        with self.console.carrying_on():
+            places = scheduler_places(self.scheduler, self.account) if self.scheduler else []
+            for account in {account.config.spool: account for account in places}.values():
+                found |= {state.path: state for state in account.spool.states(skip=found)}
+        states = [state for state in found.values() if self.wants_job(state.run.args)]
         return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
 
     def is_ours(self, state: StateFile) -> bool:
         """Tell whether a run is this host's, or one that was started here under another name."""
+        if self.scheduler and is_run_of(self.scheduler, state.run):
+            return True
         is_narrow = self.given.keys() & {"-H", "--cron"}
         names = {self.hosts.get(state.uid), self.host if is_narrow else this_machine()}
         return state.run.host in names or state.run.machine in names
@@ -13536,7 +13655,7 @@ class Recovery:
         self.starter.try_all = True
 
     def states(self) -> list[StateFile]:
-        """List the scheduler's saved runs, also in a spool that only a line names."""
+        """List the scheduler's saved runs, and the claims in a spool that only a line names."""
         found = {state.path: state for state in self.admin.states()}
         for line in {config_path(line.calls[0]): line for line in self.lines}.values():
             with ignoring(Failure):
@@ -13545,17 +13664,10 @@ class Recovery:
                     found |= {state.path: state for state in account.spool.states(skip=found)}
         return list(found.values())
 
-    def is_ours(self, run: Run) -> bool:
-        """Tell whether a run is filed under our name, or under another by a line's own -H."""
-        note = SchedulerNote()
-        with ignoring(ValueError):
-            SCHEDULER_CODEC.unpack(note, run.scheduler)
-        return self.note.host in (run.host, note.host)
-
     def restart(self) -> None:
         """Start the runs that have no owner, and say if another name's are left behind."""
         states = self.states()
-        ours = [state for state in states if self.is_ours(state.run)]
+        ours = [state for state in states if is_run_of(self.note, state.run)]
         if any(state.owned and state.run.boot != this_boot() for state in ours):
             self.console.error("the last scheduler's processes still have some runs")
         stopped = [state for state in ours if not state.owned]
@@ -13586,11 +13698,9 @@ class Recovery:
                     starts += line.schedule.starts(span.start, span.stop)[:1]
         if starts:
             seen = SchedulerReader(self.admin.account, self.note).under_way()
-            # The others' runs must take their own entries, but they need no verdict.
-            lines = [line for line in self.lines if any(line.unsettled or ()) or not line.problem]
             stops = (span.stop for spans in owed.values() for span in spans)
             window = range(min(starts), max(self.now + 1, *stops))
-            audit = Audit(self.admin.account, self.note.host, self.admin.others, lines, window)
+            audit = Audit(self.admin.account, self.note.host, self.admin.others, self.lines, window)
             verdicts = recover_user(self.admin, audit, seen, self.starter)
             stuck |= {each.line.key for each in verdicts if each.kind == Verdict.UNDER_WAY}
             for line, runs in by_line(v for v in verdicts if v.kind == Verdict.MISSED).items():
@@ -14287,6 +14397,17 @@ def new_run(options: Options, account: Account, env: list[str], note: LaunchNote
     return run
 
 
+def note_place(scheduler: SchedulerNote, account: Account) -> None:
+    """Tell a scheduler's successors where to look for our run, if that is not in its own files."""
+    own_spool = os.path.dirname(os.path.dirname(scheduler.path))
+    place = (account.host, account.config.spool)
+    if place != (scheduler.host, own_spool) and is_own(scheduler.path):
+        try:
+            SchedulerFile(scheduler.path).add_place(*place)
+        except (Failure, OSError) as error:
+            account.spool.console.warn(f"{explain(error)}; a restart may not find this run")
+
+
 def guard_command(
     options: Options,
     account: Account,
@@ -14304,6 +14425,7 @@ def guard_command(
     account.mirror_down = bool(note and note.mirror_down)
     state = StateFile(new_run(options, account, env, note))
     if scheduler:
+        note_place(scheduler, account)
         state.run.scheduler = SCHEDULER_CODEC.pack(scheduler)
         with in_zone(state.run.environment().get("CRON_TZ") or scheduler.zone or None):
             state.run.scheduled_text = iso_time(state.run.scheduled)
@@ -14996,9 +15118,9 @@ are such runs:
 - A late run of a line whose meaning changes with time
   That is one with a condition like `[ $(date +\%u) = 1 ]`, or with `--once`, expansions and no
   name. Late is over a minute, or over five for the line's newest run.
-
-A line whose `-C`, `-H` or `-U` is not known without running it, as in `-H $(hostname)`, is not made
-up, and is unsure to `--status`.
+- A run whose log the scheduler can't read
+  That is one of another user, as behind sudo, unless the scheduler is root and the line's `-C`,
+  `-H` and user are written out. Such a line is unsure to `--status`.
 
 A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
@@ -15265,7 +15387,8 @@ All have mode 0600. HOST is the host name up to its first dot.
   failed attempts' stderr, and the variables that jobs inherit from cron. Under BusyBox those are
   all of the daemon's.
 - `.noexcuses.--cron.USER/`
-  For each scheduler, a lock, and the record of its lines and of how far each has got.
+  For each scheduler, a lock, the record of its lines and of how far each has got, and a list of
+  the other host names and spools that its lines have used.
 
 Logs may be rotated within their folder, and packed with gzip, bzip2 or xz. Keep each job's last
 run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:

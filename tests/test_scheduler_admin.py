@@ -270,17 +270,6 @@ def test_a_scheduler_does_not_divert_roots_r_from_a_users_crontab(box, host, sch
     until(lambda: successes(job) == [due])
 
 
-@pytest.mark.needs("faketime")
-def test_a_line_whose_log_is_not_known_is_not_made_up_and_is_unsure(box, app):
-    job = box.job(allowed=True)
-    app.write(f"{schedule(minute_ago(30))} noexcuses -H $(echo other) {job}")
-    app.start(env=fake_clock(f"-{HOUR}"))
-    app.stop()
-    app.start()
-    until(lambda: app.notices("left out"))
-    assert states(app.nx("--status", "--json", status=1)) == ["unsure"] and not job.starts
-
-
 DATED = "[ $(date +\\%Y) != 0 ] && noexcuses"
 
 

@@ -1,0 +1,168 @@
+"""--cron: lines that file their runs elsewhere, even where only running them shows where."""
+
+import json
+import os
+import signal
+
+import pytest
+from containers import UID, successes
+from sandbox import HOLD, minute_ago, schedule, until
+from stepping import SteppedContainer
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "nsenter", "setpriv", "faketime")]
+DUE = minute_ago(30)
+
+
+@pytest.fixture
+def app(box):
+    return SteppedContainer(box, DUE - 600)
+
+
+@pytest.fixture
+def other(box):
+    """A folder that is a spool, and has the settings that name it."""
+    folder = box.folder("other")
+    os.chown(folder, UID, UID)
+    for name in ("conf", ".noexcusesrc"):
+        (folder / name).write_text(f"spool = {folder}\n")
+    return folder
+
+
+@pytest.fixture(
+    params=[
+        "noexcuses -H $(uname -n)",
+        "noexcuses -H $NAME",
+        "noexcuses -C $(echo OTHER)/conf",
+        "NOEXCUSES_CONFIG=$(echo OTHER)/conf noexcuses",
+    ]
+)
+def wrapper(request, other):
+    return request.param.replace("OTHER", str(other))
+
+
+def start(app, clock=None):
+    """Start the container. Like Docker, give it a variable with a new name each time."""
+    if clock:
+        app.clock.set(clock)
+    app.start(env={"NAME": os.urandom(6).hex()})
+
+
+def miss_a_run(app, command):
+    app.write(f"{schedule(DUE)} {command}")
+    start(app)
+    app.stop()
+    start(app, DUE + 600)
+
+
+def states(app, status=0):
+    return [row["state"] for row in json.loads(app.nx("--status", "--json", status=status).out)]
+
+
+def come_to_rest(app, other):
+    app.settle(DUE)
+    until(lambda: not list(other.glob("*.state.*")), "the other spool's runs to end")
+
+
+def test_a_run_from_a_downtime_is_made_up(box, app, other, wrapper):
+    job = box.job(allowed=True)
+    miss_a_run(app, f"{wrapper} {job}")
+    until(lambda: job.successes)
+    come_to_rest(app, other)
+    assert successes(job) == [DUE] and states(app) == ["ok"] and not app.notices("held")
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["punctual", "late"])
+def test_a_run_that_is_killed_is_restarted_and_not_made_up_too(box, app, other, wrapper, is_late):
+    job = box.job(body=HOLD, allowed=True)
+    if is_late:
+        miss_a_run(app, f"{wrapper} {job}")
+    else:
+        app.write(f"{schedule(DUE)} {wrapper} {job}")
+        start(app)
+        app.step(DUE)
+    job.started()
+    app.stop(signal.SIGKILL)
+    job.release()
+    start(app, DUE + 1200)
+    until(lambda: job.successes)
+    come_to_rest(app, other)
+    assert successes(job) == [DUE] and len(job.starts) == 2
+
+
+def test_a_failing_run_is_in_reach_of_the_actions(app, job, other, wrapper):
+    miss_a_run(app, f"{wrapper} {job}")
+    (event,) = app.await_events("failed")
+    until(lambda: "waiting" in app.nx("-l", "-v").out)
+    assert states(app, status=1) == ["failing"]
+    job.allow()
+    app.nx("-x", event["id"])
+    until(lambda: job.successes)
+    come_to_rest(app, other)
+    assert successes(job) == [DUE]
+
+
+def test_a_run_in_another_spool_outlives_its_line(app, job, other):
+    miss_a_run(app, f"noexcuses -C {other}/conf {job}")
+    app.await_events("failed")
+    app.stop()
+    app.write("@yearly true")
+    job.allow()
+    start(app)
+    until(lambda: job.successes)
+
+
+def test_a_torn_list_of_places_does_no_harm(box, app, other):
+    job = box.job(allowed=True)
+    app.write(f"{schedule(DUE)} noexcuses -H $(uname -n) {job}")
+    start(app)
+    app.stop()
+    (lock,) = app.host.spool.glob(".*--cron*/*.lock")
+    lock.with_suffix(".places").write_text("0123abcd half a ro")
+    os.chown(lock.with_suffix(".places"), UID, UID)
+    start(app, DUE + 600)
+    until(lambda: job.successes)
+    come_to_rest(app, other)
+    assert successes(job) == [DUE]
+
+
+class TestALogThatCannotBeRead:
+    @pytest.fixture
+    def line(self, box):
+        """A line that calls noexcuses as root, through a stand-in for sudo."""
+        return f"{box.script('sudo', 'exec env -u NOEXCUSES_CLAIM $@')} noexcuses"
+
+    def held_run(self, app, count=1):
+        until(lambda: len(app.notices("held")) >= count and len(app.host.states()) == 1)
+        return app.notices("held")[-1].split()[-1]
+
+    def test_the_run_is_held_once_and_x_starts_it_once(self, box, app, line):
+        job = box.job(allowed=True)
+        miss_a_run(app, f"{line} {job}")
+        run = self.held_run(app)
+        assert "only root" in app.notices("held")[0] and states(app, status=1) == ["held"]
+        app.stop(signal.SIGKILL)
+        start(app)
+        assert self.held_run(app, count=2) == run and not job.starts
+        app.nx("-x", run)
+        until(lambda: job.successes)
+        app.settle(DUE)
+        assert len(job.starts) == 1
+
+    def test_a_launch_that_does_not_get_to_its_job_is_held_again(self, box, app):
+        job = box.job(allowed=True)
+        miss_a_run(app, f"noexcuses -U $(echo nobody-at-all) {job}")
+        first = self.held_run(app)
+        app.nx("-x", first)
+        assert self.held_run(app, count=2) != first and not job.starts
+
+    def test_a_launch_that_is_cut_off_is_held_again(self, box, app, line):
+        job = box.job(body=HOLD, allowed=True)
+        miss_a_run(app, f"{line} {job}")
+        app.nx("-x", self.held_run(app))
+        job.started()
+        app.stop(signal.SIGKILL)
+        job.release()
+        start(app)
+        until(lambda: job.successes)
+        self.held_run(app, count=2)
+        assert len(job.successes) == 1
