@@ -658,6 +658,7 @@ GRACE = 10  # seconds between TERM and KILL
 HALF_TICK = 0.005  # seconds; a process's birth is known to a clock tick
 NOT_STARTED = -1  # the status of an attempt whose command could not be started
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
+SYS_PIDFD_OPEN = 434  # on all common architectures
 CRON_NAMES = ("cron", "crond")
 
 
@@ -1157,6 +1158,14 @@ def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes =
     if os.WEXITSTATUS(status) in (126, 127):
         return f"could not start ({describe_status(status)})"
     return f"ended with {describe_status(status)}" if status else ""
+
+
+def open_pidfd(pid: int) -> int:
+    """Return a descriptor that can be read once a process has ended. Not all Pythons have this."""
+    fd = linux_call("syscall", SYS_PIDFD_OPEN, pid, 0)
+    if fd < 0:
+        raise Failure("pidfd_open has failed")
+    return fd
 
 
 def set_title(title: str) -> None:
@@ -2885,6 +2894,18 @@ class Spool:
                 return os.read(fd, CHUNK)
         return b""
 
+    def open_lines(self) -> set[str]:
+        """Return the ids of the runs whose line has not been seen to end: mark_open_line()."""
+        found = set()
+        for folder in self.private_folders():
+            for name in (name for name in list_folder(folder) if name.startswith("line.")):
+                with (
+                    ignoring(Failure, OSError),
+                    auto_close(open_own(f"{folder}/{name}", os.O_RDONLY)) as fd,
+                ):
+                    found.add(os.fsdecode(os.read(fd, 6)))
+        return found
+
     def files(
         self, role: str, tag: str = "", host: str = "", skip: Container[str] = ()
     ) -> list[str]:
@@ -3019,10 +3040,12 @@ class Spool:
         """
         names = [(f"{folder}/{name}", *parse_name(name)) for folder, name in self.paths()]
         live = {tag for _, _, role, tag in names if role == "state"}
-        lives = {"stdin": DAY, "draft": DAY, "error": keep, **dict.fromkeys(KEPT_ROLES, keep)}
+        lives = {"stdin": DAY, "draft": DAY, **dict.fromkeys(("error", "line", *KEPT_ROLES), keep)}
         for folder in self.private_folders():
-            errors = (name for name in list_folder(folder) if name.startswith("error."))
-            names += [(f"{folder}/{name}", self.host, "error", name[6:]) for name in errors]
+            for name in list_folder(folder):
+                role, _, tag = name.partition(".")
+                if role in ("error", "line"):
+                    names.append((f"{folder}/{name}", self.host, role, tag))
         for path, _, role, tag in names:
             with ignoring(OSError):
                 status = os.lstat(path)
@@ -10532,6 +10555,7 @@ class Case:
         self.line, self.ledger, self.timeline = line, ledger, timeline
         self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
         self.remainders: dict[int, Remainder] = {}  # of the starts that may not be whole
+        self.open_lines: set[str] = set()  # as Spool.open_lines()
         self.last_stray = 0  # the last minute with a later job's run that belongs to no start
         self.alive: list[Stretch] = []  # when a start of the line by cron had yet to end
         self.unseen = ""  # why its wrappers' logs can't be read
@@ -10690,7 +10714,11 @@ def may_be_cut_off(case: Case, instant: int, remainder: Remainder) -> bool:
     if remainder.certain or remainder.was_interrupted():
         return True
     boots = {known.first.boot for known in remainder.runs}
-    if not remainder.has_work or boots.intersection(timeline.host.boot_names):
+    if boots.intersection(timeline.host.boot_names):
+        return False
+    if any(known.last.id in case.open_lines for known in remainder.runs):
+        return True
+    if not remainder.has_work:  # else a standby, which sees no mark, must reckon with a long step
         return False
     owed = case.ledger.owed[line]
     at = bisect_right(owed, instant)
@@ -10798,6 +10826,7 @@ class Evidence:
         self.console, self.since = console, since
         self.states: dict[str, StateFile] = {}
         self.logs: dict[str, list[Entry]] = {}
+        self.open_lines: set[str] = set()  # as Spool.open_lines()
         self.mirrors: set[object] = set()  # those that have been asked
         self.mirror_down = False
         self.last_written: dict[str, float] = {}  # for Timeline, by the name of the log
@@ -10815,7 +10844,8 @@ class Evidence:
         self.logs[name] = entries[::-1]
 
     def read_states(self, account: Account) -> None:
-        """Read an account's saved runs."""
+        """Read an account's saved runs, and the marks of its open lines."""
+        self.open_lines |= account.spool.open_lines()
         for state in account.spool.states():
             if state.run.host == account.host:
                 self.states[state.path] = state
@@ -11239,6 +11269,7 @@ class Audit:
             line = case.line
             if remainders.get(line):
                 case.remainders, case.last_stray = remainders[line], self.starts[line].last_stray()
+                case.open_lines = self.evidence.open_lines
             self.add_records(case)
             for instant in lacking[line]:
                 kind, reason = judge(case, instant)
@@ -14397,6 +14428,37 @@ def new_run(options: Options, account: Account, env: list[str], note: LaunchNote
     return run
 
 
+def mark_open_line(run: Run, spool: Spool) -> None:
+    """Keep a file for as long as cron's shell lives, if that may have more wrappers to call.
+
+    A child waits to remove it. So after a crash it shows that the line has not come to its end.
+    """
+
+    def await_end(_: int) -> None:
+        drop_inherited(shell_fd)
+        set_title("noexcuses: line")
+        while not poll_fds([shell_fd], DAY):
+            os.utime(path)  # or it would be tidied away
+        remove(path)
+
+    shell = cron_shell()
+    text = shell_text_of(shell.pid) if shell else ""
+    has_more = text.count("noexcuses") > 1 or "done" in text or "xargs" in text
+    if not (shell and has_more) or is_cron(1):  # as pid 1, that would never reap the child
+        return
+    folders = (
+        spool.private_folder(each, make=True) for each in filter(os.path.isdir, spool.folders)
+    )
+    folder = next(filter(None, folders), "")
+    path = f"{folder}/line.{digest(this_boot(), str(shell.pid), str(shell.born))}"
+    if not folder or os.path.lexists(path):
+        return
+    with auto_close(open_pidfd(shell.pid)) as shell_fd, auto_close(create(path)) as fd:
+        Child(await_end)
+        write_durably(fd, [run.id.encode()])
+        sync_folder(path)
+
+
 def note_place(scheduler: SchedulerNote, account: Account) -> None:
     """Tell a scheduler's successors where to look for our run, if that is not in its own files."""
     own_spool = os.path.dirname(os.path.dirname(scheduler.path))
@@ -14432,6 +14494,8 @@ def guard_command(
     if state.run.cron_started and not note:
         with ignoring(Failure, OSError):
             CronNote.keep(account.spool, state.run)
+        with ignoring(Failure, OSError):
+            mark_open_line(state.run, account.spool)
     owner = Owner(state, account, Signals(), has_caller=True)
     try:
         status = guard_run(owner, stdin, Handover())
@@ -15052,9 +15116,10 @@ off it is unsure, and `--unsure -R` starts it from its beginning, finished jobs 
 each job its own line, or put them all behind one wrapper.
 
 In such a line, or behind a condition, a later wrapper may have been skipped on purpose. There the
-sign of a cut is that the wrapper before it was stopped or killed, or that the host may have gone
-down in a long step between them. A crash in the instant between two wrappers then shows only to
-`--cron`.
+sign of a cut is that the wrapper before it was stopped or killed, that the host went down while the
+line's shell was alive, or that it may have gone down in a long step between them. To know of the
+shell, a process `noexcuses: line` stays until that ends. It needs Linux 5.3 and a cron that is not
+pid 1, and what it knows doesn't reach a mirror.
 
 # IN A CONTAINER
 
@@ -15384,8 +15449,8 @@ All have mode 0600. HOST is the host name up to its first dot.
   `noexcuses.HOST.USER.log.spare-*`.
 - `.noexcuses.HOST.USER/`
   A private folder, with a note of the log's last entry, an index of the saved runs, the ends of
-  failed attempts' stderr, and the variables that jobs inherit from cron. Under BusyBox those are
-  all of the daemon's.
+  failed attempts' stderr, a mark for each line with several jobs that has not ended, and the
+  variables that jobs inherit from cron. Under BusyBox those are all of the daemon's.
 - `.noexcuses.--cron.USER/`
   For each scheduler, a lock, the record of its lines and of how far each has got, and a list of
   the other host names and spools that its lines have used.

@@ -1,6 +1,7 @@
 """A line with several wrappers that is cut off between them goes on where it stopped."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -11,6 +12,7 @@ from nights import (
     daily,
     last_nights,
     minutes_of,
+    open_lines,
     recover,
     run_at,
     run_by_cron,
@@ -252,6 +254,33 @@ def test_status_says_what_is_left(host, line):
     host.nx("--status", "1d")
 
 
+def test_a_loop_has_one_watcher_which_ends_with_its_line(host, line):
+    line.install("for n in 1 2 3; do NX b; done; step")
+    with line.started():
+        line.step.started()
+        assert len(open_lines(host)) == 1 and host.nx("-p").out == ""
+        line.release()
+        host.settle()
+    assert open_lines(host) == []
+
+
+def test_a_line_with_one_job_has_no_watcher(host, line):
+    line.install("cd sub && NX a; true")
+    with line.started():
+        line.a.started()
+        assert open_lines(host) == []
+
+
+def test_the_mark_of_a_crashed_line_is_tidied_away(host, line):
+    line.install("NX a; step; NX b")
+    line.crash_in(line.step)
+    (mark,) = open_lines(host)
+    os.utime(mark, (0, 0))
+    host.make_sweep_due()
+    host.nx("true")
+    until(lambda: not mark.exists())
+
+
 class TestNothingIsLeft:
     @pytest.mark.slow
     @pytest.mark.parametrize(
@@ -385,6 +414,30 @@ class TestUnsure:
             until(lambda: host.events() and not host.states())
             host.reboot()
         assert UNSURE in line.boot() and line.successes() == [1, 0, 0]
+
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "NX a; test -d sub <pipe && NX b",
+            "set -e; NX a; NX b <pipe",
+            "(NX a; NX b <pipe) >>log",
+            "for job in a b; do NX $job; : <pipe; done",
+        ],
+    )
+    def test_a_crash_in_the_instant_between_two_jobs(self, box, host, line, text):
+        pipe = box.home() / "pipe"
+        os.mkfifo(pipe)  # opening it draws that instant out
+        line.install(text)
+        line.release()
+        with line.started():
+            until(lambda: host.events() and not host.states())
+            assert_nothing_missed(host)
+            host.reboot()
+        pipe.unlink()
+        pipe.touch()
+        assert UNSURE in line.boot() and line.successes() == [1, 0, 0]
+        assert recover(host, "--unsure") == "" and len(line.b.successes) == 1
+        assert_nothing_missed(host)
 
     def test_a_later_job_whose_arguments_we_misread(self, host, line):
         line.install("NX a; NX b $[1+2]", "/bin/bash")
