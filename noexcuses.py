@@ -4967,7 +4967,8 @@ class LineParts:
                 lambda part: part[0][0].text not in ("else", "fi"), onwards[1:]
             )
             return any(is_wrapper(word) for its_words, _ in branch for word in its_words)
-        if next((operator for _, operator in onwards if operator != "&&"), "") == "||":
+        operators = (call.follows, *(operator for _, operator in onwards[1:]))
+        if next((operator for operator in operators if operator != "&&"), "") == "||":
             return bool(commands & {"exit", "break"})
         earlier = (words for words, _ in self.commands_between(0, call.start))
         return call.follows in (";", "\n") and has_errexit(earlier)

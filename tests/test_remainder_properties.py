@@ -1,4 +1,4 @@
-"""Seeded lines, each cut off in one of its steps, against what a real shell does with them."""
+"""Seeded lines with a step that is cut off or fails, against what a real shell does with them."""
 
 import os
 import random
@@ -15,10 +15,13 @@ OTHERS = (
     *("{}", "cd ~/sub", "export WORD=one", "WORD=two; export WORD"),
     *("test -d /", "test -d /nothing"),
 )
-JOINTS = ("; ", "; ", "; ", " && ", " && ", " || ")
+JOINTS = ("; ", "; ", "; ", " && ", " && ", " || ", " || exit 1; ")
+STARTS = ("", "", "", "set -e; ")
 
-# It holds if ~/cut names it. It records its name, folder and variable, as guarded or as plain.
+# It holds if ~/cut names it, and fails if ~/bad does. It records its name, folder and variable, as
+# guarded or as plain.
 STEP = """test "$(cat ~/cut)" != "$1" || { touch ~/reached; sleep 600; }
+test "$(cat ~/bad)" != "$1" || exit 3
 echo "$1 $PWD ${WORD:-}" >>~/"${NOEXCUSES_ATTEMPT:+guarded}done"
 """
 
@@ -28,32 +31,70 @@ def random_line(chance):
     forms += chance.choices(OTHERS, k=chance.randint(0, 3))
     chance.shuffle(forms)
     steps = [form.format(f"step {number}") for number, form in enumerate(forms)]
-    return "".join(step + chance.choice(JOINTS) for step in steps[:-1]) + steps[-1]
+    body = "".join(step + chance.choice(JOINTS) for step in steps[:-1]) + steps[-1]
+    return chance.choice(STARTS) + body
 
 
-@pytest.mark.parametrize("seed", range(LINES))
-def test_each_job_runs_once_as_it_would_have_or_we_are_told(box, host, seed):
-    chance, home, night = random.Random(seed), box.home(), last_nights()[0]
-    box.script("step", STEP)
-    (home / "sub").mkdir()
-    (home / "cut").touch()
-    host.use_system_crontabs()
-    while not (expected := lines(home / "guardeddone")):
-        host.log_path().unlink(missing_ok=True)
-        line, shell = random_line(chance), chance.choice(("/bin/dash", "/bin/bash"))
-        run_by_cron(host, line, night - DAY, shell=shell)
-    host.crontab(f"SHELL={shell}", f"{daily(night)} {line}")
-    (home / "cut").write_text(chance.choice(expected).split()[0])
-    (home / "guardeddone").unlink()
+class Trial:
+    """A seeded line in the crontab, and the guarded jobs that it runs when undisturbed."""
 
-    with started_by_cron(host, line, night, shell):
-        until((home / "reached").exists)
+    def __init__(self, box, host, seed):
+        self.chance, self.home, self.night = random.Random(seed), box.home(), last_nights()[0]
+        box.script("step", STEP)
+        (self.home / "sub").mkdir()
+        self.heal()
+        host.use_system_crontabs()
+        while not self.done():
+            host.log_path().unlink(missing_ok=True)
+            self.line = random_line(self.chance)
+            self.shell = self.chance.choice(("/bin/dash", "/bin/bash"))
+            run_by_cron(host, self.line, self.night - DAY, shell=self.shell)
+        host.crontab(f"SHELL={self.shell}", f"{daily(self.night)} {self.line}")
+        self.expected = self.done()
+        (self.home / "guardeddone").unlink()
+
+    def done(self):
+        return lines(self.home / "guardeddone")
+
+    def disturb(self, kind):
+        """Have one of the jobs be `cut` or `bad`."""
+        (self.home / kind).write_text(self.chance.choice(self.expected).split()[0])
+
+    def heal(self):
+        for kind in ("cut", "bad"):
+            (self.home / kind).write_text("")
+
+
+@pytest.fixture(params=range(LINES))
+def trial(request, box, host):
+    return Trial(box, host, request.param)
+
+
+def test_after_a_crash_each_job_runs_once_as_it_would_have_or_we_are_told(host, trial):
+    trial.disturb("cut")
+    with started_by_cron(host, trial.line, trial.night, trial.shell):
+        until((trial.home / "reached").exists)
         host.reboot()
-    (home / "cut").write_text("")
+    trial.heal()
     host.nx("-x", "all")
     warnings = recover(host) + recover(host)
 
-    done = lines(home / "guardeddone")
-    assert len(set(done)) == len(done) and set(done) <= set(expected), line
+    done, expected = trial.done(), trial.expected
+    assert len(set(done)) == len(done) and set(done) <= set(expected), trial.line
     is_told = "can't tell" in warnings or "undelivered" in host.events()
-    assert sorted(done) == sorted(expected) or is_told, line
+    assert sorted(done) == sorted(expected) or is_told, trial.line
+
+
+def test_after_a_failure_each_job_runs_once_or_we_are_told(host, trial):
+    trial.disturb("bad")
+    run_by_cron(host, trial.line, trial.night, shell=trial.shell)
+    trial.heal()
+    host.nx("-x", "all")
+    host.settle()
+    warnings = recover(host)
+
+    # The failure may have taken the shell through an || as well, and past a cd.
+    done, expected = ([row.split()[0] for row in rows] for rows in (trial.done(), trial.expected))
+    assert len(set(done)) == len(done), trial.line
+    is_told = "can't tell" in warnings or "undelivered" in host.events()
+    assert set(expected) <= set(done) or is_told, trial.line

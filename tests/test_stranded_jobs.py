@@ -27,6 +27,8 @@ def fail_and_succeed(host, first, text):
         "timeout 60 NX first && true && NX second",
         "(NX first && NX second) >>log",
         "(NX first) && NX second",
+        "(NX first) || exit 1; NX second",
+        "{ NX first; } || exit 1; NX second",
         "sh -c 'NX first' && NX second",
         "{ cd .; NX first; } >>log && NX second",
         "JOB=second; NX first && NX $JOB",
