@@ -4941,19 +4941,32 @@ class LineParts:
     def has_waiting_chain(self, index: int) -> bool:
         """Tell whether an && chain leads from a call to the next."""
         call, later = self.calls[index], index + 1
-        if (
-            call.follows != "&&"
-            or later == len(self.calls)
-            or self.calls[later].start == call.start
-        ):
+        if call.follows not in ("&&", "||") or later == len(self.calls):
             return False
         if self.step_of[later] is self.step_of[index]:
             way = self.commands_between(call.start, self.calls[later].start)
-            operators = {operator for _, operator in way}
+            operators = [operator for _, operator in way]
         else:
             first, last = (self.steps.index(self.step_of[each]) for each in (index, later))
-            operators = {step.operator for step in self.steps[first:last]}
-        return not operators & {";", "\n", "&", "||"}
+            pairs = itertools.pairwise(self.steps[first : last + 1])
+            # After `|| test`, the chain may be left all the same.
+            operators = [
+                a.operator for a, b in pairs if not (a.operator == "||" and is_condition(b))
+            ]
+        return bool(operators) and not {";", "\n", "&", "||"}.intersection(operators)
+
+    def has_status_test(self, index: int) -> bool:
+        """Tell whether a test of $? stands between a call's failure and a later wrapper."""
+        way = self.commands_between(self.calls[index].start, self.calls[-1].start)[1:]
+        starts = [*(words[0].start for words, _ in way), self.calls[-1].start]
+        if not way or "$?" not in self.command[starts[0] : starts[1]]:
+            return False
+        for words, operator in way:
+            name = command_name(words)
+            asks_for_failure = any(word.text in ("!=", "-ne", "-gt") for word in words)
+            if name == "exit" or (name in CONDITIONS and asks_for_failure == (operator == "||")):
+                return True
+        return False
 
     def is_decisive(self, index: int) -> bool:
         """Tell whether a call's failure takes the shell past the wrappers behind its chain."""
@@ -4971,7 +4984,7 @@ class LineParts:
         if next((operator for operator in operators if operator != "&&"), "") == "||":
             return bool(commands & {"exit", "break"})
         earlier = (words for words, _ in self.commands_between(0, call.start))
-        return call.follows in (";", "\n") and has_errexit(earlier)
+        return call.follows in (";", "\n") and (has_errexit(earlier) or self.has_status_test(index))
 
     def strands_jobs(self, index: int, rest: Rest | None) -> bool:
         """Tell whether a call's failure skips a later wrapper that is not in the retry's rest."""
