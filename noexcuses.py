@@ -1820,6 +1820,7 @@ class Recipe(Record):
     ignored: tuple[str, ...] = ()  # the numbers of ignored signals
     shell: tuple[str, ...] = ()  # the caller, if it is `sh -c TEXT`: that shell, and the text
     shell_env: tuple[str, ...] = ()  # the variables that it began with, where ours differ
+    callers: tuple[str, ...] = ()  # PID BIRTH TEXT of the shells above it that have more wrappers
     stdin_path: str = ""
     stdin_offset: str = ""
     scheduler: str = ""  # the SchedulerNote of the one that has started it, if any
@@ -1865,7 +1866,6 @@ class Progress(Record):
     forced: bool = False  # -x has named it
     queue: str = ""  # the key of the backlog that it waits in
     owes_rest: bool = False  # it has succeeded late, and the rest of its line has yet to run
-    strands_jobs: bool = False  # its failure has kept its line from later wrappers, for good
     parked: bool = False  # its owner has left it on purpose, so no sweep revives it
     cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
@@ -2052,6 +2052,10 @@ class SchedulerNote(Record):
     born: float = 0.0
     boot: str = ""
 
+    def spool(self) -> str:
+        """Return the folder that holds the private folder of its record."""
+        return os.path.dirname(os.path.dirname(self.path))
+
     def process(self) -> ProcessId:
         """Return its process."""
         return ProcessId(self.pid, self.born, self.boot)
@@ -2218,6 +2222,7 @@ FIXED_CODEC = Codec(
     ("ignored", "ignored", ()),
     ("shell", "shell", ()),
     ("shell_env", "shell_env", ()),
+    ("caller", "callers", ()),
     ("stdin_path", "stdin_path", ""),
     ("stdin_offset", "stdin_offset", ""),
     ("scheduler", "scheduler", ""),
@@ -2266,7 +2271,6 @@ PROGRESS_CODEC = Codec(
     ("by_daemon", "by_daemon", False),
     ("parked", "parked", False),
     ("owes_rest", "owes_rest", False),
-    ("strands", "strands_jobs", False),
     ("queue", "queue", ""),
     ("outcome", "outcome", ""),
 )
@@ -3676,6 +3680,15 @@ def current_note(text: str) -> SchedulerNote:
     return SchedulerFile(note.path).note() or note
 
 
+def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
+    """List a scheduler's account as it is in each place where its lines have filed runs."""
+    found = []
+    for host, folder in SchedulerFile(note.path).places() if note.path else ():
+        found.append(Account(account.user, Config(spool=folder), host, account.spool.console))
+        found[-1].spool.listings = account.spool.listings
+    return found
+
+
 class KnownRun:
     """What the logs and the state files say of one run."""
 
@@ -4938,59 +4951,49 @@ class LineParts:
             if words and start <= words[0].start < end
         ]
 
-    def has_waiting_chain(self, index: int) -> bool:
-        """Tell whether an && chain leads from a call to the next."""
-        call, later = self.calls[index], index + 1
-        if call.follows not in ("&&", "||") or later == len(self.calls):
-            return False
-        if self.step_of[later] is self.step_of[index]:
-            way = self.commands_between(call.start, self.calls[later].start)
-            operators = [operator for _, operator in way]
-        else:
-            first, last = (self.steps.index(self.step_of[each]) for each in (index, later))
-            pairs = itertools.pairwise(self.steps[first : last + 1])
-            # After `|| test`, the chain may be left all the same.
-            operators = [
-                a.operator for a, b in pairs if not (a.operator == "||" and is_condition(b))
-            ]
-        return bool(operators) and not {";", "\n", "&", "||"}.intersection(operators)
+    def job_text(self, index: int) -> str:
+        """Return a call's command as the line has it."""
+        words = self.commands_between(self.calls[index].start, len(self.command))[0][0]
+        first = next((word for word in words if word.text not in KEYWORDS), words[0])
+        return self.command[first.start : words[-1].end]
 
-    def has_status_test(self, index: int) -> bool:
-        """Tell whether a test of $? stands between a call's failure and a later wrapper."""
-        way = self.commands_between(self.calls[index].start, self.calls[-1].start)[1:]
-        starts = [*(words[0].start for words, _ in way), self.calls[-1].start]
-        if not way or "$?" not in self.command[starts[0] : starts[1]]:
-            return False
-        for words, operator in way:
-            name = command_name(words)
-            asks_for_failure = any(word.text in ("!=", "-ne", "-gt") for word in words)
-            if name == "exit" or (name in CONDITIONS and asks_for_failure == (operator == "||")):
-                return True
-        return False
+    def is_condition_of_block(self, index: int) -> bool:
+        """Tell whether a call is what an `if` or a `while` asks."""
+        commands = self.commands_between(self.calls[index].start, self.step_of[index].end)
+        return any(words[0].text in ("if", "elif", "while", "until") for words, _ in commands[:1])
 
-    def is_decisive(self, index: int) -> bool:
-        """Tell whether a call's failure takes the shell past the wrappers behind its chain."""
+    def may_end_line(self, index: int) -> bool:
+        """Tell whether a call's failure may keep the shell from all that follows, or end a loop."""
         call = self.calls[index]
         onwards = self.commands_between(call.start, self.list_of[index][-1].end)
-        if not (onwards and (call.may_repeat() or self.next_list(index) < len(self.calls))):
-            return False
-        words, commands = onwards[0][0], {command_name(words) for words, _ in onwards}
-        if words[0].text in ("if", "elif", "while") and words[1].text != "!":
-            branch = itertools.takewhile(
-                lambda part: part[0][0].text not in ("else", "fi"), onwards[1:]
-            )
-            return any(is_wrapper(word) for its_words, _ in branch for word in its_words)
-        operators = (call.follows, *(operator for _, operator in onwards[1:]))
-        if next((operator for operator in operators if operator != "&&"), "") == "||":
-            return bool(commands & {"exit", "break"})
+        names = [command_name(words) for words, _ in onwards]
+        operators = {call.follows, *(operator for _, operator in onwards)}
+        if "||" in operators or self.is_condition_of_block(index):
+            has_functions = call.sourced or "()" in self.command
+            if has_functions or {"exit", "exec", "break", "kill"}.intersection(names):
+                return True
+        is_excused = names[-1:] in (["true"], [":"]) if "||" in operators else "&&" in operators
         earlier = (words for words, _ in self.commands_between(0, call.start))
-        return call.follows in (";", "\n") and (has_errexit(earlier) or self.has_status_test(index))
+        if has_errexit(earlier) and not is_excused:
+            return True
+        later = {
+            command_name(words) for words, _ in self.commands_between(call.start, len(self.command))
+        }
+        return "$?" in self.command[call.start :] and not later.isdisjoint((*CONDITIONS, "case"))
 
-    def strands_jobs(self, index: int, rest: Rest | None) -> bool:
-        """Tell whether a call's failure skips a later wrapper that is not in the retry's rest."""
-        if rest and rest.ends_line:
-            return False
-        return self.is_decisive(index) or (self.has_waiting_chain(index) and not rest)
+    def dependents(self, index: int) -> list[int]:
+        """List the calls that a call's failure may keep the shell from; in a loop, also itself."""
+        call, steps = self.calls[index], self.list_of[index]
+        later = [at for at, each in enumerate(self.calls) if each.start > call.start]
+        later = [at for at in later if not self.is_fallback(at)]
+        if self.may_end_line(index):
+            return [index, *later] if call.may_repeat() else later
+        is_tested = call.follows in ("&&", "||", *PIPES) or self.is_condition_of_block(index)
+        found = [at for at in later if is_tested and self.list_of[at] is steps]
+        if call.sourced:  # that file may have had set -e
+            firsts = [each[0] for each in self.lists if not each[0].is_compound()]
+            found += [at for at in later if self.step_of[at] in firsts]
+        return found
 
     def steps_left(self, index: int) -> list[Step]:
         """Return the steps after those of the call before index, or raise Failure."""
@@ -6394,7 +6397,7 @@ BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the 
 SPOOL_FULL = "its output would fill the spool"
 FASTEST_OUTPUT = 2000 * MIB  # bytes a second
 REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
-STRANDED = "was skipped at the first attempt, guarded jobs included, and no retry can run it"
+STRANDED = "has a guarded job that was not reached after the failure, and no retry can start it"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
@@ -6457,6 +6460,30 @@ def note_shell(run: Run) -> None:
         run.shell_env = tuple(set(variables) - set(run.env))
 
 
+def has_more_wrappers(text: str) -> bool:
+    """Tell, without the cost of parsing it, whether shell text may call us more than once."""
+    return text.count("noexcuses") > 1 or "done" in text or "xargs" in text
+
+
+def note_callers(run: Run) -> None:
+    """Record the shells above us, past the likes of sudo, whose text may have more wrappers."""
+    rows = {}
+    for caller in itertools.islice(ancestors(), 4):
+        if caller.name not in (*SHELLS, *PREFIXES):
+            break
+        words = arguments_of(caller.pid)
+        flags = [word for word in words[1:-1] if word.startswith("-") and word[1:].isalpha()]
+        if (
+            flags
+            and words[-2] == flags[-1]
+            and flags[-1].endswith("c")
+            and has_more_wrappers(words[-1])
+        ):
+            options = "set -e; " if "e" in "".join(flags) else ""
+            rows[words[-1]] = f"{caller.pid} {caller.born} {options}{words[-1]}"
+    run.callers = tuple(rows.values())
+
+
 def rest_of(run: Run) -> Rest | None:
     """Return the rest of a run's line, if it has one that can be reproduced."""
     if len(run.shell) != 2:
@@ -6464,21 +6491,6 @@ def rest_of(run: Run) -> Rest | None:
     with ignoring(Failure):
         return find_rest(run.shell[1], run.environment(), run.args)
     return None
-
-
-def strands_jobs(run: Run) -> bool:
-    """Tell whether our failure keeps a calling shell from wrappers that no retry would start."""
-    env, pid = run.environment(), os.getpid()
-    for _ in range(4):  # past the likes of sudo and timeout
-        pid = Process(pid).parent
-        text = shell_text_of(pid)
-        calls = find_calls(text, Call(env=env)) if "noexcuses" in text else []
-        if parts := parts_of(text, env, calls):
-            rest = rest_of(run) if text in run.shell else None
-            own = (index for index, call in enumerate(calls) if fits(call.pattern, run.args))
-            if any(parts.strands_jobs(index, rest) for index in own):
-                return True
-    return False
 
 
 def break_pipeline(run: Run) -> None:
@@ -6859,16 +6871,6 @@ class Books:
             )
         if run.outcome in NOTIFIED:
             self.notify(run.outcome)
-
-    def tell_of_stranded_jobs(self) -> None:
-        """Log and mail that a late success has not brought the later jobs of its line."""
-        command = quote_all(self.run.args)
-        self.log("undelivered", f"{REST_OF_LINE} {STRANDED}")
-        text = (
-            f"This job has succeeded, but {REST_OF_LINE} {STRANDED}:\n\n    {command}\n\n"
-            "Start those jobs by hand. For a form of the line that is safe: noexcuses --check\n"
-        )
-        self.mail(f"unfinished: {command}", [os.fsencode(text)])
 
     def remove(self) -> None:
         """Take step 5."""
@@ -7370,6 +7372,7 @@ class Owner:
         if os.path.sameopenfile(1, 2):
             run.stderr = ("stdout",)
         note_shell(run)
+        note_callers(run)
         self.input.capture(stdin)
         self.books.record_owner(daemon=False)
         self.ensure_saved()
@@ -7485,7 +7488,6 @@ class Owner:
             self.input.abandon()
         elif self.has_caller:
             self.run.stamps = self.run.stamps or stamp_outputs(self.run)
-            self.run.strands_jobs = strands_jobs(self.run)
             self.state.commit()
             self.input.drain()
             self.await_input()
@@ -7589,14 +7591,16 @@ class Owner:
         """
         books = self.books
         is_reported = report()
+        # After an interruption, -R or the scheduler sees to the later wrappers.
+        if self.run.outcome == "succeeded" and self.run.by_daemon and not self.run.interrupted:
+            with ignoring(Failure, OSError):
+                StrandedJobs(books).report()
         if (
             self.run.owes_rest
             and self.run.outcome in ("succeeded", "elsewhere")
             and (rest := rest_of(self.run))
         ):
             RestOfLine(self, rest).finish()
-        if self.run.strands_jobs and self.run.outcome == "succeeded":
-            books.tell_of_stranded_jobs()
         is_logged = books.log_ending(again=self.was_ending)
         self.waiter.release_turns()
         books.tell_ending()
@@ -7788,10 +7792,9 @@ class RestOfLine:
 
     def later_runs(self) -> list[KnownRun]:
         """List the runs that this start of the line has made after ours."""
-        run, tag = self.run, self.run.launch_tag()
-        history = History.read(self.books.spool.under(run.host), run.started, f" claim={tag} ")
-        same_start = (known for known in history.runs.values() if known.last.launch == tag)
-        return [k for k in same_start if k.last.id != run.id and k.last.started > run.started]
+        tag = self.run.launch_tag()
+        later = runs_after(self.run, self.owner.account, f" claim={tag} ")
+        return [known for known in later if known.last.launch == tag]
 
     def persist(self) -> str:
         """Carry it out. A lack of files or memory may pass, so try a few times to start it."""
@@ -7856,6 +7859,75 @@ class RestOfLine:
         body = itertools.chain([os.fsencode(text)], self.output.text("rest"))
         self.books.mail(f"unfinished: {self.run.shell[1]}", body)
         self.books.has_mailed = True
+
+
+def runs_after(run: Run, account: Account, word: str = "") -> list[KnownRun]:
+    """List the runs after a run whose entries hold word, wherever its line may file them."""
+    spools = [account.spool.under(run.host)]
+    if run.scheduler:
+        note = current_note(run.scheduler)
+        spools += [each.spool for each in scheduler_places(note, account)]
+        spools.append(Spool([note.spool()], note.host, account.spool.user, lenient=True))
+    found: dict[object, KnownRun] = {}
+    for spool in spools:
+        found |= History.read(spool, run.started, word).runs
+    return [k for k in found.values() if k.last.id != run.id and k.last.started > run.started]
+
+
+class StrandedJobs:
+    """The wrappers that a run's failure has kept its line from, and that no retry can start."""
+
+    def __init__(self, books: Books) -> None:
+        self.books, self.run = books, books.run
+
+    def is_of_same_start(self, entry: Entry) -> bool:
+        """Tell whether a later run may come from the same start of the line."""
+        run = self.run
+        return entry.launch == run.launch and abs(entry.cron_started - run.cron_started) < 2
+
+    def awaited(self, parts: LineParts, is_alive: bool) -> list[int]:
+        """List the calls of a line that depend on our success, and are not in the retry's rest."""
+        rest = rest_of(self.run) if parts.command in self.run.shell else None
+        if rest and rest.ends_line:
+            return []
+        in_rest = len(find_calls(rest.text, Call(env=parts.env))) if rest else 0
+        found = []
+        for index, call in enumerate(parts.calls):
+            for later in parts.dependents(index) if fits(call.pattern, self.run.args) else ():
+                may_come = is_alive and parts.list_of[later] is not parts.list_of[index]
+                if not (may_come or index < later <= index + in_rest):
+                    found.append(later)
+        return found
+
+    def report(self) -> None:
+        """Log and mail those of which the line's start has made no run."""
+        env = self.run.environment()
+        for pid, born, text in (row.split(" ", 2) for row in self.run.callers):
+            parts = parts_of(text, env, find_calls(text, Call(env=env)))
+            is_alive = ProcessId(int(pid), float(born), this_boot()).is_alive()
+            if not (parts and (awaited := self.awaited(parts, is_alive))):
+                continue
+            later = (known.last for known in runs_after(self.run, self.books.account))
+            made = {entry.args for entry in later if self.is_of_same_start(entry)}
+            lacking = [
+                at
+                for at in awaited
+                if not any(fits(parts.calls[at].pattern, args) for args in made)
+            ]
+            if lacking:
+                self.tell(text, dict.fromkeys(map(parts.job_text, lacking)))
+                return
+
+    def tell(self, line: str, jobs: Iterable[str]) -> None:
+        """Make that log entry and that mail."""
+        self.books.log("undelivered", f"{REST_OF_LINE} {STRANDED}")
+        rows = "".join(f"    {job}\n" for job in jobs)
+        text = (
+            f"{quote_all(self.run.args)} has succeeded on a retry. Its first failure may have kept"
+            f" this line\n\n    {line}\n\nfrom these jobs, of which no run is logged:\n\n{rows}\n"
+            "No retry can start them, so do that by hand if they are due. See noexcuses --check.\n"
+        )
+        self.books.mail(f"unfinished: {line}", [os.fsencode(text)])
 
 
 class FleetRun:
@@ -10382,15 +10454,6 @@ def call_user(call: Call, owner: pwd.struct_passwd) -> pwd.struct_passwd:
     return user
 
 
-def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
-    """List a scheduler's account as it is in each place where its lines have filed runs."""
-    found = []
-    for host, folder in SchedulerFile(note.path).places() if note.path else ():
-        found.append(Account(account.user, Config(spool=folder), host, account.spool.console))
-        found[-1].spool.listings = account.spool.listings
-    return found
-
-
 def is_run_of(scheduler: SchedulerNote, run: Run) -> bool:
     """Tell whether a run is filed under a scheduler's name, or under another by its line's -H."""
     note = SchedulerNote()
@@ -12622,15 +12685,24 @@ def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
         yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
+def skips_after_failure(line: Line) -> bool:
+    """Tell whether a job's failure may make the shell skip steps that no retry would run."""
+    parts = LineParts(line.command, line.env, line.calls)
+    for index, call in enumerate(line.calls):
+        is_last = parts.list_of[index] is parts.lists[-1] and not parts.dependents(index)
+        if parts.is_condition_of_block(index):
+            return True
+        if parts.may_end_line(index) and not (is_last or parts.ends_line_at_retry(call.args)):
+            return True
+    return False
+
+
 def several_jobs_advice(line: Line, parts: LineParts) -> str:
     """Return how a line with several runs can lose one, or nothing."""
     fleet_calls = [call for call in line.calls if "--once" in call.options.given]
     is_ordered = (parts.ends_line_at_retry(call.args) for call in fleet_calls[:-1])
     if len(parts.lists) > 1 and not all(is_ordered):
         return "the hosts that stand by for one job go on to the next at once; for order, use &&"
-    for index, call in enumerate(line.calls):
-        if parts.is_decisive(index) and not parts.ends_line_at_retry(call.args):
-            return f"a failure skips its later jobs, also if a retry succeeds; {remedy_for(line)}"
     try:
         if any(call.may_repeat() for call in line.calls):
             raise Failure("it has a loop")
@@ -12660,9 +12732,11 @@ def line_advice(line: Line) -> Iterator[str]:
                 yield "what follows the ; runs after the first attempt, failed or not, if that ends"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
-    parts = None if line.at_boot else parts_of(line.command, line.env, line.calls)
-    if parts and (advice := several_jobs_advice(line, parts)):
-        yield advice
+        parts = None if line.at_boot else parts_of(line.command, line.env, line.calls)
+        if skips_after_failure(line):
+            yield f"a failure may skip later steps, also if a retry succeeds; {remedy_for(line)}"
+        elif parts and (advice := several_jobs_advice(line, parts)):
+            yield advice
     if line.dialect is CRONIE and "$" in line.env.get("MAILTO", "") + line.env.get("MAILFROM", ""):
         yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:
@@ -14457,8 +14531,7 @@ def mark_open_line(run: Run, spool: Spool) -> None:
 
     shell = cron_shell()
     text = shell_text_of(shell.pid) if shell else ""
-    has_more = text.count("noexcuses") > 1 or "done" in text or "xargs" in text
-    if not (shell and has_more) or is_cron(1):  # as pid 1, that would never reap the child
+    if not (shell and has_more_wrappers(text)) or is_cron(1):  # that would never reap the child
         return
     folders = (
         spool.private_folder(each, make=True) for each in filter(os.path.isdir, spool.folders)
@@ -14475,9 +14548,8 @@ def mark_open_line(run: Run, spool: Spool) -> None:
 
 def note_place(scheduler: SchedulerNote, account: Account) -> None:
     """Tell a scheduler's successors where to look for our run, if that is not in its own files."""
-    own_spool = os.path.dirname(os.path.dirname(scheduler.path))
     place = (account.host, account.config.spool)
-    if place != (scheduler.host, own_spool) and is_own(scheduler.path):
+    if place != (scheduler.host, scheduler.spool()) and is_own(scheduler.path):
         try:
             SchedulerFile(scheduler.path).add_place(*place)
         except (Failure, OSError) as error:
@@ -14950,10 +15022,11 @@ that nothing is uploaded yet. If the failure has ended the shell, as in `noexcus
 upload` or after `set -e`, all the rest of the line runs in that way. That takes a wrapper with no
 pipe after it, and for `set -e` no sourced file before it.
 
-None of this can be done if the rest uses an unexported variable, or if the wrapper is in a group,
-a loop or an `if`, or behind another program; `--check` says so. If a guarded job has been skipped
-for that reason, the retry's success is followed by a log entry and a mail, and `--status` fails
-until the line's next run. Start that job by hand.
+None of this can be done if the rest uses an unexported variable, if the line has `exec`, `trap` or
+`eval`, or `set` with a pipeline, or if the wrapper is in a group, a loop or an `if`, or behind
+another program; `--check` says so. If the failure may then have kept the shell from a guarded job,
+and no run of that is logged, the retry's success is followed by a log entry and a mail that names
+the job. `--status` fails until the line starts again. Start that job by hand.
 
 If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
 After a first attempt's success, though, the rest is the shell's own, and a crash loses what is

@@ -4,11 +4,12 @@ import json
 
 import pytest
 from nights import daily, last_nights, run_by_cron
-from sandbox import until
+from sandbox import HOLD, until
 
 
 @pytest.fixture
 def jobs(box):
+    (box.home() / "strict").write_text("set -e; die() { exit 1; }\n")
     return box.job("first"), box.job("second", allowed=True)
 
 
@@ -27,6 +28,16 @@ def fail_and_succeed(host, first, text):
         "timeout 60 NX first && true && NX second",
         "(NX first && NX second) >>log",
         "(NX first) && NX second",
+        "die() { exit 1; }; NX first || die; NX second",
+        ". ./strict; NX first; NX second",
+        ". ./strict; NX first || die; test -d . && NX second",
+        "if ! NX first; then exit 1; fi; NX second",
+        "set -e; NX first || { echo bad; false; }; NX second",
+        "NX first || exec true; NX second",
+        "sh -ec 'NX first; NX second'",
+        "bash -c 'set -euo pipefail; NX first 2>&1 | tee log; NX second'",
+        "bash -c 'set -o pipefail; NX first | cat || exit 1; NX second'",
+        "NX first || { NX true; exit 1; }; NX second $?",
         "NX first || test -e nothing && NX second",
         "NX first; [ $? -eq 0 ] && NX second",
         "NX first; [ $? -ne 0 ] && exit 1; NX second",
@@ -47,9 +58,10 @@ def fail_and_succeed(host, first, text):
 def test_it_is_logged_and_mailed(box, host, jobs, text):
     first, second = jobs
     fail_and_succeed(host, first, text)
-    assert host.events() == ["failed", "undelivered", "succeeded"] and not second.starts
+    assert host.events()[-2:] == ["undelivered", "succeeded"] and not second.starts
     (mail,) = box.mails()
-    assert "skipped" in mail and "--check" in mail
+    wrapper, job, *_ = mail.partition("no run is logged:")[2].split()
+    assert wrapper == "noexcuses" and job in ("second", "$job", "$JOB")
 
 
 @pytest.mark.parametrize(
@@ -65,6 +77,12 @@ def test_it_is_logged_and_mailed(box, host, jobs, text):
         "nice NX first | cat || exit; NX second",
         "nice NX first || { NX second; exit 1; }",
         "(NX first && true; NX second)",
+        "NX first || echo bad | cat || exit 1; NX second",
+        "NX first || { test -e nothing && exit 1; }; NX second",
+        "NX first || true; NX second || NX ls",
+        "NX first || echo bad; NX second; test -e nothing && NX ls",
+        "NX first; NX second; test -e nothing || exit; NX ls",
+        ". /dev/null; NX first; NX second; test -e nothing && NX ls",
         "NX first; echo $? >>log; NX second",
         "NX first; [ $? -ne 0 ] && NX second",
         "NX first; [ $? = 0 ] || NX second",
@@ -83,6 +101,18 @@ def test_nothing_is_said_if_the_job_has_run(box, host, jobs, text):
     first, second = jobs
     fail_and_succeed(host, first, text)
     assert len(second.starts) == 1 and "undelivered" not in host.events() and not box.mails()
+
+
+def test_nothing_is_said_while_the_shell_may_yet_get_to_the_job(box, host, jobs):
+    (first, second), step = jobs, box.job("step", HOLD, allowed=True)
+    host.start("sh", "-c", ". /dev/null; noexcuses first; step; noexcuses second")
+    step.started()
+    first.allow()
+    host.nx("-x", "all")
+    until(lambda: "succeeded" in host.events())
+    step.release()
+    host.settle()
+    assert len(second.starts) == 1 and not box.mails()
 
 
 def test_a_cancelled_run_owes_nothing(box, host, jobs):
@@ -106,7 +136,7 @@ def test_status_fails_until_the_next_run(host, jobs):
     host.settle()
     (row,) = json.loads(host.nx("--status", "--json", status=1).out)
     assert (row["state"], row["remedy"]) == ("failing", "noexcuses --check")
-    assert "skipped" in row["reason"]
+    assert "not reached" in row["reason"]
     host.sh(line)
     host.nx("--status")
     assert len(second.starts) == 1
