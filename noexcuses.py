@@ -12620,14 +12620,29 @@ def without_wrappers(command: str, env: dict[str, str]) -> tuple[str, str]:
     return command, wrapper
 
 
+def may_hide_failure(line: Line) -> bool:
+    """Tell whether a line without its wrappers could hide the failure of one of their jobs."""
+    parts = LineParts(line.command, line.env, line.calls)
+    for call in line.calls:
+        onwards = parts.commands_between(call.start, len(line.command))
+        for (_, operator), (words, _) in itertools.pairwise(onwards):
+            if operator in (";", "\n", "||", "&") and words[0].text != "}":
+                return True
+        if call.follows == "||":
+            return True
+    return False
+
+
 def remedy_for(line: Line) -> str:
     """Return the advice to write a line as --convert would, keeping its wrapper's options."""
     command, wrapper = without_wrappers(line.command, line.env)
-    if wrapper and not find_calls(command, Call(env=line.env)):
-        written = line.dialect.escape(command) + line.dialect.input_part(line.written)
-        with ignoring(Failure):
+    needs_wrapper = any(call.prefixes and is_shell_text(call.args) for call in line.calls)
+    with ignoring(Failure):
+        is_unsafe = needs_wrapper or may_hide_failure(line)
+        if wrapper and not (is_unsafe or find_calls(command, Call(env=line.env))):
+            written = line.dialect.escape(command) + line.dialect.input_part(line.written)
             return f"write: {convert_command(line, written, wrapper)}"
-    return "put the whole job into quotes, or into a script, behind one noexcuses"
+    return "put the whole job behind one noexcuses, as text or a script that fails if any part does"
 
 
 def call_problems(call: Call) -> Iterator[str]:
@@ -14906,8 +14921,8 @@ the wall clock changes that wait.
 
 `--convert` installs nothing, and changes only the commands. When nothing fails, each does what it
 did before. A plain command gets the wrapper in front; work that has a `cd`, a pipe or a redirection
-into a file goes into quotes as a whole, so that a failure of any part is retried. What says "not
-now" stays outside, and so do a filter at the end and what follows `||`:
+into a file goes into quotes as a whole, so that a failure of the `cd`, of any stage or of the file
+is retried. What says "not now" stays outside, and so do a filter at the end and what follows `||`:
 
     test -x /opt/sync && /opt/sync | grep -v noise
     test -x /opt/sync && noexcuses /opt/sync | grep -v noise
@@ -14922,10 +14937,12 @@ In the last pair a busy lock skips the run as before, and a retry takes the lock
 can't be converted safely, and an `@reboot` line, stay as they are, with the reason on stderr. The
 line for boot is added if nothing restarts your jobs. A line that cron would reject makes it exit 1.
 
-Read the result. A retry begins at the first step inside the quotes, so each must bear repeating:
-`mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet sent. A
-`$(date)` there is the retry's. As under cron, a failed run's `>` empties the last good file, so for
-a backup write `noexcuses --latest 'dump > new && mv new db.sql'`, or name it as in EXAMPLES.
+Read the result. As in a script, an `if`, a loop or a `;` inside the quotes can hide a failure, and
+then nothing is retried. A retry begins at the first step inside the quotes, so each must bear
+repeating: `mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet
+sent. A `$(date)` there is the retry's. As under cron, a failed run's `>` empties the last good
+file, so for a backup write `noexcuses --latest 'dump > new && mv new db.sql'`, or name it as in
+EXAMPLES.
 
 # STATUS
 

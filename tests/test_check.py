@@ -186,7 +186,7 @@ def test_problems_come_after_the_lines_and_the_advice(host):
         "flock -n lock noexcuses true",
         "flock lock noexcuses -d 5m true >>log 2>&1",
         "flock -n lock -c 'noexcuses ls /var'",
-        "(cd /; noexcuses true; true) 2>&1 | cat",
+        "(cd /; noexcuses true) 2>&1 | cat",
         "{ noexcuses true; } | cat",
         "(cd / && noexcuses true) && true",
         "OUT=x; noexcuses true | tee $OUT",
@@ -199,6 +199,22 @@ def test_a_remedy_passes_when_it_is_pasted_back(host, command):
     (remedy,) = re.findall(r"; write: (.*)", said)
     assert "full path" not in said
     assert check(host, remedy, status=0) == ""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "(cd /; noexcuses true; true) 2>&1 | cat",
+        "if noexcuses true; then noexcuses ls; fi",
+        "for n in 1 2; do noexcuses true && noexcuses ls; done",
+        "D=/; noexcuses true && noexcuses ls $D || echo failed",
+        "timeout 1h noexcuses true || exit 1; noexcuses ls; noexcuses date",
+        "nice noexcuses 'true | cat' && noexcuses ls",
+    ],
+)
+def test_no_line_is_offered_in_which_a_job_would_lose_its_retry(host, command):
+    said = check(host, command, status=None)
+    assert "fails if any part does" in said and "write:" not in said
 
 
 def test_a_remedy_is_the_line_that_convert_writes(host):
