@@ -7786,7 +7786,9 @@ class RestOfLine:
                 return REPEATS_GUARDED
             self.rest = replace(rest, text=left.text, stages=0)
             return self.persist()
-        is_handed_on = not all(known.has_succeeded_at_once() for known in placed.values())
+        retried = (index for index, known in placed.items() if not known.has_succeeded_at_once())
+        is_chained = any(parts.list_of[index] is parts.lists[-1] for index in retried)
+        is_handed_on = is_chained or is_left_to_daemon(parts, placed.values())
         ends_with_wrapper = parts.step_of[-1] is parts.steps[-1]
         return "" if is_handed_on or ends_with_wrapper else REPEATS_GUARDED
 
@@ -7812,10 +7814,10 @@ class RestOfLine:
         originals = (item.split("=", 1) for item in self.run.shell_env if "=" in item)
         kept = {name: value for name, value in env.items() if name not in names}
         # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
-        if self.run.line and find_calls(self.rest.text, Call(env=kept)):
-            host = LaunchNote.NO_HOST if self.rest.has_own_host else self.run.host
-            note = LaunchNote.encode(replace(self.run, forced=False, host=host), mirror_down=False)
-            kept[LAUNCH_VARIABLE] = note
+        if find_calls(self.rest.text, Call(env=kept)):
+            start = replace(self.run, forced=False, line=self.run.line or digest(self.run.shell[1]))
+            start.host = LaunchNote.NO_HOST if self.rest.has_own_host else self.run.host
+            kept[LAUNCH_VARIABLE] = LaunchNote.encode(start, mirror_down=False)
         return kept | {name: value for name, value in originals if name in names}
 
     def carry_out(self) -> str:

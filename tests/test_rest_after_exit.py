@@ -2,7 +2,7 @@
 
 import pytest
 from nights import assert_nothing_missed, daily, last_nights, minutes_of, run_by_cron
-from sandbox import HOLD, iso, lines, until
+from sandbox import HOLD, iso, kill, lines, until
 
 shells = pytest.mark.parametrize("shell", ["dash", "bash"])
 
@@ -112,3 +112,28 @@ def test_a_crash_in_the_rest_repeats_no_job(box, host, first):
     host.nx("-x", "all")
     host.settle()
     assert [len(job.successes) for job in (first, second, third)] == [1, 1, 1]
+
+
+def test_a_crash_that_drops_the_unguarded_end_of_the_rest_is_reported(box, host, first):
+    second = box.job("second", HOLD, allowed=True)
+    host.sh("noexcuses first || exit 1; noexcuses second; say a", status=1)
+    let_pass(host, first)
+    second.started()
+    host.reboot()
+    second.release()
+    host.nx("-x", "all")
+    host.settle()
+    assert len(second.successes) == 1 and said(box) == [] and "undelivered" in host.events()
+
+
+def test_a_rest_that_outlives_its_daemon_repeats_no_job(box, host, first):
+    step, last = box.job("step", HOLD, allowed=True), box.job("last", allowed=True)
+    host.sh("set -e; noexcuses first; step; noexcuses last", status=75)
+    (run,) = host.jobs()
+    let_pass(host, first)
+    step.started()
+    kill(run["pid"])
+    host.nx("-x", "all")
+    step.release()
+    host.settle()
+    assert len(last.starts) == 1
