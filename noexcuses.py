@@ -1858,6 +1858,7 @@ class Progress(Record):
     due: float = 0.0  # for display only: the wait itself ignores the wall clock
     input: str = ""  # none | file | saved | partial
     input_size: int = 0
+    input_read: int = 0  # how much of that the successful retry has consumed
     stamps: tuple[str, ...] = ()  # of the `>` files, as the first attempt left them
     wrote: float = 0.0  # when an attempt may last have written the `>` file of its shell text
     fleet_host: str = ""  # the host that has this fleet run
@@ -2256,6 +2257,7 @@ PROGRESS_CODEC = Codec(
     ("due", "due", 0.0),
     ("input", "input", ""),
     ("input_size", "input_size", 0),
+    ("input_read", "input_read", 0),
     ("stamps", "stamps", ()),
     ("wrote", "wrote", 0.0),
     ("holder", "fleet_host", ""),
@@ -4079,6 +4081,7 @@ class Rest(Record):
     ends_line: bool = False
     own_variables: set[str]  # those that the line sets for the wrapper alone
     has_own_host: bool  # it has -H
+    shares_input: bool  # the job reads the line's own input, and leaves it what is unread
     is_fleets: bool  # it begins with another --once job, so every host may run it
 
 
@@ -4116,6 +4119,10 @@ class RestFinder:
             self.operator = self.chain[-1].operator
         self.later = later
 
+    def is_later_stage(self) -> bool:
+        """Tell whether a pipe leads to the wrapper."""
+        return bool(self.earlier) and self.earlier[-1].operator in PIPES
+
     def chain_rest(self) -> Rest | None:
         """Return its pipeline and && chain, or raise Failure."""
         if not self.chain:
@@ -4142,8 +4149,7 @@ class RestFinder:
         """List the steps that `|| exit` or `set -e` skips, if more than a chain."""
         if self.own.operator in PIPES or not self.later:
             return []
-        is_later_stage = bool(self.earlier) and self.earlier[-1].operator in PIPES
-        if is_later_stage and "!" in names_in(self.earlier):
+        if self.is_later_stage() and "!" in names_in(self.earlier):
             return []
         handler, *others = self.later
         if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
@@ -4193,7 +4199,9 @@ class RestFinder:
         text = self.command[steps[0].start : steps[-1].end]
         self.check_variables(text)
         prefix = itertools.takewhile(is_assignment, self.own.parts[0][0])
+        is_fed = self.is_later_stage() or any("<" in each.operator for each in self.own.redirects)
         return Rest(
+            shares_input=not (is_fed or self.own.operator in PIPES),
             text=text + (" &" if steps[-1].operator == "&" else ""),
             own_variables={word.text.partition("=")[0] for word in prefix},
             has_own_host=self.has_option(self.own, "-H"),
@@ -5195,6 +5203,7 @@ class Input:
     def __init__(self, state: StateFile, spool: Spool) -> None:
         self.state, self.spool = state, spool
         self.copy = -1  # the bytes so far
+        self.reader = -1  # shares its offset with the last retry's stdin
         self.source = -1  # a pipe that we read for the job, until its end
         self.sink = -1  # the pipe through which the job gets them
         self.backlog = b""
@@ -5296,7 +5305,27 @@ class Input:
             fd = os.open(f"/dev/fd/{self.copy}" if self.copy >= 0 else os.devnull, os.O_RDONLY)
         with ignoring(OSError, ValueError):
             os.lseek(fd, int(run.stdin_offset or 0), os.SEEK_SET)
+        if run.shell and self.is_short():
+            self.close_reader()
+            self.reader = os.dup(fd)
         return fd
+
+    def is_short(self) -> bool:
+        """Tell whether all of it is saved, and fits into a pipe, as a line's % input does."""
+        run = self.state.run
+        return self.copy >= 0 and run.input == "saved" and run.input_size <= CHUNK
+
+    def close_reader(self) -> int:
+        """Return how much of a short input the last retry has read, and forget that."""
+        if self.reader < 0:
+            return 0
+        with auto_close(self.reader) as fd:
+            self.reader = -1
+            return os.lseek(fd, 0, os.SEEK_CUR)
+
+    def for_rest(self) -> int:
+        """Return a pipe with what the successful retry has left of a short input."""
+        return pipe_with(os.fsdecode(os.pread(self.copy, CHUNK, self.state.run.input_read)))
 
     def wanted(self) -> tuple[list[int], list[int]]:
         """List the descriptors to wait for, to read and to write."""
@@ -5369,6 +5398,7 @@ class Input:
 
     def close(self) -> None:
         """Close the copy."""
+        self.close_reader()
         if self.copy >= 0:
             os.close(self.copy)
         self.copy = -1
@@ -7829,6 +7859,9 @@ class RestOfLine:
             rest.text, FOREVER if may_be_ours else overtaken_at(run, self.books.spool)
         )
         streams = self.output.open_for_rest(is_piped=bool(rest.stages))
+        if rest.shares_input and self.owner.input.is_short():
+            os.close(streams[0])
+            streams[0] = self.owner.input.for_rest()
         shell = self.owner.spawn((run.shell[0], "-c", text), self.environment(), streams)
         result = Attempt(self.owner, shell).carry_out()
         run.began = began
@@ -8257,8 +8290,10 @@ class Guard:
 
     def record_success(self, result: Result) -> bool:
         """Record a success, and return whether it was one."""
+        input_read = self.owner.input.close_reader()
         if result.succeeded:
             try:
+                self.run.input_read = input_read
                 self.run.by_daemon = not self.owner.has_caller
                 self.run.owes_rest = self.run.by_daemon and bool(rest_of(self.run))
                 self.run.interrupted |= self.owner.has_caller and self.waiter.stopping
@@ -15035,11 +15070,12 @@ or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`,
 
 If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pipeline and `&&`
 chain runs once after a retry's success, in the same shell, folder and environment, with the job's
-output as its input. If that fails, it is logged and mailed, the output is kept, and the job isn't
-repeated. After a failed first attempt, the last stage of a pipeline that `&&` follows is ended, so
-that nothing is uploaded yet. If the failure has ended the shell, as in `noexcuses dump || exit 1;
-upload` or after `set -e`, all the rest of the line runs in that way. That takes a wrapper with no
-pipe after it, and for `set -e` no sourced file before it.
+output as its input, or behind `&&` with what the job has left of the line's `%` input. If that
+fails, it is logged and mailed, the output is kept, and the job isn't repeated. After a failed first
+attempt, the last stage of a pipeline that `&&` follows is ended, so that nothing is uploaded yet.
+If the failure has ended the shell, as in `noexcuses dump || exit 1; upload` or after `set -e`, all
+the rest of the line runs in that way. That takes a wrapper with no pipe after it, and for `set -e`
+no sourced file before it.
 
 None of this can be done if the rest uses an unexported variable, if the line has `exec`, `trap` or
 `eval`, or `set` with a pipeline, or if the wrapper is in a group, a loop or an `if`, or behind

@@ -351,3 +351,19 @@ def test_a_last_stage_that_writes_to_dev_null_is_ended_too(box, host, dump):
     assert lines(box.home() / "trail") == [] and host.jobs()[0]["state"] == "waiting"
     succeed(host, dump)
     assert lines(box.home() / "trail") == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("line", "left"),
+    [
+        ("noexcuses dump >/dev/null && cat >left", ["one", "two"]),
+        ("noexcuses 'read word; dump >/dev/null' && noexcuses cat >left", ["two"]),
+        ("noexcuses 'cat; dump' >/dev/null || exit; cat >left", []),
+        ("echo own | noexcuses dump >/dev/null && cat >left", []),
+    ],
+)
+def test_the_rest_gets_what_the_job_has_left_of_the_lines_input(box, host, dump, retry, line, left):
+    fail(host, line, input="one\ntwo\n")
+    dump.allow()
+    retry()
+    assert (box.home() / "left").read_text().split() == left
