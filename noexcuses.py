@@ -4127,10 +4127,11 @@ class RestFinder:
         """Return its pipeline and && chain, or raise Failure."""
         if not self.chain:
             return None
-        changers = ("exec", "set", "trap", "eval")
-        if self.operator == "&" or any(step.name() in changers for step in self.earlier):
+        options = self.shell_options()
+        if self.operator == "&" or (options and self.own.operator in PIPES):
             raise Failure("the line changes its shell, or goes into the background")
         rest = self.rest_of(self.chain)
+        rest.text = options + rest.text
         operators = [step.operator for step in (self.own, *self.chain[:-1])]
         rest.stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
         rest.has_chain = "&&" in operators
@@ -4152,10 +4153,13 @@ class RestFinder:
         if self.is_later_stage() and "!" in names_in(self.earlier):
             return []
         handler, *others = self.later
+        has_source = commands_in(self.earlier) & {".", "source"}  # which may set -e, or +e
         if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
+            inner_lists = split_after(others, ";", "&", "\n")[:-1]
+            if has_source and not all(is_exit(steps[-1]) for steps in inner_lists):
+                return []
             return [*self.chain, *self.later] if self.chain and others else others
-        may_be_undone = commands_in(self.earlier) & {".", "source"}
-        is_fatal = has_errexit(map(Step.words, self.earlier)) and not may_be_undone
+        is_fatal = has_errexit(map(Step.words, self.earlier)) and not has_source
         if self.own.operator in (";", "\n") and is_fatal:
             return self.later
         return []
@@ -4166,7 +4170,8 @@ class RestFinder:
 
         text, before = "", ";"
         for step in self.earlier:
-            if commands_in([step]) & {"exec", "set", "trap", "eval"}:
+            # What a subshell does ends with it.
+            if prepares(step) and commands_in([step]) & {"exec", "set", "trap", "eval"}:
                 written = self.command[step.start : step.end]
                 is_sure = before in (";", "\n") and step.operator in (";", "\n", "&&")
                 if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", written)):
@@ -7764,7 +7769,9 @@ def find_remainder(
         text = parts.text_from(index)
         if is_open:
             raise Failure("the log doesn't show which of its jobs have run")
-        left.first_call, left.text, left.certain = index, text, parts.certain_calls(index)
+        left.first_call, left.text = index, text
+        if not (retried and parts.calls[last].sourced):  # that file may have had set -e
+            left.certain = parts.certain_calls(index)
     except Failure as error:
         left.problem = str(error)
     return left
@@ -15074,8 +15081,8 @@ output as its input, or behind `&&` with what the job has left of the line's `%`
 fails, it is logged and mailed, the output is kept, and the job isn't repeated. After a failed first
 attempt, the last stage of a pipeline that `&&` follows is ended, so that nothing is uploaded yet.
 If the failure has ended the shell, as in `noexcuses dump || exit 1; upload` or after `set -e`, all
-the rest of the line runs in that way. That takes a wrapper with no pipe after it, and for `set -e`
-no sourced file before it.
+the rest of the line runs in that way. That takes a wrapper with no pipe after it, and behind a
+sourced file, which may change the shell's options, an `|| exit` after each step but the last.
 
 None of this can be done if the rest uses an unexported variable, if the line has `exec`, `trap` or
 `eval`, or `set` with a pipeline, or if the wrapper is in a group, a loop or an `if`, or behind

@@ -1,7 +1,7 @@
 """If a job's failure has ended its line's shell, the rest of the line follows a retry's success."""
 
 import pytest
-from nights import assert_nothing_missed, daily, last_nights, minutes_of, run_by_cron
+from nights import DAY, assert_nothing_missed, daily, last_nights, minutes_of, run_by_cron
 from sandbox import HOLD, iso, kill, lines, until
 
 shells = pytest.mark.parametrize("shell", ["dash", "bash"])
@@ -56,6 +56,10 @@ def let_pass(host, job):
         ("NX first || { exit; } | cat; say a", "a", ""),
         ("NX first | cat || exit; say a", "a", ""),
         ("NX first || exit & wait; say a", "a", ""),
+        ("set -eu; NX first && say a; say b", "b", "a"),
+        (". /dev/null; NX first || exit; say a || exit; say b", "", "a b"),
+        # The rest would lack what the file has set.
+        ("echo set -e >env; . ./env; NX first || exit; false; say a", "", ""),
         # Only the chain can be reproduced.
         ("W=b; NX first && say a || exit; say $W", "", "a"),
     ],
@@ -137,3 +141,18 @@ def test_a_rest_that_outlives_its_daemon_repeats_no_job(box, host, first):
     step.release()
     host.settle()
     assert len(last.starts) == 1
+
+
+@pytest.mark.needs("faketime")
+def test_r_starts_no_job_that_a_sourced_set_e_has_skipped(box, host, first):
+    line, night = ". ./strict; noexcuses first; noexcuses say a", last_nights()[0]
+    (box.home() / "strict").write_text("set -e\n")
+    host.crontab(f"{daily(night)} {line}")
+    first.allow()
+    run_by_cron(host, line, night - DAY)
+    (first.dir / "allowed").unlink()
+    run_by_cron(host, line, night)
+    assert_nothing_missed(host)
+    let_pass(host, first)
+    host.settle()
+    assert said(box) == ["a"] and "undelivered" in host.events()
