@@ -4280,6 +4280,13 @@ def is_idle(step: Step) -> bool:
     return is_condition(step) or step.name() in (*PREPARATIONS, *HARMLESS, "disown")
 
 
+def has_only_conditions_and_wrappers(steps: list[Step]) -> bool:
+    """Tell whether some steps are wrappers behind conditions, so that no other work can fail."""
+    others = [s for s in steps if s.name() != "set" and not any(map(is_wrapper, s.words()[:1]))]
+    is_asked = (is_condition(step) and step.operator == "&&" for step in others)
+    return bool(others) and all(is_asked)
+
+
 def prepares(step: Step) -> bool:
     """Tell whether a step can leave anything in the shell for later steps, such as a folder."""
     if step.is_compound():
@@ -7878,6 +7885,8 @@ class RestOfLine:
             raise Failure(result.problem)
         fine = [0]
         if rest.stages and not needs_pipefail(f"job | {rest.text}"):  # grep has found nothing
+            fine.append(1 << 8)
+        if has_only_conditions_and_wrappers(read_steps(rest.text, {})):  # one has said "not now"
             fine.append(1 << 8)
         if "noexcuses" in rest.text:  # another wrapper has taken over
             fine.append(EXIT_RETRYING << 8)

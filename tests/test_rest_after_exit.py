@@ -60,6 +60,7 @@ def let_pass(host, job):
         (". /dev/null; NX first || exit; say a || exit; say b", "", "a b"),
         # The rest would lack what the file has set.
         ("echo set -e >env; . ./env; NX first || exit; false; say a", "", ""),
+        ("NX first || exit; test -e nothing && NX say a", "", ""),
         # Only the chain can be reproduced.
         ("W=b; NX first && say a || exit; say $W", "", "a"),
     ],
