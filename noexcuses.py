@@ -5317,18 +5317,13 @@ class Input:
             fd = os.open(f"/dev/fd/{self.copy}" if self.copy >= 0 else os.devnull, os.O_RDONLY)
         with ignoring(OSError, ValueError):
             os.lseek(fd, int(run.stdin_offset or 0), os.SEEK_SET)
-        if run.shell and self.is_short():
+        if run.shell and run.input == "saved":
             self.close_reader()
             self.reader = os.dup(fd)
         return fd
 
-    def is_short(self) -> bool:
-        """Tell whether all of it is saved, and fits into a pipe, as a line's % input does."""
-        run = self.state.run
-        return self.copy >= 0 and run.input == "saved" and run.input_size <= CHUNK
-
     def close_reader(self) -> int:
-        """Return how much of a short input the last retry has read, and forget that."""
+        """Return the offset up to which the last retry has read, and forget that."""
         if self.reader < 0:
             return 0
         with auto_close(self.reader) as fd:
@@ -5336,8 +5331,11 @@ class Input:
             return os.lseek(fd, 0, os.SEEK_CUR)
 
     def for_rest(self) -> int:
-        """Return a pipe with what the successful retry has left of a short input."""
-        return pipe_with(os.fsdecode(os.pread(self.copy, CHUNK, self.state.run.input_read)))
+        """Open the input again, from where the successful retry has left it."""
+        fd = self.for_retry()
+        self.close_reader()
+        os.lseek(fd, self.state.run.input_read, os.SEEK_SET)
+        return fd
 
     def wanted(self) -> tuple[list[int], list[int]]:
         """List the descriptors to wait for, to read and to write."""
@@ -7873,9 +7871,9 @@ class RestOfLine:
             rest.text, FOREVER if may_be_ours else overtaken_at(run, self.books.spool)
         )
         streams = self.output.open_for_rest(is_piped=bool(rest.stages))
-        if rest.shares_input and self.owner.input.is_short():
-            os.close(streams[0])
-            streams[0] = self.owner.input.for_rest()
+        if rest.shares_input and run.input == "saved":
+            with auto_close(self.owner.input.for_rest()) as stdin:
+                os.dup2(stdin, streams[0], inheritable=False)
         shell = self.owner.spawn((run.shell[0], "-c", text), self.environment(), streams)
         result = Attempt(self.owner, shell).carry_out()
         run.began = began
