@@ -4127,7 +4127,7 @@ class RestFinder:
         """Return its pipeline and && chain, or raise Failure."""
         if not self.chain:
             return None
-        options = self.shell_options()
+        options = self.shell_options(step for step in self.earlier if not step.is_compound())
         if self.operator == "&" or (options and self.own.operator in PIPES):
             raise Failure("the line changes its shell, or goes into the background")
         rest = self.rest_of(self.chain)
@@ -4142,7 +4142,10 @@ class RestFinder:
         with ignoring(Failure):
             if skipped := self.steps_behind_exit():
                 rest = self.rest_of(skipped)
-                rest.text, rest.ends_line = self.shell_options() + rest.text, True
+                rest.text, rest.ends_line = (
+                    self.shell_options(filter(prepares, self.earlier)) + rest.text,
+                    True,
+                )
                 return rest
         return None
 
@@ -4164,20 +4167,18 @@ class RestFinder:
             return self.later
         return []
 
-    def shell_options(self) -> str:
-        """Return text that sets the options which the shell had, or raise Failure."""
+    def shell_options(self, steps: Iterable[Step]) -> str:
+        """Return text that sets the options which some earlier steps have, or raise Failure."""
         import re
 
-        text, before = "", ";"
-        for step in self.earlier:
-            # What a subshell does ends with it.
-            if prepares(step) and commands_in([step]) & {"exec", "set", "trap", "eval"}:
+        text, firsts = "", [each[0] for each in split_after(self.earlier, ";", "&", "\n")]
+        for step in steps:
+            if commands_in([step]) & {"exec", "set", "trap", "eval"}:
                 written = self.command[step.start : step.end]
-                is_sure = before in (";", "\n") and step.operator in (";", "\n", "&&")
+                is_sure = step in firsts and step.operator in (";", "\n", "&&")
                 if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", written)):
                     raise Failure("the line changes its shell")
                 text += f"{written}; "
-            before = step.operator
         return text
 
     def check_variables(self, text: str) -> None:

@@ -109,6 +109,7 @@ def test_neither_a_failed_retry_nor_a_cancelled_run_gets_to_the_rest(box, host):
         "noexcuses --silent dump | gzip > f && upload",
         "noexcuses --lock db --timeout 60 dump | gzip > f && upload",
         "noexcuses dump | (gzip > f) && { upload; }",
+        "if false; then exec true; fi; noexcuses dump | gzip > f && upload",
         "true && A=1 noexcuses dump | gzip > 'f' && upload # nightly",
         "export NAME=f; noexcuses dump | gzip > $NAME && upload",
         "echo input | noexcuses dump | gzip > f && upload",
