@@ -13071,7 +13071,9 @@ class Health:
         last = self.runs[-1].last if self.runs else None
         newest = self.last_start()
         expired = [known.last for known in newest if known.last.event == "expired"]
-        unfinished = [known for known in newest if known.unfinished]
+        # A late retry's rest may have failed since then.
+        recent = (known for known in self.runs if last and known.last.written > last.started)
+        unfinished = [known for known in (*newest, *recent) if known.unfinished]
         is_running = any(state.phase() in Phase.OWNED for state in self.saved)
         if not self.diagnose_saved():
             if expired:

@@ -129,9 +129,10 @@ def test_status_fails_until_the_next_run(host, jobs):
     host.use_system_crontabs()
     host.crontab(f"{daily(night)} {line}")
     run_by_cron(host, line, night)
-    until(lambda: host.events())
     host.reboot()
     first.allow()
+    host.put_off_sweep()
+    host.sh(line)  # a newer run, which comes before the retry
     host.nx("-x", "all")
     host.settle()
     (row,) = json.loads(host.nx("--status", "--json", status=1).out)
@@ -139,4 +140,4 @@ def test_status_fails_until_the_next_run(host, jobs):
     assert "not reached" in row["reason"]
     host.sh(line)
     host.nx("--status")
-    assert len(second.starts) == 1
+    assert len(second.starts) == 2
