@@ -13136,7 +13136,13 @@ class Health:
     def diagnose_doubt(self, verdict: Verdict) -> None:
         """Record that the last run is missed or unsure."""
         when, state = short_time(verdict.instant), DOUBTS[verdict.kind]
-        period = format_period((self.now - verdict.instant) // MINUTE * MINUTE + 10 * MINUTE)
+        start = verdict.instant - 10 * MINUTE  # so that the remedy is good for a while
+        if verdict.kind == Verdict.UNSURE and verdict.line.schedule:  # but starts no older run
+            earlier = verdict.line.schedule.starts(start - MINUTE, verdict.instant)
+            start = min(
+                max([start, *(each + MINUTE for each in earlier)]), minute_of(verdict.instant)
+            )
+        period = format_period(max(minute_of(self.now) - minute_of(start), MINUTE))
         remedy = [*self.narrow(), "-R", period]
         if verdict.remainder and not self.admin.match:  # its first job's words may be few
             remedy[:-2] = ["--match", verdict.line.written]

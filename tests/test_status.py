@@ -326,3 +326,12 @@ def test_root_sees_every_users_rows_and_a_user_only_their_own(box, host):
     job.allow()
     follow_remedy(host, failing)
     assert len(job.successes) == 1
+
+
+def test_the_remedy_for_an_unsure_run_starts_no_older_one(box, host):
+    job = box.job(allowed=True)
+    minutes = ",".join(schedule(minute_ago(age)).split()[0] for age in (26, 23, 20))
+    host.use_system_crontabs()
+    host.crontab(f"{minutes} * * * * noexcuses {job}")
+    follow_remedy(host, only_row(host))
+    assert len(job.successes) == 1
