@@ -3683,7 +3683,7 @@ def current_note(text: str) -> SchedulerNote:
 
 
 def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
-    """List a scheduler's account as it is in each place where its lines have filed runs."""
+    """List a user's account as it is in each place where a scheduler's lines have filed runs."""
     found = []
     for host, folder in SchedulerFile(note.path).places() if note.path else ():
         found.append(Account(account.user, Config(spool=folder), host, account.spool.console))
@@ -4692,11 +4692,19 @@ class Call(Record):
     loops: int = 0  # how many it is inside
     is_placed_late: bool = False  # a -C, -H or HOME that is not known has been left out
 
+    def may_lose_variables(self) -> bool:
+        """Tell whether a program in front may keep its line's variables from the wrapper."""
+        names = map(os.path.basename, self.prefixes)
+        return not {"env", "sudo", "su", "runuser"}.isdisjoint(names)
+
+    def is_silent_on_place(self) -> bool:
+        """Tell whether its wrapper may be unable to tell a scheduler where it files its run."""
+        return bool(self.user) or self.may_lose_variables()
+
     def may_log_elsewhere(self) -> bool:
         """Tell whether its runs may be in another log than its line's, or lack the line's tag."""
-        has_env = "env" in map(os.path.basename, self.prefixes)
         has_place = self.is_placed_late or self.options.given.keys() & {"-C", "-H"}
-        return bool(self.user or has_env or has_place)
+        return bool(has_place) or self.is_silent_on_place()
 
     def may_repeat(self) -> bool:
         """Tell whether one start of its line can make several runs of it."""
@@ -7820,7 +7828,11 @@ class RestOfLine:
             return self.persist()
         placed, _ = place_runs(parts, self.later_runs(), 0)
         unplaced = (call for index, call in enumerate(calls) if index not in placed)
-        if rest.has_own_host or any(call.may_log_elsewhere() for call in unplaced):
+        if self.run.scheduler:  # it has a list of places
+            is_hidden = any(map(Call.is_silent_on_place, unplaced))
+        else:
+            is_hidden = rest.has_own_host or any(map(Call.may_log_elsewhere, unplaced))
+        if is_hidden:
             return REPEATS_GUARDED
         if not placed:
             return self.persist()
@@ -9900,6 +9912,7 @@ CRON_SERVICES = (  # where its options are set
 LATEST_START = 5 * MINUTE  # a scheduler that is later than this makes a run up, as -R does
 CRON_SLACK = 10  # seconds that cron has to start a run
 BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
+UNSEEN = "it may have run unseen ({})"
 CUT_OFF = "it may have been cut off between its jobs, and can only be started anew ({})"
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
@@ -10801,7 +10814,7 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
     if case.unseen:
-        return Verdict.UNSURE, case.unseen
+        return Verdict.UNSURE, UNSEEN.format(case.unseen)
     if remainder and (doubt := remainder_doubt(case, instant, remainder)):
         return Verdict.UNSURE, doubt
     if line.late_problem and not is_timely(case, instant):
@@ -11233,10 +11246,11 @@ class Audit:
                     self.owners[line], self.wrappers[line] = admin, [admin] * len(line.calls)
                 else:
                     self.console.warn(f"{line.where}: left out, as {error}")
-        self.roaming = {line for line in lines if any(map(Call.may_log_elsewhere, line.calls))}
-        self.places: list[Account] = []  # where else those lines' runs may be, under a scheduler
-        if self.roaming and lines[0].dialect is SCHEDULER:
-            self.places = scheduler_places(current_note(lines[0].env[SCHEDULER_VARIABLE]), admin)
+        self.places: dict[pwd.struct_passwd, list[Account]] = {}  # under a scheduler, by user
+        if lines[0].dialect is SCHEDULER:
+            note = current_note(lines[0].env[SCHEDULER_VARIABLE])
+            users = {each.user: each for accounts in self.wrappers.values() for each in accounts}
+            self.places = {user: scheduler_places(note, each) for user, each in users.items()}
         # A line that is left out still takes its own entries, which another line might fit.
         folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
         real_names = ask_each(self.owner.pw_uid, os.path.realpath, folders if self.wrappers else ())
@@ -11248,7 +11262,10 @@ class Audit:
 
     def accounts_of(self, line: Line) -> list[Account]:
         """List the accounts in which a line's runs may be."""
-        return self.wrappers[line] + (self.places if line in self.roaming else [])
+        found = list(self.wrappers[line])
+        for call, account in zip(line.calls, self.wrappers[line], strict=True):
+            found += self.places.get(account.user, []) if call.may_log_elsewhere() else []
+        return found
 
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
@@ -11542,7 +11559,7 @@ class Launch:
             for call in self.calls if self.claim.scheduler else ():
                 call_user(call, effective_user())
         except Failure as error:
-            return str(error)
+            return UNSEEN.format(error)
         return ""
 
     def resume(self, handover: Handover) -> int:
@@ -11705,12 +11722,11 @@ class Launch:
         # Without the note, a wrapper on a standby goes by its own host's name.
         hosts = (claim.host, "") if own.is_standby() else (claim.host,)
         for call, host in itertools.product(self.calls, hosts):
-            yield call, call_account(call, effective_user(), host, accounts)
-        if claim.scheduler:
-            roaming = filter(Call.may_log_elsewhere, self.calls)
-            yield from itertools.product(
-                roaming, scheduler_places(current_note(claim.scheduler), own)
-            )
+            account = call_account(call, effective_user(), host, accounts)
+            yield call, account
+            if claim.scheduler and call.may_log_elsewhere():
+                for place in scheduler_places(current_note(claim.scheduler), account):
+                    yield call, place
 
     def find_runs(self) -> list[KnownRun]:
         """List the runs that the present launch has made."""
@@ -11832,10 +11848,25 @@ class Admin:
             return SchedulerReader(self.account, self.scheduler, wants_all)
         return CrontabReader(self.account, wants_all)
 
-    def collect(self, work: Callable[[Spool], Iterable[T]]) -> list[T]:
-        """Gather something from each user's spool, as that user."""
+    def places(self) -> list[Account]:
+        """List the further accounts under which a scheduler's lines have filed runs."""
+        note, own = self.scheduler or SchedulerNote(), []
+        with self.console.carrying_on():
+            own = scheduler_places(note, self.account)
+        if not own:
+            return []
+        spools = {account.config.spool: account.spool for account in own}.values()
+        owners = {uid for spool in spools for uid in owners_in(spool)} if not self.me.pw_uid else ()
+        return [
+            each for account in self.accounts(owners) for each in scheduler_places(note, account)
+        ]
+
+    def collect(
+        self, work: Callable[[Spool], Iterable[T]], more: Iterable[Account] = ()
+    ) -> list[T]:
+        """Gather something from each user's spool, and from some more, as that user."""
         found: list[T] = []
-        for account in self.accounts():
+        for account in (*self.accounts(), *more):
             with self.console.carrying_on(account.user.pw_name), account.acting():
                 found += work(account.spool)
         return found
@@ -11852,11 +11883,8 @@ class Admin:
 
     def states(self) -> list[StateFile]:
         """List the saved runs, by user and command; a scheduler's also in its lines' own spools."""
-        found = {state.path: state for state in self.collect(Spool.states)}
-        with self.console.carrying_on():
-            places = scheduler_places(self.scheduler, self.account) if self.scheduler else []
-            for account in {account.config.spool: account for account in places}.values():
-                found |= {state.path: state for state in account.spool.states(skip=found)}
+        more = {(account.user, account.config.spool): account for account in self.places()}
+        found = {state.path: state for state in self.collect(Spool.states, more.values())}
         states = [state for state in found.values() if self.wants_job(state.run.args)]
         return sorted(states, key=lambda state: (name_of(state), state.run.args, state.run.started))
 
@@ -12969,8 +12997,10 @@ def runs_since(spool: Spool, since: int) -> Iterator[KnownRun]:
 def show_history(admin: Admin) -> None:
     """--history"""
     since = window_start(admin)
-    runs = admin.collect(lambda spool: runs_since(spool, since))
+    runs = admin.collect(lambda spool: runs_since(spool, since), admin.places())
     runs = [known for known in runs if admin.wants_job(known.last.args)]
+    if admin.scheduler:  # its places may share a folder
+        runs = list({known.last.run_key(): known for known in runs}.values())
     runs.sort(key=lambda known: (known.last.scheduled, known.last.started))
     runs.reverse()
     rows = [run_facts(runs.pop()) for _ in range(len(runs))]  # each run makes room for its row
@@ -13002,7 +13032,7 @@ def show_output(admin: Admin) -> None:
                 return [(entry.started, files, spool.kept_error(entry.id))]
         return []
 
-    found = admin.collect(find)
+    found = admin.collect(find, admin.places())
     if not found:
         raise Failure(f"no run has the pid or id {quote(admin.value)}")
     _, files, error = max(found)
@@ -13159,9 +13189,12 @@ class Health:
 
     def wake(self, states: list[StateFile]) -> list[str]:
         """Return the options that start some runs now."""
+        others = [state.run.host for state in states if not self.admin.is_ours(state)]
+        host = ["-H", others[0]] if others else []
         if len(states) <= 3:
-            return ["-x", *(state.run.id for state in states)]
-        return [*self.narrow(), "-x", "all"]
+            ids = (state.run.id for state in states if not others or state.run.host == others[0])
+            return [*host, "-x", *ids]
+        return [*host, *self.narrow(), "-x", "all"]
 
     def narrow(self) -> list[str]:
         """Return a --match for this job: as many of its arguments as the line spells out."""
@@ -13461,6 +13494,7 @@ class Task(Cursor):
     program: str = ""
     calls: int = 0  # how many wrappers it has
     fewest_runs: int = 0  # that they make, whatever the line's conditions say
+    may_be_mute: bool = False  # one of them may not know of us, as behind sudo
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
@@ -13678,6 +13712,7 @@ def task_for(line: Line) -> Task:
         zone=(line.schedule.zone or "") if line.schedule else "",
         is_guarded=bool(line.calls),
         calls=len(line.calls),
+        may_be_mute=any(map(Call.may_lose_variables, line.calls)),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
@@ -13693,6 +13728,22 @@ def task_for(line: Line) -> Task:
         task.has_loop = any(call.may_repeat() for call in line.calls)
         task.goes_on_at_stop = task.has_loop and task.calls == 1
     return task
+
+
+def foresee_places(admin: Admin, note: SchedulerNote, lines: list[Line]) -> None:
+    """Do note_place() for the wrappers that can't. Behind sudo they go by the machine's name."""
+    places = set()
+    for call in (call for line in lines for call in line.calls if call.is_silent_on_place()):
+        variants = [(call, note.host)]
+        if call.may_lose_variables():
+            variants.append((replace(call, env=call.env | {CONFIG_VARIABLE: ""}), ""))
+        for variant, host in variants:
+            with ignoring(Failure):
+                account = call_account(variant, admin.me, host, admin.others)
+                places.add((account.host, account.config.spool))
+    for place in places - {(note.host, note.spool())} if note.path else ():
+        with admin.console.carrying_on(f"{note.path}.places"):
+            SchedulerFile(note.path).add_place(*place)
 
 
 def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]:
@@ -13720,10 +13771,14 @@ class Timetable:
 
     def plan(self, data: bytes, passed: int) -> None:
         """Put a text into force, or raise Failure. A new line's runs begin after passed."""
+
+        def work() -> tuple[list[dict[str, Any]], int]:
+            lines = read_lines(self.admin, self.note, data)
+            foresee_places(self.admin, self.note, lines)
+            return make_plan(lines, start)
+
         start = int(time.time()) - LATEST_START
-        rows, self.end = call_in_child(
-            lambda: make_plan(read_lines(self.admin, self.note, data), start), MINUTE
-        )
+        rows, self.end = call_in_child(work, MINUTE)
         old, self.tasks, self.data, self.start = self.tasks, {}, data, start
         for row in rows:
             if not (task := old.pop(row["key"], None)):
@@ -13845,6 +13900,7 @@ class Recovery:
             with self.console.carrying_on(where):
                 (line,) = read_lines(admin, table.note, os.fsencode(task.source))
                 self.lines.append(replace(line, key=task.key, where=where))
+        self.hosts = {account.host for account in admin.places()}
         self.starter = Starter(admin.config.stagger, admin.console)
         self.starter.try_all = True
 
@@ -13858,10 +13914,19 @@ class Recovery:
                     found |= {state.path: state for state in account.spool.states(skip=found)}
         return list(found.values())
 
+    def is_ours(self, run: Run) -> bool:
+        """Tell whether a run is the scheduler's, also if its wrapper has not been told of that."""
+        if is_run_of(self.note, run):
+            return True
+        if run.scheduler or run.cron_started or run.host not in self.hosts:
+            return False
+        calls = (call for line in self.lines for call in line.calls if call.may_lose_variables())
+        return any(fits(call.pattern, run.args) for call in calls)
+
     def restart(self) -> None:
         """Start the runs that have no owner, and say if another name's are left behind."""
         states = self.states()
-        ours = [state for state in states if is_run_of(self.note, state.run)]
+        ours = [state for state in states if self.is_ours(state.run)]
         if any(state.owned and state.run.boot != this_boot() for state in ours):
             self.console.error("the last scheduler's processes still have some runs")
         stopped = [state for state in ours if not state.owned]
@@ -14166,7 +14231,7 @@ class Scheduler:
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         if shell.may_owe_runs(is_stopping=bool(self.stops)):
             task.owe(shell.span())
-        if not task.is_guarded:
+        if not task.is_guarded or (task.may_be_mute and not shell.runs):
             event = "failed" if status else "succeeded"
         elif not shell.runs:
             event = "unreached"
@@ -15351,6 +15416,10 @@ are such runs:
 - A run whose log the scheduler can't read
   That is one of another user, as behind sudo, unless the scheduler is root and the line's `-C`,
   `-H` and user are written out. Such a line is unsure to `--status`.
+
+Behind sudo or `su -`, a wrapper doesn't learn of the scheduler. Its runs are restarted and made up,
+but its job sees the present minute, and a retry's output is kept, not shown. `-U user` has neither
+drawback.
 
 A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a

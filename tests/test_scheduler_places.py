@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from containers import UID, successes
-from sandbox import HOLD, minute_ago, schedule, until
+from sandbox import HOLD, NX, USERS, minute_ago, schedule, until
 from stepping import SteppedContainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "nsenter", "setpriv", "faketime")]
@@ -166,3 +166,92 @@ class TestALogThatCannotBeRead:
         until(lambda: job.successes)
         self.held_run(app, count=2)
         assert len(job.successes) == 1
+
+
+def test_the_reports_have_its_runs(box, app, other, wrapper):
+    job = box.job(allowed=True)
+    miss_a_run(app, f"{wrapper} {job}")
+    (event,) = app.await_events("succeeded")
+    come_to_rest(app, other)
+    assert [row["id"] for row in json.loads(app.nx("--json", "--history", "1d").out)] == [
+        event["id"]
+    ]
+    assert "no output is kept" in app.nx("--output", event["id"]).err
+
+
+def test_the_rest_of_its_line_goes_on_after_a_crash(box, app, job, other, wrapper):
+    second, third = box.job("second", HOLD, allowed=True), box.job("third", allowed=True)
+    miss_a_run(app, f"{wrapper} {job} || exit 1; {wrapper} {second}; noexcuses {third}")
+    (event,) = app.await_events("failed")
+    until(lambda: "waiting" in app.nx("-l", "-v").out)
+    job.allow()
+    app.nx("-x", event["id"])
+    second.started()
+    app.stop(signal.SIGKILL)
+    second.release()
+    start(app)
+    until(lambda: third.successes)
+    come_to_rest(app, other)
+    assert [successes(each) for each in (job, second, third)] == [[DUE]] * 3
+    assert not app.events("undelivered")
+
+
+class RootContainer(SteppedContainer):
+    """A container whose scheduler is root."""
+
+    def as_its_user(self, *command, env=()):
+        return ("env", "-i", *map("=".join, dict(env).items()), *command)
+
+
+@pytest.mark.parametrize("options", ["", "-H $NAME"])
+class TestBehindSudo:
+    """The wrapper is another user, and has none of the scheduler's variables."""
+
+    @pytest.fixture
+    def app(self, box):
+        return RootContainer(box, DUE - 600)
+
+    @pytest.fixture
+    def line(self, box, app, options):
+        clock = " ".join(map("=".join, app.clock.env.items()))
+        user = f"--reuid={USERS['dba']} --regid={USERS['dba']} --clear-groups"
+        sudo = box.script("sudo", f'shift 2; exec setpriv {user} env -i {clock} "$@"')
+        return f"{sudo} -u dba {NX} {options}"
+
+    def start_punctually(self, app, command):
+        app.write(f"{schedule(DUE)} {command}")
+        start(app)
+        app.step(DUE)
+
+    def test_a_run_that_has_succeeded_is_not_made_up(self, box, app, line):
+        job, step = box.job(allowed=True), box.job("step", HOLD, allowed=True)
+        self.start_punctually(app, f"{line} {job}; {step}")
+        step.started()
+        app.stop(signal.SIGKILL)
+        step.release()
+        start(app, DUE + 600)
+        app.settle(DUE)
+        assert len(job.starts) == 1 and states(app) == ["ok"]
+
+    def test_a_run_that_is_killed_is_restarted(self, box, app, line):
+        job = box.job(body=HOLD, allowed=True)
+        self.start_punctually(app, f"{line} {job}")
+        job.started()
+        app.stop(signal.SIGKILL)
+        job.release()
+        start(app, DUE + 600)
+        until(lambda: job.successes)
+        app.settle(DUE)
+        assert len(job.starts) == 2 and not app.notices("belong to")
+
+    def test_a_run_from_a_downtime_is_made_up_and_its_remedy_works(self, app, job, line):
+        miss_a_run(app, f"{line} {job}")
+        until(lambda: "waiting" in app.nx("-l", "-v").out)
+        (row,) = json.loads(app.nx("--status", "--json", status=1).out)
+        job.allow()
+        app.nx(*row["remedy"].split()[1:])
+        app.settle(DUE)
+        assert (
+            len(job.successes) == 1
+            and len(json.loads(app.nx("--json", "--history", "1d").out)) == 1
+        )
