@@ -4142,10 +4142,8 @@ class RestFinder:
         with ignoring(Failure):
             if skipped := self.steps_behind_exit():
                 rest = self.rest_of(skipped)
-                rest.text, rest.ends_line = (
-                    self.shell_options(filter(prepares, self.earlier)) + rest.text,
-                    True,
-                )
+                rest.text = self.shell_options(filter(prepares, self.earlier)) + rest.text
+                rest.ends_line = True
                 return rest
         return None
 
@@ -4974,11 +4972,8 @@ class LineParts:
     def commands_between(self, start: int, end: int) -> list[tuple[list[Word], str]]:
         """List the simple commands that begin in a part of the line, with their operators."""
         parts = (part for step in self.steps for part in step.parts)
-        return [
-            (words, operator)
-            for words, operator in parts
-            if words and start <= words[0].start < end
-        ]
+        commands = ((words, operator) for words, operator in parts if words)
+        return [(words, operator) for words, operator in commands if start <= words[0].start < end]
 
     def job_text(self, index: int) -> str:
         """Return a call's command as the line has it."""
@@ -5005,9 +5000,8 @@ class LineParts:
         earlier = (words for words, _ in self.commands_between(0, call.start))
         if has_errexit(earlier) and not is_excused:
             return True
-        later = {
-            command_name(words) for words, _ in self.commands_between(call.start, len(self.command))
-        }
+        to_end = self.commands_between(call.start, len(self.command))
+        later = {command_name(words) for words, _ in to_end}
         return "$?" in self.command[call.start :] and not later.isdisjoint((*CONDITIONS, "case"))
 
     def dependents(self, index: int) -> list[int]:
@@ -6521,14 +6515,9 @@ def note_callers(run: Run) -> None:
         if caller.name not in (*SHELLS, *PREFIXES):
             break
         words = arguments_of(caller.pid)
-        flags = [word for word in words[1:-1] if word.startswith("-") and word[1:].isalpha()]
-        if (
-            flags
-            and words[-2] == flags[-1]
-            and flags[-1].endswith("c")
-            and has_more_wrappers(words[-1])
-        ):
-            options = "set -e; " if "e" in "".join(flags) else ""
+        flags = "".join(word for word in words[1:-1] if word[:1] == "-" and word[1:].isalpha())
+        if flags.endswith("c") and words[-2].endswith("c") and has_more_wrappers(words[-1]):
+            options = "set -e; " if "e" in flags else ""
             rows[words[-1]] = f"{caller.pid} {caller.born} {options}{words[-1]}"
     run.callers = tuple(rows.values())
 
