@@ -3796,6 +3796,7 @@ ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see 
 SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "ash", "mksh")
 KEYWORDS = ("!", "{", "}", "if", "then", "elif", "else", "while", "until", "do")
 
+PYTHON_RUNNERS = ("uv", "poetry", "pipenv", "pdm")  # prefixes, if `run` follows
 # Programs that run the rest of their arguments: their options that take a value, and whether an
 # operand comes before the command.
 PREFIXES = {
@@ -3810,7 +3811,9 @@ PREFIXES = {
     "xargs": ("-a -d -E -I -L -n -P -s", 0),
     "sudo": ("-u -g -C -D -p -T --user --group --chdir", 0),
     **dict.fromkeys(("su", "runuser"), ("-c -u -g -G -s -w --command --user --group --shell", 1)),
-    **dict.fromkeys(("taskset", "chrt"), ("", 1)),
+    "setpriv": ("--reuid --regid --groups --inh-caps --ambient-caps --bounding-set --pdeathsig", 0),
+    **dict.fromkeys(("taskset", "chrt", "gosu", "su-exec"), ("", 1)),
+    **dict.fromkeys(PYTHON_RUNNERS, ("-C -p --directory --project --python --env-file --with", 1)),
     **dict.fromkeys(("exec", "command", "nohup", "setsid", "nocache", "eatmydata"), ("", 0)),
     **dict.fromkeys(("chronic", "cronic", "run-one", "python", "perl"), ("", 0)),
     **dict.fromkeys(SHELLS, ("-o -O", 0)),
@@ -4693,7 +4696,7 @@ class Call(Record):
     def may_lose_variables(self) -> bool:
         """Tell whether a program in front may keep its line's variables from the wrapper."""
         names = map(os.path.basename, self.prefixes)
-        return not {"env", "sudo", "su", "runuser"}.isdisjoint(names)
+        return not {"env", "sudo", "su", "runuser", "setpriv"}.isdisjoint(names)
 
     def is_silent_on_place(self) -> bool:
         """Tell whether its wrapper may be unable to tell a scheduler where it files its run."""
@@ -4716,9 +4719,16 @@ def change_folder(scope: Call, target: str) -> Call:
     return replace(scope, folder=os.path.normpath(os.path.join(base, target)), moved=True)
 
 
+def is_uid(text: str) -> bool:
+    """Tell whether a user is given by number."""
+    return text.isdecimal() and len(text) < 10
+
+
 def change_user(scope: Call, program: str, user: str, options: dict[str, str]) -> Call:
-    """Follow sudo, su or runuser. A login begins in a home that we don't know."""
+    """Follow sudo, su or the like. A login begins in a home that we don't know."""
     logins = {"-i", "--login"} if program == "sudo" else {"-", "-l", "--login"}
+    user = user.partition(":")[0]  # gosu takes a group too
+    user = find_user(int(user)).pw_name if is_uid(user) else user
     return replace(scope, user=user, folder=ONE if logins & options.keys() else scope.folder)
 
 
@@ -4794,8 +4804,12 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
         if has_operand and words and not (name == "runuser" and user):
             operand = words.pop(0).text
             options |= take_options(words, valued.split())
-        if name in ("sudo", "su", "runuser"):
+        if name in PYTHON_RUNNERS and operand != "run":
+            break
+        if name in ("sudo", "su", "runuser", "gosu", "su-exec"):
             scope = change_user(scope, name, user or operand or "root", options)
+        elif "--reuid" in options:
+            scope = change_user(scope, name, options["--reuid"], options)
         if folder := options.get("--chdir") or options.get("-D" if name == "sudo" else "-C"):
             scope = change_folder(scope, folder) if name in ("env", "sudo") else scope
         if name in SHELLS and "-c" in options and words:
@@ -9370,6 +9384,20 @@ def mention_problem(line: Line) -> str:
     return ""
 
 
+def hidden_wrapper_advice(line: Line) -> str:
+    """Return a warning if an unguarded line seems to run noexcuses, behind an unknown program."""
+    mentioners = (*FILTERS, *CONDITIONS, *SINKS, *PYTHON_RUNNERS, "echo", "printf", "pkill")
+    for words, _ in Lexer(line.command, line.env).commands() if not line.calls else ():
+        at = next((at for at, word in enumerate(words) if is_wrapper(word)), 0)
+        name = os.path.basename(command_name(words))
+        if at and name not in mentioners and wrapper_call(words[at:], Call(env=line.env)):
+            return (
+                f"noexcuses is behind {quote(name)}, which we don't know, so the runs that it"
+                " misses are not made up; put noexcuses first"
+            )
+    return ""
+
+
 def convert_command(line: Line, written: str, wrapper: str) -> str:
     """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
     dialect = line.dialect
@@ -10502,7 +10530,9 @@ def call_user(call: Call, owner: pwd.struct_passwd) -> pwd.struct_passwd:
     """Return the user as whom a call's wrapper will run. Raise Failure if we can't see its runs."""
     if problem := why_unseen(call):
         raise Failure(problem)
-    user = user_named(call.user) if call.user else owner
+    user = owner
+    if call.user:
+        user = find_user(int(call.user)) if is_uid(call.user) else user_named(call.user)
     if user != owner and owner.pw_uid:
         raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
     return user
@@ -12909,6 +12939,9 @@ def check_crontabs(admin: Admin) -> None:
         if not (admin.value or admin.scheduler or restarts_at_boot(crontabs.lines, user)):
             command = boot_line(quote(sys.argv[0]))
             advice.append(f"nothing seems to restart {user}'s jobs at boot; add: @reboot {command}")
+    for line in crontabs.lines:
+        if text := hidden_wrapper_advice(line):
+            advice.append(f"{line.where}: {text}")
     rows: list[dict[str, Any]] = []
     checked = set[object]()
     for line in lines:
@@ -13484,6 +13517,7 @@ class Task(Cursor):
     calls: int = 0  # how many wrappers it has
     fewest_runs: int = 0  # that they make, whatever the line's conditions say
     may_be_mute: bool = False  # one of them may not know of us, as behind sudo
+    advice: str = ""  # why it is not guarded, if it may be meant to be
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
@@ -13702,6 +13736,7 @@ def task_for(line: Line) -> Task:
         is_guarded=bool(line.calls),
         calls=len(line.calls),
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
+        advice=hidden_wrapper_advice(line),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
@@ -13821,6 +13856,9 @@ class Timetable:
         """Say what is in force."""
         tasks, self.refused = list(self.tasks.values()), ""
         guarded = sum(task.is_guarded for task in tasks)
+        for task in tasks:
+            if task.advice:
+                self.console.tell(f"line {task.number}: {task.advice}")
         self.console.warn(f"{self.note.crontab}: {count_of(tasks, 'line')}, {guarded} guarded")
 
     def resume(self, now: int) -> None:
@@ -15282,9 +15320,10 @@ set `/etc/localtime`.
 
 A line is guarded if it runs noexcuses on a command: by any path, in a list, a pipeline, a subshell
 or `sh -c`, and behind nice, ionice, env, flock, timeout, time, nohup, setsid, stdbuf, taskset,
-chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su, runuser, python or
-perl. Behind any other program, or inside a script, it is not seen; `--check` shows which lines are.
-An expansion in a line matches any text. Duplicate lines need a run each.
+chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su, runuser, setpriv,
+gosu, su-exec, python or perl. The `run` of uv, poetry, pipenv and pdm counts too. Behind any other
+program, or inside a script, it is not seen; `--check` shows which lines are. An expansion in a line
+matches any text. Duplicate lines need a run each.
 
 ## Did it run
 
@@ -15355,8 +15394,9 @@ file's path. The tests use namespaces in place of a container; nothing was run u
 
 Every line runs, in the scheduler's folder, under `/bin/sh` or the file's `SHELL`, with the
 scheduler's environment and the file's variables on top. A line with `noexcuses` is guarded, and the
-bare word needs no `PATH`. The others are simply run, as by cron. Unlike under supercronic, a line's
-runs may overlap; `--lock NAME --skip-if-busy` prevents that.
+bare word needs no `PATH`; MISSED RUNS lists what may stand in front, and any other program gets a
+warning. The others are simply run, as by cron. Unlike under supercronic, a line's runs may overlap;
+`--lock NAME --skip-if-busy` prevents that.
 
 ## The file
 
@@ -15407,8 +15447,8 @@ are such runs:
   `-H` and user are written out. Such a line is unsure to `--status`.
 
 Behind sudo or `su -`, a wrapper doesn't learn of the scheduler. Its runs are restarted and made up,
-but its job sees the present minute, and a retry's output is kept, not shown. `-U user` has neither
-drawback.
+but its job sees the present minute, and a retry's output is kept, not shown. `-U user` and gosu
+have neither drawback. Another user needs an account, or its runs are not restarted.
 
 A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a

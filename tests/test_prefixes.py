@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from nights import assert_nothing_missed, daily, recover
-from sandbox import BIND, NX, minute_ago
+from sandbox import BIND, NX, USERS, minute_ago
 
 # Each begins with the name that the manual has for it. {} is the guarded command.
 PREFIXED = [
@@ -40,8 +40,10 @@ AS_ANOTHER_USER = [
     "su - dba -c '{}'",
     "runuser -l dba -c '{}'",
     "runuser -u dba -- {}",
+    "gosu dba:root {}",
+    f"setpriv --reuid {USERS['dba']} --regid=0 --clear-groups {{}}",
 ]
-NOT_IN_DEBIAN = {"run-one"}
+NOT_IN_DEBIAN = {"run-one", "su-exec"}
 
 
 def program_of(form):
@@ -104,3 +106,24 @@ def test_a_prefix_that_changes_the_user(box, host, form):
     run_as_a_line(host, job, form)
     assert host.events("dba") == ["succeeded"]
     assert recover(host, "--unsure") == "" and len(job.starts) == 1
+
+
+@pytest.mark.parametrize("runner", ["uv run --project .", "poetry run", "pipenv run", "pdm run"])
+def test_the_run_of_a_package_manager(box, host, runner):
+    box.script(program_of(runner), f'shift {len(runner.split()) - 1}; exec "$@"')
+    run_as_a_line(host, box.job(allowed=True), runner + " {}")
+
+
+@pytest.mark.parametrize(
+    ("command", "is_named"),
+    [
+        ("./wait-for db -- noexcuses job", True),
+        ("uv add noexcuses requests", False),
+        ("grep noexcuses /var/log/syslog", False),
+        ("./wait-for db -- noexcuses -x all", False),
+    ],
+)
+def test_check_names_a_program_that_hides_the_wrapper(host, command, is_named):
+    host.crontab(f"{daily(minute_ago(5))} {command}")
+    assert host.missed("1d", "--unsure") == []
+    assert ("behind wait-for" in host.nx("--check").err) == is_named

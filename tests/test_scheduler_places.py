@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -255,3 +256,24 @@ class TestBehindSudo:
             len(job.successes) == 1
             and len(json.loads(app.nx("--json", "--history", "1d").out)) == 1
         )
+
+
+@pytest.mark.needs("gosu")
+@pytest.mark.parametrize("user", ["dba", f"{USERS['dba']}:0"])
+def test_behind_gosu_a_run_is_made_up_and_restarted(box, user):
+    app, job = RootContainer(box, DUE - 600), box.job(body=HOLD, allowed=True)
+    miss_a_run(app, f"{shutil.which('gosu', path='/usr/sbin')} {user} noexcuses {job}")
+    job.started()
+    app.stop(signal.SIGKILL)
+    job.release()
+    start(app)
+    until(lambda: job.successes)
+    app.settle(DUE)
+    assert successes(job) == [DUE] and states(app) == ["ok"]
+
+
+def test_a_program_that_hides_the_wrapper_is_named_at_the_start(app):
+    app.write("@daily ./wait-for db -- noexcuses job")
+    start(app)
+    (notice,) = app.notices("not made up")
+    assert notice.startswith("line 1: noexcuses is behind wait-for")
