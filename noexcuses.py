@@ -7645,8 +7645,7 @@ class Owner:
         is_reported = report()
         # After an interruption, -R or the scheduler sees to the later wrappers.
         if self.run.outcome == "succeeded" and self.run.by_daemon and not self.run.interrupted:
-            with ignoring(Failure, OSError):
-                StrandedJobs(books).report()
+            StrandedJobs(books).report()
         if (
             self.run.owes_rest
             and self.run.outcome in ("succeeded", "elsewhere")
@@ -7831,7 +7830,7 @@ class RestOfLine:
             return self.persist()
         placed, _ = place_runs(parts, self.later_runs(), 0)
         unplaced = (call for index, call in enumerate(calls) if index not in placed)
-        if self.run.scheduler:  # it has a list of places
+        if readable_note(self.run):
             is_hidden = any(map(Call.is_silent_on_place, unplaced))
         else:
             is_hidden = rest.has_own_host or any(map(Call.may_log_elsewhere, unplaced))
@@ -7926,11 +7925,16 @@ class RestOfLine:
         self.books.has_mailed = True
 
 
+def readable_note(run: Run) -> SchedulerNote | None:
+    """Return a run's scheduler, if its list of places is open to the run's user."""
+    note = current_note(run.scheduler) if run.scheduler else None
+    return note if note and is_own(note.path) else None
+
+
 def runs_after(run: Run, account: Account, word: str = "") -> list[KnownRun]:
     """List the runs after a run whose entries hold word, wherever its line may file them."""
     spools = [account.spool.under(run.host)]
-    if run.scheduler:
-        note = current_note(run.scheduler)
+    if note := readable_note(run):
         spools += [each.spool for each in scheduler_places(note, account)]
         spools.append(Spool([note.spool()], note.host, account.spool.user, lenient=True))
     found: dict[object, KnownRun] = {}
@@ -7945,10 +7949,14 @@ class StrandedJobs:
     def __init__(self, books: Books) -> None:
         self.books, self.run = books, books.run
 
-    def is_of_same_start(self, entry: Entry) -> bool:
-        """Tell whether a later run may come from the same start of the line."""
-        run = self.run
-        return entry.launch == run.launch and abs(entry.cron_started - run.cron_started) < 2
+    def later_jobs(self) -> set[tuple[str, ...]]:
+        """Return the commands of the later runs of this start of the line, as far as we can see."""
+        run, found = self.run, set()
+        with ignoring(Failure, OSError):
+            for entry in (known.last for known in runs_after(run, self.books.account)):
+                if entry.launch == run.launch and abs(entry.cron_started - run.cron_started) < 2:
+                    found.add(entry.args)
+        return found
 
     def awaited(self, parts: LineParts, is_alive: bool) -> list[int]:
         """List the calls of a line that depend on our success, and are not in the retry's rest."""
@@ -7972,21 +7980,18 @@ class StrandedJobs:
             is_alive = ProcessId(int(pid), float(born), this_boot()).is_alive()
             if not (parts and (awaited := self.awaited(parts, is_alive))):
                 continue
-            later = (known.last for known in runs_after(self.run, self.books.account))
-            made = {entry.args for entry in later if self.is_of_same_start(entry)}
-            lacking = [
-                at
-                for at in awaited
-                if not any(fits(parts.calls[at].pattern, args) for args in made)
-            ]
+            made = self.later_jobs()
+            seen = {at for at in awaited for args in made if fits(parts.calls[at].pattern, args)}
+            lacking = sorted(set(awaited) - seen)
             if lacking:
-                self.tell(text, dict.fromkeys(map(parts.job_text, lacking)))
+                self.tell(parts, lacking)
                 return
 
-    def tell(self, line: str, jobs: Iterable[str]) -> None:
-        """Make that log entry and that mail."""
-        self.books.log("undelivered", f"{REST_OF_LINE} {STRANDED}")
-        rows = "".join(f"    {job}\n" for job in jobs)
+    def tell(self, parts: LineParts, lacking: list[int]) -> None:
+        """Make that log entry, which must show no argument, and that mail."""
+        line, numbers = parts.command, ", ".join(str(index + 1) for index in lacking)
+        self.books.log("undelivered", f"{REST_OF_LINE} {STRANDED}: job {numbers} of the line")
+        rows = "".join(f"    {parts.job_text(index)}\n" for index in lacking)
         text = (
             f"{quote_all(self.run.args)} has succeeded on a retry. Its first failure may have kept"
             f" this line\n\n    {line}\n\nfrom these jobs, of which no run is logged:\n\n{rows}\n"
@@ -13133,7 +13138,7 @@ class Health:
                 self.error = self.last_error(expired[0].id, expired[0].host)
             elif self.doubts and self.doubts[-1].instant == due:
                 self.diagnose_doubt(self.doubts[-1])
-            elif unfinished and unfinished[0].unfinished.endswith(STRANDED):
+            elif unfinished and STRANDED in unfinished[0].unfinished:
                 self.found("failing", unfinished[0].unfinished, "--check")
             elif unfinished:
                 self.found("failing", unfinished[0].unfinished, "--output", unfinished[0].last.id)

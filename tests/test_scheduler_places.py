@@ -277,3 +277,21 @@ def test_a_program_that_hides_the_wrapper_is_named_at_the_start(app):
     start(app)
     (notice,) = app.notices("not made up")
     assert notice.startswith("line 1: noexcuses is behind wait-for")
+
+
+class TestAFirstJobOfAnotherUser:
+    @pytest.fixture
+    def app(self, box):
+        return RootContainer(box, DUE - 600)
+
+    @pytest.mark.needs("runuser")
+    def test_a_job_that_its_failure_has_skipped_is_reported(self, box, app, job):
+        second, runuser = box.job("second", allowed=True), shutil.which("runuser", path="/sbin")
+        miss_a_run(app, f"{runuser} -u dba -- {NX} {job} && noexcuses {second}")
+        until(lambda: "waiting" in app.nx("-l", "-v").out)
+        job.allow()
+        app.nx("-x", "all")
+        (event,) = app.await_events("undelivered")
+        app.settle(DUE)
+        assert event["message"].endswith("job 2 of the line") and not second.starts
+        assert states(app, status=1) == ["failing"]
