@@ -4084,6 +4084,7 @@ class Rest(Record):
     ends_line: bool = False
     own_variables: set[str]  # those that the line sets for the wrapper alone
     has_own_host: bool  # it has -H
+    changes_user: bool  # it has -U, and a later wrapper is meant for another user
     shares_input: bool  # the job reads the line's own input, and leaves it what is unread
     is_fleets: bool  # it begins with another --once job, so every host may run it
 
@@ -4195,11 +4196,11 @@ class RestFinder:
             if is_lost or name in ("?", "$", "!") or name in assigned & self.own.assigns():
                 raise Failure(f"it uses ${name}, which is not exported")
 
-    def has_option(self, step: Step, flag: str) -> bool:
-        """Tell whether a step is a wrapper with some option."""
+    def is_fleet_job(self, step: Step) -> bool:
+        """Tell whether a step is a wrapper with --once."""
         words = step.words()
         calls = wrapper_call(words, Call(env=self.env)) if any(map(is_wrapper, words[:1])) else []
-        return any(flag in call.options.given for call in calls)
+        return any("--once" in call.options.given for call in calls)
 
     def rest_of(self, steps: list[Step]) -> Rest:
         """Describe some later steps, or raise Failure."""
@@ -4207,12 +4208,15 @@ class RestFinder:
         self.check_variables(text)
         prefix = itertools.takewhile(is_assignment, self.own.parts[0][0])
         is_fed = self.is_later_stage() or any("<" in each.operator for each in self.own.redirects)
+        (own,) = wrapper_call(self.own.words(), Call(env=self.env))
+        users = {call.user for call in find_calls(text, Call(env=self.env))}
         return Rest(
+            changes_user=bool(own.user and users - {own.user}),
             shares_input=not (is_fed or self.own.operator in PIPES),
             text=text + (" &" if steps[-1].operator == "&" else ""),
             own_variables={word.text.partition("=")[0] for word in prefix},
-            has_own_host=self.has_option(self.own, "-H"),
-            is_fleets=self.own.operator not in PIPES and self.has_option(steps[0], "--once"),
+            has_own_host="-H" in own.options.given,
+            is_fleets=self.own.operator not in PIPES and self.is_fleet_job(steps[0]),
         )
 
 
@@ -6454,6 +6458,7 @@ BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the 
 SPOOL_FULL = "its output would fill the spool"
 FASTEST_OUTPUT = 2000 * MIB  # bytes a second
 REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
+WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
 STRANDED = "has a guarded job that was not reached after the failure, and no retry can start it"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
@@ -7808,6 +7813,8 @@ class RestOfLine:
             self.output.deliver(self.owner.was_ending)
         if has_output and self.output.is_undelivered():
             problem = "was not run, as its `>` file has been touched"
+        elif self.rest.changes_user:
+            problem = f"was not run, as {WRONG_USER}"
         else:
             self.run.silent = is_silent
             problem = self.resume() if self.owner.was_ending else self.persist()
@@ -12699,8 +12706,9 @@ def shape_problem(line: Line, steps: list[Step]) -> str:
         if hides_failure(call.args):
             return f"{call.args[0]} -c hides a failure inside its pipeline"
         try:
-            if steps:
-                find_rest(line.command, line.env, call.args)
+            rest = find_rest(line.command, line.env, call.args) if steps else None
+            if rest and rest.changes_user:
+                raise Failure(WRONG_USER)
         except Failure as error:
             return f"the rest of the line won't run after a retry, as {error}"
     return ""
@@ -12741,6 +12749,7 @@ def remedy_for(line: Line) -> str:
     """Return the advice to write a line as --convert would, keeping its wrapper's options."""
     command, wrapper = without_wrappers(line.command, line.env)
     needs_wrapper = any(call.prefixes and is_shell_text(call.args) for call in line.calls)
+    needs_wrapper |= len({call.options.given.get("-U") for call in line.calls}) > 1
     with ignoring(Failure):
         is_unsafe = needs_wrapper or may_hide_failure(line)
         if wrapper and not (is_unsafe or find_calls(command, Call(env=line.env))):
@@ -15203,6 +15212,9 @@ another program; `--check` says so. If the failure may then have kept the shell 
 and no run of that is logged, the retry's success is followed by a log entry and a mail that names
 the job. `--status` fails until the line starts again. Start that job by hand.
 
+After `-U` the rest runs as that user too. So if it has a guarded job of another user it is not run,
+but reported like a failure.
+
 If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
 After a first attempt's success, though, the rest is the shell's own, and a crash loses what is
 unguarded in it. The whole line in quotes, as `--convert` writes it, has every part of it retried,
@@ -15453,7 +15465,7 @@ are such runs:
 
 Behind sudo or `su -`, a wrapper doesn't learn of the scheduler. Its runs are restarted and made up,
 but its job sees the present minute, and a retry's output is kept, not shown. `-U user` and gosu
-have neither drawback. Another user needs an account, or its runs are not restarted.
+avoid both. Another user needs an account, or its runs are not restarted.
 
 A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a

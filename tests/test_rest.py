@@ -368,3 +368,17 @@ def test_the_rest_gets_what_the_job_has_left_of_the_lines_input(box, host, dump,
     dump.allow()
     retry()
     assert (box.home() / "left").read_text().split() == left
+
+
+@pytest.mark.needs("root")
+@pytest.mark.parametrize(("option", "starts"), [("", 0), ("-U nobody", 0), ("-U dba", 1)])
+def test_a_later_job_is_not_run_as_the_wrong_user(box, host, dump, option, starts):
+    send = box.job("send", allowed=True)
+    line = f"noexcuses -U dba dump >/dev/null && noexcuses {option} {send}"
+    fail(host, line)
+    succeed(host, dump)
+    assert len(send.starts) == starts and ("undelivered" in host.events("dba")) == (not starts)
+    host.use_system_crontabs()
+    host.crontab(f"@daily {line}")
+    problems = host.nx("--check", status=None).err
+    assert ("first one's -U" in problems) == (not starts) and "write:" not in problems
