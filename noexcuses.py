@@ -11578,6 +11578,7 @@ class Launch:
         self.owner, self.claim = owner, owner.run
         self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
         self.irrelevant = {owner.state.path}  # the state files that need not be read again
+        self.accounts: dict[object, Account] = {}  # for other_states()
         command, env = self.claim.args[-1], self.claim.environment()
         self.calls = find_calls(command, Call(env=env, folder=self.claim.cwd))
         if self.claim.scheduler:
@@ -11713,10 +11714,23 @@ class Launch:
         state.release()
         self.books.report("notice", held_message(held))
 
+    def other_states(self) -> list[StateFile]:
+        """Read the saved runs that may be relevant, also those of a wrapper's own user or spool."""
+        if not self.accounts:
+            accounts = [self.owner.account]
+            with ignoring(Failure, OSError):
+                accounts += [each for call, each in self.places() if call.may_log_elsewhere()]
+            self.accounts = {(each.user, *each.spool.folders): each for each in accounts}
+        found: list[StateFile] = []
+        for account in self.accounts.values():
+            with account.acting():
+                found += account.spool.under(self.claim.host).states(skip=self.irrelevant)
+        return found
+
     def is_line_free(self) -> bool:
         """Tell whether the line's earlier runs are all past their first attempts."""
         claim, is_free = self.claim, True
-        for other in self.spool.under(claim.host).states(skip=self.irrelevant):
+        for other in self.other_states():
             run = other.run
             is_same_start = self.is_of_same_start(run)
             is_earlier = run.id in claim.after or run.launch.startswith(f"{claim.launch}-")

@@ -295,3 +295,16 @@ class TestAFirstJobOfAnotherUser:
         app.settle(DUE)
         assert event["message"].endswith("job 2 of the line") and not second.starts
         assert states(app, status=1) == ["failing"]
+
+    def test_the_second_job_waits_for_its_restart(self, box, app):
+        first, second = box.job("first", HOLD, allowed=True), box.job("second", allowed=True)
+        miss_a_run(app, f"noexcuses -U dba {first}; noexcuses {second}")
+        first.started()
+        app.stop(signal.SIGKILL)
+        start(app)
+        first.started(2)
+        until(lambda: app.nx("-l", "-v").out.count("from job 2") and states(app, None))
+        assert not second.starts
+        first.release()
+        until(lambda: second.successes)
+        assert len(first.successes) == 1
