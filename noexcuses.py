@@ -11839,6 +11839,7 @@ class Admin:
         self.given, self.value = options.given, options.given[options.action]
         # Without a name, each user's own setting counts.
         self.given_host = self.host if "-H" in self.given or scheduler else ""
+        self.place_hosts: set[str] = set()  # of the places that have been listed
         self.hosts = {self.me.pw_uid: self.host}  # of the accounts that have been listed
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.targets, self.match = options.targets, self.given.get("--match", "")
@@ -11900,6 +11901,7 @@ class Admin:
             own = scheduler_places(note, self.account)
         if not own:
             return []
+        self.place_hosts = {account.host for account in own}
         spools = {account.config.spool: account.spool for account in own}.values()
         owners = {uid for spool in spools for uid in owners_in(spool)} if not self.me.pw_uid else ()
         return [
@@ -11939,6 +11941,8 @@ class Admin:
             return True
         is_narrow = self.given.keys() & {"-H", "--cron"}
         names = {self.hosts.get(state.uid), self.host if is_narrow else this_machine()}
+        if not is_narrow and state.run.host in self.place_hosts:  # as an earlier container's name
+            return True
         return state.run.host in names or state.run.machine in names
 
     def name_other_hosts(self, states: list[StateFile]) -> None:
@@ -13955,7 +13959,6 @@ class Recovery:
             with self.console.carrying_on(where):
                 (line,) = read_lines(admin, table.note, os.fsencode(task.source))
                 self.lines.append(replace(line, key=task.key, where=where))
-        self.hosts = {account.host for account in admin.places()}
         self.starter = Starter(admin.config.stagger, admin.console)
         self.starter.try_all = True
 
@@ -13973,7 +13976,7 @@ class Recovery:
         """Tell whether a run is the scheduler's, also if its wrapper has not been told of that."""
         if is_run_of(self.note, run):
             return True
-        if run.scheduler or run.cron_started or run.host not in self.hosts:
+        if run.scheduler or run.cron_started or run.host not in self.admin.place_hosts:
             return False
         calls = (call for line in self.lines for call in line.calls if call.may_lose_variables())
         return any(fits(call.pattern, run.args) for call in calls)

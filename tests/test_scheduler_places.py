@@ -245,6 +245,14 @@ class TestBehindSudo:
         app.settle(DUE)
         assert len(job.starts) == 2 and not app.notices("belong to")
 
+    def test_a_run_that_has_outlived_its_line_shows_in_status(self, app, job, line):
+        miss_a_run(app, f"{line} {job}")
+        until(lambda: "waiting" in app.nx("-l", "-v").out)
+        app.stop()
+        app.write("@yearly true")
+        start(app)
+        assert states(app, status=1) == ["stopped"]
+
     def test_a_run_from_a_downtime_is_made_up_and_its_remedy_works(self, app, job, line):
         miss_a_run(app, f"{line} {job}")
         until(lambda: "waiting" in app.nx("-l", "-v").out)
