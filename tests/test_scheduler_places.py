@@ -59,6 +59,16 @@ def states(app, status=0):
     return [row["state"] for row in json.loads(app.nx("--status", "--json", status=status).out)]
 
 
+def await_retry(app):
+    """Wait until the claim has gone, and a run that has failed has its daemon."""
+
+    def is_waiting():
+        runs = json.loads(app.nx("-l", "--json").out)
+        return [(run["state"], run["attempts"]) for run in runs] == [("waiting", 1)]
+
+    until(lambda: is_waiting() and "recovering" not in app.nx("-l", "-v").out)
+
+
 def come_to_rest(app, other):
     app.settle(DUE)
     until(lambda: not list(other.glob("*.state.*")), "the other spool's runs to end")
@@ -93,7 +103,7 @@ def test_a_run_that_is_killed_is_restarted_and_not_made_up_too(box, app, other, 
 def test_a_failing_run_is_in_reach_of_the_actions(app, job, other, wrapper):
     miss_a_run(app, f"{wrapper} {job}")
     (event,) = app.await_events("failed")
-    until(lambda: "waiting" in app.nx("-l", "-v").out)
+    await_retry(app)
     assert states(app, status=1) == ["failing"]
     job.allow()
     app.nx("-x", event["id"])
@@ -184,7 +194,7 @@ def test_the_rest_of_its_line_goes_on_after_a_crash(box, app, job, other, wrappe
     second, third = box.job("second", HOLD, allowed=True), box.job("third", allowed=True)
     miss_a_run(app, f"{wrapper} {job} || exit 1; {wrapper} {second}; noexcuses {third}")
     (event,) = app.await_events("failed")
-    until(lambda: "waiting" in app.nx("-l", "-v").out)
+    await_retry(app)
     job.allow()
     app.nx("-x", event["id"])
     second.started()
@@ -247,7 +257,7 @@ class TestBehindSudo:
 
     def test_a_run_that_has_outlived_its_line_shows_in_status(self, app, job, line):
         miss_a_run(app, f"{line} {job}")
-        until(lambda: "waiting" in app.nx("-l", "-v").out)
+        await_retry(app)
         app.stop()
         app.write("@yearly true")
         start(app)
@@ -255,7 +265,7 @@ class TestBehindSudo:
 
     def test_a_run_from_a_downtime_is_made_up_and_its_remedy_works(self, app, job, line):
         miss_a_run(app, f"{line} {job}")
-        until(lambda: "waiting" in app.nx("-l", "-v").out)
+        await_retry(app)
         (row,) = json.loads(app.nx("--status", "--json", status=1).out)
         job.allow()
         app.nx(*row["remedy"].split()[1:])
@@ -296,7 +306,7 @@ class TestAFirstJobOfAnotherUser:
     def test_a_job_that_its_failure_has_skipped_is_reported(self, box, app, job):
         second, runuser = box.job("second", allowed=True), shutil.which("runuser", path="/sbin")
         miss_a_run(app, f"{runuser} -u dba -- {NX} {job} && noexcuses {second}")
-        until(lambda: "waiting" in app.nx("-l", "-v").out)
+        await_retry(app)
         job.allow()
         app.nx("-x", "all")
         (event,) = app.await_events("undelivered")
