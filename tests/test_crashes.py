@@ -37,6 +37,9 @@ def trace(host, point, variant, line):
     with suppress(ChildProcessError):  # the daemons of earlier trials
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
+    # Early in a minute -R imports croniter sooner. That import forks, which renames the points.
+    if " -R " in line:
+        until(lambda: 10 < time.time() % 60 < 57, "the start of the minute to pass")
     tracer = (sys.executable, "-S", REPO / "tests/tracer.py", point, variant)
     errors = host.box.dir / "errors"
     errors.write_text("")
@@ -432,21 +435,13 @@ def test_a_launch_that_cannot_fork_stays_owed_and_is_tried_again(box, host, ran_
             host.nx(job, env=fake_clock("-1d"))
         return trace(host, point, "failure", "noexcuses -R 1h")["reached"]
 
-    def fail_the_fork():
-        """Tell whether it was hit. The processes' names can differ from one -R to the next."""
-        points = recover("none")
-        shell = next(point for point, call in points.items() if call == ["exec", "/bin/sh"])
-        daemon = shell.rpartition(".")[0]
-        forks = (point for point, (call, _) in points.items() if call == "fork")
-        launch = next(point for point in forks if point.startswith(f"{daemon}:"))
-        if recover(launch).get(launch) == points[launch]:
-            return True
-        host.crash()
-        clear(host.spool)
-        return False
-
     recover("none")
-    until(fail_the_fork, "the launch's fork to fail")
+    points = recover("none")
+    shell = next(point for point, call in points.items() if call == ["exec", "/bin/sh"])
+    daemon = shell.rpartition(".")[0]
+    forks = (point for point, (call, _) in points.items() if call == "fork")
+    launch = next(point for point in forks if point.startswith(f"{daemon}:"))
+    assert recover(launch)[launch][0] == "fork"
     if mindelay == "1h":
         until(lambda: "cannot start" in host.nx("-l", "-v").out, "the claim to list its failure")
         assert [claim["scheduled"] for claim in host.jobs()] == [iso(minute)]
