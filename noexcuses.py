@@ -11806,7 +11806,9 @@ class Launch:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
         claim, output = self.claim, self.books.output
         kept = output.kept()
-        if kept or claim.first_call or not (is_whole and any(known.last.launch for known in runs)):
+        is_shown = is_whole and any(known.last.launch for known in runs)
+        is_second_start = claim.first_call or (claim.forced and self.parts)
+        if kept or is_second_start or not is_shown:
             self.books.log("recovered" if is_whole else "unreached", problem, kept)
         if kept:
             self.books.mail(claim.args[-1], output.text())

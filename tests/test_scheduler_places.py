@@ -326,3 +326,27 @@ class TestAFirstJobOfAnotherUser:
         first.release()
         until(lambda: second.successes)
         assert len(first.successes) == 1
+
+
+@pytest.mark.needs("gosu")
+def test_a_held_line_is_not_held_again_while_another_run_cannot_be_restarted(box):
+    app, gosu = RootContainer(box, DUE - 600), shutil.which("gosu", path="/usr/sbin")
+    first, stuck = (box.job(name, HOLD, allowed=True) for name in ("first", "stuck"))
+    second = box.job("second", allowed=True)
+    app.write(
+        f"{schedule(DUE)} nice noexcuses {first} && noexcuses {second}",
+        f"{schedule(DUE)} {gosu} 61098:61098 noexcuses {stuck}",
+    )
+    start(app)
+    app.step(DUE)
+    first.started()
+    stuck.started()
+    app.stop()
+    first.release()
+    start(app, DUE + 600)
+    run = until(lambda: app.notices("held"))[0].split()[-1]
+    app.nx("-x", run)
+    until(lambda: second.successes and len(app.host.states()) == 1)
+    tries = app.err.read_text().count("no account")
+    until(lambda: app.err.read_text().count("no account") >= tries + 2, "further recoveries")
+    assert len(app.host.states()) == 1
