@@ -7758,6 +7758,13 @@ def is_left_to_daemon(parts: LineParts, runs: Iterable[KnownRun]) -> bool:
     return any(parts.ends_line_at_retry(entry.args) for entry in failed)
 
 
+def wrappers_in_rest(known: KnownRun) -> int:
+    """Count the wrappers that a saved run's retry will call, as in the text of an `su -c`."""
+    run = known.state.run if known.state and not known.has_succeeded_at_once() else None
+    rest = rest_of(run) if run else None
+    return len(find_calls(rest.text, Call(env={}))) if rest else 0
+
+
 def find_remainder(
     parts: LineParts, runs: Sequence[KnownRun], first_call: int = 0
 ) -> Remainder | None:
@@ -7776,6 +7783,8 @@ def find_remainder(
     if parts.calls[last].may_repeat():
         left.problem = "it has a loop"
         return left
+    if wrappers_in_rest(placed[last]) >= len(parts.calls) - 1 - last and not is_open:
+        return None
     chain = [index for index in placed if parts.list_of[index] is parts.list_of[last]]
     retried = [index for index in chain if not placed[index].has_succeeded_at_once()]
     goes_on = not retried and parts.step_of[last].operator != "||"

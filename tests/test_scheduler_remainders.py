@@ -79,7 +79,11 @@ def assert_at_rest(app):
 @either_start
 @either_signal
 @pytest.mark.parametrize(
-    "command", ["NX a; NX b", "NX a; test -d . && NX b", "NX a && NX b", "set -e; NX a; NX b"]
+    "command",
+    [
+        *("NX a; NX b", "NX a; test -d . && NX b", "NX a && NX b"),
+        *("set -e; NX a; NX b", "nice sh -c 'NX a && NX b'"),
+    ],
 )
 def test_a_stop_in_the_first_job(app, jobs, start, number, command):
     a, _, b = jobs
