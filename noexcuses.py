@@ -9419,6 +9419,16 @@ def hidden_wrapper_advice(line: Line) -> str:
     return ""
 
 
+def user_change_advice(line: Line) -> str:
+    """Return a warning if a line changes its user in front of a wrapper, other than by -U."""
+    if any(call.user and "-U" not in call.options.given for call in line.calls):
+        return (
+            "it changes the user in front of noexcuses, so a restart needs that user's account,"
+            " gives the job that account's groups, and runs no && or | behind; put noexcuses first"
+        )
+    return ""
+
+
 def convert_command(line: Line, written: str, wrapper: str) -> str:
     """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
     dialect = line.dialect
@@ -10553,7 +10563,8 @@ def call_user(call: Call, owner: pwd.struct_passwd) -> pwd.struct_passwd:
         raise Failure(problem)
     user = owner
     if call.user:
-        user = find_user(int(call.user)) if is_uid(call.user) else user_named(call.user)
+        is_number = is_uid(call.user) and "-U" not in call.options.given  # that takes only names
+        user = find_user(int(call.user)) if is_number else user_named(call.user)
     if user != owner and owner.pw_uid:
         raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
     return user
@@ -12898,6 +12909,8 @@ def line_advice(line: Line) -> Iterator[str]:
         yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
+    if line.dialect is SCHEDULER and (advice := user_change_advice(line)):
+        yield advice
     if line.late_problem and not line.at_boot:
         yield f"its runs from a downtime will be held, as {line.late_problem}"
     flags = {flag for call in line.calls for flag in call.options.given}
@@ -13560,7 +13573,7 @@ class Task(Cursor):
     calls: int = 0  # how many wrappers it has
     fewest_runs: int = 0  # that they make, whatever the line's conditions say
     may_be_mute: bool = False  # one of them may not know of us, as behind sudo
-    advice: str = ""  # why it is not guarded, if it may be meant to be
+    advice: str = ""  # if a program in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
@@ -13779,7 +13792,7 @@ def task_for(line: Line) -> Task:
         is_guarded=bool(line.calls),
         calls=len(line.calls),
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
-        advice=hidden_wrapper_advice(line),
+        advice=hidden_wrapper_advice(line) or user_change_advice(line),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
@@ -15491,9 +15504,10 @@ are such runs:
   That is one of another user, as behind sudo, unless the scheduler is root and the line's `-C`,
   `-H` and user are written out. Such a line is unsure to `--status`.
 
-Behind sudo or `su -`, a wrapper doesn't learn of the scheduler. Its runs are restarted and made up,
-but its job sees the present minute, and a retry's output is kept, not shown. `-U user` and gosu
-avoid both. Another user needs an account, or its runs are not restarted.
+To drop root, put the wrapper first: `noexcuses gosu app job`. A line that changes the user in front
+of it gets a warning. Its runs are made up too, but a restart needs that user's account, and gives
+the job that account's groups and none of the restrictions of setpriv. Behind sudo or `su -` the job
+also sees the present minute, and a retry's output is kept, not shown.
 
 A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
@@ -15516,12 +15530,13 @@ kept from its wrapper is not tried again; one that was killed on the way is.
 
 ## Looking after it
 
-In the same container, `--status`, `-l`, `-k`, `-x`, `--run` and the other actions need no options;
-they also follow the scheduler's `-C`, unless that file moves the spool. `--status` is unhealthy
-when the scheduler is gone, and looks back no more than 10,000 runs unless it is given a period.
-Where cron is in use too, or there are several schedulers, add `--cron FILE` to the action. The runs
-are filed under `host` or `-H`, or else under a name that is made from the file's path; only one
-scheduler at a time has a name, so those of a fleet that share a volume each need an `-H`.
+In the same container, as root or as the scheduler's user, `--status`, `-l`, `-k`, `-x`, `--run` and
+the other actions need no options; they also follow the scheduler's `-C`, unless that file moves the
+spool. `--status` is unhealthy when the scheduler is gone, and looks back no more than 10,000 runs
+unless it is given a period. Where cron is in use too, or there are several schedulers, add
+`--cron FILE` to the action. The runs are filed under `host` or `-H`, or else under a name that is
+made from the file's path; only one scheduler at a time has a name, so those of a fleet that share a
+volume each need an `-H`.
 
 The log on the volume grows by about 400 bytes with each attempt. This line keeps a month or two:
 

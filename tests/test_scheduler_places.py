@@ -288,6 +288,7 @@ def test_behind_gosu_a_run_is_made_up_and_restarted(box, user):
     until(lambda: job.successes)
     app.settle(DUE)
     assert successes(job) == [DUE] and states(app) == ["ok"]
+    assert app.notices("put noexcuses first") and "noexcuses first" in app.nx("--check").err
 
 
 def test_a_program_that_hides_the_wrapper_is_named_at_the_start(app):
