@@ -211,7 +211,9 @@ class RootContainer(SteppedContainer):
     """A container whose scheduler is root."""
 
     def as_its_user(self, *command, env=()):
-        return ("env", "-i", *map("=".join, dict(env).items()), *command)
+        # libfaketime would leave semaphores there, on which another user with the same pid fails.
+        close_shm = ("sh", "-c", 'mount -t tmpfs -o ro shm /dev/shm && exec "$@"', "sh")
+        return (*close_shm, "env", "-i", *map("=".join, dict(env).items()), *command)
 
 
 @pytest.mark.parametrize("options", ["", "-H $NAME"])
