@@ -158,7 +158,9 @@ def test_a_reused_pid_is_never_signalled(box, host, flag):
 
 def test_after_a_reboot_two_jobs_can_share_a_pid(box, host, job):
     for name in "ab":
-        host.run("unshare", "-pf", "--mount-proc", "sh", "-c", f"noexcuses {job} {name}; true")
+        # With stderr on a pipe, a slow attempt would cost one more pid, for the relay.
+        line = f"noexcuses {job} {name} 2>>errors; true"
+        host.run("unshare", "-pf", "--mount-proc", "sh", "-c", line)
     first, second = host.jobs()
     assert first["pid"] == second["pid"]
     assert second["id"] in host.nx("-k", first["pid"], status=1).err
