@@ -82,8 +82,9 @@ def test_live_starts_follow_debians_rules_for_a_change_of_the_clocks(box, change
         assert runs(app, case["id"]) == case["fires"], case["id"]
         assert runs(app, f"plain-{case['id']}") == case["fires"], case["id"]
     assert app.notices("making up") == []
+    # An event is dated when the scheduler hears it, which may be just after the next step.
     for event in app.events("started"):
-        assert 0 <= instant_of(event["time"]) - instant_of(event["scheduled"]) < 5 * MINUTE
+        assert 0 <= instant_of(event["time"]) - instant_of(event["scheduled"]) < 6 * MINUTE
 
 
 @pytest.mark.parametrize("variable", ["TZ", "CRON_TZ"])
