@@ -604,10 +604,11 @@ def is_user(name: str, user: pwd.struct_passwd) -> bool:
     return False
 
 
-def set_effective_user(user: pwd.struct_passwd) -> None:
-    """Set the effective uid, gid and groups to a user's."""
-    os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))
-    os.setegid(user.pw_gid)
+def set_effective_user(user: pwd.struct_passwd, without: Container[str] = ()) -> None:
+    """Set the effective uid, gid and groups to a user's, without some of those gids."""
+    groups = [gid for gid in os.getgrouplist(user.pw_name, user.pw_gid) if str(gid) not in without]
+    os.setgroups(groups)
+    os.setegid(groups[0] if groups and user.pw_gid not in groups else user.pw_gid)
     os.seteuid(user.pw_uid)
     if not all(os.access(path, os.R_OK, effective_ids=True) for path in (__file__, os.__file__)):
         os.seteuid(0)  # the user can't read root's installation, so load what may be needed later
@@ -623,10 +624,10 @@ def commit_identity() -> None:
         os.setreuid(os.geteuid(), os.geteuid())
 
 
-def become(user: pwd.struct_passwd) -> None:
-    """Become a user for good."""
+def become(user: pwd.struct_passwd, without: Container[str] = ()) -> None:
+    """Become a user for good, without some of that user's gids."""
     if user.pw_uid != os.geteuid():
-        set_effective_user(user)
+        set_effective_user(user, without)
         commit_identity()
 
 
@@ -657,7 +658,7 @@ class acting_as:
 GRACE = 10  # seconds between TERM and KILL
 HALF_TICK = 0.005  # seconds; a process's birth is known to a clock tick
 NOT_STARTED = -1  # the status of an attempt whose command could not be started
-PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
+PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
 SYS_PIDFD_OPEN = 434  # on all common architectures
 CRON_NAMES = ("cron", "crond")
 
@@ -1818,6 +1819,10 @@ class Recipe(Record):
     folder_is_closed: bool = False  # to its user, as root's home is behind sudo
     limits: tuple[str, ...] = ()  # NAME:soft:hard
     ignored: tuple[str, ...] = ()  # the numbers of ignored signals
+    # What the caller has taken away, as setpriv does. The file is its user's, so it grants nothing.
+    dropped_groups: tuple[str, ...] = ()  # the gids of its account that it lacked
+    dropped_capabilities: tuple[str, ...] = ()  # the numbers that were not in its bounding set
+    no_new_privileges: bool = False
     shell: tuple[str, ...] = ()  # the caller, if it is `sh -c TEXT`: that shell, and the text
     shell_env: tuple[str, ...] = ()  # the variables that it began with, where ours differ
     callers: tuple[str, ...] = ()  # PID BIRTH TEXT of the shells above it that have more wrappers
@@ -2221,6 +2226,9 @@ FIXED_CODEC = Codec(
     ("closed", "folder_is_closed", False),
     ("limits", "limits", ()),
     ("ignored", "ignored", ()),
+    ("no_group", "dropped_groups", ()),
+    ("no_capability", "dropped_capabilities", ()),
+    ("no_new_privs", "no_new_privileges", False),
     ("shell", "shell", ()),
     ("shell_env", "shell_env", ()),
     ("caller", "callers", ()),
@@ -6590,8 +6598,41 @@ def merely_waits(process: Process, others: Iterable[Process]) -> bool:
     return False
 
 
+def privilege_limits(pid: int) -> tuple[int, bool]:
+    """Return a process's capability bounding set and no_new_privs flag. A hidden one has none."""
+    status = read_proc(f"{pid}/status")
+    bounding = status.partition(b"\nCapBnd:\t")[2].partition(b"\n")[0]
+    return int(bounding or b"-1", 16), b"\nNoNewPrivs:\t1" in status
+
+
+def describe_restrictions(run: Run, user: pwd.struct_passwd) -> None:
+    """Record the rights that we lack, and that a restart by root would give back to the job.
+
+    What pid 1 lacks too is left out, as a deploy may mend a job by giving its container more.
+    """
+    if user.pw_uid:
+        ours = {os.getegid(), *os.getgroups()}
+        groups = os.getgrouplist(user.pw_name, user.pw_gid)
+        run.dropped_groups = tuple(str(gid) for gid in groups if gid not in ours)
+    bounding, has_flag = privilege_limits(os.getpid())
+    system_bounding, system_has_flag = privilege_limits(1)
+    dropped = system_bounding & ~bounding
+    run.dropped_capabilities = tuple(str(bit) for bit in range(64) if dropped & 1 << bit)
+    run.no_new_privileges = has_flag and not system_has_flag
+
+
+def drop_capabilities(run: Run) -> None:
+    """Take out of our bounding set what the run's caller took out. Only root can."""
+    for bit in range(64):
+        if str(bit) in run.dropped_capabilities:
+            linux_call("prctl", PR_CAPBSET_DROP, bit, 0, 0, 0)
+
+
 def restore_process(run: Run) -> None:
-    """Undo describe_process(). Only root can raise a priority or a hard limit."""
+    """Put back what was described. Only root can raise a priority or a hard limit."""
+    drop_capabilities(run)
+    if run.no_new_privileges:
+        linux_call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     os.umask(run.umask)
     with ignoring(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, run.nice)
@@ -9424,7 +9465,8 @@ def user_change_advice(line: Line) -> str:
     if any(call.user and "-U" not in call.options.given for call in line.calls):
         return (
             "it changes the user in front of noexcuses, so a restart needs that user's account,"
-            " gives the job that account's groups, and runs no && or | behind; put noexcuses first"
+            " gives the job no group but that account's, and runs no && or | behind;"
+            " put noexcuses first"
         )
     return ""
 
@@ -12229,10 +12271,14 @@ def resume(text: str, console: Console) -> int:
     has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
     if not has_account and user.pw_uid != os.geteuid():
         raise Failure(f"{handover.path}: its owner has no account")
-    become(user)
     state = StateFile(Run(), handover.path)
     state.fd = handover.fd
-    state.read(state.fd)
+    with acting_as(user):
+        state.read(state.fd)
+    if user.pw_uid != os.geteuid():  # the job's own process could no longer do it
+        drop_capabilities(state.run)
+    become(user, without=state.run.dropped_groups)
+    state.uid = user.pw_uid
     os.set_inheritable(state.fd, False)
     account = Account.of_saved_run(state, console)
     account.mirror_down = handover.mirror_down
@@ -14726,6 +14772,7 @@ def new_run(options: Options, account: Account, env: list[str], note: LaunchNote
     run.cron_started, run.line = cron_origin()
     run.scheduled = minute_of(run.started)
     describe_process(run)
+    describe_restrictions(run, account.user)
     is_late = 0 < run.cron_started < run.scheduled
     if note:
         run.launch, run.scheduled, run.line = note.tag, note.minute, note.line
@@ -15196,6 +15243,11 @@ that the shell had for it, so after `cd current` it follows that symlink to the 
 the folder is gone, the attempt fails; if it was closed to the user all along, as root's home is
 behind sudo, the retry runs in `/`. Nothing of the restarting admin's environment reaches the job.
 
+What a program in front of the wrapper has taken away, as setpriv or gosu do, stays away when root
+restarts the run: groups, capabilities of the bounding set, and the use of setuid programs. The job
+gets no group that its account lacks; left with none, it has the account's primary one. Other
+confinement, such as a chroot, cgroup or SELinux label, lasts only if it stands behind the wrapper.
+
 ## Input
 
 - A file
@@ -15505,9 +15557,9 @@ are such runs:
   `-H` and user are written out. Such a line is unsure to `--status`.
 
 To drop root, put the wrapper first: `noexcuses gosu app job`. A line that changes the user in front
-of it gets a warning. Its runs are made up too, but a restart needs that user's account, and gives
-the job that account's groups and none of the restrictions of setpriv. Behind sudo or `su -` the job
-also sees the present minute, and a retry's output is kept, not shown.
+of it gets a warning. Its runs are made up too, but a restart needs that user's account; see
+RETRIES. Behind sudo or `su -` the job also sees the present minute, and a retry's output is kept,
+not shown.
 
 A restarted run has the environment that it began with, which is saved on the volume; so
 after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
