@@ -4702,6 +4702,7 @@ class Call(Record):
     tested: tuple[str, ...] = ()  # the words of the conditions that come first
     prefixes: tuple[str, ...] = ()  # the programs in front of it
     start: int = 0  # where its command stands in the line
+    caller_text: str = ""  # of an `sh -c` in the line that calls it, unless && or | follows that
     loops: int = 0  # how many it is inside
     is_placed_late: bool = False  # a -C, -H or HOME that is not known has been left out
 
@@ -4825,6 +4826,8 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
         if folder := options.get("--chdir") or options.get("-D" if name == "sudo" else "-C"):
             scope = change_folder(scope, folder) if name in ("env", "sudo") else scope
         if name in SHELLS and "-c" in options and words:
+            is_plain = len(options) == len(words) == 1 and scope.follows not in ("&&", *PIPES)
+            scope.caller_text = words[0].text if is_plain else ""
             return find_calls(words[0].text, scope, depth + 1)
         text = options.get("-c") or options.get("--command")
         if text and name in ("flock", "su", "runuser"):
@@ -4884,7 +4887,7 @@ def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
             for call in calls[count:]:  # a pipe follows all of the group, and && just its last
                 is_last = call.follows == ")" or (call in last_found and operator in ("&&", "||"))
                 if operator in PIPES or is_last:
-                    call.follows = operator
+                    call.follows, call.caller_text = operator, ""
         found, scope = read_command(words, operator, scope, depth, has_conditions)
         last_found = [replace(call, start=lexer.tokens[0][0]) for call in found]
         calls += last_found
@@ -12792,7 +12795,8 @@ def shape_problem(line: Line, steps: list[Step]) -> str:
         if hides_failure(call.args):
             return f"{call.args[0]} -c hides a failure inside its pipeline"
         try:
-            rest = find_rest(line.command, line.env, call.args) if steps else None
+            text = call.caller_text or line.command
+            rest = find_rest(text, line.env, call.args) if steps else None
             if rest and rest.changes_user:
                 raise Failure(WRONG_USER)
         except Failure as error:

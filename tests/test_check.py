@@ -104,6 +104,10 @@ def check(host, *commands, status, when="@daily", first=()):
         ("noexcuses 'cd /var && true >gone/log'", "/var/gone"),
         ("noexcuses -d soon true", "soon"),
         ("OUT=x; noexcuses true | tee $OUT", "won't run after a retry"),
+        ("sh -c 'noexcuses true && date' && true", "won't run after a retry"),
+        ("sh -c 'noexcuses true && date' | cat", "won't run after a retry"),
+        ("(sh -c 'noexcuses true && date') && true", "won't run after a retry"),
+        ("sh -c 'nice noexcuses true && date'", "won't run after a retry"),
     ],
 )
 def test_a_fault_in_a_line(host, command, words):
@@ -116,6 +120,8 @@ def test_a_fault_in_a_line(host, command, words):
     [
         "noexcuses true | cat",
         "noexcuses true && true",
+        "sh -c 'noexcuses true && date'",
+        "cd / && nice bash -c 'noexcuses true | cat' >/dev/null",
         "noexcuses true | gzip >out.gz && true",
         "noexcuses true | grep -v noise",
         "noexcuses bash -o pipefail -c 'true | cat'",

@@ -63,6 +63,13 @@ def test_the_retry_leaves_a_good_file_and_one_upload(box, host, dump, retry, she
     assert box.mails() == [] and host.spooled() == [host.log_path()]
 
 
+def test_the_rest_runs_inside_a_shell_that_the_line_starts(box, host, dump):
+    fail(host, f"cd . && nice sh -c '{LINE}' >/dev/null")
+    assert uploads(box) == []
+    succeed(host, dump)
+    assert uploads(box) == [WHOLE]
+
+
 @pytest.mark.slow
 @pytest.mark.needs("root", "cron", "faketime")
 @shells
