@@ -15314,8 +15314,8 @@ but reported like a failure.
 
 If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
 After a first attempt's success, though, the rest is the shell's own, and a crash loses what is
-unguarded in it. The whole line in quotes, as `--convert` writes it, has every part of it retried,
-also after a crash.
+unguarded in it. The whole line in quotes, as `--convert` writes it, is one job: it starts again
+from its beginning after a crash, or if it ends with a failure.
 
 In either form the line opens its `>` files itself, so a retry of it never runs beside another
 attempt of the same command. If it has just one such file, and a newer run has succeeded and written
