@@ -6903,7 +6903,8 @@ class Books:
             facts["status"] = run.status and failure_status(run.status)
             facts["duration"] = round(time.time() - run.began, 3)
         if event == "failed":
-            plan = f"retry due in {format_period(round(run.due - time.time()))}"
+            pause = format_period(round(run.due - time.time()))
+            plan = "stopped, and saved for a restart" if run.stopped else f"retry due in {pause}"
             facts["message"] = f"{reason}; {plan}" if reason else plan
         call_scheduler(run, facts)
 

@@ -412,6 +412,17 @@ def test_it_starts_nothing_more_while_it_stops(box, app):
     assert all(instant(each["time"]) <= stopped + 1 for each in app.events("retrying"))
 
 
+def test_a_job_that_a_stop_has_ended_is_promised_no_retry(box, app):
+    job = box.job(body=HOLD)
+    app.write(f"@reboot noexcuses {job}")
+    app.start()
+    job.started()
+    assert app.stop() == 0
+    assert [each["message"] for each in app.events("failed")] == [
+        "stopped, and saved for a restart"
+    ]
+
+
 @pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGINT], ids=["term", "int"])
 def test_a_second_signal_kills_the_jobs_and_their_runs_stay_saved(box, app, second):
     job = box.job(body=f"trap '' TERM; echo >>ready; {HOLD}", allowed=True)
