@@ -275,6 +275,21 @@ class Host:
         (pid,) = (job["pid"] for job in self.jobs() if job["id"] not in before)
         return pid
 
+    def await_daemon(self):
+        """Wait until a daemon has the one saved run, and give its pid.
+
+        A failed run shows as waiting a moment earlier, with the pid of a wrapper that soon exits.
+        """
+
+        def find():
+            with suppress(psutil.Error):
+                for run in self.jobs():
+                    if run["state"] == "waiting" and psutil.Process(run["pid"]).cwd() == "/":
+                        return run["pid"]
+            return None
+
+        return until(find, "a daemon")
+
     def jobs(self, **options):
         return json.loads(self.nx("-l", "-v", "--json", status=None, **options).out)
 

@@ -459,8 +459,7 @@ def test_a_daemon_that_x_has_started_does_not_stay_behind(box, host, job):
     crontab = box.dir / "crontab"
     crontab.write_text(f"@reboot noexcuses {job}")
     scheduler = host.start(NX, "--cron", crontab)
-    until(lambda: "waiting" in [run["state"] for run in host.jobs()])
-    kill(host.jobs()[0]["pid"])
+    kill(host.await_daemon())
     host.nx("-x", "all")
     job.started(2)
     scheduler.terminate()
