@@ -65,6 +65,9 @@ def pass_hour(app, number):
 @pytest.mark.parametrize("variable", ["TZ", "CRON_TZ"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_live_starts_follow_debians_rules_for_a_change_of_the_clocks(box, change, variable):
+    def has_told_of_each_start():
+        return sum(each["line"] <= len(rows) for each in app.events("started")) == len(app.output())
+
     cases = CHANGES[change]
     start, end = instant_of(cases[0]["from"]), instant_of(cases[0]["to"])
     app = SteppedContainer(box, start - 4 * MINUTE)
@@ -77,14 +80,14 @@ def test_live_starts_follow_debians_rules_for_a_change_of_the_clocks(box, change
     for instant in range(start, end, 5 * MINUTE):
         app.step(instant)
         app.settle(instant)
+        until(has_told_of_each_start)  # an event is dated when the scheduler hears it
     assert app.stop() == 0
     for case in cases:
         assert runs(app, case["id"]) == case["fires"], case["id"]
         assert runs(app, f"plain-{case['id']}") == case["fires"], case["id"]
     assert app.notices("making up") == []
-    # An event is dated when the scheduler hears it, which may be just after the next step.
     for event in app.events("started"):
-        assert 0 <= instant_of(event["time"]) - instant_of(event["scheduled"]) < 6 * MINUTE
+        assert 0 <= instant_of(event["time"]) - instant_of(event["scheduled"]) < 5 * MINUTE
 
 
 @pytest.mark.parametrize("variable", ["TZ", "CRON_TZ"])
