@@ -8426,8 +8426,8 @@ class Guard:
         self.owner.state.commit()
         self.books.output.replay(first=self.owner.has_caller)
         self.books.output.shorten()  # before the log needs the room
-        self.books.log("failed", run.note)
         self.spool.keep_error(run.id, error or redirected_error(run))
+        self.books.log("failed", run.note)
         if waiter.lease:
             waiter.lease.pause_after = 0 if waiter.stopping else pause
         waiter.release_turns()

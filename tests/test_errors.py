@@ -89,7 +89,7 @@ def test_each_failed_attempt_leaves_its_reason(host, complainer, redirect):
     run = failed_run(host)
     assert output(host, run) == "connecting\nrefused 1\n"
     host.nx("-x", "all")
-    until(lambda: "refused 2" in output(host, run), "the reason of the retry")
+    failed_run(host, failures=2)
     assert output(host, run) == "connecting\nrefused 2\n"
 
 

@@ -348,3 +348,17 @@ def test_a_run_that_ends_during_a_catch_up_keeps_its_copy_until_its_ending_is_mi
     wrapper.run_to("^unlink.*" + re.escape(str(copy)))
     wrapper.lose_power()
     assert "event=succeeded" in mirrored_log.read_text()
+
+
+# Reading a failure
+
+
+def test_the_reason_of_a_failure_is_kept_by_the_time_that_it_is_logged(host):
+    stopped_run(host, "sh", "-c", "echo reason $NOEXCUSES_ATTEMPT >&2; exit 3")
+    (run,) = host.jobs()
+    restart = Stepped(
+        host, [WRITE], NX, "-x", "all", paths=[as_the_host_sees(host, host.log_path())]
+    )
+    restart.run_to("event=failed")
+    restart.lose_power()
+    assert host.nx("--output", run["id"]).out == "reason 2\n"
