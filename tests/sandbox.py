@@ -278,7 +278,7 @@ class Host:
     def await_daemon(self):
         """Wait until a daemon has the one saved run, and give its pid.
 
-        A failed run shows as waiting a moment earlier, with the pid of a wrapper that soon exits.
+        A run shows as waiting a moment earlier, with the pid of a process that is about to exit.
         """
 
         def find():

@@ -23,7 +23,7 @@ def test_a_killed_daemon_comes_back_and_keeps_its_delay(host, job):
     (before,) = host.jobs()
     kill(pid)
     sweep(host)
-    until(lambda: states(host) == ["waiting"], "a new daemon")
+    host.await_daemon()
     has_processes(host, 1)
     (after,) = host.jobs()
     assert after["id"] == before["id"] and alive(after["pid"])
