@@ -658,7 +658,8 @@ class acting_as:
 GRACE = 10  # seconds between TERM and KILL
 HALF_TICK = 0.005  # seconds; a process's birth is known to a clock tick
 NOT_STARTED = -1  # the status of an attempt whose command could not be started
-PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
+PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
+PR_CAPBSET_DROP, PR_GET_SECUREBITS, PR_SET_SECUREBITS, PR_SET_NO_NEW_PRIVS = 24, 27, 28, 38
 SYS_PIDFD_OPEN = 434  # on all common architectures
 CRON_NAMES = ("cron", "crond")
 
@@ -1823,6 +1824,7 @@ class Recipe(Record):
     dropped_groups: tuple[str, ...] = ()  # the gids of its account that it lacked
     dropped_capabilities: tuple[str, ...] = ()  # the numbers that were not in its bounding set
     no_new_privileges: bool = False
+    securebits: int = 0
     shell: tuple[str, ...] = ()  # the caller, if it is `sh -c TEXT`: that shell, and the text
     shell_env: tuple[str, ...] = ()  # the variables that it began with, where ours differ
     callers: tuple[str, ...] = ()  # PID BIRTH TEXT of the shells above it that have more wrappers
@@ -2229,6 +2231,7 @@ FIXED_CODEC = Codec(
     ("no_group", "dropped_groups", ()),
     ("no_capability", "dropped_capabilities", ()),
     ("no_new_privs", "no_new_privileges", False),
+    ("securebits", "securebits", 0),
     ("shell", "shell", ()),
     ("shell_env", "shell_env", ()),
     ("caller", "callers", ()),
@@ -6622,6 +6625,7 @@ def describe_restrictions(run: Run, user: pwd.struct_passwd) -> None:
     dropped = system_bounding & ~bounding
     run.dropped_capabilities = tuple(str(bit) for bit in range(64) if dropped & 1 << bit)
     run.no_new_privileges = has_flag and not system_has_flag
+    run.securebits = max(linux_call("prctl", PR_GET_SECUREBITS, 0, 0, 0, 0), 0)
 
 
 def drop_capabilities(run: Run) -> None:
@@ -6631,11 +6635,18 @@ def drop_capabilities(run: Run) -> None:
             linux_call("prctl", PR_CAPBSET_DROP, bit, 0, 0, 0)
 
 
-def restore_process(run: Run) -> None:
-    """Put back what was described. Only root can raise a priority or a hard limit."""
+def restore_restrictions(run: Run) -> None:
+    """Restrict a child that is about to run one of the run's commands, and is wholly its user."""
     drop_capabilities(run)
+    if run.securebits:
+        linux_call("prctl", PR_SET_SECUREBITS, run.securebits, 0, 0, 0)
     if run.no_new_privileges:
         linux_call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+def restore_process(run: Run) -> None:
+    """Put back what was described. Only root can raise a priority or a hard limit."""
+    restore_restrictions(run)
     os.umask(run.umask)
     with ignoring(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, run.nice)
@@ -6825,6 +6836,7 @@ def notify(run: Run, event: str, error: bytes) -> str:
         "NOEXCUSES_SCHEDULED": run.scheduled_text,
         "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
     }
+    restore_restrictions(run)
     return run_helper(shell_command(run.notify, {}), env, run.folder())
 
 
@@ -15249,9 +15261,10 @@ the folder is gone, the attempt fails; if it was closed to the user all along, a
 behind sudo, the retry runs in `/`. Nothing of the restarting admin's environment reaches the job.
 
 What a program in front of the wrapper has taken away, as setpriv or gosu do, stays away when root
-restarts the run: groups, capabilities of the bounding set, and the use of setuid programs. The job
-gets no group that its account lacks; left with none, it has the account's primary one. Other
-confinement, such as a chroot, cgroup or SELinux label, lasts only if it stands behind the wrapper.
+restarts the run: groups, capabilities of the bounding set, securebits, and the use of setuid
+programs. That holds for the notify command too. The job gets no group that its account lacks; left
+with none, it has the account's primary one. Other confinement, such as a chroot, cgroup or SELinux
+label, lasts only if it stands behind the wrapper.
 
 ## Input
 

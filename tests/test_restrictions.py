@@ -18,6 +18,7 @@ RESTRICTIONS = [
     f"{AS_DBA} --init-groups --bounding-set=-all",
     "--bounding-set=-net_raw,-sys_time",
     "--no-new-privs",
+    "--securebits +noroot,+noroot_locked",
 ]
 
 
@@ -44,6 +45,16 @@ def test_a_restarted_job_has_the_rights_of_its_first_attempt(box, host, restrict
         assert wrapper.wait() == 75
     restart(host, job)
     first, second = rights(job)
+    assert second == first
+
+
+@pytest.mark.parametrize("restriction", RESTRICTIONS)
+def test_so_has_its_notify_command(box, host, job, restriction):
+    notify = box.job("notify", RECORD_RIGHTS, allowed=True)
+    host.run("setpriv", *restriction.split(), NX, "--notify", notify, job, cwd="/", status=75)
+    until(lambda: rights(notify))
+    restart(host, job)
+    first, second = rights(notify)
     assert second == first
 
 
