@@ -3822,7 +3822,12 @@ PREFIXES = {
     "xargs": ("-a -d -E -I -L -n -P -s", 0),
     "sudo": ("-u -g -C -D -p -T --user --group --chdir", 0),
     **dict.fromkeys(("su", "runuser"), ("-c -u -g -G -s -w --command --user --group --shell", 1)),
-    "setpriv": ("--reuid --regid --groups --inh-caps --ambient-caps --bounding-set --pdeathsig", 0),
+    "setpriv": (
+        "--reuid --regid --ruid --rgid --euid --egid --groups --inh-caps --ambient-caps"
+        " --bounding-set --securebits --pdeathsig --selinux-label --apparmor-profile"
+        " --landlock-access --landlock-rule --ptracer --seccomp-filter",
+        0,
+    ),
     **dict.fromkeys(("taskset", "chrt", "gosu", "su-exec"), ("", 1)),
     **dict.fromkeys(PYTHON_RUNNERS, ("-C -p --directory --project --python --env-file --with", 1)),
     **dict.fromkeys(("exec", "command", "nohup", "setsid", "nocache", "eatmydata"), ("", 0)),

@@ -42,6 +42,7 @@ AS_ANOTHER_USER = [
     "runuser -u dba -- {}",
     "gosu dba:root {}",
     f"setpriv --reuid {USERS['dba']} --regid=0 --clear-groups {{}}",
+    f"setpriv --securebits +noroot --reuid {USERS['dba']} --rgid 0 --clear-groups {{}}",
 ]
 NOT_IN_DEBIAN = {"run-one", "su-exec"}
 
