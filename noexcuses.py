@@ -1772,11 +1772,12 @@ EVENTS = (
     "recovered",  # -R's shell reached the line's wrapper
     "unreached",  # it did not
     "takeover",  # -A was run for this host
-    "undelivered",  # the notify command, sendmail or the rest of the line has failed
+    "undelivered",  # the notify command, sendmail, the rest of the line or a `>` file has failed
     "crashed",  # the run's owner has met an error that it can't handle
 )
 NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
 REST_OF_LINE = "the rest of its line"  # begins the reason of an undelivered entry
+UNWRITTEN = "its output could not be written"  # so does this
 
 
 def escape(text: str) -> str:
@@ -3708,7 +3709,7 @@ class KnownRun:
     def __init__(self, entry: Entry) -> None:
         self.first = self.last = entry
         self.state: StateFile | None = None
-        self.unfinished = ""  # what went wrong with the rest of its line
+        self.unfinished = ""  # what went wrong with the rest of its line, or with its `>` file
 
     def is_real(self) -> bool:
         """Tell whether a wrapper was started, or a claim has promised that."""
@@ -3773,7 +3774,7 @@ class History:
             known = self.runs[key] = KnownRun(entry)
         elif entry.event not in NO_RUN and known.last.event not in ENDINGS:
             known.last = entry if entry.attempt >= known.last.attempt else known.last
-        if entry.event == "undelivered" and entry.reason.startswith(REST_OF_LINE):
+        if entry.event == "undelivered" and entry.reason.startswith((REST_OF_LINE, UNWRITTEN)):
             known.unfinished = entry.reason
         return known
 
@@ -5483,6 +5484,18 @@ class Input:
             self.copy = fd
 
 
+def closed_path_of(fd: int) -> str:
+    """Return a file's path if its folder is closed to us, as root's may be behind sudo."""
+    path = ""
+    try:
+        path = os.readlink(f"/proc/self/fd/{fd}")
+        os.stat(path)
+    except OSError as error:
+        if error.errno == errno.EACCES and os.fstat(fd).st_nlink:
+            return "" if parse_name(os.path.basename(path))[1] else path
+    return ""
+
+
 def is_mail_file(path: str) -> bool:
     """Tell whether a file is the one in which BusyBox's crond collects a job's mail."""
     return path.startswith("/var/spool/cron/cron.") and path.rpartition(".")[2].isdigit()
@@ -5504,7 +5517,9 @@ def describe_output(fd: int, scheduler: str) -> tuple[str, ...]:
         return "scheduler", str(1 + streams.index(file_id(fd)))
     if is_null(fd):
         return ("null",)
-    path = path_of(fd, os.F_OK) if stat.S_ISREG(os.fstat(fd).st_mode) else ""
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        return ("keep",)
+    path = path_of(fd, os.F_OK) or closed_path_of(fd)
     if not path or is_mail_file(path):
         return ("keep",)
     if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND or is_crons_own(fd):
@@ -5712,16 +5727,27 @@ class Output:
                         write_all(target, piece)
             close_all(copies.values())
 
-    def deliver(self, again: bool) -> None:
-        """Copy a successful retry's output over what the first attempt wrote to a `>` file."""
+    def deliver(self, again: bool) -> str:
+        """Copy a successful retry's output over what the first attempt wrote to a `>` file.
+
+        Return what has gone wrong, unless the file has been touched. Either way the output is kept.
+        """
+        problem = ""
         for fd, role, plan in self.plans():
             if role in self.files and plan[0] == "replace":
-                with ignoring(OSError):  # then it is kept
-                    left_as = self.run.stamps[fd - 1] if self.run.stamps else ""
+                left_as = self.run.stamps[fd - 1] if self.run.stamps else ""
+                is_touched = stamp(plan[1]) not in (left_as, "gone")
+                try:
                     if self.replace(self.files[role], plan, left_as, again):
                         self.drop(role)
+                except FileNotFoundError:  # it has been moved away, which is a touch
+                    pass
+                except OSError as error:
+                    if not is_touched and os.fstat(self.files[role]).st_size:
+                        problem = f"{UNWRITTEN} to {plan[1]}: {error.strerror}"
             elif role in self.files and plan[0] in SHOWN and self.run.silent:
                 self.drop(role)
+        return problem
 
     def replace(self, source: int, plan: tuple[str, ...], left_as: str, again: bool) -> bool:
         """Fill one file, and return True; unless its stamp is no longer left_as."""
@@ -6957,8 +6983,8 @@ class Books:
         run = self.run
         if again and self.spool.log.ending(run):
             return True
-        if run.outcome == "succeeded":
-            self.output.deliver(again)
+        if run.outcome == "succeeded" and (problem := self.output.deliver(again)):
+            self.log("undelivered", problem)
         if run.outcome == "cancelled" and run.is_claim():
             # With it goes the run that it is launching.
             for state in self.spool.under(run.host).states():
@@ -7883,7 +7909,7 @@ class RestOfLine:
         if has_output:
             self.output.deliver(self.owner.was_ending)
         if has_output and self.output.is_undelivered():
-            problem = "was not run, as its `>` file has been touched"
+            problem = "was not run, as its `>` file has been touched, or can't be written"
         elif self.rest.changes_user:
             problem = f"was not run, as {WRONG_USER}"
         else:
@@ -15297,6 +15323,8 @@ label, lasts only if it stands behind the wrapper.
   wrote. If anyone has touched the file since, such as the next night's run, the file is left alone
   and the output is kept. After a first attempt that a crash cut short, the file counts as touched
   if it changed more than 10 seconds after the last sign of life, or the command has run again.
+  If the run's user can't write the file, as when root's shell has opened it for `-U` or gosu, the
+  output is kept too, and `--status` fails.
 - `/dev/null`
   stays `/dev/null`.
 - A pipe, a terminal, or cron's mail
@@ -15877,8 +15905,8 @@ the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` 
 `reason` explains a failure, `output` names kept output, and `interrupted` says that the first
 wrapper was stopped or killed. Bytes that would break a line are written as `\xNN`. Besides the
 notify command's events there are `elsewhere` (another host finished it), `adopted`, `forgotten`,
-`takeover`, `undelivered` (the notify command, sendmail or the rest of the line failed) and
-`crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for the launches of
+`takeover`, `undelivered` (the notify command, sendmail, the rest of the line or a `>` file failed)
+and `crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for the launches of
 `-R`, `recovered`, `unreached` and `closed`.
 
 # JSON

@@ -335,3 +335,25 @@ def test_the_remedy_for_an_unsure_run_starts_no_older_one(box, host):
     host.crontab(f"{minutes} * * * * noexcuses {job}")
     follow_remedy(host, only_row(host))
     assert len(job.successes) == 1
+
+
+@pytest.mark.needs("root")
+@pytest.mark.parametrize("fate", ["untouched", "in a closed folder", "rewritten", "removed"])
+def test_a_retry_that_cannot_write_its_file_fails_unless_the_file_has_moved_on(box, host, fate):
+    job = box.job(body="echo data")
+    file = box.folder("dumps", 0o700 if fate == "in a closed folder" else 0o755) / "dump"
+    host.crontab(rare(f"-U dba {job} >{file}"))
+    host.sh(f"noexcuses -U dba {job} >{file}", status=75)
+    if fate == "rewritten":
+        file.write_text("newer\n")
+    elif fate == "removed":
+        file.unlink()
+    job.allow()
+    host.nx("-x", "all")
+    host.settle()
+    (row,) = rows(host)
+    if fate in ("rewritten", "removed"):
+        assert row["state"] == "ok"
+    else:
+        assert row["state"] == "failing" and f"{file}: Permission denied" in row["reason"]
+        assert host.sh(row["remedy"]).out == "data\n"
