@@ -2083,7 +2083,7 @@ class Cursor(Record):
     when: str = ""
     zone: str = ""
     is_guarded: bool = False
-    halfway: tuple[str, ...] = ()  # in older records: the times of starts that were cut off
+    halfway: tuple[str, ...] = ()  # the time of an @reboot line's start, until its last wrapper
 
     def open_times(self, end: int) -> list[range]:
         """List the times before end in which its line may owe runs."""
@@ -14018,10 +14018,16 @@ class Timetable:
         except Failure as error:
             self.console.tell(f"{error}; no run from before now is made up")
             cursors = {}
+        for cursor in cursors.values():
+            same = self.tasks.get(cursor.key)
+            where = f"line {same.number}" if same else f"the former line {cursor.number}"
+            for scheduled in cursor.halfway:
+                self.console.tell(
+                    f"{where}: its start of {scheduled} was cut off between its jobs;"
+                    " the later ones are not made up"
+                )
         for task in self.tasks.values():
             last = cursors.pop(task.key, None)
-            for scheduled in last.halfway if last else ():
-                self.console.tell(f"line {task.number}: its start of {scheduled} was cut off")
             task.passed = max(now, last.instant, last.passed) if last else now
             if last and task.is_guarded and last.instant > EARLIEST_TIME:
                 task.owe(*last.open_times(task.passed + 1))
@@ -14374,8 +14380,17 @@ class Scheduler:
             if shell.id == facts["launch"]:
                 shell.event = facts["event"]
                 shell.runs += 1 if is_new else 0
+                self.note_halfway(shell)
         if not is_new:
             self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
+
+    def note_halfway(self, shell: Shell) -> None:
+        """Record whether an @reboot line is between its wrappers. No Recovery would notice."""
+        task = shell.task
+        is_halfway = task.when == "@reboot" and shell.runs < task.fewest_runs
+        halfway = (shell.facts()["scheduled"],) if is_halfway and not task.may_be_mute else ()
+        if halfway != task.halfway:
+            task.halfway, self.table.is_saved = halfway, False
 
     def end_line(self, launch: str, wrapper: int) -> None:
         """At a stop, end the shells round a wrapper whose job is unfinished, or they'd go on."""
@@ -15580,6 +15595,10 @@ takes it up if it has another guarded job; unguarded steps behind a `;` at its e
 the job succeeds after all, the line gets 10 seconds more, but a later guarded job gets its TERM at
 once. A second signal kills them all. A second scheduler for the same file and spool, as in a
 rolling update, waits for the first to go.
+
+An `@reboot` line begins afresh at each start, and only the runs that it has saved are restarted. So
+at a stop, one with several wrappers does go on, up to the last of them. If it is killed between
+jobs that a `;` parts, the next start says so.
 
 At its start it restarts the outstanding runs, and makes up the guarded runs that fell into its
 downtime, oldest first and beside the runs that come due. It does the same after a pause or a
