@@ -13521,7 +13521,9 @@ def status_cells(row: Health) -> dict[str, str]:
     """Return a row's cells, by their headings."""
     usual, now = row.facts()["usual_time"], row.now
     has_one_job = not row.line or len(row.line.calls) == 1
-    job = " ".join(row.args) if has_one_job and all(map(is_known, row.args)) else row.command()
+    job = row.command()
+    if has_one_job and all(map(is_known, row.args)):
+        job = row.args[0] if is_shell_text(row.args) else quote_all(row.args)
     return {
         "STATE": row.state,
         "LAST RUNS": row.marks() or "-",

@@ -263,6 +263,12 @@ def test_a_remedy_can_be_pasted_from_a_narrow_terminal(host):
     assert remedy.startswith("noexcuses ") and " -R " in remedy
 
 
+def test_a_command_is_shown_with_the_quotes_that_its_words_need(host):
+    host.crontab(rare("sh -c 'a 1; b'"), rare("'a 2; b'"))
+    _, first, second = host.nx("--status").out.splitlines()
+    assert first.endswith("  sh -c 'a 1; b'") and second.endswith("  a 2; b")
+
+
 def test_a_bad_period_is_refused(host):
     result = host.nx("--status", "soon", status=None)
     assert result.returncode and "soon" in result.err and result.out == ""
