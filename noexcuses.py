@@ -9509,13 +9509,13 @@ def hidden_wrapper_advice(line: Line) -> str:
 
 def user_change_advice(line: Line) -> str:
     """Return a warning if a line changes its user in front of a wrapper, other than by -U."""
-    if any(call.user and "-U" not in call.options.given for call in line.calls):
-        return (
-            "it changes the user in front of noexcuses, so a restart needs that user's account,"
-            " gives the job no group but that account's, and runs no && or | behind;"
-            " put noexcuses first"
-        )
-    return ""
+    calls = [call for call in line.calls if call.user and "-U" not in call.options.given]
+    if not calls:
+        return ""
+    costs = "needs that user's account, and gives the job no group but that account's"
+    if any(call.follows in ("&&", *PIPES) and not call.caller_text for call in calls):
+        costs += ", and no retry runs the && or | behind it"
+    return f"it changes the user in front of noexcuses, so a restart {costs}; put noexcuses first"
 
 
 def convert_command(line: Line, written: str, wrapper: str) -> str:
@@ -12317,7 +12317,8 @@ def resume(text: str, console: Console) -> int:
     user = find_user(os.fstat(handover.fd).st_uid)
     has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
     if not has_account and user.pw_uid != os.geteuid():
-        raise Failure(f"{handover.path}: its owner has no account")
+        remedy = "make one, or cancel the run with -k"
+        raise Failure(f"{handover.path}: its owner, uid {user.pw_uid}, has no account; {remedy}")
     state = StateFile(Run(), handover.path)
     state.fd = handover.fd
     with acting_as(user):

@@ -293,6 +293,12 @@ def test_behind_gosu_a_run_is_made_up_and_restarted(box, user):
     assert app.notices("put noexcuses first") and "noexcuses first" in app.nx("--check").err
 
 
+def test_the_warning_of_a_changed_user_names_a_chain_only_if_that_is_lost(app):
+    app.write("@yearly gosu dba noexcuses a && b", "@yearly gosu dba sh -c 'noexcuses a && b'")
+    start(app)
+    assert ["&&" in notice for notice in app.notices("changes the user")] == [True, False]
+
+
 def test_a_program_that_hides_the_wrapper_is_named_at_the_start(app):
     app.write("@daily ./wait-for db -- noexcuses job")
     start(app)
@@ -350,6 +356,7 @@ def test_a_held_line_is_not_held_again_while_another_run_cannot_be_restarted(box
     run = until(lambda: app.notices("held"))[0].split()[-1]
     app.nx("-x", run)
     until(lambda: second.successes and len(app.host.states()) == 1)
+    until(lambda: "uid 61098, has no account; make one" in app.err.read_text())
     tries = app.err.read_text().count("no account")
     until(lambda: app.err.read_text().count("no account") >= tries + 2, "further recoveries")
     assert len(app.host.states()) == 1
