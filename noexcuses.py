@@ -13659,6 +13659,7 @@ def show_metrics(admin: Admin) -> None:
 PLAN_TIME, PLAN_STARTS = HOUR, 600  # how far a plan reaches, and how many starts of one line
 MOST_SPANS = 100  # of one line's owed times
 SLOW_START = 1  # seconds that a line may take to reach its wrappers before that is recorded
+HEAD_START = 5  # seconds for an @reboot line with --latest to replace its last run, before restarts
 PASSING_TYPES = ("overlay", "fuse.fuse-overlayfs", "tmpfs", "ramfs")  # of file systems
 EVENT_FACTS = ("line", "program", "id", "scheduled", "attempt", "status", "duration", "message")
 
@@ -13672,6 +13673,7 @@ class Task(Cursor):
     may_be_mute: bool = False  # one of them may not know of us, as behind sudo
     advice: str = ""  # if a program in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
+    has_latest: bool = False  # one of them
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
@@ -13890,6 +13892,7 @@ def task_for(line: Line) -> Task:
         calls=len(line.calls),
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
         advice=hidden_wrapper_advice(line) or user_change_advice(line),
+        has_latest=any("--latest" in call.options.given for call in line.calls),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
@@ -14268,6 +14271,8 @@ class Scheduler:
         for task in table.tasks.values():
             if task.when == "@reboot":
                 self.launch(task, int(time.time()))
+                if task.has_latest:
+                    self.next_recovery.reset(HEAD_START)
         while not self.stops:
             self.start_due()
             self.start_recovery()
@@ -15634,9 +15639,10 @@ of it gets a warning. Its runs are made up too, but a restart needs that user's 
 RETRIES. Behind sudo or `su -` the job also sees the present minute, and a retry's output is kept,
 not shown.
 
-A restarted run has the environment that it began with, which is saved on the volume; so
-after a deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a
-guarded `@reboot` line from adding a copy at each restart.
+A restarted run has the environment that it began with, which is saved on the volume; so after a
+deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a guarded
+`@reboot` line from adding a copy at each restart; the old runs then wait 5 seconds, so that it can
+replace its own.
 
 ## Output
 

@@ -512,8 +512,9 @@ def test_a_restarted_run_keeps_its_environment_and_the_name_of_its_program(box, 
     assert app.output() == ["old", "old"]
 
 
-def test_latest_keeps_a_reboot_line_from_adding_a_copy_at_each_restart(box, app):
-    app.write(f"@reboot noexcuses --latest {box.job(body=HOLD)}")
+@pytest.mark.parametrize("slowness", ["", "sleep 0.5;"])
+def test_latest_keeps_a_reboot_line_from_adding_a_copy_at_each_restart(box, app, slowness):
+    app.write(f"@reboot {slowness} noexcuses --latest {box.job(body=HOLD)}")
     for count in range(3):
         app.start()
         app.await_events("superseded", count)
