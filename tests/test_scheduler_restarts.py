@@ -58,6 +58,10 @@ def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app):
     def lacking():
         return due - {(name, instant(scheduled)) for name, scheduled, _, _ in succeeded()}
 
+    def ended_attempts():
+        endings = app.events("failed", "succeeded")
+        return {(names[each["line"] - 1], each["scheduled"], each["attempt"]) for each in endings}
+
     chance, folder = random.Random(SEED), box.folder("records")
     flaky = box.script("flaky", FLAKY.format(folder=folder))
     app.write(
@@ -65,14 +69,16 @@ def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app):
         f"@every 2s noexcuses -d 1s {flaky} third 3",
         f"@every 3s sleep 0.4 && noexcuses {flaky} slow 1",
     )
-    periods, killed = {"second": 1, "third": 2, "slow": 3}, set()
+    periods = {"second": 1, "third": 2, "slow": 3}
+    names = list(periods)
+    killed = {}  # by a killed container's name, the attempts whose ends had been told by then
     app.start()
     first = int(time.time()) + 1
     for number in chance.sample([signal.SIGTERM, signal.SIGKILL] * 10, 20):
         time.sleep(chance.choice((0.3, 2)) * chance.random())  # often in the midst of making up
         status = app.stop(number)
         if number == signal.SIGKILL:
-            killed.add(app.name)
+            killed[app.name] = ended_attempts()
         else:
             assert status == 0
         time.sleep(chance.choice((0, 1.5)) * chance.random())
@@ -82,11 +88,10 @@ def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app):
     until(lambda: not lacking(), "every run to succeed")
     assert app.stop() == 0
 
-    told, names = {}, list(periods)
-    for event in app.events("succeeded"):
+    told = {}
+    for event in app.events("succeeded"):  # after a kill, the same success may be told again
         run = (names[event["line"] - 1], event["scheduled"])
-        assert run not in told
-        told[run] = event["attempt"]
+        assert told.setdefault(run, event["attempt"]) == event["attempt"]
     left = Counter((name, scheduled) for name, scheduled, _, _ in succeeded())
     for name, scheduled, attempt, host_name in succeeded():
         left[name, scheduled] -= 1
@@ -95,12 +100,12 @@ def test_twenty_stops_and_kills_lose_no_run_and_no_output(box, app):
     attempts = lines(folder / "attempts")
     assert len({tuple(row.split()[:3]) for row in attempts}) == len(attempts)
     assert {f"out {row}" for row in attempts} <= set(app.output())
-    endings = app.events("failed", "succeeded")
-    ended = {(names[each["line"] - 1], each["scheduled"], each["attempt"]) for each in endings}
     errors = app.err.read_text()
     for row in attempts:  # stderr passes through the wrapper, so a kill can catch it on its way
         name, scheduled, attempt, host_name = row.split()
-        is_cut_off = host_name in killed and (name, scheduled, int(attempt)) not in ended
+        is_cut_off = (
+            host_name in killed and (name, scheduled, int(attempt)) not in killed[host_name]
+        )
         assert f"err {row}" in errors or is_cut_off
 
 
