@@ -1006,11 +1006,11 @@ def fork(work: Callable[[], object]) -> int:
     return pid
 
 
-def drop_inherited(*keep: int) -> None:
+def drop_inherited(*keep: int, blocked: Iterable[int] = ()) -> None:
     """Close a forked child's descriptors but keep, and leave the parent's session and folder."""
     os.setsid()
     os.chdir("/")
-    reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
+    reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ), blocked=blocked)
     silence(*{0, 1, 2} - set(keep))
     close_others(keep)
 
@@ -5863,14 +5863,20 @@ class ErrorTail:
         return data
 
     def relay(self, barrier: int, reply: int) -> None:
-        """Be the child. When barrier closes: reply with the text, pass all on, and hang up."""
-        drop_inherited(self.source, self.target, barrier, reply)
+        """Be the child. When barrier closes: reply with the text, pass all on, and hang up.
+
+        TERM ends it only if its reader has stalled, or a job that cleans up would get SIGPIPE.
+        """
+        drop_inherited(self.source, self.target, barrier, reply, blocked=[signal.SIGTERM])
         set_title("noexcuses: stderr")
         pending, is_open = b"", True
         while is_open or pending or barrier >= 0:
             reading = [self.source] if is_open and not pending else []
             reading += [barrier] if barrier >= 0 else []
-            ready = poll_fds(reading, FOREVER, [self.target] if pending else [])
+            writing = [self.target] if pending else []
+            ready = poll_fds(reading, GRACE / 2 if writing else FOREVER, writing)
+            if not ready and signal.SIGTERM in signal.sigpending():
+                return
             if self.source in ready:
                 pending = self.read(CHUNK)
                 is_open = bool(pending)

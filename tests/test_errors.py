@@ -7,11 +7,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from sandbox import DEADLINE, NX, alive, lines, minute_ago, schedule, until
+from sandbox import DEADLINE, HOLD, NX, alive, lines, minute_ago, schedule, until
 
 KEPT = 4096
 SECOND = 'test "$NOEXCUSES_ATTEMPT" -gt 1'
@@ -306,6 +307,20 @@ def test_a_job_that_times_out_leaves_its_reason(box, host, redirect):
 
 
 @pytest.mark.slow
+def test_a_job_can_still_write_to_stderr_after_a_sigterm_to_all_processes(box, host):
+    job = box.job(body=f"trap '' TERM; echo before >&2; {HOLD}; echo after >&2", allowed=True)
+    process, reader = start_into(host, "pipe", NX, job)
+    with reader:
+        assert reader.read(7) == b"before\n"
+        for each in host.processes():
+            with suppress(psutil.NoSuchProcess):
+                each.terminate()
+        job.release()
+        assert reader.readall() == b"after\n"
+    process.wait(DEADLINE)
+    assert len(job.successes) == 1
+
+
 def test_a_reader_that_has_stalled_does_not_hold_up_the_timeout(box, host):
     job = box.script("job", "echo $$ >new; mv new pid; exec yes >&2")
     process, reader = start_into(host, "pipe", NX, "--timeout", "1", job)
