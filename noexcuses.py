@@ -8283,13 +8283,13 @@ class Guard:
             except Displaced:  # back to the end of the queues
                 self.waiter.release_turns()
         status = EXIT_STATUSES.get(self.run.outcome, 0)
-        if not self.fleet:
-            return self.owner.close(status)
-        if self.fleet.had_ended_already():
+        if self.fleet and self.fleet.had_ended_already():
             status = 0
-        if self.owner.has_caller and not status and self.must_stop_chain(self.fleet):
+        if self.owner.has_caller and not status and self.must_stop_chain():
             break_pipeline(self.run)
             status = EXIT_RETRYING
+        if not self.fleet:
+            return self.owner.close(status)
         return self.owner.close(status, self.fleet.report)
 
     def must_follow_fleet(self) -> bool:
@@ -8298,10 +8298,14 @@ class Guard:
         # Without its line, that job would go by the present minute, which differs between hosts.
         return bool(rest and rest.is_fleets and self.run.line and not self.owner.has_caller)
 
-    def must_stop_chain(self, fleet: FleetRun) -> bool:
-        """Tell whether an && follows a run that another host has ended, and is that host's."""
+    def must_stop_chain(self) -> bool:
+        """Tell whether an && follows that is another's: a newer run's, or another host's."""
+        rest = rest_of(self.run) if self.run.outcome == "superseded" else None
+        if rest and rest.has_chain and "noexcuses" not in rest.text:  # a guarded job is still owed
+            return True
         is_done = self.run.outcome == "elsewhere"
-        rest = rest_of(self.run) if is_done or fleet.had_ended_already() else None
+        is_over = is_done or (self.fleet and self.fleet.had_ended_already())
+        rest = rest_of(self.run) if is_over else None
         return bool(rest and rest.has_chain and not (is_done and rest.is_fleets))
 
     def attempt(self) -> Result:
@@ -11668,6 +11672,12 @@ def was_killed(status: int) -> bool:
     return status == NOT_STARTED or os.WIFSIGNALED(status)
 
 
+def has_fixed_file(command: str) -> bool:
+    """Tell whether a line has a `>` into a file whose name holds no command's output, as a date."""
+    names = (command[redirect.span] for redirect, _ in replacing_redirects(command))
+    return any("$(" not in name and "`" not in name for name in names)
+
+
 def begins_with_wrapper(command: str) -> bool:
     """Tell whether nothing in a line comes before its first wrapper."""
     return any(is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1])
@@ -11699,6 +11709,7 @@ class Launch:
         if self.claim.scheduler:
             self.calls = [with_known_place(call, env) for call in self.calls]
         self.parts = parts_of(command, env, self.calls)
+        self.has_fixed_file = has_fixed_file(command)
 
     def why_blind(self) -> str:
         """Return why we can't see whether a launch has reached its wrappers, or nothing."""
@@ -11741,11 +11752,15 @@ class Launch:
             raise Ended("closed")
         self.waiter.until(self.is_line_free, poll=1)
         self.waiter.until_due()
+        if self.has_fixed_file:  # a punctual run may have begun meanwhile
+            self.waiter.until(self.is_line_free, poll=1)
         owner.reread_config()
         owner.ensure_saved()
         if ending := self.books.sync_mirror():
             raise Ended(ending)
         self.waiter.handle_events()
+        if self.is_superseded():  # its shell would empty a newer run's `>` file
+            raise Ended("superseded")
         command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
         result = self.launch(command)
         if blindness:
@@ -11842,15 +11857,37 @@ class Launch:
                 found += account.spool.under(self.claim.host).states(skip=self.irrelevant)
         return found
 
+    def is_superseded(self) -> bool:
+        """Tell whether each of the line's wrappers has --latest, and would give way at once."""
+        if not all("--latest" in call.options.given for call in self.calls):
+            return False
+        with ignoring(Failure):
+            for call in self.calls:
+                account = call_account(call, effective_user(), self.claim.host, Accounts())
+                run = Run(args=call.args, cwd=call.folder, host=account.host, started=time.time())
+                run.scheduled = int(self.claim.minutes[-1])
+                with account.acting():
+                    if not has_newer(run, account.spool):
+                        return False
+            return bool(self.calls)
+        return False
+
     def is_line_free(self) -> bool:
-        """Tell whether the line's earlier runs are all past their first attempts."""
+        """Tell whether the line's earlier runs are all past their first attempts.
+
+        So must its later ones be, if its shell opens the same `>` file each time.
+        """
         claim, is_free = self.claim, True
         for other in self.other_states():
             run = other.run
             is_same_start = self.is_of_same_start(run)
             is_earlier = run.id in claim.after or run.launch.startswith(f"{claim.launch}-")
             has_failed = run.failures and not (run.stopped or run.reboots)  # of its own accord
-            if not (is_earlier or is_same_start) or has_failed or run.queue:
+            if (
+                not (is_earlier or is_same_start or self.shares_file_with(run))
+                or has_failed
+                or run.queue
+            ):
                 self.irrelevant.add(other.path)
             elif other.owned:
                 is_free = False
@@ -11859,6 +11896,11 @@ class Launch:
             ):  # our own TERM may be on its way
                 is_free = False
         return is_free
+
+    def shares_file_with(self, run: Run) -> bool:
+        """Tell whether a run's first attempt has a `>` file that our launch would open too."""
+        is_same = any(fits(call.pattern, run.args) for call in self.calls)
+        return self.has_fixed_file and is_same and run.is_with_caller()
 
     def is_of_same_start(self, run: Run) -> bool:
         """Tell whether a run comes from the start of a line whose remainder we are to launch."""
@@ -15540,12 +15582,14 @@ tests it again; one whose condition uses a command's output is left out with a w
 
 `-R` starts the whole line as cron would: as its user, through the crontab's `SHELL`, in `HOME`,
 with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute. Its
-shell opens a `>` file anew; other output goes where a retry's would. Runs of one line go oldest
-first, each after the first attempt of the one before, and different lines start `stagger` apart.
-`-R` doesn't wait for them. A run is started once, however often and however concurrently `-R` is
-called. A first attempt that was cut short is taken by whichever of `-x` and `-R` comes first.
-Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job sees the
-present one. A user whose logs are slow to read holds up the next user by 2 seconds at most.
+shell opens a `>` file anew, once no first attempt of the job is writing one. But a punctual run
+that begins meanwhile opens it too; to have them take turns, put the whole line in quotes. Other
+output goes where a retry's would. Runs of one line go oldest first, each after the first attempt of
+the one before, and different lines start `stagger` apart. `-R` doesn't wait for them. A run is
+started once, however often and however concurrently `-R` is called. A first attempt that was cut
+short is taken by whichever of `-x` and `-R` comes first. Behind `env -i`, sudo or `su -l`, the
+wrapper doesn't learn the missed minute, and its job sees the present one. A user whose logs are
+slow to read holds up the next user by 2 seconds at most.
 
 ## Several jobs in one line
 
@@ -15977,7 +16021,7 @@ environment is never shown.
   The job or the action succeeded; or the run was skipped, superseded, or ended by another host.
 - 75
   The run has not succeeded yet, and is being retried or is waiting; or another host has ended it,
-  and the `&&` after it is not ours to follow.
+  or a newer run has superseded it, and the `&&` after it is not ours to follow.
 - 1
   An action failed, wholly or in part, or `--status` or `--check` found a fault; or the run was
   cancelled or expired while its caller waited.
