@@ -11683,12 +11683,26 @@ def begins_with_wrapper(command: str) -> bool:
     return any(is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1])
 
 
-def was_cut_off(command: str, status: int) -> bool:
+def only_prepares(command: str) -> bool:
+    """Tell whether all that comes before a line's first wrapper is the like of `cd x || exit`."""
+    with ignoring(Failure):
+        for step in read_steps(command, {}):
+            if any(map(is_wrapper, step.words()[:1])):
+                return bool(wrapper_call(step.words(), Call(env={})))  # an action is a condition
+            is_assignment_only = not (step.is_compound() or step.words())
+            if not (is_assignment_only or step.name() in (*PREPARATIONS, ".", "source", "exit")):
+                return False
+    return False
+
+
+def was_cut_off(command: str, status: int, has_no_condition: bool) -> bool:
     """Tell whether a line that has ended without reaching any wrapper should have reached one.
 
     A shell gives these statuses for a command that it can't start, or that a signal has ended. With
-    another, a condition has said "not now".
+    another, a condition has said "not now", unless only_prepares() has found that there is none.
     """
+    if has_no_condition and status:
+        return True
     return begins_with_wrapper(command) or 126 <= failure_status(status) < 128 + signal.NSIG
 
 
@@ -11764,7 +11778,8 @@ class Launch:
         command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
         result = self.launch(command)
         if blindness:
-            if result.status not in (0, EXIT_RETRYING << 8) and was_cut_off(command, result.status):
+            has_failed = result.status not in (0, EXIT_RETRYING << 8)
+            if has_failed and was_cut_off(command, result.status, only_prepares(command)):
                 self.hold_minute(blindness, claim.first_call)
             self.advance([], result.problem)
             return
@@ -11778,7 +11793,7 @@ class Launch:
         """Tell whether a launch that has ended is to be made again, wholly or in part."""
         claim = self.claim
         if not (self.parts and (runs or claim.first_call)):
-            return not runs and was_cut_off(command, status)
+            return not runs and was_cut_off(command, status, only_prepares(command))
         if not was_killed(status) and len(runs) >= self.parts.fewest_runs(claim.first_call):
             return False
         if runs:
@@ -13722,6 +13737,7 @@ class Task(Cursor):
     advice: str = ""  # if a program in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
+    only_prepares: bool = False  # in front of the first
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
@@ -13773,7 +13789,7 @@ class Shell(Record):
         if self.is_settled():
             return False
         if not self.runs:
-            return is_stopping or was_cut_off(self.task.args[-1], status)
+            return is_stopping or was_cut_off(self.task.args[-1], status, self.task.only_prepares)
         if self.runs < self.task.fewest_runs:  # a wrapper has died before it could save its run
             return True
         return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
@@ -13941,6 +13957,7 @@ def task_for(line: Line) -> Task:
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
         advice=hidden_wrapper_advice(line) or user_change_advice(line),
         has_latest=any("--latest" in call.options.given for call in line.calls),
+        only_prepares=only_prepares(line.command),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
@@ -15329,7 +15346,8 @@ or `-` (cancelled, skipped or superseded).
   Healthy: its last run has succeeded, or was cancelled or skipped; an attempt is in progress; it
   has not been due yet.
 - `failing`
-  It has outstanding runs, or its last one expired, or the rest of that one's line failed.
+  It has outstanding runs, or its last one expired, or its retry couldn't finish the line or write
+  its file.
 - `slow`
   An attempt has taken over a minute, and over three times the longest of its last ten successes.
 - `stopped`, `held`
@@ -15707,7 +15725,8 @@ argument or variable:
 
 Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
 ended before its wrapper; and `ended`, for one that failed outside its job. A line that a condition
-kept from its wrapper is not tried again; one that was killed on the way is.
+kept from its wrapper is not tried again; one that was killed on the way is, and so is one with no
+more than `cd`, `.` and the like in front.
 
 ## Looking after it
 

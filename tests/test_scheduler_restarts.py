@@ -267,6 +267,19 @@ def test_a_line_that_its_condition_kept_from_its_wrapper_is_not_tried_again(box,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("start", ["cd {} &&", "umask 077; cd {} || exit 1;", ". {}/settings &&"])
+def test_a_line_that_fails_to_prepare_for_its_job_is_tried_again(box, app, start):
+    job, folder = box.job(allowed=True), box.dir / "later"
+    app.write(f"@every 1s {start.format(folder)} noexcuses {job}")
+    app.start()
+    first = instant(app.await_events("unreached")[0]["scheduled"])
+    until(lambda: app.nx("--status", status=None).returncode == 1, "an unhealthy status")
+    (box.folder("draft") / "settings").touch()
+    (box.dir / "draft").rename(folder)
+    until(lambda: first in successes(job))
+
+
+@pytest.mark.slow
 def test_twin_lines_and_lines_that_share_a_job_each_get_their_runs(box, app):
     job = box.job(body="trap '' TERM", allowed=True)
     app.write(*[f"@every 1s noexcuses {job}"] * 2, f"@every 2s noexcuses {job}")
