@@ -5743,9 +5743,11 @@ class Output:
                 except FileNotFoundError:  # it has been moved away, which is a touch
                     pass
                 except OSError as error:
-                    if not is_touched and os.fstat(self.files[role]).st_size:
+                    if has_text and not is_touched:
                         problem = f"{UNWRITTEN} to {plan[1]}: {error.strerror}"
-            elif role in self.files and plan[0] in SHOWN and self.run.silent:
+            elif plan[0] == "append" and has_text and self.run.scheduler:  # no mail tells of it
+                problem = f"{UNWRITTEN} to {plan[1]}, which could not be opened"
+            elif plan[0] in SHOWN and self.run.silent:
                 self.drop(role)
         return problem
 
@@ -13039,6 +13041,18 @@ def several_jobs_advice(line: Line, parts: LineParts) -> str:
             f"if it is cut off between its jobs it can't go on, as {error}; give each its own line"
         )
     return ""
+
+
+def foreign_file_advice(line: Line, step: Step) -> str:
+    """Return a warning if a line opens a file for a job whose retries run as another user."""
+    users = [call.user for call in line.calls if call.start == step.start and call.user]
+    has_file = any(each.has_file() and ">" in each.operator for each in step.redirects)
+    if not (has_file and users) or users[0] == line.user:
+        return ""
+    return (
+        f"the shell opens its file as {line.user}, but a retry does so as {users[0]};"
+        " let that user write it, or change the user behind noexcuses"
+    )
 
 
 def line_advice(line: Line) -> Iterator[str]:

@@ -147,6 +147,8 @@ def test_bash_knows_its_own_redirect(host):
     [
         ("@daily", "true | noexcuses cat", "before the pipe"),
         ("@daily", "noexcuses true; echo", "follows the ;"),
+        ("@daily", "noexcuses -U dba true >/var/tmp/f", "a retry does so as dba"),
+        ("@daily", "cd / && noexcuses -U dba true 2>>/var/tmp/f", "a retry does so as dba"),
         ("@daily", "noexcuses true || echo", "follows the ||"),
         ("*/5 * * * *", "noexcuses true", "--latest"),
         ("@daily", "set -e; noexcuses true; noexcuses ls", "if it is cut off"),
