@@ -5734,7 +5734,10 @@ class Output:
         """
         problem = ""
         for fd, role, plan in self.plans():
-            if role in self.files and plan[0] == "replace":
+            if role not in self.files:
+                continue
+            has_text = os.fstat(self.files[role]).st_size > 0
+            if plan[0] == "replace":
                 left_as = self.run.stamps[fd - 1] if self.run.stamps else ""
                 is_touched = stamp(plan[1]) not in (left_as, "gone")
                 try:
@@ -13062,6 +13065,8 @@ def line_advice(line: Line) -> Iterator[str]:
         for at, step in enumerate(steps):
             if not any(map(is_wrapper, step.words())):
                 continue
+            if advice := foreign_file_advice(line, step):
+                yield advice
             following = steps[at + 1 : at + 2]
             is_guarded = any(map(is_wrapper, following[0].words())) if following else True
             if at and steps[at - 1].operator in PIPES:
@@ -15420,7 +15425,8 @@ label, lasts only if it stands behind the wrapper.
 ## Output
 
 - `>> file`
-  is appended to that path, also after the file has been rotated.
+  is appended to that path, also after the file has been rotated. If that can't be opened, the
+  output is kept; under `--cron`, which mails nothing, `--status` then fails.
 - `> file`
   is written to the spool, which needs room for it. On success it replaces what the first attempt
   wrote. If anyone has touched the file since, such as the next night's run, the file is left alone

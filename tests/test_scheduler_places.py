@@ -299,6 +299,17 @@ def test_the_warning_of_a_changed_user_names_a_chain_only_if_that_is_lost(app):
     assert ["&&" in notice for notice in app.notices("changes the user")] == [True, False]
 
 
+def test_a_retry_that_cannot_append_to_roots_file_fails_the_status(box):
+    app, job = RootContainer(box, DUE - 600), box.job(body="echo data")
+    miss_a_run(app, f"noexcuses -U dba {job} >>{box.folder('logs')}/log")
+    await_retry(app)
+    job.allow()
+    app.nx("-x", "all")
+    (event,) = app.await_events("undelivered")
+    app.settle(DUE)
+    assert "logs/log" in event["message"] and states(app, status=1) == ["failing"]
+
+
 def test_a_program_that_hides_the_wrapper_is_named_at_the_start(app):
     app.write("@daily ./wait-for db -- noexcuses job")
     start(app)
