@@ -6606,20 +6606,58 @@ def rest_of(run: Run) -> Rest | None:
     return None
 
 
+def later_stages(count: int) -> list[Process]:
+    """List so many stages that follow us in a pipeline, or none if they are not all there."""
+    siblings = [process for process in processes() if process.parent == os.getppid()]
+    readers = {open_files(p.pid).get(f"/proc/{p.pid}/fd/0"): p for p in siblings}
+    pid, found = os.getpid(), []
+    for _ in range(count):  # and no further, as the last one may write to what we read
+        if not (reader := readers.pop(open_files(pid).get(f"/proc/{pid}/fd/1", ""), None)):
+            return []
+        found.append(reader)
+        pid = reader.pid
+    return found
+
+
+def stdout_state(pid: int) -> tuple[int, int]:
+    """Return the offset of a process's stdout, and its mode with O_APPEND; or raise ValueError."""
+    _, offset, _, flags, *_ = read_proc(f"{pid}/fdinfo/1").split()
+    return int(offset), int(flags, 8) & (os.O_ACCMODE | os.O_APPEND)
+
+
+def cut_off_foreign_tail(run: Run) -> None:
+    """Drop what an older run has written into our line's `>` file while we waited for our turn.
+
+    Our shell emptied the file before that wait, so the end of a longer output would stay in it.
+    """
+
+    def has_older_writer() -> bool:  # as the gzip behind that run, which may not have ended yet
+        for process in processes():
+            with ignoring(OSError):
+                is_older = process.born < shell.born and process.pid not in callers
+                if is_older and os.path.samefile(f"/proc/{process.pid}/fd/1", path):
+                    return True
+        return False
+
+    rest, shell = rest_of(run), Process(os.getppid())
+    callers = {process.pid for process in ancestors()}
+    last = [Process(os.getpid()), *later_stages(rest.stages if rest else 0)][-1]
+    path = f"/proc/{last.pid}/fd/1"
+    with ignoring(OSError, ValueError):
+        if os.path.isfile(path) and stdout_state(last.pid)[1] == os.O_WRONLY:
+            poll_until(lambda: not has_older_writer(), 2)
+            status = os.stat(path)  # before the offset, which a writer that shares it may move
+            offset, _ = stdout_state(last.pid)
+            if status.st_size > offset and status.st_mtime > run.started - 1:
+                os.truncate(path, offset)
+
+
 def break_pipeline(run: Run) -> None:
     """End the last stage of our pipeline, so that it fails and its && chain waits for the retry."""
 
     def find_stages() -> bool:
-        siblings = [process for process in processes() if process.parent == os.getppid()]
-        readers = {open_files(p.pid).get(f"/proc/{p.pid}/fd/0"): p for p in siblings}
-        pid = os.getpid()
-        found.clear()
-        for _ in range(stages):  # and no further, as the last one may write to what we read
-            if not (reader := readers.pop(open_files(pid).get(f"/proc/{pid}/fd/1", ""), None)):
-                return False
-            found.append(reader.id())
-            pid = reader.pid
-        return True
+        found[:] = [process.id() for process in later_stages(stages)]
+        return bool(found)
 
     rest, found = rest_of(run), list[ProcessId]()
     stages = rest.stages if rest and rest.has_chain else 0
@@ -8248,6 +8286,7 @@ class Guard:
         self.env = self.run.environment()
         self.errors: ErrorTail | None = None  # of the attempt that has yet to be recorded
         self.has_counted = False  # the runs like it, while waiting for a turn
+        self.has_met_other = False  # a run that had a turn or an attempt before ours
 
     def begin(self, stdin: StdinUsers) -> None:
         """Save a new run."""
@@ -8349,6 +8388,8 @@ class Guard:
     def take_file_turn(self) -> None:
         """Keep a retry that opens a `>` file apart from its job's other attempts, which do too."""
         run = self.run
+        if self.owner.has_caller and run.stdout[0] == "replace":
+            self.outlive_made_up_twins()
         if not (self.has_own_redirect() or ">" in "".join(run.shell)):
             return
         if self.owner.has_caller and len(self.spool.index.markers(run)) < 2:
@@ -8360,6 +8401,16 @@ class Guard:
         if any(map(replacing_redirects, texts)) and (is_late or has_late_twin):
             self.take(Ticket(self.spool, "file", run.folder(), *run.args), may_skip=False)
             for twin in saved_twins(run, self.spool, most=20):  # a punctual one may have no turn
+                self.outlive(twin)
+
+    def outlive_made_up_twins(self) -> None:
+        """Wait for the job's late first attempts that are writing our own `>` file."""
+        if len(self.spool.index.markers(self.run)) < 2:
+            return
+        for twin in saved_twins(self.run, self.spool, most=20):
+            is_made_up = "-" in twin.run.launch  # as in the tag of a claim's launch
+            has_our_file = twin.run.stdout[:2] == self.run.stdout[:2]
+            if is_made_up and has_our_file and twin.run.is_with_caller():
                 self.outlive(twin)
 
     def finish_errors(self) -> bytes:
@@ -8393,6 +8444,8 @@ class Guard:
             self.take_fleet_lock(self.fleet)
         if run.latest:
             self.supersede(patiently=True)
+        if owner.has_caller and self.has_met_other:
+            cut_off_foreign_tail(run)
         if self.waiter.has_waited and not self.fleet and (ending := self.books.sync_mirror()):
             raise Ended(ending)
         self.waiter.handle_events()
@@ -8401,6 +8454,7 @@ class Guard:
         """Wait for a turn, or end a run that is to be skipped rather than wait."""
         self.waiter.turns.append(turn)
         while not turn.acquire():
+            self.has_met_other = True
             if may_skip and not self.run.attempts and turn.is_busy():
                 raise Ended("skipped")
             # In a backlog it is the only waiter already.
@@ -8436,6 +8490,7 @@ class Guard:
 
     def outlive(self, other: StateFile) -> None:
         """Wait for the end of another run's attempt."""
+        self.has_met_other = True
         self.waiter.until(lambda: not (other.look() and other.run.attempt().is_alive()), poll=1)
 
     def jitter(self) -> float:
@@ -15469,15 +15524,17 @@ After `-U` the rest runs as that user too. So if it has a guarded job of another
 but reported like a failure.
 
 If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
-After a first attempt's success, though, the rest is the shell's own, and a crash loses what is
-unguarded in it. The whole line in quotes, as `--convert` writes it, is one job: it starts again
-from its beginning after a crash, or if it ends with a failure.
+After a first attempt's success, though, the rest is the shell's own: a crash loses what is
+unguarded in it, and neither `--status` nor `--notify` learns of its failure. The whole line in
+quotes, as `--convert` writes it, is one job: it starts again from its beginning after a crash, or
+if it ends with a failure.
 
 In either form the line opens its `>` files itself, so a retry of it never runs beside another
 attempt of the same command. If it has just one such file, and a newer run has succeeded and written
 that, the retry's output is kept instead. But each run writes a file that a later step may read, as
 `upload` does above, and the files that the job opens itself. If only the newest counts, use
-`--latest`.
+`--latest`. A first attempt that has had to wait begins by dropping what another run has meanwhile
+written into its line's `>` file.
 
 ## Signals
 
@@ -15620,14 +15677,14 @@ tests it again; one whose condition uses a command's output is left out with a w
 
 `-R` starts the whole line as cron would: as its user, through the crontab's `SHELL`, in `HOME`,
 with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute. Its
-shell opens a `>` file anew, once no first attempt of the job is writing one. But a punctual run
-that begins meanwhile opens it too; to have them take turns, put the whole line in quotes. Other
-output goes where a retry's would. Runs of one line go oldest first, each after the first attempt of
-the one before, and different lines start `stagger` apart. `-R` doesn't wait for them. A run is
-started once, however often and however concurrently `-R` is called. A first attempt that was cut
-short is taken by whichever of `-x` and `-R` comes first. Behind `env -i`, sudo or `su -l`, the
-wrapper doesn't learn the missed minute, and its job sees the present one. A user whose logs are
-slow to read holds up the next user by 2 seconds at most.
+shell opens a `>` file anew, once no first attempt of the job is writing one. A punctual run that
+comes meanwhile waits in its turn. Other output goes where a retry's would. Runs of one line go
+oldest first, each after the first attempt of the one before, and different lines start `stagger`
+apart. `-R` doesn't wait for them. A run is started once, however often and however concurrently
+`-R` is called. A first attempt that was cut short is taken by whichever of `-x` and `-R` comes
+first. Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job
+sees the present one. A user whose logs are slow to read holds up the next user by 2 seconds at
+most.
 
 ## Several jobs in one line
 

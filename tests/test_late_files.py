@@ -76,3 +76,65 @@ def test_nothing_is_uploaded_after_a_run_that_was_superseded_unattempted(box, ho
     dump.release()
     host.nx("--latest", "dump")
     assert older.wait() != 0 and not (box.home() / "uploads").exists()
+
+
+@pytest.fixture
+def shrinking(box):
+    """A job whose first good dump is long, and ends only when it is released."""
+    box.script("upload", "cp f uploaded")
+    body = f"test -e allowed && if mkdir long; then {HOLD}; seq 1000; else echo short; fi"
+    return box.job("dump", f"{{ {body}; }} 2>/dev/null")
+
+
+def start_newer_run(host, shrinking, line):
+    """Start the line while an older run is at its dump, and let both end."""
+    until((shrinking.dir / "long").exists)
+    count = len(host.states())
+    newer = host.start("sh", "-c", line)
+    until(lambda: len(host.jobs()) > count, "the newer run")
+    shrinking.release()
+    assert newer.wait() == 0
+    host.settle()
+
+
+@pytest.mark.parametrize("options", ["", "--latest"])
+def test_a_retry_leaves_no_tail_in_the_file_of_a_run_that_has_waited(box, host, shrinking, options):
+    line = f"noexcuses {options} dump | cat > f && upload"
+    host.sh(line, status=None)
+    shrinking.allow()
+    host.nx("-x", "all")
+    start_newer_run(host, shrinking, line)
+    assert lines(box.home() / "f") == lines(box.home() / "uploaded") == ["short"]
+
+
+@pytest.mark.parametrize("options", ["", "--latest"])
+@pytest.mark.parametrize("rest", ["> f", "| sort > f"])
+def test_nor_does_a_run_that_is_made_up(box, host, shrinking, options, rest):
+    line = f"noexcuses {options} dump {rest}"
+    host.crontab(f"{daily(TONIGHT)} {line}")
+    shrinking.allow()
+    host.nx("-R", "1d")
+    start_newer_run(host, shrinking, line)
+    assert lines(box.home() / "f") == ["short"] and not shrinking.overlaps
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("{ echo head; noexcuses --lock db dump; } > f", ["head", "data"]),
+        ("noexcuses --lock db dump >> f", ["old", "other", "data"]),
+        ("noexcuses --lock db dump 1<> f", ["data", "ther"]),
+    ],
+)
+def test_a_run_that_has_waited_cuts_off_nothing_else(box, host, dump, line, expected):
+    holder, file = box.job("holder", HOLD, allowed=True), box.home() / "f"
+    file.write_text("old\n")
+    host.start(NX, "--lock", "db", holder)
+    holder.started()
+    waiter = host.start("sh", "-c", line)
+    until(lambda: len(host.states()) == 2)
+    with file.open("a") as other:
+        other.write("other\n")
+    dump.release()
+    holder.release()
+    assert waiter.wait() == 0 and lines(file) == expected
