@@ -9823,6 +9823,7 @@ class SchedulerCrontab(Crontab):
             or mention_problem(line)
             or next(filter(None, refusals), "")
         ):
+            self.lines = [each for each in self.lines if each is not line]  # it is owed no run
             raise Failure(problem)
         if "noexcuses" in line.command and not find_program("noexcuses", line.env["PATH"]):
             path = f"{line.env['PATH']}:{os.path.dirname(sys.argv[0])}"

@@ -161,6 +161,15 @@ def test_status_is_unhealthy_while_the_file_is_bad(app):
     assert "line 1" in app.nx("--status", status=1).out
 
 
+def test_a_line_that_is_refused_has_no_row_and_no_runs(app):
+    app.write("@yearly noexcuses true")
+    app.start()
+    app.write("@yearly noexcuses true", "* * * * * noexcuses echo $(date +%F)")
+    rows = json.loads(app.nx("--status", "--json", status=1).out)
+    assert [row["command"] for row in rows] == [str(app.file), "noexcuses true"]
+    assert app.nx("--unsure", "-M", "1h", status=None).out == ""
+
+
 @pytest.mark.needs("faketime")
 def test_m_lists_the_downtime_and_what_r_has_made_up_is_not_repeated(box, app):
     job, due = box.job(allowed=True), minute_ago(30)
