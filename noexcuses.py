@@ -11739,32 +11739,42 @@ def has_fixed_file(command: str) -> bool:
     return any("$(" not in name and "`" not in name for name in names)
 
 
+HIGHEST_OWN_STATUS = 125  # above it, a shell tells of a command that can't start, or of a signal
+
+
 def begins_with_wrapper(command: str) -> bool:
     """Tell whether nothing in a line comes before its first wrapper."""
     return any(is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1])
 
 
-def only_prepares(command: str) -> bool:
-    """Tell whether all that comes before a line's first wrapper is the like of `cd x || exit`."""
+def highest_refusal(command: str) -> int:
+    """Return the highest exit status that can mean "not now" if a line reaches no wrapper.
+
+    With only the like of `cd` in front there is none, which is -1; an `exit 0` or a sourced file
+    adds 0, and `test` adds 1.
+    """
+    names = set[str]()
     with ignoring(Failure):
-        for step in read_steps(command, {}):
-            if any(map(is_wrapper, step.words()[:1])):
-                return bool(wrapper_call(step.words(), Call(env={})))  # an action is a condition
-            is_assignment_only = not (step.is_compound() or step.words())
-            if not (is_assignment_only or step.name() in (*PREPARATIONS, ".", "source", "exit")):
-                return False
-    return False
+        steps = read_steps(command, {})
+        for at, step in enumerate(steps):
+            if any(map(is_wrapper, step.words()[:1])) and wrapper_call(step.words(), Call(env={})):
+                names -= {"", *PREPARATIONS}
+                if names <= {".", "source", "exit"}:
+                    return 0 if names else -1
+                keeps_status = all(each.operator in ("&&", *PIPES) for each in steps[at:-1])
+                has_only_tests = names <= {".", "source", "test", "["}
+                return 1 if keeps_status and has_only_tests else HIGHEST_OWN_STATUS
+            names.add("group" if step.is_compound() else step.name())
+    return HIGHEST_OWN_STATUS
 
 
-def was_cut_off(command: str, status: int, has_no_condition: bool) -> bool:
+def was_cut_off(command: str, status: int, refusal: int) -> bool:
     """Tell whether a line that has ended without reaching any wrapper should have reached one.
 
-    A shell gives these statuses for a command that it can't start, or that a signal has ended. With
-    another, a condition has said "not now", unless only_prepares() has found that there is none.
+    Up to refusal, which is highest_refusal(), its status means that a condition has said "not now".
     """
-    if has_no_condition and status:
-        return True
-    return begins_with_wrapper(command) or 126 <= failure_status(status) < 128 + signal.NSIG
+    code = failure_status(status) if status else 0
+    return begins_with_wrapper(command) or refusal < code < 128 + signal.NSIG
 
 
 class Launch:
@@ -11840,7 +11850,7 @@ class Launch:
         result = self.launch(command)
         if blindness:
             has_failed = result.status not in (0, EXIT_RETRYING << 8)
-            if has_failed and was_cut_off(command, result.status, only_prepares(command)):
+            if has_failed and was_cut_off(command, result.status, highest_refusal(command)):
                 self.hold_minute(blindness, claim.first_call)
             self.advance([], result.problem)
             return
@@ -11854,7 +11864,7 @@ class Launch:
         """Tell whether a launch that has ended is to be made again, wholly or in part."""
         claim = self.claim
         if not (self.parts and (runs or claim.first_call)):
-            return not runs and was_cut_off(command, status, only_prepares(command))
+            return not runs and was_cut_off(command, status, highest_refusal(command))
         if not was_killed(status) and len(runs) >= self.parts.fewest_runs(claim.first_call):
             return False
         if runs:
@@ -13812,7 +13822,7 @@ class Task(Cursor):
     advice: str = ""  # if a program in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
-    only_prepares: bool = False  # in front of the first
+    refusal: int = HIGHEST_OWN_STATUS  # see highest_refusal()
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
@@ -13822,6 +13832,7 @@ class Task(Cursor):
     # Each run up to passed has been started, or is in one of these:
     owed: Sequence[range] = ()  # the times whose runs a Recovery must see to
     recovering: Sequence[range] = ()  # and those which one is seeing to
+    failed_start: int = 0  # of an @reboot line that could not get to its wrapper: that is owed
 
     def owe(self, *spans: range) -> None:
         """Add to the owed times. Too many are joined, with the settled times between them."""
@@ -13864,10 +13875,14 @@ class Shell(Record):
         if self.is_settled():
             return False
         if not self.runs:
-            return is_stopping or was_cut_off(self.task.args[-1], status, self.task.only_prepares)
+            return is_stopping or was_cut_off(self.task.args[-1], status, self.task.refusal)
         if self.runs < self.task.fewest_runs:  # a wrapper has died before it could save its run
             return True
         return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
+
+    def has_failed_to_prepare(self) -> bool:
+        """Tell whether it has reached no wrapper, and has done nothing that can't be done again."""
+        return not self.event and self.task.refusal < HIGHEST_OWN_STATUS
 
     def has_dropped_work(self) -> bool:
         """Tell whether no retry would see to what follows its last job."""
@@ -14032,7 +14047,7 @@ def task_for(line: Line) -> Task:
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
         advice=hidden_wrapper_advice(line) or user_change_advice(line),
         has_latest=any("--latest" in call.options.given for call in line.calls),
-        only_prepares=only_prepares(line.command),
+        refusal=highest_refusal(line.command),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
@@ -14293,6 +14308,16 @@ class Recovery:
             for line, runs in by_line(v for v in verdicts if v.kind == Verdict.MISSED).items():
                 self.console.warn(f"{line.where}: making up {count_of(runs, 'run')}")
         return stuck & owed.keys()
+
+    def claim_failed_starts(self, tasks: Iterable[Task]) -> None:
+        """Have the @reboot lines that have not got to their wrappers tried until they do."""
+        instants = {task.key: task.failed_start for task in tasks}
+        for line in self.lines:
+            if instant := instants.get(line.key):
+                verdict = Verdict(line=line, instant=instant, kind=Verdict.MISSED)
+                with self.console.carrying_on(line.where):
+                    account = line_account(line, self.note.host, self.admin.others)
+                    self.starter.start(save_claim(account, [verdict]))
 
     def warn_of_gone(self, cursors: list[Cursor]) -> None:
         """Say which lines were due between their last run and their removal, whenever that was."""
@@ -14570,6 +14595,8 @@ class Scheduler:
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         if shell.may_owe_runs(is_stopping=bool(self.stops)):
             task.owe(shell.span())
+            if task.when == "@reboot" and shell.has_failed_to_prepare() and not self.stops:
+                task.failed_start = shell.instant
         if not task.is_guarded or (task.may_be_mute and not shell.runs):
             event = "failed" if status else "succeeded"
         elif not shell.runs:
@@ -14599,6 +14626,7 @@ class Scheduler:
                 recovery.warn_of_gone(table.gone)
                 if self.must_restart:
                     recovery.restart()
+                recovery.claim_failed_starts(table.tasks.values())
                 left = recovery.make_up(owed)
                 recovery.starter.finish()
                 os.set_blocking(sink, False)  # an answer that is cut short counts as none
@@ -14613,7 +14641,7 @@ class Scheduler:
             with self.console.carrying_on("cannot make up runs"):
                 self.recovery, table.gone = Child(work, "up"), []
                 for task in table.all_tasks():
-                    task.recovering, task.owed = task.owed, ()
+                    task.recovering, task.owed, task.failed_start = task.owed, (), 0
 
     def finish_recovery(self, child: Child, status: int) -> None:
         """Settle what a Recovery has seen to. The rest is owed again."""
@@ -15804,7 +15832,8 @@ argument or variable:
 Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
 ended before its wrapper; and `ended`, for one that failed outside its job. A line that a condition
 kept from its wrapper is not tried again; one that was killed on the way is, and so is one with no
-more than `cd`, `.` and the like in front.
+more than `cd`, `.` and the like in front. With a `test` among those, only status 1 counts as its
+no; under bash a failed `cd` or `>` has that too.
 
 ## Looking after it
 

@@ -267,16 +267,53 @@ def test_a_line_that_its_condition_kept_from_its_wrapper_is_not_tried_again(box,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", ["cd {} &&", "umask 077; cd {} || exit 1;", ". {}/settings &&"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "@every 1s cd {} &&",
+        "@every 1s umask 077; cd {} || exit 1;",
+        "@every 1s . {}/settings &&",
+        "@every 1s cd {} && test -d / &&",
+        "@every 1s test -d / && >{}/out",
+        "@reboot cd {} &&",
+        "@reboot >{}/out",
+    ],
+)
 def test_a_line_that_fails_to_prepare_for_its_job_is_tried_again(box, app, start):
-    job, folder = box.job(allowed=True), box.dir / "later"
-    app.write(f"@every 1s {start.format(folder)} noexcuses {job}")
+    job, folder = box.job(body="trap '' TERM", allowed=True), box.dir / "later"
+    app.write(f"{start.format(folder)} noexcuses {job}")
     app.start()
     first = instant(app.await_events("unreached")[0]["scheduled"])
     until(lambda: app.nx("--status", status=None).returncode == 1, "an unhealthy status")
     (box.folder("draft") / "settings").touch()
     (box.dir / "draft").rename(folder)
     until(lambda: first in successes(job))
+    assert app.stop() == 0 and successes(job).count(first) == 1
+
+
+def test_so_is_one_whose_last_step_hides_that_failure(box, app):
+    job, folder = box.job(allowed=True), box.dir / "later"
+    app.write(f"@reboot cd {folder} && noexcuses {job}; true")
+    app.start()
+    app.await_events("unreached")
+    folder.mkdir()
+    until(lambda: job.successes)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "test -e gone && noexcuses true",
+        "cd /; [ -e gone ] || exit 3; noexcuses true",
+        "test -e gone && noexcuses true || exit 3",
+        "cd gone || exit 0; noexcuses true",
+    ],
+)
+def test_a_line_that_says_no_is_not_tried_again(app, command):
+    app.write(f"@reboot {command}", f"@every 1s {command}")
+    app.start()
+    app.await_events("unreached", 4)
+    assert not app.host.states() and not app.notices("making up")
 
 
 @pytest.mark.slow
