@@ -13807,7 +13807,7 @@ def show_metrics(admin: Admin) -> None:
 PLAN_TIME, PLAN_STARTS = HOUR, 600  # how far a plan reaches, and how many starts of one line
 MOST_SPANS = 100  # of one line's owed times
 SLOW_START = 1  # seconds that a line may take to reach its wrappers before that is recorded
-HEAD_START = 5  # seconds for an @reboot line with --latest to replace its last run, before restarts
+LATEST_LEAD = 5  # seconds for an @reboot line with --latest to replace its run, before any restart
 PASSING_TYPES = ("overlay", "fuse.fuse-overlayfs", "tmpfs", "ramfs")  # of file systems
 EVENT_FACTS = ("line", "program", "id", "scheduled", "attempt", "status", "duration", "message")
 
@@ -14437,7 +14437,7 @@ class Scheduler:
             if task.when == "@reboot":
                 self.launch(task, int(time.time()))
                 if task.has_latest:
-                    self.next_recovery.reset(HEAD_START)
+                    self.next_recovery.reset(LATEST_LEAD)
         while not self.stops:
             self.start_due()
             self.start_recovery()
