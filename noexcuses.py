@@ -7499,6 +7499,11 @@ class Attempt:
             self.state.commit()
 
 
+def is_claims_tag(tag: str) -> bool:
+    """Tell whether a Run.launch_tag() names a claim's launch, and so a start that is made up."""
+    return "-" in tag
+
+
 class LaunchNote:
     """What a shell that we start tells its line's wrappers, through LAUNCH_VARIABLE.
 
@@ -8408,9 +8413,8 @@ class Guard:
         if len(self.spool.index.markers(self.run)) < 2:
             return
         for twin in saved_twins(self.run, self.spool, most=20):
-            is_made_up = "-" in twin.run.launch  # as in the tag of a claim's launch
             has_our_file = twin.run.stdout[:2] == self.run.stdout[:2]
-            if is_made_up and has_our_file and twin.run.is_with_caller():
+            if is_claims_tag(twin.run.launch) and has_our_file and twin.run.is_with_caller():
                 self.outlive(twin)
 
     def finish_errors(self) -> bytes:
@@ -13822,6 +13826,8 @@ class Task(Cursor):
     advice: str = ""  # if a program in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
+    can_wait_for_file: bool = False  # each start opens the same `>` file, and may be made late
+    has_late_run: bool = False  # a wrapper of a claim's launch has been heard, and may be at work
     refusal: int = HIGHEST_OWN_STATUS  # see highest_refusal()
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
@@ -14048,6 +14054,7 @@ def task_for(line: Line) -> Task:
         advice=hidden_wrapper_advice(line) or user_change_advice(line),
         has_latest=any("--latest" in call.options.given for call in line.calls),
         refusal=highest_refusal(line.command),
+        can_wait_for_file=has_fixed_file(line.command) and not (line.problem or line.late_problem),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
@@ -14490,8 +14497,21 @@ class Scheduler:
         table.extend(now, margin=0)
         for task in table.tasks.values() if now < table.end else ():
             for instant in table.take_due(task, now):
-                self.launch(task, instant)
+                if self.is_file_busy(task):
+                    task.owe(range(instant, instant + 1))
+                    table.is_saved = False
+                else:
+                    self.launch(task, instant)
         table.extend(now, margin=2 * MINUTE)  # now, when it delays no start
+
+    def is_file_busy(self, task: Task) -> bool:
+        """Tell whether a run that is made up has the `>` file which a line's shell would empty."""
+        if task.can_wait_for_file and task.has_late_run:
+            claims = (state for state in self.admin.account.spool.states() if state.run.is_claim())
+            launching = (state.run.line for state in claims if state.run.attempt().is_alive())
+            task.has_late_run = task.key in launching
+            return task.has_late_run
+        return False
 
     def launch(self, task: Task, instant: int) -> None:
         """Start a line's shell."""
@@ -14554,8 +14574,11 @@ class Scheduler:
                 shell.event = facts["event"]
                 shell.runs += 1 if is_new else 0
                 self.note_halfway(shell)
+        task = self.table.tasks.get(facts["key"])
         if not is_new:
-            self.journal.write(task=self.table.tasks.get(facts["key"]), **facts)
+            self.journal.write(task=task, **facts)
+        elif task and is_claims_tag(facts["launch"]):
+            task.has_late_run = True
 
     def note_halfway(self, shell: Shell) -> None:
         """Record whether an @reboot line is between its wrappers. No Recovery would notice."""
@@ -15706,14 +15729,15 @@ tests it again; one whose condition uses a command's output is left out with a w
 
 `-R` starts the whole line as cron would: as its user, through the crontab's `SHELL`, in `HOME`,
 with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute. Its
-shell opens a `>` file anew, once no first attempt of the job is writing one. A punctual run that
-comes meanwhile waits in its turn. Other output goes where a retry's would. Runs of one line go
-oldest first, each after the first attempt of the one before, and different lines start `stagger`
-apart. `-R` doesn't wait for them. A run is started once, however often and however concurrently
-`-R` is called. A first attempt that was cut short is taken by whichever of `-x` and `-R` comes
-first. Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job
-sees the present one. A user whose logs are slow to read holds up the next user by 2 seconds at
-most.
+shell opens a `>` file anew, once no first attempt of the job is writing one. `--cron` starts the
+line's next run only after that. Under cron a punctual run waits too, but its shell has emptied the
+file by then, which can spoil what the late run passes to an `&&`; the whole line in quotes is safe
+from that. Other output goes where a retry's would. Runs of one line go oldest first, each after the
+first attempt of the one before, and different lines start `stagger` apart. `-R` doesn't wait for
+them. A run is started once, however often and however concurrently `-R` is called. A first attempt
+that was cut short is taken by whichever of `-x` and `-R` comes first. Behind `env -i`, sudo or
+`su -l`, the wrapper doesn't learn the missed minute, and its job sees the present one. A user whose
+logs are slow to read holds up the next user by 2 seconds at most.
 
 ## Several jobs in one line
 
