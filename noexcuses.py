@@ -11861,7 +11861,8 @@ class Launch:
         runs = self.await_runs(was_cut=False)
         # No later -R would come back to a scheduler's run.
         if claim.scheduler and self.must_go_on(command, result.status, runs):
-            raise Failure(result.problem or f"its line ended with {describe_status(result.status)}")
+            how = f"with {describe_status(result.status)}" if result.status else "before its job"
+            raise Failure(result.problem or f"its line ended {how}")
         self.advance(runs, result.problem, self.is_whole(result.status, runs))
 
     def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
@@ -15854,10 +15855,13 @@ argument or variable:
     duration=9.012: retry due in 59m51s
 
 Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
-ended before its wrapper; and `ended`, for one that failed outside its job. A line that a condition
-kept from its wrapper is not tried again; one that was killed on the way is, and so is one with no
-more than `cd`, `.` and the like in front. With a `test` among those, only status 1 counts as its
-no; under bash a failed `cd` or `>` has that too.
+ended before its wrapper; and `ended`, for one that failed outside its job.
+
+A line that was killed on its way to the wrapper is tried again. So is one that fails with no more
+than `cd`, `.` and the like in front; its later runs are owed meanwhile, but are listed only once it
+has gone on or been cancelled. With `test` among those, a status above 1 counts as a failure, if
+nothing but `&&` and `|` follows; dash gives that for a `cd` or `>`, and bash doesn't. Any other
+line that ends before its wrapper has been refused by a condition, and is not tried again.
 
 ## Looking after it
 

@@ -295,7 +295,7 @@ def test_so_is_one_whose_last_step_hides_that_failure(box, app):
     job, folder = box.job(allowed=True), box.dir / "later"
     app.write(f"@reboot cd {folder} && noexcuses {job}; true")
     app.start()
-    app.await_events("unreached")
+    until(lambda: "its line ended before its job" in app.nx("--status", status=None).out)
     folder.mkdir()
     until(lambda: job.successes)
 
