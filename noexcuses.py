@@ -8448,7 +8448,9 @@ class Guard:
             self.take_fleet_lock(self.fleet)
         if run.latest:
             self.supersede(patiently=True)
-        if owner.has_caller and self.has_met_other:
+        # Under --latest, an older run may also have ended just before we looked.
+        may_share_file = run.latest and (run.replaces_output() or ">" in "".join(run.shell))
+        if owner.has_caller and (self.has_met_other or may_share_file):
             cut_off_foreign_tail(run)
         if self.waiter.has_waited and not self.fleet and (ending := self.books.sync_mirror()):
             raise Ended(ending)
