@@ -230,7 +230,10 @@ def test_kills_at_any_moment_lose_no_later_job(box):
     app.catch_up(*jobs)
     assert app.stop() == 0
     assert len({successes(job)[0] for job in jobs}) == 1 and app.notices("held") == []
-    told = Counter((e["program"], instant(e["scheduled"])) for e in app.events("succeeded"))
+    # After a kill, the next container may tell of the same success again.
+    facts = ("program", "scheduled", "id", "attempt")
+    distinct = {tuple(event[name] for name in facts) for event in app.events("succeeded")}
+    told = Counter((program, scheduled) for program, scheduled, _, _ in distinct)
     assert set(told.values()) == {1}
 
 
