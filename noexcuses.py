@@ -5617,8 +5617,15 @@ class Output:
 
     def scheduler_stream(self, fd: int, number: int) -> dict[int, int]:
         """Return {fd: a copy of one of the scheduler's descriptors}, or nothing if it has gone."""
-        copy = call_scheduler(self.run, {"stream": number}) if self.run.scheduler else -1
-        return {fd: copy} if copy >= 0 else {}
+        if not self.run.scheduler:
+            return {}
+        copy = call_scheduler(self.run, {"stream": number})
+        if copy >= 0:
+            return {fd: copy}
+        note = current_note(self.run.scheduler)
+        if note.pid == 1 and note.boot == this_boot():
+            sleep(GRACE / 2)  # our container is being killed, which can take a busy kernel a moment
+        return {}
 
     def open_for_rest(self, is_piped: bool) -> dict[int, int]:
         """Return the descriptors for the rest of a line. Its input may be the job's output."""
