@@ -829,6 +829,8 @@ class Family:
         root = self.root
         if root.pid <= 0 or root.boot != this_boot():
             return []
+        if root.born < Process(1).born - HALF_TICK:  # in a container's last pid namespace
+            return []
         younger = [
             p for p in processes() if p.born > root.born - HALF_TICK and p.pid not in self.spared
         ]

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import time
 from collections import Counter
 
@@ -619,3 +620,21 @@ def test_a_run_under_its_lines_own_host_name_is_restarted(app, job, name):
     job.allow()
     app.start()
     assert app.await_events("succeeded")[0]["attempt"] == 2 and app.notices("belong to") == []
+
+
+def test_a_pid_of_the_last_container_has_no_descendants_in_this_one(host):
+    """Under the same host name, a new pid namespace can pass for the last one, whose number it has.
+
+    No test can choose that number, so this one asks the program's own class.
+    """
+    script = """if True:
+        import subprocess, noexcuses as nx
+        shell = subprocess.Popen("sleep 600 &", shell=True, start_new_session=True)
+        born = nx.Process(shell.pid).born
+        shell.wait()
+        for birth in (born, nx.Process(1).born - 1):
+            family = nx.Family(nx.ProcessId(shell.pid, birth, nx.this_boot()))
+            print(len(family.members()))
+    """
+    result = host.run("unshare", "-pf", "--mount-proc", sys.executable, "-c", script)
+    assert result.out.split() == ["1", "0"]
