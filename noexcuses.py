@@ -7873,11 +7873,14 @@ class Remainder(Record):
     has_work: bool = False  # it may have been cut off long after the last of those runs
     is_muddled: bool = False  # no shell can have made just these runs
 
+    def own_runs(self) -> list[KnownRun]:
+        """List the runs that its shell has made, without those of a RestOfLine."""
+        ids = {known.last.id for known in self.runs}
+        return [known for known in self.runs if known.last.launch not in ids]
+
     def was_interrupted(self) -> bool:
         """Tell whether the last wrapper that its shell has called was stopped or killed."""
-        ids = {known.last.id for known in self.runs}
-        own = [known for known in self.runs if known.last.launch not in ids]  # not a RestOfLine's
-        return max(own, key=lambda known: known.last.started).was_interrupted()
+        return max(self.own_runs(), key=lambda known: known.last.started).was_interrupted()
 
 
 def place_runs(
@@ -11020,7 +11023,7 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
     record = case.records.get(instant) if case.records else None
     if instant in case.under_way or cron_will_make_up(line, host, instant):
         return Verdict.UNDER_WAY, ""
-    if remainder and any(known.has_caller() for known in remainder.runs):
+    if remainder and any(known.has_caller() for known in remainder.own_runs()):
         return Verdict.UNDER_WAY, ""
     if remainder and not may_be_cut_off(case, instant, remainder):
         return Verdict.RAN, "as far as its conditions let it"

@@ -156,6 +156,20 @@ def test_a_chain_is_left_to_the_retry_and_what_follows_it_is_made_up(host, line)
     assert_nothing_missed(host)
 
 
+def test_a_job_of_that_chain_is_not_taken_for_a_sign_of_the_first_shell(host, line):
+    line.install("NX a && NX step; NX c")
+    with line.started():
+        line.a.started()
+        host.reboot()
+    line.a.release()
+    host.nx("-x", "all")
+    line.step.started()
+    assert host.nx("-R", "1d").err == ""
+    line.release()
+    host.settle()
+    assert line.successes() == [1, 0, 1] and len(line.step.starts) == 1
+
+
 def test_a_crash_just_after_a_first_success_loses_no_wrapper_of_its_chain(box, host, line):
     line.install("NX a && NX b >sub/out")
     line.run_a_night_earlier()
