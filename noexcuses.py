@@ -11360,6 +11360,26 @@ class UnderWay(Record):
         return is_named or any(fits(a.pattern, b.args) for a, b in pairs)
 
 
+def settled_arguments(process: psutil.Process, patience: Deadline) -> list[str]:
+    """Return a process's arguments. It has none in the middle of an exec, or as it exits."""
+    # A kernel thread has no session.
+    while not (words := process.cmdline()) and os.getsid(process.pid):
+        if patience.has_passed():
+            break
+        sleep(0.001)
+    return words
+
+
+def is_of_launch(process: psutil.Process) -> bool:
+    """Tell whether we have started a process's line. Raise psutil.Error if it has ended."""
+    patience = Deadline(2)
+    while True:  # its variables vanish whenever its arguments do
+        words = settled_arguments(process, patience)
+        env = environment_of(Process(process.pid))
+        if env or process.cmdline() == words or patience.has_passed():
+            return LAUNCH_VARIABLE in env
+
+
 def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
     """List the processes with their arguments, also those that fork or exec as we look."""
     import psutil
@@ -11371,12 +11391,7 @@ def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
             looked.add(pid)
             with ignoring(psutil.Error, OSError):
                 process = psutil.Process(pid)
-                # It has no arguments in the middle of an exec. A kernel thread has no session.
-                while not (words := process.cmdline()) and os.getsid(pid):
-                    if patience.has_passed():
-                        break
-                    sleep(0.001)
-                yield process, words
+                yield process, settled_arguments(process, patience)
 
 
 def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> bool:
@@ -11406,7 +11421,7 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
                 continue
             seen.uid = process.uids().real
             seen.started = instant_of(Process(process.pid).born) + 0.5
-            if LAUNCH_VARIABLE not in (process.as_dict(["environ"])["environ"] or ()):
+            if (seen.command or seen.calls) and not is_of_launch(process):
                 found.append(seen)
     return found
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from pausing import OPEN, Stepped
 from sandbox import NX, alive, fake_clock, kill, lines, minute_ago, schedule, stamp, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "cron", "faketime")]
@@ -60,6 +61,18 @@ def test_a_line_that_is_still_on_its_way_is_not_missed(box, host, due, gate, she
     kill(cron.pid)
     host.settle()
     assert host.unaccounted() == [] and len(job.starts) == len(FORMS)
+
+
+@pytest.mark.needs("strace")
+def test_a_line_that_dies_on_its_way_just_as_it_is_seen_is_missed(box, host, due, gate):
+    command = f"flock -s gate noexcuses {box.job()}"
+    host.crontab(f"{schedule(due)} {command}")
+    host.start("sh", "-c", f"exec {command}", start_new_session=True)
+    (process,) = until(lambda: waiting(host))
+    audit = Stepped(host, [OPEN], NX, "-M", "1h", paths=[f"/proc/{process.pid}/environ"])
+    audit.run_to("environ")
+    kill(process.pid)
+    assert command in audit.finish()[0]
 
 
 def test_a_line_that_is_caught_in_an_exec_is_not_missed(box, host, due):
