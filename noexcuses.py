@@ -18,6 +18,7 @@ Glossary:
     account  A user, with their settings and folders.
     call     One use of noexcuses in a line. If a start of the line is cut off between two calls,
              what is left of it is its remainder.
+    trail    What a scheduler's shell notes of its way to the calls, through marks in its text.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
 The life cycle. Phase names the phases, REACTIONS says what each signal and other event does in
@@ -885,10 +886,18 @@ def is_cron(pid: int) -> bool:
     return (name in CRON_NAMES or is_applet) and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
 
 
+MARKED = "_nx() "  # how the text of add_marks() begins
+
+
+def without_marks(text: str) -> str:
+    """Return a shell's text as its line has it. add_marks() leaves that in a final comment."""
+    return text.rpartition("\n#")[2] if text.startswith(MARKED) else text
+
+
 def shell_text_of(pid: int) -> str:
     """Return the TEXT of a process that is `sh -c TEXT`, or nothing."""
     words = arguments_of(pid)[1:]
-    return words[1] if len(words) == 2 and words[0] == "-c" else ""
+    return without_marks(words[1]) if len(words) == 2 and words[0] == "-c" else ""
 
 
 def cron_shell() -> Process | None:
@@ -3843,7 +3852,8 @@ NESTING = {
     **dict.fromkeys((")", "}", "fi", "done", "esac"), -1),
 }
 FILTERS = ("grep", "egrep", "fgrep", "zgrep", "head")
-NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", ".", "source")
+SOURCES = (".", "source")
+NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", *SOURCES)
 
 
 SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
@@ -4177,7 +4187,7 @@ class RestFinder:
         if self.is_later_stage() and "!" in names_in(self.earlier):
             return []
         handler, *others = self.later
-        has_source = commands_in(self.earlier) & {".", "source"}  # which may set -e, or +e
+        has_source = commands_in(self.earlier) & {*SOURCES}  # which may set -e, or +e
         if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
             inner_lists = split_after(others, ";", "&", "\n")[:-1]
             if has_source and not all(is_exit(steps[-1]) for steps in inner_lists):
@@ -4209,7 +4219,7 @@ class RestFinder:
         earlier = self.earlier
         assigned = {name for step in earlier for name in step.assigns()}
         exported = {name for step in earlier if step.name() == "export" for name in step.assigns()}
-        has_source = any(step.name() in (".", "source", "read") for step in earlier)
+        has_source = any(step.name() in (*SOURCES, "read") for step in earlier)
         for name in re.findall(r"\$\{?(\w+|[?$!])", text):
             is_lost = name not in (*self.env, *exported) and (name in assigned or has_source)
             if is_lost or name in ("?", "$", "!") or name in assigned & self.own.assigns():
@@ -4275,7 +4285,7 @@ CONDITIONS = (
 )
 PREPARATIONS = ("cd", "export", "umask", "ulimit")  # a child of the shell inherits what they do
 SHELL_ONLY = (
-    *("", ".", "source", "set", "unset", "eval", "exec", "trap", "read", "alias"),
+    *("", *SOURCES, "set", "unset", "eval", "exec", "trap", "read", "alias"),
     *("pushd", "popd", "declare", "typeset", "readonly", "shopt", "let"),
 )
 HARMLESS = ("sleep", "exit", "true", ":")
@@ -4480,7 +4490,7 @@ class Converter:
         last, end = steps[-1], steps[-1].end
         if len(pipeline) == 1 and last.words() and not any(r.has_file() for r in last.redirects):
             starts = [r.start for r in last.redirects if r.start > last.words()[-1].start]
-            is_sourced = any(step.name() in (".", "source") for step in setup)
+            is_sourced = any(step.name() in SOURCES for step in setup)
             if len(starts) == len(last.redirects) and starts and not is_sourced:
                 end = last.words()[-1].end
         self.guard_whole(steps, end)
@@ -4869,7 +4879,7 @@ def read_command(
         scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
     is_test = is_keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
     is_producer = operator == "|" and not has_conditions
-    scope.sourced = scope.sourced or name in (".", "source")
+    scope.sourced = scope.sourced or name in SOURCES
     if name in ("test", "[", "command", "which", "mkdir"):
         scope.tested += tuple(word.text for word in words)
     if uses_output and is_test and not found and not is_producer:
@@ -4948,7 +4958,7 @@ def can_prepare_again(step: Step) -> bool:
         return False
     if step.name() == "set":  # after set -e, the rest of a line depends on its jobs' statuses
         return not any("e" in word.text.replace("pipefail", "") for word in words[1:])
-    return is_idle(step) or step.name() in ("", ".", "source", "unset")
+    return is_idle(step) or step.name() in ("", *SOURCES, "unset")
 
 
 def may_be_function(step: Step) -> bool:
@@ -5139,12 +5149,193 @@ class LineParts:
         return self.command[steps[0].start : steps[-1].end] + joint
 
 
+def most_runs(calls: Sequence[Call]) -> float:
+    """Return how many runs some calls can make in one start of their line."""
+    return FOREVER if any(map(Call.may_repeat, calls)) else len(calls)
+
+
 def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LineParts | None:
     """Return the parts of a line, if one start of it can make more than one run."""
     with ignoring(Failure):
-        if len(calls) > 1 or any(call.may_repeat() for call in calls):
+        if most_runs(calls) > 1:
             return LineParts(command, env, calls)
     return None
+
+
+# Marks
+#
+# A line's status can't tell a failed `cd` from a test that has said no. So under --cron its shell
+# gets the line with marks, each of which adds a word to a Trail:
+#
+#   step     a step that must succeed begins    end0     it has succeeded; else end1, end2, ...
+#   source   so does one that may `exit 0`      wrapper  a command begins that must make a run
+#   work     a command that may not bear repeating has come before the next word
+
+TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
+# `_nx WORDS [STATUS]` notes the words, and returns the status.
+MARK_FUNCTION = (
+    f'{MARKED}{{ echo "$1" 2>/dev/null >>"${{{TRAIL_VARIABLE}:-/dev/null}}" || :;'
+    ' return "${2:-0}"; }; '
+)
+LONGEST_MARKED = 5000  # as the text with its marks must fit into one argument
+
+
+def has_only_preparations(command: str) -> bool:
+    """Tell whether only the like of `cd` comes before a line's first wrapper, and no condition."""
+    with ignoring(Failure):
+        for step in read_steps(command.removeprefix("exec "), {}):
+            if any(map(is_wrapper, step.words()[:1])):
+                return bool(wrapper_call(step.words(), Call(env={})))
+            if step.is_compound() or step.name() not in ("", *PREPARATIONS):
+                break
+            if step.operator == "||":
+                break
+    return False
+
+
+def simple_steps(command: str, env: dict[str, str]) -> list[Step]:
+    """Return a Step for each simple command, also inside a group, without its keywords."""
+    lexer, steps = Lexer(command, env), []
+    for words, operator in lexer.commands():
+        while words and words[0].text in KEYWORDS and words[0].text != "!":
+            words = words[1:]
+        if words:
+            step = Step()
+            step.parts, step.operator = [(words, operator)], operator
+            step.redirects = lexer.redirects
+            step.start = min([words[0].start, *(each.start for each in step.redirects)])
+            step.end = max([words[-1].end, *(each.span.stop for each in step.redirects)])
+            steps.append(step)
+    return steps
+
+
+def exits_with_failure(step: Step) -> bool:
+    """Tell whether a step is sure to end its shell, other than with `exit 0`."""
+    endings = ([word.text for word in words[-2:]] for words, _ in step.parts)
+    return is_exit(step) and ["exit", "0"] not in endings
+
+
+class MarkedLine:
+    """Puts the marks into a line. They change no status, and no process's place among the others.
+
+    Raise Failure for a line that a shell would refuse.
+    """
+
+    def __init__(self, command: str, env: dict[str, str]) -> None:
+        self.command, self.env = command, env
+        self.steps, self.simple = read_steps(command, env), simple_steps(command, env)
+        self.lists = split_after(self.steps, ";", "&", "\n")
+        self.wrappers = [step for step in self.simple if self.calls_in(step)]
+        self.edits: list[tuple[int, int, str]] = []  # the start and end of what a text replaces
+
+    def calls_in(self, step: Step) -> list[Call]:
+        """List the calls that a simple command makes."""
+        return command_calls(step.words(), Call(env=self.env), 0)
+
+    def text(self) -> str:
+        """Return the line with its marks, or raise Failure."""
+        import re
+
+        front = self.command[: self.wrappers[-1].end] if self.wrappers else ""
+        if re.search(r"\$\{?(\?|_\b)", front) or self.command.endswith("\\"):
+            raise Failure("marks could change its meaning")
+        for step in self.steps:
+            self.mark_group(step)
+        for step in self.simple:
+            if step in self.wrappers:
+                self.mark_wrapper(step)
+            elif step.start < len(front) and self.must_succeed(step):
+                self.mark_preparation(step)
+        text, at = MARK_FUNCTION, 0
+        for start, end, new in sorted(self.edits, key=lambda edit: edit[0]):
+            text, at = text + self.command[at:start] + new, end
+        return f"{text}{self.command[at:]}\n#{self.command}" if self.edits else self.command
+
+    def insert(self, at: int, text: str) -> None:
+        """Put text into the line, behind whatever has been put there."""
+        self.edits.append((at, at, text))
+
+    def mark(self, word: str, step: Step) -> str:
+        """Return the command that notes the beginning of a step."""
+        earlier = (each for each in self.simple if each.end <= step.start)
+        others = (each for each in earlier if each not in self.wrappers and not is_idle(each))
+        follows_work = any(each.name() not in QUICK_COMMANDS for each in others)
+        return f"_nx 'work {word}'" if follows_work else f"_nx {word}"
+
+    def list_of(self, step: Step) -> list[Step]:
+        """Return the top-level list that holds a simple command."""
+        return next(steps for steps in self.lists if step.start < steps[-1].end)
+
+    def must_succeed(self, step: Step) -> bool:
+        """Tell whether a simple command is no condition, and its failure may cost a run."""
+        name, words = step.name(), [word.text for word in step.words()]
+        changes_shell = name in ("cd", *SOURCES) or words == ["exec"]
+        if step.operator == "||":
+            later = (each for each in (*self.steps, *self.simple) if each.start > step.end)
+            handler = min(later, key=lambda each: each.start, default=None)
+            return bool(changes_shell and handler and exits_with_failure(handler))
+        if step.operator != "&&":
+            return changes_shell and step.operator == ";"
+        is_lock = name == "mkdir" and "-p" not in words
+        is_preparation = changes_shell or (name in (*NOT_TESTS, *PREPARATIONS) and not is_lock)
+        steps = self.list_of(step)
+        guards_wrapper = any(step.end < each.start < steps[-1].end for each in self.wrappers)
+        return is_preparation and (guards_wrapper or "exit" in commands_in(steps))
+
+    def mark_preparation(self, step: Step) -> None:
+        """Note the beginning and the end of a step that must succeed."""
+        steps, is_source = self.list_of(step), step.name() in SOURCES
+        is_top = any(each.start == step.start for each in steps) and steps[-1].operator != "&"
+        # A sourced file's status is that of its last command, which may be a test.
+        status = "0" if is_source and step.operator == ";" else "$?"
+        word = "source" if is_source and is_top else "step"
+        self.insert(step.start, f"{{ {self.mark(word, step)}; ")
+        self.insert(step.end, f'; _nx "end{status}" $?; }}')
+
+    def mark_group(self, step: Step) -> None:
+        """Note whether the files of a group with a wrapper have been opened."""
+        text = self.command[step.start : step.end]
+        opener = next((each for each in ("(", "{", "if ") if text.startswith(each)), "")
+        has_wrapper = any(step.start < each.start < step.end for each in self.wrappers)
+        if opener and has_wrapper and any(each.has_file() for each in step.redirects):
+            self.insert(step.start, f"{{ {self.mark('step', step)}; ")
+            self.insert(step.start + len(opener), " _nx end0; ")
+            self.insert(step.end, "; }")
+
+    def mark_wrapper(self, step: Step) -> None:
+        """Note a command that must make a run, or else mark the text of its `sh -c`."""
+        words, calls = step.words(), self.calls_in(step)
+        if any(call.may_lose_variables() for call in calls):  # we may not hear of its run
+            return
+        prefixes = {os.path.basename(name) for call in calls for name in call.prefixes}
+        must_start = prefixes.isdisjoint(("flock", "run-one", "xargs"))
+        texts = (word for word in words if find_calls(word.text, Call(env=self.env)))
+        inner = None if any(map(is_wrapper, words)) else next(texts, None)
+        if inner and is_known(inner.pattern):
+            self.mark_inner_shell(step, inner, must_start)
+        elif must_start and (not inner or has_only_preparations(inner.text)):
+            # This word expands to none, before any file is opened.
+            self.insert(words[-1].start, f"$({self.mark('wrapper', step)}) ")
+
+    def mark_inner_shell(self, step: Step, word: Word, must_start: bool) -> None:
+        """Mark the text that a word holds. The way to its shell counts as a step."""
+        inner = MarkedLine(word.text, self.env)
+        if must_start:
+            self.insert(word.start, f"$({self.mark('step', step)}) ")
+            inner.insert(0, "_nx end0; ")
+        quoted = inner.text().replace("'", "'\\''")
+        self.edits.append((word.start, word.end, f"'{quoted}'"))
+
+
+def add_marks(command: str, env: dict[str, str]) -> str:
+    """Return what a scheduler's shell is to run for a line: with marks, if it needs them."""
+    calls = find_calls(command, Call(env=env))
+    is_plain = not calls or (len(calls) == 1 and has_only_preparations(command))
+    is_bourne = os.path.basename(env.get("SHELL", "")) in SHELLS
+    with ignoring(Failure):
+        if is_bourne and not is_plain and len(command) <= LONGEST_MARKED:
+            return MarkedLine(command, env).text()
+    return command
 
 
 # ==================================================================================================
@@ -5242,12 +5433,17 @@ class StdinUsers:
             self.written = self.written or bool(os.lstat(link).st_mode & stat.S_IWUSR)
 
 
+def memory_file(name: str) -> int:
+    """Make a file that has no path, and return its descriptor or -1."""
+    return linux_call("memfd_create", name.encode(), 1)  # MFD_CLOEXEC
+
+
 def scratch_file(spool: Spool, role: str, tag: str) -> tuple[int, str]:
     """Make a file for a run: in the spool or, if none can be written, in memory with no path."""
     try:
         return spool.new_file(role, tag)
     except Failure:
-        if (fd := linux_call("memfd_create", role.encode(), 1)) < 0:  # MFD_CLOEXEC
+        if (fd := memory_file(role)) < 0:
             raise OSError(errno.ENOSPC, "no spool can be written") from None
         return fd, ""
 
@@ -6600,9 +6796,10 @@ def note_callers(run: Run) -> None:
             break
         words = arguments_of(caller.pid)
         flags = "".join(word for word in words[1:-1] if word[:1] == "-" and word[1:].isalpha())
-        if flags.endswith("c") and words[-2].endswith("c") and has_more_wrappers(words[-1]):
+        text = without_marks(words[-1]) if flags.endswith("c") and words[-2].endswith("c") else ""
+        if has_more_wrappers(text):
             options = "set -e; " if "e" in flags else ""
-            rows[words[-1]] = f"{caller.pid} {caller.born} {options}{words[-1]}"
+            rows[text] = f"{caller.pid} {caller.born} {options}{text}"
     run.callers = tuple(rows.values())
 
 
@@ -6687,7 +6884,7 @@ def merely_waits(process: Process, others: Iterable[Process]) -> bool:
     with ignoring(Failure, ValueError):
         if is_parent and process.name in SHELLS:
             *setup, job = read_steps(shell_text_of(process.pid), {})
-            is_set_up = all(step.name() in (*PREPARATIONS, ".", "source") for step in setup)
+            is_set_up = all(step.name() in (*PREPARATIONS, *SOURCES) for step in setup)
             has_output = any(word.inner for step in (*setup, job) for word in step.parts[0][0])
             return is_set_up and bool(job.words()) and not (job.operator or has_output)
     return False
@@ -11647,7 +11844,8 @@ class Audit:
         lines, found = self.gather(), list[Verdict]()
         history = self.evidence.history()
         firsts = dict.fromkeys(one_for_each_launch(history))
-        self.runs = [known for known in history if known in firsts or not known.is_claim()]
+        stuck = {known for known in history if known.state and known.state.run.note}
+        self.runs = [k for k in history if k in firsts or k in stuck or not k.is_claim()]
         entries = [known.last for known in firsts]
         self.ledger.account(entries)
         self.starts = Starts.gather(lines, self.ledger, history)
@@ -11772,42 +11970,67 @@ def has_fixed_file(command: str) -> bool:
     return any("$(" not in name and "`" not in name for name in names)
 
 
-HIGHEST_OWN_STATUS = 125  # above it, a shell tells of a command that can't start, or of a signal
+def is_signals_doing(status: int) -> bool:
+    """Tell whether a signal has ended a shell, or the last command that it ran."""
+    return 128 < failure_status(status) < 128 + signal.NSIG
 
 
-def begins_with_wrapper(command: str) -> bool:
-    """Tell whether nothing in a line comes before its first wrapper."""
-    return any(is_wrapper(Word(word)) for word in command.removeprefix("exec ").split()[:1])
+def was_cut_off(status: int) -> bool:
+    """Tell by a shell's wait status that one of its commands was killed, or could not start."""
+    return failure_status(status) in (126, 127) or is_signals_doing(status)
 
 
-def highest_refusal(command: str) -> int:
-    """Return the highest exit status that can mean "not now" if a line reaches no wrapper.
+class Trail:
+    """What one shell notes, through add_marks(), of its way to the wrappers."""
 
-    With only the like of `cd` in front there is none, which is -1; an `exit 0` or a sourced file
-    adds 0, and `test` adds 1.
-    """
-    names = set[str]()
-    with ignoring(Failure):
-        steps = read_steps(command, {})
-        for at, step in enumerate(steps):
-            if any(map(is_wrapper, step.words()[:1])) and wrapper_call(step.words(), Call(env={})):
-                names -= {"", *PREPARATIONS}
-                if names <= {".", "source", "exit"}:
-                    return 0 if names else -1
-                keeps_status = all(each.operator in ("&&", *PIPES) for each in steps[at:-1])
-                has_only_tests = names <= {".", "source", "test", "["}
-                return 1 if keeps_status and has_only_tests else HIGHEST_OWN_STATUS
-            names.add("group" if step.is_compound() else step.name())
-    return HIGHEST_OWN_STATUS
+    AFTER_WORK = "a job of its line could not be started, and a retry would repeat earlier work"
+    PASSED_OVER = "its line has failed to reach one of its jobs, and can only be started anew"
 
+    def __init__(self, fewest_runs: int = 0, most_runs: float = 0) -> None:
+        """The shell makes at least and at most so many runs, whatever its conditions say."""
+        self.fewest_runs, self.most_runs = fewest_runs, most_runs
+        self.fd = -1  # of a file in memory, while the shell runs
+        self.words: list[str] = []
 
-def was_cut_off(command: str, status: int, refusal: int) -> bool:
-    """Tell whether a line that has ended without reaching any wrapper should have reached one.
+    def open(self, text: str) -> dict[str, str]:
+        """Make that file if text has marks, and return the variables that its shell needs."""
+        if not text.startswith(MARKED):
+            return {}
+        if (fd := memory_file("trail")) < 0:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        with auto_close(fd):  # to a number that no line uses
+            self.fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 30)
+        return {TRAIL_VARIABLE: f"/proc/self/fd/{self.fd}"}
 
-    Up to refusal, which is highest_refusal(), its status means that a condition has said "not now".
-    """
-    code = failure_status(status) if status else 0
-    return begins_with_wrapper(command) or refusal < code < 128 + signal.NSIG
+    def close(self, status: int) -> None:
+        """Read the file, once the shell has ended with this wait status."""
+        if self.fd < 0:
+            return
+        with auto_close(self.fd) as fd:
+            self.fd = -1
+            if not is_signals_doing(status):  # else no step is at fault
+                self.words = os.fsdecode(os.pread(fd, MIB, 0)).split()
+        if self.words[-1:] == ["source"] and not status:  # that file has said "not now"
+            self.words.append("end0")
+
+    def failures(self) -> int:
+        """Count the steps that have failed."""
+        return self.words.count("step") + self.words.count("source") - self.words.count("end0")
+
+    def due_runs(self) -> float:
+        """Count the runs that the shell would have made if nothing had failed."""
+        return min(self.failures() + self.words.count("wrapper"), self.most_runs)
+
+    def hold_reason(self, runs: int) -> str:
+        """Return why a start that has made so many runs lacks one that no retry may make; or ""."""
+        if runs >= self.due_runs():
+            return ""
+        if not runs:
+            return self.AFTER_WORK if "work" in self.words else ""
+        # In these cases its Remainder shows what is lacking.
+        has_failed_last = self.words[-1] not in ("wrapper", "end0") and self.due_runs() == runs + 1
+        lacks_bound_run = runs < self.fewest_runs and not self.failures()
+        return "" if has_failed_last or lacks_bound_run else self.PASSED_OVER
 
 
 class Launch:
@@ -11828,6 +12051,7 @@ class Launch:
             self.calls = [with_known_place(call, env) for call in self.calls]
         self.parts = parts_of(command, env, self.calls)
         self.has_fixed_file = has_fixed_file(command)
+        self.trail = Trail()  # of the last launch
 
     def why_blind(self) -> str:
         """Return why we can't see whether a launch has reached its wrappers, or nothing."""
@@ -11879,15 +12103,22 @@ class Launch:
         self.waiter.handle_events()
         if self.is_superseded():  # its shell would empty a newer run's `>` file
             raise Ended("superseded")
+        if reason := self.why_too_late():
+            self.hold_minute(reason, claim.first_call)
+            self.advance([])
+            return
         command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
         result = self.launch(command)
         if blindness:
+            self.trail.close(result.status)
             has_failed = result.status not in (0, EXIT_RETRYING << 8)
-            if has_failed and was_cut_off(command, result.status, highest_refusal(command)):
+            is_unreached = has_failed and has_only_preparations(command)
+            if is_unreached or self.trail.failures() or was_cut_off(result.status):
                 self.hold_minute(blindness, claim.first_call)
             self.advance([], result.problem)
             return
         runs = self.await_runs(was_cut=False)
+        self.trail.close(result.status)
         # No later -R would come back to a scheduler's run.
         if claim.scheduler and self.must_go_on(command, result.status, runs):
             how = f"with {describe_status(result.status)}" if result.status else "before its job"
@@ -11896,17 +12127,26 @@ class Launch:
 
     def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
         """Tell whether a launch that has ended is to be made again, wholly or in part."""
-        claim = self.claim
-        if not (self.parts and (runs or claim.first_call)):
-            return not runs and was_cut_off(command, status, highest_refusal(command))
-        if not was_killed(status) and len(runs) >= self.parts.fewest_runs(claim.first_call):
+        trail, first_call = self.trail, self.claim.first_call
+        if reason := trail.hold_reason(len(runs)):
+            self.hold_minute(reason, first_call)
             return False
+        has_failed = was_killed(status) or len(runs) < trail.due_runs()
         if runs:
-            return self.take_up(runs)
-        if was_killed(status) or begins_with_wrapper(command):
+            return (has_failed or len(runs) < trail.fewest_runs) and self.take_up(runs)
+        if has_failed or has_only_preparations(command):
             return True
-        self.hold_minute("a later job of its line could not be started", claim.first_call)
-        return False  # as each try would repeat the work in front of that job
+        if first_call and trail.fewest_runs:  # and its line has no marks
+            self.hold_minute(Trail.AFTER_WORK, first_call)
+        return not first_call and was_cut_off(status)
+
+    def why_too_late(self) -> str:
+        """Return why a scheduler's launch, which has failed so far, can't be made now; or ""."""
+        claim = self.claim
+        is_late = time.time() > claim.scheduled + LATEST_START
+        if claim.scheduler and claim.note and is_late and not claim.forced:
+            return next(filter(None, map(why_not_late, self.calls)), "")
+        return ""
 
     def is_whole(self, status: int, runs: list[KnownRun]) -> bool:
         """Tell whether a launch that has ended leaves nothing for a later -R."""
@@ -11924,8 +12164,7 @@ class Launch:
         note = LaunchNote.encode(claim, owner.account.mirror_down)
         env = claim.environment() | {LAUNCH_VARIABLE: note}
         claim.attempts += 1
-        shell = owner.spawn((*claim.args[:-1], command), env, owner.open_streams())
-        result = Attempt(owner, shell).carry_out()
+        result = self.run_shell(add_marks(command, env) if claim.scheduler else command, env)
         claim.status, claim.stopped = result.status, self.waiter.stopping
         claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
         if self.waiter.stopping:
@@ -11935,6 +12174,17 @@ class Launch:
         if not result.succeeded:
             self.books.output.shorten()
         return result
+
+    def run_shell(self, text: str, env: dict[str, str]) -> Result:
+        """Make that attempt, with a Trail for any marks."""
+        claim, owner = self.claim, self.owner
+        fewest_runs = self.parts.fewest_runs(claim.first_call) if self.parts else 0
+        self.trail.close(0)  # if the last launch could not be started
+        trail = self.trail = Trail(fewest_runs, most_runs(self.calls[claim.first_call :]))
+        variables = trail.open(text)
+        streams = owner.open_streams() | ({trail.fd: os.dup(trail.fd)} if variables else {})
+        shell = owner.spawn((*claim.args[:-1], text), env | variables, streams)
+        return Attempt(owner, shell).carry_out()
 
     def remainder(self, runs: list[KnownRun]) -> Remainder | None:
         """Return what may be left of a launch that has made these runs."""
@@ -13858,7 +14108,7 @@ class Task(Cursor):
     has_latest: bool = False  # one of them
     can_wait_for_file: bool = False  # each start opens the same `>` file, and may be made late
     has_late_run: bool = False  # a wrapper of a claim's launch has been heard, and may be at work
-    refusal: int = HIGHEST_OWN_STATUS  # see highest_refusal()
+    has_only_preparations: bool = False  # in front of its first wrapper
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
@@ -13868,7 +14118,8 @@ class Task(Cursor):
     # Each run up to passed has been started, or is in one of these:
     owed: Sequence[range] = ()  # the times whose runs a Recovery must see to
     recovering: Sequence[range] = ()  # and those which one is seeing to
-    failed_start: int = 0  # of an @reboot line that could not get to its wrapper: that is owed
+    # The starts for which a Recovery must save a claim, each with the reason to hold that or ""
+    failed_starts: Mapping[int, str] = {}
 
     def owe(self, *spans: range) -> None:
         """Add to the owed times. Too many are joined, with the settled times between them."""
@@ -13884,6 +14135,7 @@ class Shell(Record):
     instant: int
     id: str
     began: float  # on the monotonic clock
+    trail: Trail
     runs: int = 0  # how many its wrappers have saved
     event: str = ""  # the last that was heard of them
     is_recorded: bool = False  # the record holds its line's cursor back for it
@@ -13911,14 +14163,23 @@ class Shell(Record):
         if self.is_settled():
             return False
         if not self.runs:
-            return is_stopping or was_cut_off(self.task.args[-1], status, self.task.refusal)
-        if self.runs < self.task.fewest_runs:  # a wrapper has died before it could save its run
+            return is_stopping or was_cut_off(status) or self.has_failed_to_prepare()
+        if self.runs < max(self.task.fewest_runs, self.trail.due_runs()):
             return True
         return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
 
     def has_failed_to_prepare(self) -> bool:
-        """Tell whether it has reached no wrapper, and has done nothing that can't be done again."""
-        return not self.event and self.task.refusal < HIGHEST_OWN_STATUS
+        """Tell whether it has reached no wrapper, though no condition has said no."""
+        return not self.event and bool(self.task.has_only_preparations or self.trail.due_runs())
+
+    def note_failed_start(self) -> None:
+        """Ask for the claim that a Recovery would not make of its own accord, if one is due."""
+        task, reason = self.task, self.trail.hold_reason(self.runs)
+        is_at_boot = task.when == "@reboot"  # no Audit sees such a start
+        if is_at_boot and 0 < self.runs < self.trail.due_runs():
+            reason = Trail.PASSED_OVER
+        if reason or (is_at_boot and self.has_failed_to_prepare()):
+            task.failed_starts = {**task.failed_starts, self.instant: reason}
 
     def has_dropped_work(self) -> bool:
         """Tell whether no retry would see to what follows its last job."""
@@ -14083,11 +14344,11 @@ def task_for(line: Line) -> Task:
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
         advice=hidden_wrapper_advice(line) or user_change_advice(line),
         has_latest=any("--latest" in call.options.given for call in line.calls),
-        refusal=highest_refusal(line.command),
+        has_only_preparations=has_only_preparations(line.command),
         can_wait_for_file=has_fixed_file(line.command) and not (line.problem or line.late_problem),
         has_plain_end=has_plain_end(line),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
-        args=(line.env["SHELL"], "-c", command),
+        args=(line.env["SHELL"], "-c", add_marks(command, line.env)),
         env=line.env,
         text=line.text,
     )
@@ -14347,14 +14608,18 @@ class Recovery:
         return stuck & owed.keys()
 
     def claim_failed_starts(self, tasks: Iterable[Task]) -> None:
-        """Have the @reboot lines that have not got to their wrappers tried until they do."""
-        instants = {task.key: task.failed_start for task in tasks}
+        """Save the claims that those tasks ask for, and start those that are not to be held."""
+        failed = {task.key: task.failed_starts for task in tasks}
         for line in self.lines:
-            if instant := instants.get(line.key):
+            for instant, reason in failed.get(line.key, {}).items():
                 verdict = Verdict(line=line, instant=instant, kind=Verdict.MISSED)
                 with self.console.carrying_on(line.where):
                     account = line_account(line, self.note.host, self.admin.others)
-                    self.starter.start(save_claim(account, [verdict]))
+                    state = save_claim(account, [verdict], held=reason)
+                    if reason:
+                        self.console.warn(f"{line.where}: {held_message(state.run)}")
+                    else:
+                        self.starter.start(state)
 
     def warn_of_gone(self, cursors: list[Cursor]) -> None:
         """Say which lines were due between their last run and their removal, whenever that was."""
@@ -14549,9 +14814,12 @@ class Scheduler:
         def prepare() -> None:
             os.setsid()
             os.dup2(stdin, 0)
+            if trail.fd >= 0:
+                os.set_inheritable(trail.fd, True)
             reset_signals()
 
-        shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic())
+        trail = Trail(task.fewest_runs, FOREVER if task.has_loop else task.calls)
+        shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic(), trail=trail)
         env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
         if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
             run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.note.host)
@@ -14559,6 +14827,7 @@ class Scheduler:
         if not task.is_guarded:  # else its wrapper will say so
             self.journal.write("started", task, **shell.facts())
         try:
+            env |= trail.open(task.args[-1])
             with auto_close(pipe_with(task.text)) as stdin:
                 shell.process = JobProcess(task.args, env, prepare)
             shell.process.start()
@@ -14646,14 +14915,17 @@ class Scheduler:
         task, status, problem = shell.task, shell.status or 0, shell.problem
         is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
+        shell.trail.close(status)
         if shell.may_owe_runs(is_stopping=bool(self.stops)):
             task.owe(shell.span())
-            if task.when == "@reboot" and shell.has_failed_to_prepare() and not self.stops:
-                task.failed_start = shell.instant
+            if not self.stops:
+                shell.note_failed_start()
         if not task.is_guarded or (task.may_be_mute and not shell.runs):
             event = "failed" if status else "succeeded"
         elif not shell.runs:
             event = "unreached"
+        elif not self.stops and shell.runs < shell.trail.due_runs():
+            event, problem = "unreached", "a step in front of one of its jobs has failed"
         elif self.stops and status and shell.has_dropped_work():
             event, problem = "ended", "what follows its job has not finished, and is not guarded"
         elif is_told or self.stops:
@@ -14679,7 +14951,7 @@ class Scheduler:
                 recovery.warn_of_gone(table.gone)
                 if self.must_restart:
                     recovery.restart()
-                recovery.claim_failed_starts(table.tasks.values())
+                recovery.claim_failed_starts(table.all_tasks())
                 left = recovery.make_up(owed)
                 recovery.starter.finish()
                 os.set_blocking(sink, False)  # an answer that is cut short counts as none
@@ -14694,7 +14966,7 @@ class Scheduler:
             with self.console.carrying_on("cannot make up runs"):
                 self.recovery, table.gone = Child(work, "up"), []
                 for task in table.all_tasks():
-                    task.recovering, task.owed, task.failed_start = task.owed, (), 0
+                    task.recovering, task.owed, task.failed_starts = task.owed, (), {}
 
     def finish_recovery(self, child: Child, status: int) -> None:
         """Settle what a Recovery has seen to. The rest is owed again."""
@@ -15060,7 +15332,8 @@ def new_run(options: Options, account: Account, env: list[str], note: LaunchNote
     """Describe the run that this invocation starts."""
     run = Run(**account.config.controls(), id=new_id(), host=account.host, started=time.time())
     run.user, run.args = account.user.pw_name, tuple(options.args)
-    run.env = tuple(item for item in env if not item.startswith(f"{LAUNCH_VARIABLE}="))
+    ours = (f"{LAUNCH_VARIABLE}=", f"{TRAIL_VARIABLE}=")
+    run.env = tuple(item for item in env if not item.startswith(ours))
     run.cron_started, run.line = cron_origin()
     run.scheduled = minute_of(run.started)
     describe_process(run)
@@ -15853,6 +16126,8 @@ are such runs:
 
 - A line that was cut off between its wrappers, and can't go on
   See MISSED RUNS. `-x` starts the line from its beginning.
+- A line that has failed on the way to a wrapper, after other work or with a later job done
+  Another try would repeat that; `-x` does.
 - A job whose piped input was cut off
   `-x` gives it the part that was saved.
 - A late run of a line whose meaning changes with time
@@ -15886,11 +16161,24 @@ argument or variable:
 Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
 ended before its wrapper; and `ended`, for one that failed outside its job.
 
-A line that was killed on its way to the wrapper is tried again. So is one that fails with no more
-than `cd`, `.` and the like in front; its later runs are owed meanwhile, but are listed only once it
-has gone on or been cancelled. With `test` among those, a status above 1 counts as a failure, if
-nothing but `&&` and `|` follows; dash gives that for a `cd` or `>`, and bash doesn't. Any other
-line that ends before its wrapper has been refused by a condition, and is not tried again.
+## What comes before the wrapper
+
+    0 2 * * * cd /app && test -e enabled && noexcuses ./dump >> dump.log
+
+If the test says no, no run is owed. If the `cd` or the `>>` fails, or the line is killed on its
+way, the run is owed: the whole line is tried again every `mindelay`, and `--status` fails. The
+line's later runs are owed meanwhile, but are listed only once it has gone on or been cancelled.
+
+The steps that must succeed are `cd`, a sourced file, an assignment, `export`, `umask`, `ulimit`,
+`mkdir -p`, `touch`, `echo`, `sleep`, and the redirections of a wrapper or its group. Any other
+command in front is a condition, unless it ends the line with status 126 or 127; so guard what must
+not fail. So is a step that has a fallback behind `||`, or `exit 0`.
+
+To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps
+shows, and with one more descriptor. That is not done if the line has over 5000 characters, uses
+`$?` or `$_` on the way, or has a `SHELL` of another type; nor for the redirections of flock, env
+or sudo, or in the text of an `sh -c` that the outer shell expands. There only a line with no
+condition is tried again, and any other is just logged as `unreached`.
 
 ## Looking after it
 
@@ -16104,8 +16392,8 @@ The job gets these besides its own variables. noexcuses never reads these two.
 - `NOEXCUSES_ATTEMPT`
   The number of the attempt, from 1.
 
-`--cron` also gives its lines `NOEXCUSES_CRON`, `NOEXCUSES_CLAIM` and, under `-C`,
-`NOEXCUSES_CONFIG`, through which their wrappers find it. Leave them as they are.
+`--cron` also gives its lines `NOEXCUSES_CRON`, `NOEXCUSES_CLAIM`, `NOEXCUSES_TRAIL` and, under
+`-C`, `NOEXCUSES_CONFIG`, through which their wrappers find it. Leave them as they are.
 
 The notify command gets the first two and the following. Quote them: they are never pasted into its
 text.

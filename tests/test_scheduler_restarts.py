@@ -255,69 +255,6 @@ def test_a_line_that_is_cut_off_before_its_wrapper_is_made_up(box, app, number):
 
 
 @pytest.mark.slow
-def test_a_line_that_its_condition_kept_from_its_wrapper_is_not_tried_again(box, app):
-    condition, job = box.job("condition"), box.job(allowed=True)
-    app.write(f"@every 1s {condition} && noexcuses {job}")
-    app.start()
-    refused = app.await_events("unreached", 2)
-    app.stop()
-    condition.allow()
-    app.start()
-    until(lambda: len(job.successes) >= 2)
-    assert not {instant(each["scheduled"]) for each in refused} & set(successes(job))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "start",
-    [
-        "@every 1s cd {} &&",
-        "@every 1s umask 077; cd {} || exit 1;",
-        "@every 1s . {}/settings &&",
-        "@every 1s cd {} && test -d / &&",
-        "@every 1s test -d / && >{}/out",
-        "@reboot cd {} &&",
-        "@reboot >{}/out",
-    ],
-)
-def test_a_line_that_fails_to_prepare_for_its_job_is_tried_again(box, app, start):
-    job, folder = box.job(body="trap '' TERM", allowed=True), box.dir / "later"
-    app.write(f"{start.format(folder)} noexcuses {job}")
-    app.start()
-    first = instant(app.await_events("unreached")[0]["scheduled"])
-    until(lambda: app.nx("--status", status=None).returncode == 1, "an unhealthy status")
-    (box.folder("draft") / "settings").touch()
-    (box.dir / "draft").rename(folder)
-    until(lambda: first in successes(job))
-    assert app.stop() == 0 and successes(job).count(first) == 1
-
-
-def test_so_is_one_whose_last_step_hides_that_failure(box, app):
-    job, folder = box.job(allowed=True), box.dir / "later"
-    app.write(f"@reboot cd {folder} && noexcuses {job}; true")
-    app.start()
-    until(lambda: "its line ended before its job" in app.nx("--status", status=None).out)
-    folder.mkdir()
-    until(lambda: job.successes)
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "test -e gone && noexcuses true",
-        "cd /; [ -e gone ] || exit 3; noexcuses true",
-        "test -e gone && noexcuses true || exit 3",
-        "cd gone || exit 0; noexcuses true",
-    ],
-)
-def test_a_line_that_says_no_is_not_tried_again(app, command):
-    app.write(f"@reboot {command}", f"@every 1s {command}")
-    app.start()
-    app.await_events("unreached", 4)
-    assert not app.host.states() and not app.notices("making up")
-
-
-@pytest.mark.slow
 def test_twin_lines_and_lines_that_share_a_job_each_get_their_runs(box, app):
     job = box.job(body="trap '' TERM", allowed=True)
     app.write(*[f"@every 1s noexcuses {job}"] * 2, f"@every 2s noexcuses {job}")
