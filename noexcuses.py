@@ -4637,6 +4637,12 @@ def replacing_redirects(text: str) -> list[tuple[Redirect, bool]]:
     return found
 
 
+def has_fixed_file(command: str) -> bool:
+    """Tell whether a line has a `>` into a file whose name holds no command's output, as a date."""
+    names = (command[redirect.span] for redirect, _ in replacing_redirects(command))
+    return any("$(" not in name and "`" not in name for name in names)
+
+
 def shell_text_in(args: Sequence[str]) -> str:
     """Return a command's last argument if that is shell text, alone or behind `sh -c`."""
     args = split_assignments(args)[1]
@@ -6720,6 +6726,7 @@ SPOOL_FULL = "its output would fill the spool"
 FASTEST_OUTPUT = 2000 * MIB  # bytes a second
 REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
 WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
+FILE_EMPTIED = "was not run, as the shell of a newer run has emptied its `>` file"
 STRANDED = "has a guarded job that was not reached after the failure, and no retry can start it"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
@@ -6831,6 +6838,27 @@ def stdout_state(pid: int) -> tuple[int, int]:
     return int(offset), int(flags, 8) & (os.O_ACCMODE | os.O_APPEND)
 
 
+def last_stage(run: Run) -> int:
+    """Return the pid of the process whose stdout is that of our pipeline, which may be ours."""
+    rest = rest_of(run)
+    return [Process(os.getpid()), *later_stages(rest.stages if rest else 0)][-1].pid
+
+
+def writers_beside(pid: int) -> Iterator[Process]:
+    """Yield the processes whose stdout is the same file as that of one process."""
+    for process in processes():
+        with ignoring(OSError):
+            if os.path.samefile(f"/proc/{process.pid}/fd/1", f"/proc/{pid}/fd/1"):
+                yield process
+
+
+def has_replaced_file(pid: int) -> bool:
+    """Tell whether a process's stdout is a file that a `>` has opened."""
+    with ignoring(ValueError):
+        return os.path.isfile(f"/proc/{pid}/fd/1") and stdout_state(pid)[1] == os.O_WRONLY
+    return False
+
+
 def cut_off_foreign_tail(run: Run) -> None:
     """Drop what an older run has written into our line's `>` file while we waited for our turn.
 
@@ -6838,22 +6866,17 @@ def cut_off_foreign_tail(run: Run) -> None:
     """
 
     def has_older_writer() -> bool:  # as the gzip behind that run, which may not have ended yet
-        for process in processes():
-            with ignoring(OSError):
-                is_older = process.born < shell.born and process.pid not in callers
-                if is_older and os.path.samefile(f"/proc/{process.pid}/fd/1", path):
-                    return True
-        return False
+        others = (process for process in writers_beside(last) if process.pid not in callers)
+        return any(process.born < shell.born for process in others)
 
-    rest, shell = rest_of(run), Process(os.getppid())
+    last, shell = last_stage(run), Process(os.getppid())
     callers = {process.pid for process in ancestors()}
-    last = [Process(os.getpid()), *later_stages(rest.stages if rest else 0)][-1]
-    path = f"/proc/{last.pid}/fd/1"
     with ignoring(OSError, ValueError):
-        if os.path.isfile(path) and stdout_state(last.pid)[1] == os.O_WRONLY:
+        if has_replaced_file(last):
             poll_until(lambda: not has_older_writer(), 2)
+            path = f"/proc/{last}/fd/1"
             status = os.stat(path)  # before the offset, which a writer that shares it may move
-            offset, _ = stdout_state(last.pid)
+            offset, _ = stdout_state(last)
             if status.st_size > offset and status.st_mtime > run.started - 1:
                 os.truncate(path, offset)
 
@@ -7287,6 +7310,17 @@ class Books:
             problem = f"could not start: {explain(error)}"
         if problem:
             self.log("undelivered", f"sendmail {problem}")
+
+    def report_rest(self, problem: str, text: str) -> None:
+        """Log and mail that the job has succeeded, but not the rest of its line, which is text."""
+        reason = f"{REST_OF_LINE} {problem}"
+        self.log("undelivered", reason, self.output.kept())
+        message = f"The job has succeeded, but {reason}:\n\n    {text}\n\n"
+        if self.run.by_daemon:
+            message += f"For the job's output: noexcuses --output {self.run.id}\n\n"
+        body = itertools.chain([os.fsencode(message)], self.output.text("rest"))
+        self.mail(f"unfinished: {self.run.shell[1]}", body)
+        self.has_mailed = True
 
     def notify(self, event: str) -> None:
         """Run the notify command. Past a second it goes on by itself, so it holds nothing up."""
@@ -8182,7 +8216,7 @@ class RestOfLine:
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
         if problem:
-            self.report(f"{REST_OF_LINE} {problem}")
+            self.books.report_rest(problem, self.rest.text)
         elif self.rest.stages and self.run.stdout == ("keep",):
             self.output.drop("output")
 
@@ -8279,17 +8313,6 @@ class RestOfLine:
         env = self.environment()
         parts = LineParts(self.rest.text, env, find_calls(self.rest.text, Call(env=env)))
         return bool(parts.calls) and is_left_to_daemon(parts, self.later_runs())
-
-    def report(self, reason: str) -> None:
-        """Log and mail its failure."""
-        self.books.log("undelivered", reason, self.output.kept())
-        text = (
-            f"The job has succeeded, but {reason}:\n\n    {self.rest.text}\n\n"
-            f"For the job's output: noexcuses --output {self.run.id}\n\n"
-        )
-        body = itertools.chain([os.fsencode(text)], self.output.text("rest"))
-        self.books.mail(f"unfinished: {self.run.shell[1]}", body)
-        self.books.has_mailed = True
 
 
 def readable_note(run: Run) -> SchedulerNote | None:
@@ -8543,9 +8566,13 @@ class Guard:
         status = EXIT_STATUSES.get(self.run.outcome, 0)
         if self.fleet and self.fleet.had_ended_already():
             status = 0
-        if self.owner.has_caller and not status and self.must_stop_chain():
-            break_pipeline(self.run)
-            status = EXIT_RETRYING
+        if self.owner.has_caller and not status:
+            spoilt = self.spoilt_rest()
+            if spoilt or self.must_stop_chain():
+                break_pipeline(self.run)
+                status = EXIT_RETRYING
+            if spoilt:
+                self.books.report_rest(FILE_EMPTIED, spoilt.text)
         if not self.fleet:
             return self.owner.close(status)
         return self.owner.close(status, self.fleet.report)
@@ -8565,6 +8592,29 @@ class Guard:
         is_over = is_done or (self.fleet and self.fleet.had_ended_already())
         rest = rest_of(self.run) if is_over else None
         return bool(rest and rest.has_chain and not (is_done and rest.is_fleets))
+
+    def spoilt_rest(self) -> Rest | None:
+        """Return the && chain of a run that is made up, if it would read a spoilt `>` file."""
+        run = self.run
+        rest = rest_of(run) if run.outcome == "succeeded" and is_claims_tag(run.launch) else None
+        if not (rest and rest.has_chain):
+            return None
+        may_be_read = any(is_read for _, is_read in replacing_redirects(run.shell[1]))
+        with ignoring(Failure, OSError):
+            if may_be_read and self.has_lost_file():
+                return rest
+        return None
+
+    def has_lost_file(self) -> bool:
+        """Tell whether the shell of a newer run has emptied our line's `>` file."""
+        run, last = self.run, last_stage(self.run)
+        later = runs_after(run, self.owner.account, logged_command(run.args))
+        lines = {known.last.line for known in later if is_same_job(known.last, run)}
+        if not (lines and has_replaced_file(last)):
+            return False
+        if run.line.partition(".")[0] in lines and has_fixed_file(run.shell[1]):
+            return True  # that run may have been skipped, and have gone
+        return any(process.session != os.getsid(0) for process in writers_beside(last))
 
     def attempt(self) -> Result:
         """Make the next attempt, when it is allowed. A lack of files or memory is a failure too."""
@@ -11962,12 +12012,6 @@ def save_claim(
 def was_killed(status: int) -> bool:
     """Tell whether a wait status is that of a process which was killed, or never started."""
     return status == NOT_STARTED or os.WIFSIGNALED(status)
-
-
-def has_fixed_file(command: str) -> bool:
-    """Tell whether a line has a `>` into a file whose name holds no command's output, as a date."""
-    names = (command[redirect.span] for redirect, _ in replacing_redirects(command))
-    return any("$(" not in name and "`" not in name for name in names)
 
 
 def is_signals_doing(status: int) -> bool:
@@ -16034,13 +16078,15 @@ tests it again; one whose condition uses a command's output is left out with a w
 with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute. Its
 shell opens a `>` file anew, once no first attempt of the job is writing one. `--cron` starts the
 line's next run only after that. Under cron a punctual run waits too, but its shell has emptied the
-file by then, which can spoil what the late run passes to an `&&`; the whole line in quotes is safe
-from that. Other output goes where a retry's would. Runs of one line go oldest first, each after the
-first attempt of the one before, and different lines start `stagger` apart. `-R` doesn't wait for
-them. A run is started once, however often and however concurrently `-R` is called. A first attempt
-that was cut short is taken by whichever of `-x` and `-R` comes first. Behind `env -i`, sudo or
-`su -l`, the wrapper doesn't learn the missed minute, and its job sees the present one. A user whose
-logs are slow to read holds up the next user by 2 seconds at most.
+file by then. So a late run's `&&` that may read the file is not run; that is mailed, and `--status`
+fails. Once the `&&` has begun, it is as exposed as in any two runs that overlap under cron. The
+whole line in quotes is safe from both. Other output goes where a retry's would. Runs of one line go
+oldest first, each after the first attempt of the one before, and different lines start `stagger`
+apart. `-R` doesn't wait for them. A run is started once, however often and however concurrently
+`-R` is called. A first attempt that was cut short is taken by whichever of `-x` and `-R` comes
+first. Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job
+sees the present one. A user whose logs are slow to read holds up the next user by 2 seconds at
+most.
 
 ## Several jobs in one line
 
@@ -16492,7 +16538,7 @@ environment is never shown.
   The job or the action succeeded; or the run was skipped, superseded, or ended by another host.
 - 75
   The run has not succeeded yet, and is being retried or is waiting; or another host has ended it,
-  or a newer run has superseded it, and the `&&` after it is not ours to follow.
+  or a newer run has superseded it or emptied its file, and the `&&` after it is not ours to follow.
 - 1
   An action failed, wholly or in part, or `--status` or `--check` found a fault; or the run was
   cancelled or expired while its caller waited.

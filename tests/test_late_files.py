@@ -1,7 +1,9 @@
 """A run that is made up, beside a newer one of its line. Both shells open the same `>` file."""
 
+import time
+
 import pytest
-from nights import daily, last_nights, run_at
+from nights import daily, last_nights, run_at, run_by_cron
 from sandbox import HOLD, NX, lines, until
 
 TONIGHT, LAST_NIGHT = last_nights()[:2]
@@ -116,6 +118,53 @@ def test_nor_does_a_run_that_is_made_up(box, host, shrinking, options, rest):
     host.nx("-R", "1d")
     start_newer_run(host, shrinking, line)
     assert lines(box.home() / "f") == ["short"] and not shrinking.overlaps
+
+
+@pytest.mark.parametrize(
+    "rest", ["> f && upload", "| cat > f && upload", "> $(echo f) || exit 1; upload"]
+)
+def test_a_late_run_passes_on_no_file_that_a_punctual_one_has_emptied(box, host, dump, rest):
+    line = f"noexcuses dump {rest}"
+    host.crontab(f"{daily(TONIGHT)} {line}")
+    host.nx("-R", "1d")
+    until(lambda: lines(box.home() / "f"), "the late run's output")
+    newer = host.start("sh", "-c", line, start_new_session=True)
+    until(lambda: len(host.states()) == 3, "the claim and both runs")
+    dump.release()
+    assert newer.wait() == 0
+    host.settle()
+    assert lines(box.home() / "uploads") == ["data"] and len(dump.successes) == 2
+    (mail,) = box.mails()
+    assert "has emptied its `>` file" in mail and "upload" in mail
+    assert "has emptied" in host.nx("--status", "1d", status=1).out
+
+
+@pytest.mark.needs("faketime")
+def test_nor_one_that_a_skipped_run_has_emptied(box, host, dump):
+    line = "noexcuses --lock db --skip-if-busy dump > f && upload"
+    host.crontab(f"{daily(TONIGHT)} {line}")
+    host.nx("-R", "1d")
+    until(lambda: lines(box.home() / "f"), "the late run's output")
+    run_by_cron(host, line, int(time.time()))
+    (box.home() / "uploads").unlink(missing_ok=True)
+    dump.release()
+    host.settle()
+    assert not (box.home() / "uploads").exists() and len(box.mails()) == 1
+
+
+@pytest.mark.parametrize(
+    ("late", "newer"),
+    [("> f && upload", "> other"), ("> f && echo sent >>uploads", "> f")],
+)
+def test_a_late_runs_chain_goes_on_if_it_reads_no_emptied_file(box, host, dump, late, newer):
+    host.crontab(f"{daily(TONIGHT)} noexcuses dump {late}")
+    host.nx("-R", "1d")
+    dump.started()
+    host.start("sh", "-c", f"noexcuses dump {newer}", start_new_session=True)
+    until(lambda: len(host.states()) == 3, "the claim and both runs")
+    dump.release()
+    host.settle()
+    assert len(lines(box.home() / "uploads")) == 1 and box.mails() == []
 
 
 @pytest.mark.parametrize(
