@@ -15434,6 +15434,14 @@ def note_place(scheduler: SchedulerNote, account: Account) -> None:
             account.spool.console.warn(f"{explain(error)}; a restart may not find this run")
 
 
+def hide_trail() -> None:
+    """Keep the descriptor of our line's Trail from the job."""
+    path = os.environ.get(TRAIL_VARIABLE, "")
+    with ignoring(OSError, ValueError):
+        if path and os.readlink(path).startswith("/memfd:trail"):
+            os.set_inheritable(int(os.path.basename(path)), False)
+
+
 def guard_command(
     options: Options,
     account: Account,
@@ -15505,6 +15513,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     # After -U, what our callers and we ourselves show in /proc is closed to us.
     env = inherited_environment()
     stdin = None if options.action else StdinUsers()
+    hide_trail()
     # cron's schedule follows the system's zone, whatever a crontab or a login sets for its jobs.
     set_zone(None)
     if "-U" in given:
@@ -16221,10 +16230,10 @@ command in front is a condition, unless it ends the line with status 126 or 127;
 not fail. So is a step that has a fallback behind `||`, or `exit 0`.
 
 To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps
-shows, and with one more descriptor. That is not done if the line has over 5000 characters, uses
-`$?` or `$_` on the way, or has a `SHELL` of another type; nor for the redirections of flock, env
-or sudo, or in the text of an `sh -c` that the outer shell expands. There only a line with no
-condition is tried again, and any other is just logged as `unreached`.
+shows. That is not done if the line has over 5000 characters, uses `$?` or `$_` on the way, or has a
+`SHELL` of another type; nor for the redirections of flock, env or sudo, or in the text of an
+`sh -c` that the outer shell expands. There only a line with no condition is tried again, and any
+other is just logged as `unreached`.
 
 ## Looking after it
 

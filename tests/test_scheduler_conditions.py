@@ -251,3 +251,11 @@ def test_a_line_means_what_it_does_to_a_plain_shell(box, app, shell, command):
     rows = expected.stdout.decode().splitlines()
     until(lambda: len(app.output()) >= len(rows))
     assert lines(app.out)[: len(rows)] == rows
+
+
+def test_its_job_gets_no_descriptor_or_variable_for_that(app):
+    job = "'ls /proc/$$/fd; env | grep -c TRAIL; echo end'"
+    write(app, f"@reboot test -d / && NX {job}")
+    app.start()
+    until(lambda: "end" in app.output())
+    assert app.output() == ["0", "1", "2", "0", "end"]
