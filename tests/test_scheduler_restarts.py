@@ -6,9 +6,12 @@ import signal
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 
+import psutil
 import pytest
 from containers import UID, Container, instant, is_unbroken, successes
+from pausing import tracer_of
 from sandbox import DEADLINE, HOLD, NX, fake_clock, lines, minute_ago, schedule, until
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
@@ -575,3 +578,26 @@ def test_a_pid_of_the_last_container_has_no_descendants_in_this_one(host):
     """
     result = host.run("unshare", "-pf", "--mount-proc", sys.executable, "-c", script)
     assert result.out.split() == ["1", "0"]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("strace")
+def test_no_retry_starts_at_once_if_pid_1_does_not_answer(box, app):
+    """A pid 1 that is killed stops answering a moment before the rest of its container dies."""
+    job = box.job(body="echo attempt; date +%s >>times")
+    app.write(f"@reboot noexcuses {job} 2>&1")
+    app.start()
+    app.await_events("failed")
+
+    def daemon():
+        with suppress(psutil.Error):
+            return next((p for p in psutil.Process(app.pid).children() if p.cwd() == "/"), None)
+
+    refusal = ("-o", "/dev/null", "-e", "inject=connect:error=ECONNREFUSED")
+    process = until(daemon)
+    app.host.start("strace", *refusal, "-p", process.pid)
+    until(lambda: tracer_of(process.pid))
+    asked = int(time.time())
+    app.nx("-x", "all")
+    until(lambda: len(lines(job.dir / "times")) == 2, "the retry")
+    assert int(lines(job.dir / "times")[1]) >= asked + 4 and app.output() == ["attempt"]
