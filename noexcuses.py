@@ -12077,25 +12077,18 @@ class Trail:
         return "" if has_failed_last or lacks_bound_run else self.PASSED_OVER
 
 
-class Launch:
-    """Carries out a claim: starts a crontab line once for each of its minutes, in order.
-
-    The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
-    wrapper leaves its minute missed, and one that is cut off between two goes on from there.
-    """
+class LineRuns:
+    """What a claim can see of its line's runs: of those that it must wait for, or has made."""
 
     def __init__(self, owner: Owner) -> None:
-        self.owner, self.claim = owner, owner.run
-        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.account, self.claim = owner.account, owner.run
         self.irrelevant = {owner.state.path}  # the state files that need not be read again
         self.accounts: dict[object, Account] = {}  # for other_states()
         command, env = self.claim.args[-1], self.claim.environment()
         self.calls = find_calls(command, Call(env=env, folder=self.claim.cwd))
         if self.claim.scheduler:
             self.calls = [with_known_place(call, env) for call in self.calls]
-        self.parts = parts_of(command, env, self.calls)
         self.has_fixed_file = has_fixed_file(command)
-        self.trail = Trail()  # of the last launch
 
     def why_blind(self) -> str:
         """Return why we can't see whether a launch has reached its wrappers, or nothing."""
@@ -12106,162 +12099,23 @@ class Launch:
             return UNSEEN.format(error)
         return ""
 
-    def resume(self, handover: Handover) -> int:
-        """Make the claim's remaining launches, and return the exit status."""
-        claim = self.claim
-        self.owner.resume(handover)
-        self.waiter.outlive_orphan()
-        claim.leftover, claim.attempt_pid = claim.attempt_pid or claim.leftover, 0
-        while not claim.outcome:
-            try:
-                self.launch_next()
-            except Ended as ended:
-                self.books.record_outcome(ended.outcome)
-            except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
-                claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
-                self.owner.state.commit()
-                self.waiter.due.reset(max(claim.mindelay, 1))
-        return self.owner.close(0)
-
-    def launch_next(self) -> None:
-        """Start the line for the claim's present minute, and turn to the next."""
-        claim, owner, blindness = self.claim, self.owner, self.why_blind()
-        if claim.note:
-            self.waiter.until_due()
-        # A launch may have been made already, by an earlier owner or before an error.
-        if claim.began and blindness:
-            self.hold_minute(blindness, claim.first_call)
-            self.advance([])
-        if claim.began and (runs := self.await_runs(was_cut=True)) and not self.take_up(runs):
-            self.advance(runs)
-        if claim.cursor >= len(claim.minutes):
-            raise Ended("closed")
-        self.waiter.until(self.is_line_free, poll=1)
-        self.waiter.until_due()
-        if self.has_fixed_file:  # a punctual run may have begun meanwhile
-            self.waiter.until(self.is_line_free, poll=1)
-        owner.reread_config()
-        owner.ensure_saved()
-        if ending := self.books.sync_mirror():
-            raise Ended(ending)
-        self.waiter.handle_events()
-        if self.is_superseded():  # its shell would empty a newer run's `>` file
-            raise Ended("superseded")
-        if reason := self.why_too_late():
-            self.hold_minute(reason, claim.first_call)
-            self.advance([])
-            return
-        command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
-        result = self.launch(command)
-        if blindness:
-            self.trail.close(result.status)
-            has_failed = result.status not in (0, EXIT_RETRYING << 8)
-            is_unreached = has_failed and has_only_preparations(command)
-            if is_unreached or self.trail.failures() or was_cut_off(result.status):
-                self.hold_minute(blindness, claim.first_call)
-            self.advance([], result.problem)
-            return
-        runs = self.await_runs(was_cut=False)
-        self.trail.close(result.status)
-        # No later -R would come back to a scheduler's run.
-        if claim.scheduler and self.must_go_on(command, result.status, runs):
-            how = f"with {describe_status(result.status)}" if result.status else "before its job"
-            raise Failure(result.problem or f"its line ended {how}")
-        self.advance(runs, result.problem, self.is_whole(result.status, runs))
-
-    def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
-        """Tell whether a launch that has ended is to be made again, wholly or in part."""
-        trail, first_call = self.trail, self.claim.first_call
-        if reason := trail.hold_reason(len(runs)):
-            self.hold_minute(reason, first_call)
-            return False
-        has_failed = was_killed(status) or len(runs) < trail.due_runs()
-        if runs:
-            return (has_failed or len(runs) < trail.fewest_runs) and self.take_up(runs)
-        if has_failed or has_only_preparations(command):
-            return True
-        if first_call and trail.fewest_runs:  # and its line has no marks
-            self.hold_minute(Trail.AFTER_WORK, first_call)
-        return not first_call and was_cut_off(status)
-
-    def why_too_late(self) -> str:
-        """Return why a scheduler's launch, which has failed so far, can't be made now; or ""."""
-        claim = self.claim
-        is_late = time.time() > claim.scheduled + LATEST_START
-        if claim.scheduler and claim.note and is_late and not claim.forced:
-            return next(filter(None, map(why_not_late, self.calls)), "")
-        return ""
-
-    def is_whole(self, status: int, runs: list[KnownRun]) -> bool:
-        """Tell whether a launch that has ended leaves nothing for a later -R."""
-        if runs:
-            left = self.remainder(runs)
-            return not (left and left.certain)
-        first_call = self.claim.first_call
-        if not (self.parts and first_call) or was_killed(status):
-            return False
-        return not self.parts.certain_calls(first_call)  # a condition has said no
-
-    def launch(self, command: str) -> Result:
-        """Run the line's shell to its end."""
-        claim, owner = self.claim, self.owner
-        note = LaunchNote.encode(claim, owner.account.mirror_down)
-        env = claim.environment() | {LAUNCH_VARIABLE: note}
-        claim.attempts += 1
-        result = self.run_shell(add_marks(command, env) if claim.scheduler else command, env)
-        claim.status, claim.stopped = result.status, self.waiter.stopping
-        claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
-        if self.waiter.stopping:
-            owner.state.commit()
-            raise Leave(-signal.SIGTERM)
-        self.waiter.handle_events()
-        if not result.succeeded:
-            self.books.output.shorten()
-        return result
-
-    def run_shell(self, text: str, env: dict[str, str]) -> Result:
-        """Make that attempt, with a Trail for any marks."""
-        claim, owner = self.claim, self.owner
-        fewest_runs = self.parts.fewest_runs(claim.first_call) if self.parts else 0
-        self.trail.close(0)  # if the last launch could not be started
-        trail = self.trail = Trail(fewest_runs, most_runs(self.calls[claim.first_call :]))
-        variables = trail.open(text)
-        streams = owner.open_streams() | ({trail.fd: os.dup(trail.fd)} if variables else {})
-        shell = owner.spawn((*claim.args[:-1], text), env | variables, streams)
-        return Attempt(owner, shell).carry_out()
-
-    def remainder(self, runs: list[KnownRun]) -> Remainder | None:
-        """Return what may be left of a launch that has made these runs."""
-        return find_remainder(self.parts, runs, self.claim.first_call) if self.parts else None
-
-    def take_up(self, runs: list[KnownRun]) -> bool:
-        """See to what is left of a launch that was cut off. Return whether we are to launch it."""
-        claim, left = self.claim, self.remainder(runs)
-        if not left:
-            return False
-        if left.problem:
-            self.hold_minute(CUT_OFF.format(left.problem))
-            return False
-        claim.first_call, claim.began, claim.leftover = left.first_call, 0.0, 0
-        self.owner.state.commit()
-        return True
-
-    def hold_minute(self, reason: str, first_call: int = 0) -> None:
-        """Put the present minute into a held claim of its own, so that the later ones can go on."""
-        claim = self.claim
-        fixed = {name: value for name, value in vars(claim).items() if not hasattr(Progress, name)}
-        held = Run(**fixed, id=new_id(), host=claim.host, machine=claim.machine, held=reason)
-        held.launch, held.minutes, held.first_call = held.id, (str(claim.scheduled),), first_call
-        held.scheduled, held.scheduled_text = claim.scheduled, claim.scheduled_text
-        state = StateFile(held)
-        self.spool.save(state)
-        state.release()
-        self.books.report("notice", held_message(held))
+    def places(self) -> Iterator[tuple[Call, Account]]:
+        """Yield each call with each account that may have its run."""
+        claim, own = self.claim, self.account
+        accounts = Accounts(last=self.account.spool.folders[0])
+        # Without the note, a wrapper on a standby goes by its own host's name.
+        hosts = (claim.host, "") if own.is_standby() else (claim.host,)
+        for call, host in itertools.product(self.calls, hosts):
+            account = call_account(call, effective_user(), host, accounts)
+            yield call, account
+            if claim.scheduler and call.may_log_elsewhere():
+                for place in scheduler_places(current_note(claim.scheduler), account):
+                    yield call, place
 
     def other_states(self) -> list[StateFile]:
         """Read the saved runs that may be relevant, also those of a wrapper's own user or spool."""
         if not self.accounts:
-            accounts = [self.owner.account]
+            accounts = [self.account]
             with ignoring(Failure, OSError):
                 accounts += [each for call, each in self.places() if call.may_log_elsewhere()]
             self.accounts = {(each.user, *each.spool.folders): each for each in accounts}
@@ -12286,7 +12140,7 @@ class Launch:
             return bool(self.calls)
         return False
 
-    def is_line_free(self) -> bool:
+    def is_free(self) -> bool:
         """Tell whether the line's earlier runs are all past their first attempts.
 
         So must its later ones be, if its shell opens the same `>` file each time.
@@ -12331,19 +12185,6 @@ class Launch:
         # `env -i` and sudo keep the note from the wrapper.
         return claim.began <= entry.started <= time.time() and fits(call.pattern, entry.args)
 
-    def places(self) -> Iterator[tuple[Call, Account]]:
-        """Yield each call with each account that may have its run."""
-        claim, own = self.claim, self.owner.account
-        accounts = Accounts(last=self.spool.folders[0])
-        # Without the note, a wrapper on a standby goes by its own host's name.
-        hosts = (claim.host, "") if own.is_standby() else (claim.host,)
-        for call, host in itertools.product(self.calls, hosts):
-            account = call_account(call, effective_user(), host, accounts)
-            yield call, account
-            if claim.scheduler and call.may_log_elsewhere():
-                for place in scheduler_places(current_note(claim.scheduler), account):
-                    yield call, place
-
     def find_runs(self) -> list[KnownRun]:
         """List the runs that the present launch has made."""
         claim, history = self.claim, History()
@@ -12360,6 +12201,179 @@ class Launch:
                         break  # the older entries matter only if the clock has gone back
         return list(history.runs.values())
 
+
+class Launch:
+    """Carries out a claim: starts a crontab line once for each of its minutes, in order.
+
+    The line's own wrapper makes the run, and does any retrying. A launch that doesn't reach the
+    wrapper leaves its minute missed, and one that is cut off between two goes on from there.
+    """
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.claim = owner, owner.run
+        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.line = LineRuns(owner)
+        self.parts = parts_of(self.claim.args[-1], self.claim.environment(), self.line.calls)
+        self.trail = Trail()  # of the last launch
+
+    def resume(self, handover: Handover) -> int:
+        """Make the claim's remaining launches, and return the exit status."""
+        claim = self.claim
+        self.owner.resume(handover)
+        self.waiter.outlive_orphan()
+        claim.leftover, claim.attempt_pid = claim.attempt_pid or claim.leftover, 0
+        while not claim.outcome:
+            try:
+                self.launch_next()
+            except Ended as ended:
+                self.books.record_outcome(ended.outcome)
+            except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
+                claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
+                self.owner.state.commit()
+                self.waiter.due.reset(max(claim.mindelay, 1))
+        return self.owner.close(0)
+
+    def launch_next(self) -> None:
+        """Start the line for the claim's present minute, and turn to the next."""
+        claim, blindness = self.claim, self.line.why_blind()
+        if claim.note:
+            self.waiter.until_due()
+        # A launch may have been made already, by an earlier owner or before an error.
+        if claim.began and blindness:
+            self.hold_minute(blindness, claim.first_call)
+            self.advance([])
+        if claim.began and (runs := self.await_runs(was_cut=True)) and not self.take_up(runs):
+            self.advance(runs)
+        if claim.cursor >= len(claim.minutes):
+            raise Ended("closed")
+        self.wait_until_allowed()
+        if reason := self.why_too_late():
+            self.hold_minute(reason, claim.first_call)
+            self.advance([])
+            return
+        command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
+        result = self.launch(command)
+        runs = [] if blindness else self.await_runs(was_cut=False)
+        self.trail.close(result.status)
+        if blindness:
+            if self.may_have_failed(command, result.status):
+                self.hold_minute(blindness, claim.first_call)
+            self.advance([], result.problem)
+            return
+        # No later -R would come back to a scheduler's run.
+        if claim.scheduler and self.must_go_on(command, result.status, runs):
+            how = f"with {describe_status(result.status)}" if result.status else "before its job"
+            raise Failure(result.problem or f"its line ended {how}")
+        self.advance(runs, result.problem, self.is_whole(result.status, runs))
+
+    def wait_until_allowed(self) -> None:
+        """Wait until a launch may be made. Raise Ended if there is to be none."""
+        self.waiter.until(self.line.is_free, poll=1)
+        self.waiter.until_due()
+        if self.line.has_fixed_file:  # a punctual run may have begun meanwhile
+            self.waiter.until(self.line.is_free, poll=1)
+        self.owner.reread_config()
+        self.owner.ensure_saved()
+        if ending := self.books.sync_mirror():
+            raise Ended(ending)
+        self.waiter.handle_events()
+        if self.line.is_superseded():  # its shell would empty a newer run's `>` file
+            raise Ended("superseded")
+
+    def may_have_failed(self, command: str, status: int) -> bool:
+        """Tell whether a launch whose runs we can't see may have failed to reach a wrapper."""
+        is_unreached = status not in (0, EXIT_RETRYING << 8) and has_only_preparations(command)
+        return is_unreached or self.trail.failures() > 0 or was_cut_off(status)
+
+    def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
+        """Tell whether a launch that has ended is to be made again, wholly or in part."""
+        trail, first_call = self.trail, self.claim.first_call
+        if reason := trail.hold_reason(len(runs)):
+            self.hold_minute(reason, first_call)
+            return False
+        has_failed = was_killed(status) or len(runs) < trail.due_runs()
+        if runs:
+            return (has_failed or len(runs) < trail.fewest_runs) and self.take_up(runs)
+        if has_failed or has_only_preparations(command):
+            return True
+        if first_call and trail.fewest_runs:  # and its line has no marks
+            self.hold_minute(Trail.AFTER_WORK, first_call)
+        return not first_call and was_cut_off(status)
+
+    def why_too_late(self) -> str:
+        """Return why a scheduler's launch, which has failed so far, can't be made now; or ""."""
+        claim = self.claim
+        is_late = time.time() > claim.scheduled + LATEST_START
+        if claim.scheduler and claim.note and is_late and not claim.forced:
+            return next(filter(None, map(why_not_late, self.line.calls)), "")
+        return ""
+
+    def is_whole(self, status: int, runs: list[KnownRun]) -> bool:
+        """Tell whether a launch that has ended leaves nothing for a later -R."""
+        if runs:
+            left = self.remainder(runs)
+            return not (left and left.certain)
+        first_call = self.claim.first_call
+        if not (self.parts and first_call) or was_killed(status):
+            return False
+        return not self.parts.certain_calls(first_call)  # a condition has said no
+
+    def launch(self, command: str) -> Result:
+        """Run the line's shell to its end."""
+        claim, owner = self.claim, self.owner
+        note = LaunchNote.encode(claim, owner.account.mirror_down)
+        env = claim.environment() | {LAUNCH_VARIABLE: note}
+        claim.attempts += 1
+        result = self.run_shell(add_marks(command, env) if claim.scheduler else command, env)
+        claim.status, claim.stopped = result.status, self.waiter.stopping
+        claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
+        if self.waiter.stopping:
+            owner.state.commit()
+            raise Leave(-signal.SIGTERM)
+        self.waiter.handle_events()
+        if not result.succeeded:
+            self.books.output.shorten()
+        return result
+
+    def run_shell(self, text: str, env: dict[str, str]) -> Result:
+        """Make that attempt, with a Trail for any marks."""
+        claim, owner = self.claim, self.owner
+        fewest_runs = self.parts.fewest_runs(claim.first_call) if self.parts else 0
+        self.trail.close(0)  # if the last launch could not be started
+        trail = self.trail = Trail(fewest_runs, most_runs(self.line.calls[claim.first_call :]))
+        variables = trail.open(text)
+        streams = owner.open_streams() | ({trail.fd: os.dup(trail.fd)} if variables else {})
+        shell = owner.spawn((*claim.args[:-1], text), env | variables, streams)
+        return Attempt(owner, shell).carry_out()
+
+    def remainder(self, runs: list[KnownRun]) -> Remainder | None:
+        """Return what may be left of a launch that has made these runs."""
+        return find_remainder(self.parts, runs, self.claim.first_call) if self.parts else None
+
+    def take_up(self, runs: list[KnownRun]) -> bool:
+        """See to what is left of a launch that was cut off. Return whether we are to launch it."""
+        claim, left = self.claim, self.remainder(runs)
+        if not left:
+            return False
+        if left.problem:
+            self.hold_minute(CUT_OFF.format(left.problem))
+            return False
+        claim.first_call, claim.began, claim.leftover = left.first_call, 0.0, 0
+        self.owner.state.commit()
+        return True
+
+    def hold_minute(self, reason: str, first_call: int = 0) -> None:
+        """Put the present minute into a held claim of its own, so that the later ones can go on."""
+        claim = self.claim
+        fixed = {name: value for name, value in vars(claim).items() if not hasattr(Progress, name)}
+        held = Run(**fixed, id=new_id(), host=claim.host, machine=claim.machine, held=reason)
+        held.launch, held.minutes, held.first_call = held.id, (str(claim.scheduled),), first_call
+        held.scheduled, held.scheduled_text = claim.scheduled, claim.scheduled_text
+        state = StateFile(held)
+        self.spool.save(state)
+        state.release()
+        self.books.report("notice", held_message(held))
+
     def await_runs(self, was_cut: bool) -> list[KnownRun]:
         """Find those runs, waiting up to an hour for what the launch has left in the background."""
         claim = self.claim
@@ -12367,7 +12381,7 @@ class Launch:
         deadline, pauses = Deadline(HOUR), growing_pauses(5)
         while True:
             may_come = not deadline.has_passed() and leftovers.members()  # before the search
-            runs = self.find_runs()
+            runs = self.line.find_runs()
             is_whole = runs and not (was_cut and self.remainder(runs))
             if is_whole or not may_come:
                 return runs
