@@ -6707,8 +6707,8 @@ def run_lease(config: Config, run: Run) -> Lease:
 # Guarding
 #
 # Takes a run through its phases. Guard has the retry loop. It works through an Owner, whose Books
-# keep the records and whose Waiter does all the waiting; each Attempt has a JobProcess. Starter
-# gives a run that has no owner a new one.
+# keep the records and whose Waiter does all the waiting. Each Attempt passes an Admission, and has
+# a JobProcess. Starter gives a run that has no owner a new one.
 # ==================================================================================================
 
 LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
@@ -8513,6 +8513,125 @@ def has_newer(run: Run, spool: Spool) -> bool:
     return any(is_plausible(other.started) and is_newer(other, run) for other in others)
 
 
+def has_own_redirect(run: Run) -> bool:
+    """Tell whether a run's command is shell text that may write a `>` file."""
+    return ">" in shell_text_in(run.args)
+
+
+class Admission:
+    """All that an attempt waits for: its time, its input, its turns and the job's other runs."""
+
+    def __init__(self, owner: Owner, fleet: FleetRun | None) -> None:
+        self.owner, self.run, self.fleet = owner, owner.run, fleet
+        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.has_counted = False  # the runs like it, while waiting for a turn
+        self.has_met_other = False  # a run that had a turn or an attempt before ours
+
+    def wait_until_allowed(self) -> None:
+        """Wait until an attempt may start, with all the turns that it needs."""
+        run, owner = self.run, self.owner
+        if run.latest and not run.skip_if_busy:
+            self.supersede(patiently=False)
+        if self.fleet:
+            self.fleet.await_lease()
+        self.waiter.until_due()
+        if not owner.has_caller:
+            owner.await_input()
+            owner.input.stop_listening()
+            if owner.input.lost:
+                owner.hold(owner.input.lost)
+            owner.reread_config()
+            owner.ensure_saved()
+        # Turns are always taken in this order, so that two runs can't wait for each other.
+        if run.lock:
+            self.take(Ticket(self.spool, "lock", run.lock), run.skip_if_busy)
+        if run.latest:
+            self.take(Ticket(self.spool, "latest", run.folder(), *run.args), may_skip=False)
+        else:
+            self.take_file_turn()
+        if run.lock and self.fleet:
+            self.take_fleet_lock(self.fleet)
+        if run.latest:
+            self.supersede(patiently=True)
+        # Under --latest, an older run may also have ended just before we looked.
+        may_share_file = run.latest and (run.replaces_output() or ">" in "".join(run.shell))
+        if owner.has_caller and (self.has_met_other or may_share_file):
+            cut_off_foreign_tail(run)
+        if self.waiter.has_waited and not self.fleet and (ending := self.books.sync_mirror()):
+            raise Ended(ending)
+        self.waiter.handle_events()
+
+    def take(self, turn: Turn, may_skip: bool) -> None:
+        """Wait for a turn, or end a run that is to be skipped rather than wait."""
+        self.waiter.turns.append(turn)
+        while not turn.acquire():
+            self.has_met_other = True
+            if may_skip and not self.run.attempts and turn.is_busy():
+                raise Ended("skipped")
+            # In a backlog it is the only waiter already.
+            if turn.busy_for() > HUNG and not self.run.queue and not self.has_counted:
+                self.has_counted = True
+                self.owner.check_crowding()
+            self.waiter.until(turn.is_free, turn.next_look())
+
+    def take_fleet_lock(self, fleet: FleetRun) -> None:
+        """Take the turn of --lock on all hosts."""
+        run, config = self.run, self.owner.account.config
+        lock = Lease(config, run, fleet_key(config, self.spool.user, ".lock", run.lock))
+        try:
+            self.take(lock, run.skip_if_busy)
+        except Failure as error:
+            fleet.await_remedy(str(error), lock.interval())
+            raise Displaced from None
+        run.trouble = ""
+
+    def take_file_turn(self) -> None:
+        """Keep a retry that opens a `>` file apart from its job's other attempts, which do too."""
+        run = self.run
+        if self.owner.has_caller and run.stdout[0] == "replace":
+            self.outlive_made_up_twins()
+        if not (has_own_redirect(run) or ">" in "".join(run.shell)):
+            return
+        if self.owner.has_caller and len(self.spool.index.markers(run)) < 2:
+            return
+        rest, twins = rest_of(run), saved_twins(run, self.spool, most=20)
+        texts = (shell_text_in(run.args), rest.text if rest else "")
+        is_late = not self.owner.has_caller or run.launch
+        has_late_twin = any(twin.run.daemon or twin.run.launch or not twin.owned for twin in twins)
+        if any(map(replacing_redirects, texts)) and (is_late or has_late_twin):
+            self.take(Ticket(self.spool, "file", run.folder(), *run.args), may_skip=False)
+            for twin in saved_twins(run, self.spool, most=20):  # a punctual one may have no turn
+                self.outlive(twin)
+
+    def outlive_made_up_twins(self) -> None:
+        """Wait for the job's late first attempts that are writing our own `>` file."""
+        if len(self.spool.index.markers(self.run)) < 2:
+            return
+        for twin in saved_twins(self.run, self.spool, most=20):
+            has_our_file = twin.run.stdout[:2] == self.run.stdout[:2]
+            if is_claims_tag(twin.run.launch) and has_our_file and twin.run.is_with_caller():
+                self.outlive(twin)
+
+    def supersede(self, patiently: bool) -> None:
+        """Under --latest, give way to a newer run, or else end the older ones."""
+        run = self.run
+        if has_newer(run, self.spool):
+            raise Ended("superseded")
+        for twin in saved_twins(run, self.spool):
+            # A run from the future that is already saved is older than one that begins now.
+            is_misdated = not (self.waiter.has_waited or is_plausible(twin.run.started))
+            if is_misdated or (is_plausible(run.started) and is_newer(run, twin.run)):
+                if patiently:
+                    self.outlive(twin)
+                with ignoring(Failure, OSError):
+                    end_run(twin, "superseded", wait=False)
+
+    def outlive(self, other: StateFile) -> None:
+        """Wait for the end of another run's attempt."""
+        self.has_met_other = True
+        self.waiter.until(lambda: not (other.look() and other.run.attempt().is_alive()), poll=1)
+
+
 class Guard:
     """Carries a run through to its end: the retry loop, and the controls that bear on it."""
 
@@ -8521,9 +8640,8 @@ class Guard:
         self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
         self.fleet = FleetRun(owner) if self.run.once else None
         self.env = self.run.environment()
+        self.admission = Admission(owner, self.fleet)
         self.errors: ErrorTail | None = None  # of the attempt that has yet to be recorded
-        self.has_counted = False  # the runs like it, while waiting for a turn
-        self.has_met_other = False  # a run that had a turn or an attempt before ours
 
     def begin(self, stdin: StdinUsers) -> None:
         """Save a new run."""
@@ -8538,7 +8656,7 @@ class Guard:
         self.waiter.outlive_orphan()
         run.attempt_pid = 0
         is_unrecorded = run.began > run.wrote and not self.books.output.has_spared_file()
-        if is_unrecorded and self.has_own_redirect():  # that attempt was cut short
+        if is_unrecorded and has_own_redirect(run):  # that attempt was cut short
             run.wrote = time.time()
         if run.replaces_output() and not (run.stamps or run.outcome):
             # The first attempt was cut short. What changed the file after that was not the job.
@@ -8620,7 +8738,7 @@ class Guard:
         """Make the next attempt, when it is allowed. A lack of files or memory is a failure too."""
         run, owner = self.run, self.owner
         try:
-            self.wait_until_allowed()
+            self.admission.wait_until_allowed()
             run.attempts += 1
             args, streams = self.arguments(), owner.open_streams()
             self.errors = ErrorTail(
@@ -8638,125 +8756,17 @@ class Guard:
     def arguments(self) -> Sequence[str]:
         """Return the next attempt's command. Late shell text must spare a newer run's file."""
         run = self.run
-        if (self.owner.has_caller and not run.launch) or not self.has_own_redirect():
+        if (self.owner.has_caller and not run.launch) or not has_own_redirect(run):
             return run.args
         return (
             *run.args[:-1],
             self.books.output.divert(run.args[-1], overtaken_at(run, self.spool)),
         )
 
-    def has_own_redirect(self) -> bool:
-        """Tell whether the command is shell text that may write a `>` file."""
-        return ">" in shell_text_in(self.run.args)
-
-    def take_file_turn(self) -> None:
-        """Keep a retry that opens a `>` file apart from its job's other attempts, which do too."""
-        run = self.run
-        if self.owner.has_caller and run.stdout[0] == "replace":
-            self.outlive_made_up_twins()
-        if not (self.has_own_redirect() or ">" in "".join(run.shell)):
-            return
-        if self.owner.has_caller and len(self.spool.index.markers(run)) < 2:
-            return
-        rest, twins = rest_of(run), saved_twins(run, self.spool, most=20)
-        texts = (shell_text_in(run.args), rest.text if rest else "")
-        is_late = not self.owner.has_caller or run.launch
-        has_late_twin = any(twin.run.daemon or twin.run.launch or not twin.owned for twin in twins)
-        if any(map(replacing_redirects, texts)) and (is_late or has_late_twin):
-            self.take(Ticket(self.spool, "file", run.folder(), *run.args), may_skip=False)
-            for twin in saved_twins(run, self.spool, most=20):  # a punctual one may have no turn
-                self.outlive(twin)
-
-    def outlive_made_up_twins(self) -> None:
-        """Wait for the job's late first attempts that are writing our own `>` file."""
-        if len(self.spool.index.markers(self.run)) < 2:
-            return
-        for twin in saved_twins(self.run, self.spool, most=20):
-            has_our_file = twin.run.stdout[:2] == self.run.stdout[:2]
-            if is_claims_tag(twin.run.launch) and has_our_file and twin.run.is_with_caller():
-                self.outlive(twin)
-
     def finish_errors(self) -> bytes:
         """Return the end of the last attempt's stderr, once all of it has been passed on."""
         errors, self.errors = self.errors, None
         return errors.finish() if errors else b""
-
-    def wait_until_allowed(self) -> None:
-        """Wait until an attempt may start, with all the turns that it needs."""
-        run, owner = self.run, self.owner
-        if run.latest and not run.skip_if_busy:
-            self.supersede(patiently=False)
-        if self.fleet:
-            self.fleet.await_lease()
-        self.waiter.until_due()
-        if not owner.has_caller:
-            owner.await_input()
-            owner.input.stop_listening()
-            if owner.input.lost:
-                owner.hold(owner.input.lost)
-            owner.reread_config()
-            owner.ensure_saved()
-        # Turns are always taken in this order, so that two runs can't wait for each other.
-        if run.lock:
-            self.take(Ticket(self.spool, "lock", run.lock), run.skip_if_busy)
-        if run.latest:
-            self.take(Ticket(self.spool, "latest", run.folder(), *run.args), may_skip=False)
-        else:
-            self.take_file_turn()
-        if run.lock and self.fleet:
-            self.take_fleet_lock(self.fleet)
-        if run.latest:
-            self.supersede(patiently=True)
-        # Under --latest, an older run may also have ended just before we looked.
-        may_share_file = run.latest and (run.replaces_output() or ">" in "".join(run.shell))
-        if owner.has_caller and (self.has_met_other or may_share_file):
-            cut_off_foreign_tail(run)
-        if self.waiter.has_waited and not self.fleet and (ending := self.books.sync_mirror()):
-            raise Ended(ending)
-        self.waiter.handle_events()
-
-    def take(self, turn: Turn, may_skip: bool) -> None:
-        """Wait for a turn, or end a run that is to be skipped rather than wait."""
-        self.waiter.turns.append(turn)
-        while not turn.acquire():
-            self.has_met_other = True
-            if may_skip and not self.run.attempts and turn.is_busy():
-                raise Ended("skipped")
-            # In a backlog it is the only waiter already.
-            if turn.busy_for() > HUNG and not self.run.queue and not self.has_counted:
-                self.has_counted = True
-                self.owner.check_crowding()
-            self.waiter.until(turn.is_free, turn.next_look())
-
-    def take_fleet_lock(self, fleet: FleetRun) -> None:
-        """Take the turn of --lock on all hosts."""
-        run, config = self.run, self.owner.account.config
-        lock = Lease(config, run, fleet_key(config, self.spool.user, ".lock", run.lock))
-        try:
-            self.take(lock, run.skip_if_busy)
-        except Failure as error:
-            fleet.await_remedy(str(error), lock.interval())
-            raise Displaced from None
-        run.trouble = ""
-
-    def supersede(self, patiently: bool) -> None:
-        """Under --latest, give way to a newer run, or else end the older ones."""
-        run = self.run
-        if has_newer(run, self.spool):
-            raise Ended("superseded")
-        for twin in saved_twins(run, self.spool):
-            # A run from the future that is already saved is older than one that begins now.
-            is_misdated = not (self.waiter.has_waited or is_plausible(twin.run.started))
-            if is_misdated or (is_plausible(run.started) and is_newer(run, twin.run)):
-                if patiently:
-                    self.outlive(twin)
-                with ignoring(Failure, OSError):
-                    end_run(twin, "superseded", wait=False)
-
-    def outlive(self, other: StateFile) -> None:
-        """Wait for the end of another run's attempt."""
-        self.has_met_other = True
-        self.waiter.until(lambda: not (other.look() and other.run.attempt().is_alive()), poll=1)
 
     def jitter(self) -> float:
         """Return a random number of seconds, up to --jitter."""
@@ -8797,9 +8807,8 @@ class Guard:
         run.reboots = run.reboots if waiter.stopping else 0
         if self.owner.has_caller:
             run.stamps = stamp_outputs(run)
-        if (
-            self.owner.has_caller or self.has_own_redirect()
-        ) and not self.books.output.has_spared_file():
+        may_have_written = self.owner.has_caller or has_own_redirect(run)
+        if may_have_written and not self.books.output.has_spared_file():
             run.wrote = time.time()
         self.owner.state.commit()
         self.books.output.replay(first=self.owner.has_caller)
