@@ -7186,7 +7186,7 @@ class Books:
     4. Mail and the notify command go out: tell_ending().
     5. The mirror gets the entry and loses its copy, and last the state file goes: remove().
 
-    Owner.close() takes steps 2 to 5, for other endings too. end_run() takes 3 to 5 for a run that
+    Closing takes steps 2 to 5, for other endings too. end_run() takes 3 to 5 for a run that
     has no owner.
     """
 
@@ -8023,45 +8023,6 @@ class Owner:
         self.books.output.close()
         self.input.close()
 
-    def close(self, status: int, report: Callable[[], bool] = lambda: True) -> int:
-        """Make the records of the run's end, and return the exit status. See Books.
-
-        report() tells the fleet, and returns whether that is done.
-        """
-        books = self.books
-        is_reported = report()
-        # After an interruption, -R or the scheduler sees to the later wrappers.
-        if self.run.outcome == "succeeded" and self.run.by_daemon and not self.run.interrupted:
-            StrandedJobs(books).report()
-        if (
-            self.run.owes_rest
-            and self.run.outcome in ("succeeded", "elsewhere")
-            and (rest := rest_of(self.run))
-        ):
-            RestOfLine(self, rest).finish()
-        is_logged = books.log_ending(again=self.was_ending)
-        self.waiter.release_turns()
-        books.tell_ending()
-        # Stay as long as leaving could make the run happen again: on another host, or here if the
-        # state file is found without its outcome and the log lacks that too.
-        while not (is_reported and (is_logged or self.state.fd < 0 or self.state.commit())):
-            self.detach(status)
-            self.await_another_try(is_reported)
-            is_reported = is_reported or self.state.request() == "cancelled" or report()
-            is_logged = is_logged or books.log_ending(again=True)
-        if is_logged:
-            books.remove()
-        return -signal.SIGINT if self.waiter.interrupted else status
-
-    def await_another_try(self, is_reported: bool) -> None:
-        """Wait before close() tries again; not if -x asks, or if -k calls the report off."""
-        waiter, wakes = self.waiter, self.waiter.wakes
-
-        def is_asked() -> bool:
-            return waiter.wakes > wakes or (not is_reported and self.state.request() == "cancelled")
-
-        waiter.until(is_asked, Deadline(min(self.account.config.lease / 6, 10)))
-
     def serve(self, work: Callable[[], T]) -> T:
         """Return the result of work. An unexpected error is logged: a daemon has no stderr."""
         try:
@@ -8390,6 +8351,50 @@ class StrandedJobs:
         self.books.mail(f"unfinished: {line}", [os.fsencode(text)])
 
 
+class Closing:
+    """The last that the owner of a run with an outcome does."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.state, self.run = owner, owner.state, owner.run
+        self.books, self.waiter = owner.books, owner.waiter
+
+    def close(self, status: int, report: Callable[[], bool] = lambda: True) -> int:
+        """Make the records of the run's end, and return the exit status. See Books.
+
+        report() tells the fleet, and returns whether that is done.
+        """
+        books = self.books
+        is_reported = report()
+        # After an interruption, -R or the scheduler sees to the later wrappers.
+        if self.run.outcome == "succeeded" and self.run.by_daemon and not self.run.interrupted:
+            StrandedJobs(books).report()
+        owes_rest = self.run.owes_rest and self.run.outcome in ("succeeded", "elsewhere")
+        if owes_rest and (rest := rest_of(self.run)):
+            RestOfLine(self.owner, rest).finish()
+        is_logged = books.log_ending(again=self.owner.was_ending)
+        self.waiter.release_turns()
+        books.tell_ending()
+        # Stay as long as leaving could make the run happen again: on another host, or here if the
+        # state file is found without its outcome and the log lacks that too.
+        while not (is_reported and (is_logged or self.state.fd < 0 or self.state.commit())):
+            self.owner.detach(status)
+            self.await_another_try(is_reported)
+            is_reported = is_reported or self.state.request() == "cancelled" or report()
+            is_logged = is_logged or books.log_ending(again=True)
+        if is_logged:
+            books.remove()
+        return -signal.SIGINT if self.waiter.interrupted else status
+
+    def await_another_try(self, is_reported: bool) -> None:
+        """Wait before close() tries again; not if -x asks, or if -k calls the report off."""
+        waiter, wakes = self.waiter, self.waiter.wakes
+
+        def is_asked() -> bool:
+            return waiter.wakes > wakes or (not is_reported and self.state.request() == "cancelled")
+
+        waiter.until(is_asked, Deadline(min(self.owner.account.config.lease / 6, 10)))
+
+
 class FleetRun:
     """A run's dealings with the store, under --once."""
 
@@ -8692,8 +8697,8 @@ class Guard:
             if spoilt:
                 self.books.report_rest(FILE_EMPTIED, spoilt.text)
         if not self.fleet:
-            return self.owner.close(status)
-        return self.owner.close(status, self.fleet.report)
+            return Closing(self.owner).close(status)
+        return Closing(self.owner).close(status, self.fleet.report)
 
     def must_follow_fleet(self) -> bool:
         """Tell whether a standby is to stand by for the next job of its line too."""
@@ -12240,7 +12245,7 @@ class Launch:
                 claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
                 self.owner.state.commit()
                 self.waiter.due.reset(max(claim.mindelay, 1))
-        return self.owner.close(0)
+        return Closing(self.owner).close(0)
 
     def launch_next(self) -> None:
         """Start the line for the claim's present minute, and turn to the next."""
