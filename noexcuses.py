@@ -14602,6 +14602,122 @@ class Timetable:
             self.console.tell(f"cannot write {self.note.path}: {error.strerror}")
 
 
+class Shells:
+    """The shells that a scheduler has started, and what their wrappers have told it."""
+
+    def __init__(self, table: Timetable, journal: Journal) -> None:
+        self.table, self.journal = table, journal
+        self.running: dict[int, Shell] = {}  # by pid
+        self.is_stopping = False  # the scheduler
+
+    def launch(self, task: Task, instant: int) -> None:
+        """Start a line's shell."""
+
+        def prepare() -> None:
+            os.setsid()
+            os.dup2(stdin, 0)
+            if trail.fd >= 0:
+                os.set_inheritable(trail.fd, True)
+            reset_signals()
+
+        trail = Trail(task.fewest_runs, FOREVER if task.has_loop else task.calls)
+        shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic(), trail=trail)
+        env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
+        if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
+            run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.table.note.host)
+            env[LAUNCH_VARIABLE] = LaunchNote.encode(run, mirror_down=False)
+        if not task.is_guarded:  # else its wrapper will say so
+            self.journal.write("started", task, **shell.facts())
+        try:
+            env |= trail.open(task.args[-1])
+            with auto_close(pipe_with(task.text)) as stdin:
+                shell.process = JobProcess(task.args, env, prepare)
+            shell.process.start()
+            self.running[shell.process.pid] = shell
+        except OSError as error:
+            shell.status, shell.problem = NOT_STARTED, f"cannot start: {explain(error)}"
+            self.finish(shell)
+
+    def hear(self, facts: dict[str, Any]) -> None:
+        """Take an event from a run's owner."""
+        if "stopped" in facts:
+            self.end_line(facts["launch"], facts["stopped"])
+            return
+        is_new = facts["event"] == "saved"
+        for shell in self.running.values():
+            if shell.id == facts["launch"]:
+                shell.event = facts["event"]
+                shell.runs += 1 if is_new else 0
+                self.note_halfway(shell)
+        task = self.table.tasks.get(facts["key"])
+        if not is_new:
+            self.journal.write(task=task, **facts)
+        elif task and is_claims_tag(facts["launch"]):
+            task.has_late_run = True
+
+    def note_halfway(self, shell: Shell) -> None:
+        """Record whether an @reboot line is between its wrappers. No Recovery would notice."""
+        task = shell.task
+        is_halfway = task.when == "@reboot" and shell.runs < task.fewest_runs
+        halfway = (shell.facts()["scheduled"],) if is_halfway and not task.may_be_mute else ()
+        if halfway != task.halfway:
+            task.halfway, self.table.is_saved = halfway, False
+
+    def end_line(self, launch: str, wrapper: int) -> None:
+        """At a stop, end the shells round a wrapper whose job is unfinished, or they'd go on."""
+        for pid, shell in self.running.items():
+            if self.is_stopping and shell.id == launch and not shell.task.goes_on_at_stop:
+                callers = [Process(wrapper)]
+                while callers[-1].session == pid:
+                    callers.append(Process(callers[-1].parent))
+                for process in reversed(callers[1:-1]):
+                    process.id().send(signal.SIGTERM)
+
+    def record(self) -> float:
+        """Make the record, if that is due. Return the seconds until it may be due again.
+
+        A line that is slow to reach its wrappers must be recorded, in case a deploy drops it.
+        """
+        shells, now = self.running.values(), time.monotonic()
+        unrecorded = (shell for shell in shells if not (shell.is_settled() or shell.is_recorded))
+        patience = min((shell.began + SLOW_START - now for shell in unrecorded), default=FOREVER)
+        self.table.is_saved &= patience > 0
+        if self.table.is_saved:
+            return patience
+        self.table.save(shells)
+        return FOREVER
+
+    def finish_ended(self) -> None:
+        """Finish those that have ended. What one has left in the background may reach a wrapper."""
+        for pid, shell in list(self.running.items()):
+            if shell.status is not None and (shell.is_settled() or not has_group(pid)):
+                self.finish(self.running.pop(pid))
+
+    def finish(self, shell: Shell) -> None:
+        """Tell of a shell's end, unless its wrapper has. A run that was cut off is owed."""
+        task, status, problem = shell.task, shell.status or 0, shell.problem
+        is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
+        self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
+        shell.trail.close(status)
+        if shell.may_owe_runs(self.is_stopping):
+            task.owe(shell.span())
+            if not self.is_stopping:
+                shell.note_failed_start()
+        if not task.is_guarded or (task.may_be_mute and not shell.runs):
+            event = "failed" if status else "succeeded"
+        elif not shell.runs:
+            event = "unreached"
+        elif not self.is_stopping and shell.runs < shell.trail.due_runs():
+            event, problem = "unreached", "a step in front of one of its jobs has failed"
+        elif self.is_stopping and status and shell.has_dropped_work():
+            event, problem = "ended", "what follows its job has not finished, and is not guarded"
+        elif is_told or self.is_stopping:
+            return
+        else:
+            event = "ended"
+        self.journal.write(event, task, message=problem or None, **shell.facts())
+
+
 class Recovery:
     """The work of a scheduler's child: -x all at the start, and -R for the runs that are owed."""
 
@@ -14705,6 +14821,66 @@ class Recovery:
                     )
 
 
+class Recoveries:
+    """Forks one Recovery at a time, with growing pauses for as long as some runs stay owed."""
+
+    def __init__(self, admin: Admin, table: Timetable) -> None:
+        self.admin, self.console, self.table = admin, admin.console, table
+        self.look_back = window_length(admin.given.get("-R", ""))
+        self.child: Child | None = None
+        self.must_restart = True  # the outstanding runs have yet to be restarted
+        self.due, self.pauses = Deadline(0), growing_pauses(MINUTE, first=1)
+
+    def is_wanted(self) -> bool:
+        """Tell whether there is work for a Recovery, and none is at it."""
+        is_owed = any(task.owed for task in self.table.all_tasks())
+        return bool(self.must_restart or is_owed or self.table.gone) and not self.child
+
+    def start(self, reception: Reception) -> None:
+        """Fork a Recovery if one is due. It answers with the keys of the lines still owed."""
+
+        def work(sink: int) -> None:
+            reception.listener.close()
+            reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
+            self.console.may_pass = False
+            with ignoring(Exception, then=lambda error: self.console.error(explain(error))):
+                recovery = Recovery(self.admin, table, self.look_back)
+                recovery.warn_of_gone(table.gone)
+                if self.must_restart:
+                    recovery.restart()
+                recovery.claim_failed_starts(table.all_tasks())
+                left = recovery.make_up(owed)
+                recovery.starter.finish()
+                os.set_blocking(sink, False)  # an answer that is cut short counts as none
+                os.write(sink, marshal.dumps(left))
+            if self.console.may_pass:
+                raise Failure
+
+        table = self.table
+        if self.is_wanted() and self.due.has_passed():
+            owed = {task.key: task.owed for task in table.all_tasks() if task.owed}
+            self.due.reset(next(self.pauses))
+            with self.console.carrying_on("cannot make up runs"):
+                self.child, table.gone = Child(work, "up"), []
+                for task in table.all_tasks():
+                    task.recovering, task.owed, task.failed_starts = task.owed, (), {}
+
+    def finish(self, child: Child, status: int) -> None:
+        """Settle what a Recovery has seen to. The rest is owed again."""
+        answer, tasks = child.read(0), self.table.all_tasks()
+        left = {task.key for task in tasks}
+        with ignoring(EOFError):
+            left = marshal.loads(answer) if answer and not status else left
+        for task in tasks:
+            if task.key in left:
+                task.owe(*task.recovering)
+            task.recovering = ()
+        if not (left or status):
+            self.pauses = growing_pauses(MINUTE, first=1)
+        self.must_restart = self.must_restart and bool(status)
+        self.child, self.table.is_saved = None, False
+
+
 class Shutdown:
     """Ends all that a scheduler has started.
 
@@ -14778,16 +14954,13 @@ class Scheduler:
 
     def __init__(self, admin: Admin, note: SchedulerNote) -> None:
         self.admin, self.console, self.note = admin, admin.console, note
-        self.signals, self.look_back = Signals(), window_length(admin.given.get("-R", ""))
-        self.journal, self.table = Journal(self.console, admin.json), Timetable(admin, note)
-        self.shells: dict[int, Shell] = {}  # by pid
+        self.signals, self.table = Signals(), Timetable(admin, note)
+        self.recoveries = Recoveries(admin, self.table)
+        self.shells = Shells(self.table, Journal(self.console, admin.json))
         self.stops = 0  # how many signals have asked us to stop
         self.looked = 0.0  # when start_due() was last called
         self.due = 0  # the instant that we sleep towards
-        self.recovery: Child | None = None
-        self.must_restart = True  # the outstanding runs have yet to be restarted
         self.must_sweep = False  # a process has been killed, perhaps a run's daemon
-        self.next_recovery, self.pauses = Deadline(0), growing_pauses(MINUTE, first=1)
 
     def run(self) -> None:
         """Serve the crontab until a signal comes."""
@@ -14809,12 +14982,12 @@ class Scheduler:
         table.announce()
         for task in table.tasks.values():
             if task.when == "@reboot":
-                self.launch(task, int(time.time()))
+                self.shells.launch(task, int(time.time()))
                 if task.has_latest:
-                    self.next_recovery.reset(LATEST_LEAD)
+                    self.recoveries.due.reset(LATEST_LEAD)
         while not self.stops:
             self.start_due()
-            self.start_recovery()
+            self.recoveries.start(self.reception)
             if self.must_sweep and self.looked % MINUTE < 1:  # on the minute, when we wake anyway
                 self.must_sweep = False
                 start_sweep(self.admin.account)
@@ -14848,8 +15021,8 @@ class Scheduler:
         seconds = self.due - now
         if self.due == start and seconds > 1:  # Linux lets a wait run over by up to 0.5%
             seconds *= 0.99
-        if self.is_recovery_wanted():
-            seconds = min(seconds, self.next_recovery.left())
+        if self.recoveries.is_wanted():
+            seconds = min(seconds, self.recoveries.due.left())
         return min(seconds, MINUTE)
 
     def start_due(self) -> None:
@@ -14859,7 +15032,7 @@ class Scheduler:
             self.console.told.clear()
             is_punctual = 0 <= now - self.due < LATEST_START
             table.reload(self.due - 1 if is_punctual else int(now))
-            table.check_clock(now, self.look_back)
+            table.check_clock(now, self.recoveries.look_back)
         self.looked = now
         table.extend(now, margin=0)
         for task in table.tasks.values() if now < table.end else ():
@@ -14868,7 +15041,7 @@ class Scheduler:
                     task.owe(range(instant, instant + 1))
                     table.is_saved = False
                 else:
-                    self.launch(task, instant)
+                    self.shells.launch(task, instant)
         table.extend(now, margin=2 * MINUTE)  # now, when it delays no start
 
     def is_file_busy(self, task: Task) -> bool:
@@ -14880,47 +15053,12 @@ class Scheduler:
             return task.has_late_run
         return False
 
-    def launch(self, task: Task, instant: int) -> None:
-        """Start a line's shell."""
-
-        def prepare() -> None:
-            os.setsid()
-            os.dup2(stdin, 0)
-            if trail.fd >= 0:
-                os.set_inheritable(trail.fd, True)
-            reset_signals()
-
-        trail = Trail(task.fewest_runs, FOREVER if task.has_loop else task.calls)
-        shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic(), trail=trail)
-        env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
-        if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
-            run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.note.host)
-            env[LAUNCH_VARIABLE] = LaunchNote.encode(run, mirror_down=False)
-        if not task.is_guarded:  # else its wrapper will say so
-            self.journal.write("started", task, **shell.facts())
-        try:
-            env |= trail.open(task.args[-1])
-            with auto_close(pipe_with(task.text)) as stdin:
-                shell.process = JobProcess(task.args, env, prepare)
-            shell.process.start()
-            self.shells[shell.process.pid] = shell
-        except OSError as error:
-            shell.status, shell.problem = NOT_STARTED, f"cannot start: {explain(error)}"
-            self.finish(shell)
-
     def wait(self, seconds: float) -> None:
         """Make the record, sleep until anything happens, and deal with that."""
-        # A line that is slow to reach its wrappers must be recorded, in case a deploy drops it.
-        for shell in self.shells.values():
-            if not (shell.is_settled() or shell.is_recorded):
-                patience = shell.began + SLOW_START - time.monotonic()
-                self.table.is_saved &= patience > 0
-                seconds = min(seconds, patience) if patience > 0 else seconds
-        if not self.table.is_saved:
-            self.table.save(self.shells.values())
-        self.signals.poll(self.reception.wanted(), seconds, [])
+        self.signals.poll(self.reception.wanted(), min(seconds, self.shells.record()), [])
         numbers = set(self.signals.take_all())
         self.stops += len(numbers & {signal.SIGTERM, signal.SIGINT})
+        self.shells.is_stopping = self.stops > 0
         if signal.SIGHUP in numbers and not self.stops:
             self.console.told.clear()
             self.table.refused = ""
@@ -14928,46 +15066,8 @@ class Scheduler:
             self.table.reload(int(time.time()))
         self.reap()
         for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
-            if "stopped" in facts:
-                self.end_line(facts["launch"], facts["stopped"])
-            else:
-                self.hear(facts)
-        for pid, shell in list(self.shells.items()):
-            # What a line has left in the background may yet reach the wrapper.
-            if shell.status is not None and (shell.is_settled() or not has_group(pid)):
-                self.finish(self.shells.pop(pid))
-
-    def hear(self, facts: dict[str, Any]) -> None:
-        """Take an event from a run's owner."""
-        is_new = facts["event"] == "saved"
-        for shell in self.shells.values():
-            if shell.id == facts["launch"]:
-                shell.event = facts["event"]
-                shell.runs += 1 if is_new else 0
-                self.note_halfway(shell)
-        task = self.table.tasks.get(facts["key"])
-        if not is_new:
-            self.journal.write(task=task, **facts)
-        elif task and is_claims_tag(facts["launch"]):
-            task.has_late_run = True
-
-    def note_halfway(self, shell: Shell) -> None:
-        """Record whether an @reboot line is between its wrappers. No Recovery would notice."""
-        task = shell.task
-        is_halfway = task.when == "@reboot" and shell.runs < task.fewest_runs
-        halfway = (shell.facts()["scheduled"],) if is_halfway and not task.may_be_mute else ()
-        if halfway != task.halfway:
-            task.halfway, self.table.is_saved = halfway, False
-
-    def end_line(self, launch: str, wrapper: int) -> None:
-        """At a stop, end the shells round a wrapper whose job is unfinished, or they'd go on."""
-        for pid, shell in self.shells.items():
-            if self.stops and shell.id == launch and not shell.task.goes_on_at_stop:
-                callers = [Process(wrapper)]
-                while callers[-1].session == pid:
-                    callers.append(Process(callers[-1].parent))
-                for process in reversed(callers[1:-1]):
-                    process.id().send(signal.SIGTERM)
+            self.shells.hear(facts)
+        self.shells.finish_ended()
 
     def reap(self) -> None:
         """Collect the children that have ended, orphans too."""
@@ -14977,83 +15077,11 @@ class Scheduler:
                 if not pid:
                     return
                 self.must_sweep |= failure_status(status) == 128 + signal.SIGKILL
-                if pid in self.shells and self.shells[pid].status is None:
-                    self.shells[pid].ended(status)
-                elif self.recovery and pid == self.recovery.pid:
-                    self.finish_recovery(self.recovery, status)
-
-    def finish(self, shell: Shell) -> None:
-        """Tell of a shell's end, unless its wrapper has. A run that was cut off is owed."""
-        task, status, problem = shell.task, shell.status or 0, shell.problem
-        is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
-        self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
-        shell.trail.close(status)
-        if shell.may_owe_runs(is_stopping=bool(self.stops)):
-            task.owe(shell.span())
-            if not self.stops:
-                shell.note_failed_start()
-        if not task.is_guarded or (task.may_be_mute and not shell.runs):
-            event = "failed" if status else "succeeded"
-        elif not shell.runs:
-            event = "unreached"
-        elif not self.stops and shell.runs < shell.trail.due_runs():
-            event, problem = "unreached", "a step in front of one of its jobs has failed"
-        elif self.stops and status and shell.has_dropped_work():
-            event, problem = "ended", "what follows its job has not finished, and is not guarded"
-        elif is_told or self.stops:
-            return
-        else:
-            event = "ended"
-        self.journal.write(event, task, message=problem or None, **shell.facts())
-
-    def is_recovery_wanted(self) -> bool:
-        """Tell whether there is work for a Recovery, and none is at it."""
-        is_owed = any(task.owed for task in self.table.all_tasks())
-        return bool(self.must_restart or is_owed or self.table.gone) and not self.recovery
-
-    def start_recovery(self) -> None:
-        """Fork a Recovery if one is due. It answers with the keys of the lines still owed."""
-
-        def work(sink: int) -> None:
-            self.reception.listener.close()
-            reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
-            self.console.may_pass = False
-            with ignoring(Exception, then=lambda error: self.console.error(explain(error))):
-                recovery = Recovery(self.admin, table, self.look_back)
-                recovery.warn_of_gone(table.gone)
-                if self.must_restart:
-                    recovery.restart()
-                recovery.claim_failed_starts(table.all_tasks())
-                left = recovery.make_up(owed)
-                recovery.starter.finish()
-                os.set_blocking(sink, False)  # an answer that is cut short counts as none
-                os.write(sink, marshal.dumps(left))
-            if self.console.may_pass:
-                raise Failure
-
-        table = self.table
-        if self.is_recovery_wanted() and self.next_recovery.has_passed():
-            owed = {task.key: task.owed for task in table.all_tasks() if task.owed}
-            self.next_recovery.reset(next(self.pauses))
-            with self.console.carrying_on("cannot make up runs"):
-                self.recovery, table.gone = Child(work, "up"), []
-                for task in table.all_tasks():
-                    task.recovering, task.owed, task.failed_starts = task.owed, (), {}
-
-    def finish_recovery(self, child: Child, status: int) -> None:
-        """Settle what a Recovery has seen to. The rest is owed again."""
-        answer, tasks = child.read(0), self.table.all_tasks()
-        left = {task.key for task in tasks}
-        with ignoring(EOFError):
-            left = marshal.loads(answer) if answer and not status else left
-        for task in tasks:
-            if task.key in left:
-                task.owe(*task.recovering)
-            task.recovering = ()
-        if not (left or status):
-            self.pauses = growing_pauses(MINUTE, first=1)
-        self.must_restart = self.must_restart and bool(status)
-        self.recovery, self.table.is_saved = None, False
+                shell, recovery = self.shells.running.get(pid), self.recoveries.child
+                if shell and shell.status is None:
+                    shell.ended(status)
+                elif recovery and pid == recovery.pid:
+                    self.recoveries.finish(recovery, status)
 
     def stop(self) -> None:
         """Pass TERM on, and wait until all has ended. A second signal kills what is left."""
@@ -15061,10 +15089,10 @@ class Scheduler:
         shutdown, finishing = Shutdown(self.admin.account.spool), set[int]()
         while shutdown.advance(self.stops > 1, finishing):
             self.wait(0.1)
-            shells = self.shells.items()
+            shells = self.shells.running.items()
             finishing = {pid for pid, shell in shells if shell.is_finishing()}
         self.wait(0)
-        self.table.save(self.shells.values())
+        self.table.save(self.shells.running.values())
 
 
 def is_lasting(folder: str) -> bool:
