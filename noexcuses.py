@@ -14313,6 +14313,8 @@ class Journal:
 class Reception:
     """The scheduler's end of call_scheduler()."""
 
+    MOST_WAITING, MOST_LINKS = 4096, 200  # callers: in the kernel's queue, and with a descriptor
+
     def __init__(self, note: SchedulerNote, last: SchedulerNote | None) -> None:
         """Listen, if possible where the last scheduler did, and put the place into the note."""
         import _socket
@@ -14326,7 +14328,7 @@ class Reception:
         except OSError:
             note.socket = fresh
             self.listener.bind(f"\0{note.socket}")
-        self.listener.listen(4096)
+        self.listener.listen(self.MOST_WAITING)
         self.listener.setblocking(False)
         self.links: list[int] = []  # whose message has yet to come
 
@@ -14335,16 +14337,19 @@ class Reception:
         return [self.listener.fileno(), *self.links]
 
     def events(self) -> Iterator[dict[str, Any]]:
-        """Yield the events that have come, and answer those who ask for a descriptor."""
-        with ignoring(OSError):
-            while len(self.links) < 200:
-                self.links.append(self.listener._accept()[0])  # type: ignore[attr-defined]
-        ready = poll_fds(self.links, 0)
-        for fd in list(self.links):
-            if fd in ready or len(self.links) >= 200:
-                self.links.remove(fd)
-                with ignoring(OSError):
-                    yield from self.serve(fd)
+        """Yield all the events that have come, and answer those who ask for a descriptor."""
+        for _ in range(self.MOST_WAITING // self.MOST_LINKS + 1):
+            with ignoring(OSError):
+                while len(self.links) < self.MOST_LINKS:
+                    self.links.append(self.listener._accept()[0])  # type: ignore[attr-defined]
+            ready, is_full = poll_fds(self.links, 0), len(self.links) >= self.MOST_LINKS
+            for fd in list(self.links):
+                if fd in ready or len(self.links) >= self.MOST_LINKS:
+                    self.links.remove(fd)
+                    with ignoring(OSError):
+                        yield from self.serve(fd)
+            if not is_full:
+                return
 
     def serve(self, fd: int) -> Iterator[dict[str, Any]]:
         """Deal with one caller, and hang up."""

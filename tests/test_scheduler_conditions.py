@@ -1,10 +1,13 @@
 """--cron: a step that fails in front of a wrapper is not taken for a condition that has said no."""
 
+import fcntl
+import signal
 import subprocess
 
+import psutil
 import pytest
 from containers import Container, instant, successes
-from sandbox import lines, minute_ago, schedule, until
+from sandbox import HOLD, alive, lines, minute_ago, schedule, until
 from stepping import SteppedContainer
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
@@ -259,3 +262,22 @@ def test_its_job_gets_no_descriptor_or_variable_for_that(app):
     app.start()
     until(lambda: "end" in app.output())
     assert app.output() == ["0", "1", "2", "0", "end"]
+
+
+@pytest.mark.slow
+def test_a_line_that_ends_behind_a_flood_of_events_has_not_failed(box, app):
+    work, job = box.job("work", HOLD, allowed=True), box.job(allowed=True)
+    with (box.dir / "gate").open("w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        flood = [f"@reboot flock -s {gate.name} NX job"] * 70  # with three events each
+        write(app, *flood, "@reboot work && NX job")
+        app.start()
+        work.started()
+        app.send(signal.SIGSTOP)
+    until(lambda: len(job.successes) == 70 and not app.host.states())
+    work.release()
+    children = psutil.Process(app.pid).children
+    until(lambda: len(job.successes) == 71 and not any(alive(each.pid) for each in children()))
+    app.send(signal.SIGCONT)
+    app.await_events("succeeded", 71)
+    assert app.stop() == 0 and app.events("unreached") == []
