@@ -5314,7 +5314,11 @@ class MarkedLine:
         if any(call.may_lose_variables() for call in calls):  # we may not hear of its run
             return
         prefixes = {os.path.basename(name) for call in calls for name in call.prefixes}
-        must_start = prefixes.isdisjoint(("flock", "run-one", "xargs"))
+        may_refuse = not prefixes.isdisjoint(("flock", "run-one", "xargs"))
+        # Outside its line's process group, it may make its run after the line seems to have ended.
+        has_background = any(each.operator == "&" for each in (*self.steps, *self.simple))
+        may_escape = "setsid" in prefixes or ("timeout" in prefixes and has_background)
+        must_start = not (may_refuse or may_escape)
         texts = (word for word in words if find_calls(word.text, Call(env=self.env)))
         inner = None if any(map(is_wrapper, words)) else next(texts, None)
         if inner and is_known(inner.pattern):
@@ -16292,8 +16296,8 @@ not fail. So is a step that has a fallback behind `||`, or `exit 0`.
 
 To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps
 shows. That is not done if the line has over 5000 characters, uses `$?` or `$_` on the way, or has a
-`SHELL` of another type; nor for the redirections of flock, env or sudo, or in the text of an
-`sh -c` that the outer shell expands. There only a line with no condition is tried again, and any
+`SHELL` of another type; nor for the redirections of flock, env, setsid or sudo, or in the text of
+an `sh -c` that the outer shell expands. There only a line with no condition is tried again, and any
 other is just logged as `unreached`.
 
 ## Looking after it

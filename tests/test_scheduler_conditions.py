@@ -264,6 +264,16 @@ def test_its_job_gets_no_descriptor_or_variable_for_that(app):
     assert app.output() == ["0", "1", "2", "0", "end"]
 
 
+@pytest.mark.parametrize("command", ["setsid NX job", "setsid -f NX job", "timeout 99 NX job &"])
+def test_a_wrapper_that_has_left_its_lines_group_has_not_failed(box, app, command):
+    job = box.job(allowed=True)
+    write(app, f"@every 1s ls && {command}")
+    app.start()
+    job.started(4)
+    assert app.stop() == 0 and app.notices("held") == []
+    assert len(set(job.successes)) == len(job.successes)
+
+
 @pytest.mark.slow
 def test_a_line_that_ends_behind_a_flood_of_events_has_not_failed(box, app):
     work, job = box.job("work", HOLD, allowed=True), box.job(allowed=True)
