@@ -13399,7 +13399,11 @@ def call_problems(call: Call) -> Iterator[str]:
     for name, path in programs:
         is_settled = name.startswith("/") or (is_known(path + call.folder) and not call.sourced)
         is_searchable = is_settled and is_known(name) and name not in call.tested
-        if is_searchable and not find_program(name, path, call.folder):
+        if not is_searchable or find_program(name, path, call.folder):
+            continue
+        if name.find("/") > 0 and not os.path.isdir(call.folder):
+            yield f"it seeks {quote(name)} in {call.folder}, which doesn't exist; make that folder"
+        else:
             problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
             yield f"{problem}; give its full path, or set PATH"
     if "PYTHONHOME" in call.env:
