@@ -8115,6 +8115,35 @@ def wrappers_in_rest(known: KnownRun) -> int:
     return len(find_calls(rest.text, Call(env={}))) if rest else 0
 
 
+def may_pass_over(parts: LineParts, index: int) -> bool:
+    """Tell whether a shell can get to a later call without this one, though nothing has said no.
+
+    That is so for one in the background. A scheduler also owes a run if a `cd` or the like fails.
+    """
+    call, step = parts.calls[index], parts.step_of[index]
+    operators = {parts.list_of[index][-1].operator, *(operator for _, operator in step.parts)}
+    if parts.is_fallback(index) or names_in([step]) & {"else", "elif", "case"}:
+        return False
+    if "&" in operators:
+        return True
+    if SCHEDULER_VARIABLE not in parts.env:
+        return False
+    line = MarkedLine(parts.command, parts.env)
+    front = (each for each in line.simple if each.start < call.start)
+    has_file = any(redirect.has_file() for redirect in step.redirects)
+    return has_file or call.moved or any(map(line.must_succeed, front))
+
+
+def has_passed_over(parts: LineParts, placed: dict[int, KnownRun], first_call: int) -> bool:
+    """Tell whether a start that has made these runs may owe one to an earlier call."""
+    retried = [index for index, known in placed.items() if not known.has_succeeded_at_once()]
+    for index in range(first_call, max(placed)):
+        is_in_rest = any(at < index and parts.list_of[at] is parts.list_of[index] for at in retried)
+        if not (index in placed or is_in_rest) and may_pass_over(parts, index):
+            return True
+    return False
+
+
 def find_remainder(
     parts: LineParts, runs: Sequence[KnownRun], first_call: int = 0
 ) -> Remainder | None:
@@ -8129,6 +8158,9 @@ def find_remainder(
     if skipped and not is_open:
         left.is_muddled, left.certain = True, skipped
         left.problem = "a job is logged, but not the one before it"
+        return left
+    if has_passed_over(parts, placed, first_call):
+        left.problem = "one of its earlier jobs has no run"
         return left
     if parts.calls[last].may_repeat():
         left.problem = "it has a loop"
@@ -12064,15 +12096,20 @@ class Trail:
             self.fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 30)
         return {TRAIL_VARIABLE: f"/proc/self/fd/{self.fd}"}
 
+    def read(self) -> None:
+        """Take what the shell has noted so far."""
+        if self.fd >= 0:
+            self.words = os.fsdecode(os.pread(self.fd, MIB, 0)).split()
+
     def close(self, status: int) -> None:
-        """Read the file, once the shell has ended with this wait status."""
-        if self.fd < 0:
-            return
-        with auto_close(self.fd) as fd:
-            self.fd = -1
-            if not is_signals_doing(status):  # else no step is at fault
-                self.words = os.fsdecode(os.pread(fd, MIB, 0)).split()
-        if self.words[-1:] == ["source"] and not status:  # that file has said "not now"
+        """Read the file for the last time, once the shell has ended with this wait status."""
+        self.read()
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
+        if is_signals_doing(status):  # then no step is at fault
+            self.words = []
+        elif self.words[-1:] == ["source"] and not status:  # that file has said "not now"
             self.words.append("end0")
 
     def failures(self) -> int:
@@ -12400,8 +12437,9 @@ class Launch:
         while True:
             may_come = not deadline.has_passed() and leftovers.members()  # before the search
             runs = self.line.find_runs()
+            self.trail.read()
             is_whole = runs and not (was_cut and self.remainder(runs))
-            if is_whole or not may_come:
+            if (is_whole and len(runs) >= self.trail.due_runs()) or not may_come:
                 return runs
             self.waiter.sleep(next(pauses))
 
@@ -16176,11 +16214,11 @@ other. What is left begins after the last wrapper that was reached, so an unguar
 the next one may run again. Of the earlier steps, only those that prepare the shell are repeated,
 with their tests: `cd`, variables and sourced files.
 
-A line can't go on like this if its wrappers share a group or a loop, if a pipe leads from one
-towards the next, if it is cut after a success with `set -e` or `|| exit`, or if its shell holds a
-value such as `$?`, `$$` or `F=$(mktemp)`; `--check` names such lines. When one may have been cut
-off it is unsure, and `--unsure -R` starts it from its beginning, finished jobs included. So give
-each job its own line, or put them all behind one wrapper.
+A line can't go on like this if its wrappers share a group or a loop, if one in the background has
+no run, if a pipe leads from one towards the next, if it is cut after a success with `set -e` or
+`|| exit`, or if its shell holds a value such as `$?`, `$$` or `F=$(mktemp)`; `--check` names such
+lines. When one may have been cut off it is unsure, and `--unsure -R` starts it from its beginning,
+finished jobs included. So give each job its own line, or put them all behind one wrapper.
 
 In such a line, or behind a condition, a later wrapper may have been skipped on purpose. There the
 sign of a cut is that the wrapper before it was stopped or killed, that the host went down while the

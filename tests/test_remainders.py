@@ -134,6 +134,12 @@ def test_unguarded_work_runs_only_if_it_comes_after_the_cut(box, host, line, joi
     assert line.boot() == "" and lines(box.home() / "trail") == ["one", "two", "three"]
 
 
+def test_a_crash_before_a_job_in_the_background_is_unsure(host, line):
+    line.install("step && NX b & NX a; wait")
+    line.crash_in(line.a)
+    assert UNSURE in line.boot() and line.successes() == [1, 0, 0]
+
+
 def test_a_crash_between_two_jobs(host, line):
     line.install("NX a; step; NX b")
     line.crash_in(line.step)

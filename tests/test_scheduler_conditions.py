@@ -196,6 +196,7 @@ def test_a_later_job_is_tried_again_by_itself(box, stepped, start, later):
     [
         "cd DIR && NX a; NX b",
         "cd DIR && test -d / && NX a; NX b",
+        "cd DIR && NX a & NX b; wait",
         "NX b; test -d / && NX a >DIR/out",
         "for each in / DIR; do cd $each && NX b; done",
     ],
@@ -206,6 +207,42 @@ def test_a_job_that_its_line_has_passed_over_is_held(box, stepped, start, comman
     until(lambda: stepped.notices("held") and len(stepped.host.states()) == 1)
     stepped.nx("--status", "1d", status=1)
     assert not a.starts and len(b.starts) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
+@either_start
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "(cd DIR && NX a); NX b",
+        "test -d / && NX a >DIR/out; NX b",
+        "sleep 999 && NX a & NX b; wait",
+    ],
+)
+def test_also_if_that_line_is_cut_off_in_its_later_job(box, stepped, start, number, command):
+    a, b = box.job("a", allowed=True), box.job("b", HOLD, allowed=True)
+    start(stepped, command)
+    b.started()
+    stepped.stop(number)
+    b.release()
+    stepped.start()
+    until(lambda: stepped.notices("held") and len(stepped.host.states()) == 1)
+    assert not a.starts and len(b.successes) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
+@either_start
+def test_a_job_that_is_still_on_its_way_in_the_background_is_not_held(box, stepped, start):
+    a, b = (box.job(name, allowed=True) for name in "ab")
+    gate = box.job("gate", HOLD, allowed=True)
+    start(stepped, "echo $(gate) && NX a & NX b")
+    until(lambda: b.successes and gate.starts)
+    gate.release()
+    until(lambda: a.successes and not stepped.host.states())
+    assert stepped.notices("held") == []
 
 
 def test_so_is_a_later_job_of_a_line_for_the_start(box, app):
