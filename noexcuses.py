@@ -5176,6 +5176,7 @@ def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LinePa
 #   step     a step that must succeed begins    end0     it has succeeded; else end1, end2, ...
 #   source   so does one that may `exit 0`      wrapper  a command begins that must make a run
 #   work     a command that may not bear repeating has come before the next word
+#   past     after the next word, if that is `wrapper`, no further wrapper can be reached
 
 TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
 # `_nx WORDS [STATUS]` notes the words, and returns the status.
@@ -5233,6 +5234,7 @@ class MarkedLine:
         self.lists = split_after(self.steps, ";", "&", "\n")
         self.wrappers = [step for step in self.simple if self.calls_in(step)]
         self.edits: list[tuple[int, int, str]] = []  # the start and end of what a text replaces
+        self.last: Step | None = None  # the wrapper after which no other can be reached
 
     def calls_in(self, step: Step) -> list[Call]:
         """List the calls that a simple command makes."""
@@ -5265,8 +5267,9 @@ class MarkedLine:
         """Return the command that notes the beginning of a step."""
         earlier = (each for each in self.simple if each.end <= step.start)
         others = (each for each in earlier if each not in self.wrappers and not is_idle(each))
-        follows_work = any(each.name() not in QUICK_COMMANDS for each in others)
-        return f"_nx 'work {word}'" if follows_work else f"_nx {word}"
+        words = ["work"] if any(each.name() not in QUICK_COMMANDS for each in others) else []
+        words += ["past"] if step is self.last and word == "wrapper" else []
+        return f"_nx '{' '.join((*words, word))}'"
 
     def list_of(self, step: Step) -> list[Step]:
         """Return the top-level list that holds a simple command."""
@@ -5308,6 +5311,25 @@ class MarkedLine:
             self.insert(step.start + len(opener), " _nx end0; ")
             self.insert(step.end, "; }")
 
+    def mark_end(self) -> None:
+        """Note when the last wrapper lies behind the shell, which may take long to end."""
+        if not self.wrappers:  # as in a $(...)
+            return
+        last = self.wrappers[-1]
+        at = next(at for at, step in enumerate(self.steps) if last.start < step.end)
+        tail = self.command[self.steps[at].end :]
+        earlier = (step for step in (*self.steps, *self.simple) if step.start <= last.start)
+        is_in_order = "()" not in self.command and all(step.operator != "&" for step in earlier)
+        if not is_in_order or any(text in tail for text in ("PIPESTATUS", "$_", "${_", "[[")):
+            return
+        self.last = last if self.steps[at].start == last.start else None
+        for step, following in itertools.pairwise(self.steps[at:]):
+            if step.operator == "&":
+                break
+            if step.operator in (";", "||"):  # these keep the status, and bear set -e
+                joint = "&& :;" if step.operator == ";" else "||"
+                self.insert(following.start, f"_nx past $? {joint} ")
+
     def mark_wrapper(self, step: Step) -> None:
         """Note a command that must make a run, or else mark the text of its `sh -c`."""
         words, calls = step.words(), self.calls_in(step)
@@ -5344,7 +5366,9 @@ def add_marks(command: str, env: dict[str, str]) -> str:
     is_bourne = os.path.basename(env.get("SHELL", "")) in SHELLS
     with ignoring(Failure):
         if is_bourne and not is_plain and len(command) <= LONGEST_MARKED:
-            return MarkedLine(command, env).text()
+            line = MarkedLine(command, env)
+            line.mark_end()
+            return line.text()
     return command
 
 
@@ -12127,7 +12151,8 @@ class Trail:
         if not runs:
             return self.AFTER_WORK if "work" in self.words else ""
         # In these cases its Remainder shows what is lacking.
-        has_failed_last = self.words[-1] not in ("wrapper", "end0") and self.due_runs() == runs + 1
+        last = next(word for word in reversed(self.words) if word != "past")
+        has_failed_last = last not in ("wrapper", "end0") and self.due_runs() == runs + 1
         lacks_bound_run = runs < self.fewest_runs and not self.failures()
         return "" if has_failed_last or lacks_bound_run else self.PASSED_OVER
 
@@ -14257,6 +14282,7 @@ class Shell(Record):
     runs: int = 0  # how many its wrappers have saved
     event: str = ""  # the last that was heard of them
     is_recorded: bool = False  # the record holds its line's cursor back for it
+    is_through: bool = False  # see look_at_trail()
     process: JobProcess | None = None
     status: int | None = None
     problem: str = ""  # why it could not be started
@@ -14272,8 +14298,16 @@ class Shell(Record):
         return range(self.instant, self.instant + 1)
 
     def is_settled(self) -> bool:
-        """Tell whether all its wrappers have saved their runs, so that the cursor may pass it."""
-        return self.runs >= self.task.calls and not self.task.has_loop
+        """Tell whether it owes no more runs, so that the cursor may pass it."""
+        return self.is_through or (self.runs >= self.task.calls and not self.task.has_loop)
+
+    def look_at_trail(self) -> bool:
+        """Return whether its trail now shows that its conditions have refused all further runs."""
+        if self.is_settled():
+            return False
+        self.trail.read()
+        self.is_through = "past" in self.trail.words and self.runs >= self.trail.due_runs()
+        return self.is_through
 
     def may_owe_runs(self, is_stopping: bool) -> bool:
         """Tell whether it has ended, other than by a condition, before some of its wrappers."""
@@ -14724,11 +14758,23 @@ class Shells:
                 for process in reversed(callers[1:-1]):
                     process.id().send(signal.SIGTERM)
 
+    def look_at_trails(self) -> None:
+        """Settle the shells that are past their wrappers, unless our own TERM may be the cause."""
+        for shell in self.running.values():
+            if not self.is_stopping and shell.look_at_trail():
+                self.table.is_saved = False
+
+    def stop(self) -> None:
+        """Note that the scheduler is stopping, before it sends any signal."""
+        self.look_at_trails()
+        self.is_stopping = True
+
     def record(self) -> float:
         """Make the record, if that is due. Return the seconds until it may be due again.
 
         A line that is slow to reach its wrappers must be recorded, in case a deploy drops it.
         """
+        self.look_at_trails()
         shells, now = self.running.values(), time.monotonic()
         unrecorded = (shell for shell in shells if not (shell.is_settled() or shell.is_recorded))
         patience = min((shell.began + SLOW_START - now for shell in unrecorded), default=FOREVER)
@@ -15109,8 +15155,9 @@ class Scheduler:
         self.signals.poll(self.reception.wanted(), min(seconds, self.shells.record()), [])
         numbers = set(self.signals.take_all())
         self.stops += len(numbers & {signal.SIGTERM, signal.SIGINT})
-        self.shells.is_stopping = self.stops > 0
-        if signal.SIGHUP in numbers and not self.stops:
+        if self.stops:
+            self.shells.stop()
+        elif signal.SIGHUP in numbers:
             self.console.told.clear()
             self.table.refused = ""
             self.start_due()

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from containers import Container, instant, successes
 from sandbox import HOLD, alive, lines, minute_ago, schedule, until
-from stepping import SteppedContainer
+from stepping import SteppedContainer, recorded_instants
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
 either_shell = pytest.mark.parametrize("shell", ["/bin/dash", "/bin/bash"])
@@ -161,6 +161,33 @@ def test_nor_is_it_after_a_restart(box, app):
 
 @pytest.mark.slow
 @pytest.mark.needs("faketime")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "test -e on && NX a; rest",
+        "test -e on && NX a || rest",
+        "test -e on && NX a; rest &",
+        "if test -e on; then NX a; fi; rest",
+        "cd . && test -e on && NX a; NX rest",
+    ],
+)
+def test_nor_if_the_rest_of_its_line_is_cut_off(box, stepped, number, command):
+    a, rest = box.job("a", allowed=True), box.job("rest", HOLD, allowed=True)
+    start_at_its_time(stepped, command)
+    rest.started()
+    until(lambda: recorded_instants(stepped.host)[0] >= DUE, "the record")
+    stepped.stop(number)
+    (stepped.file.parent / "on").touch()
+    rest.release()
+    stepped.clock.set(DUE + 600)
+    stepped.start()
+    stepped.settle(DUE + 600)
+    assert not a.starts and stepped.notices("held") == stepped.notices("making up") == []
+
+
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
 @either_start
 @pytest.mark.parametrize("rest", ["cd DIR && NX job", "NX job >DIR/out; true"])
 def test_work_in_front_of_the_failure_is_not_repeated(box, stepped, start, rest):
@@ -273,6 +300,7 @@ def test_a_question_about_the_time_is_not_asked_long_after_it(box, stepped):
         ". ./strict; test -d / && NX echo unreached",
         "set -u; set -- x y; . ./counts && test -d / && NX echo $# {a,b} ~ '*' \"$1\" # comment",
         "case cd in x|cd) cd /;; esac; test -d / && NX sh -c 'pwd; echo $0'",
+        "set -e; test -e gone && NX echo a || echo $?; ! NX true; echo $?",
         "test -d / && sh -c 'echo \"it'\\''s $0\" && NX echo $1' zero one",
     ],
 )
