@@ -8618,13 +8618,24 @@ class Admission:
             self.take_fleet_lock(self.fleet)
         if run.latest:
             self.supersede(patiently=True)
-        # Under --latest, an older run may also have ended just before we looked.
-        may_share_file = run.latest and (run.replaces_output() or ">" in "".join(run.shell))
-        if owner.has_caller and (self.has_met_other or may_share_file):
+        if owner.has_caller and self.may_have_tail():
             cut_off_foreign_tail(run)
         if self.waiter.has_waited and not self.fleet and (ending := self.books.sync_mirror()):
             raise Ended(ending)
         self.waiter.handle_events()
+
+    def may_have_tail(self) -> bool:
+        """Tell whether another run may have written our `>` file, even just before we looked."""
+        run = self.run
+        may_share_file = run.latest and (run.replaces_output() or ">" in "".join(run.shell))
+        if self.has_met_other or may_share_file:
+            return True
+        if run.stdout[0] != "replace" or os.fstat(1).st_size <= int(run.stdout[2]):
+            return False
+        since = instant_of(Process(os.getppid()).born)
+        entries = self.spool.log.entries(since, logged_command(run.args))
+        made_up = (entry for entry in entries if is_claims_tag(entry.launch))
+        return any(entry.written > since and is_same_job(entry, run) for entry in made_up)
 
     def take(self, turn: Turn, may_skip: bool) -> None:
         """Wait for a turn, or end a run that is to be skipped rather than wait."""

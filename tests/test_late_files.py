@@ -120,6 +120,20 @@ def test_nor_does_a_run_that_is_made_up(box, host, shrinking, options, rest):
     assert lines(box.home() / "f") == ["short"] and not shrinking.overlaps
 
 
+def test_nor_one_that_ends_before_the_newer_wrapper_is_up(box, host, shrinking):
+    gate = box.job("gate", HOLD, allowed=True)
+    host.crontab(f"{daily(TONIGHT)} noexcuses dump > f")
+    shrinking.allow()
+    host.nx("-R", "1d")
+    until((shrinking.dir / "long").exists)
+    newer = host.start("sh", "-c", "{ gate; noexcuses dump; } > f")
+    gate.started()
+    shrinking.release()
+    until(lambda: not host.states())
+    gate.release()
+    assert newer.wait() == 0 and lines(box.home() / "f") == ["short"]
+
+
 @pytest.mark.parametrize(
     "rest", ["> f && upload", "| cat > f && upload", "> $(echo f) || exit 1; upload"]
 )
@@ -167,6 +181,11 @@ def test_a_late_runs_chain_goes_on_if_it_reads_no_emptied_file(box, host, dump, 
     assert len(lines(box.home() / "uploads")) == 1 and box.mails() == []
 
 
+def test_what_a_line_itself_has_appended_to_its_file_stays(box, host):
+    host.sh("{ noexcuses echo one >> f; echo two >> f; noexcuses true; } > f")
+    assert lines(box.home() / "f") == ["one", "two"]
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
@@ -181,7 +200,7 @@ def test_a_run_that_has_waited_cuts_off_nothing_else(box, host, dump, line, expe
     host.start(NX, "--lock", "db", holder)
     holder.started()
     waiter = host.start("sh", "-c", line)
-    until(lambda: len(host.states()) == 2)
+    until(lambda: sum(bool(path.read_text()) for path in host.spool.glob("*.lock.*")) == 2)
     with file.open("a") as other:
         other.write("other\n")
     dump.release()
