@@ -5176,6 +5176,7 @@ def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LinePa
 #   step     a step that must succeed begins    end0     it has succeeded; else end1, end2, ...
 #   source   so does one that may `exit 0`      wrapper  a command begins that must make a run
 #   work     a command that may not bear repeating has come before the next word
+#   lookup   `command -v` or `type` begins, whose "no" is 127 in dash
 #   past     after the next word, if that is `wrapper`, no further wrapper can be reached
 
 TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
@@ -5249,11 +5250,13 @@ class MarkedLine:
             raise Failure("marks could change its meaning")
         for step in self.steps:
             self.mark_group(step)
-        for step in self.simple:
+        for step in (step for step in self.simple if step.start < len(front)):
             if step in self.wrappers:
                 self.mark_wrapper(step)
-            elif step.start < len(front) and self.must_succeed(step):
+            elif self.must_succeed(step):
                 self.mark_preparation(step)
+            elif step.name() in ("command", "type") and is_condition(step):
+                self.insert(step.words()[-1].start, "$(_nx lookup) ")
         text, at = MARK_FUNCTION, 0
         for start, end, new in sorted(self.edits, key=lambda edit: edit[0]):
             text, at = text + self.command[at:start] + new, end
@@ -5278,7 +5281,7 @@ class MarkedLine:
     def must_succeed(self, step: Step) -> bool:
         """Tell whether a simple command is no condition, and its failure may cost a run."""
         name, words = step.name(), [word.text for word in step.words()]
-        changes_shell = name in ("cd", *SOURCES) or words == ["exec"]
+        changes_shell = name in ("cd", "pushd", *SOURCES) or words == ["exec"]
         if step.operator == "||":
             later = (each for each in (*self.steps, *self.simple) if each.start > step.end)
             handler = min(later, key=lambda each: each.start, default=None)
@@ -12104,11 +12107,6 @@ def is_signals_doing(status: int) -> bool:
     return 128 < failure_status(status) < 128 + signal.NSIG
 
 
-def was_cut_off(status: int) -> bool:
-    """Tell by a shell's wait status that one of its commands was killed, or could not start."""
-    return failure_status(status) in (126, 127) or is_signals_doing(status)
-
-
 class Trail:
     """What one shell notes, through add_marks(), of its way to the wrappers."""
 
@@ -12155,6 +12153,11 @@ class Trail:
         """Count the runs that the shell would have made if nothing had failed."""
         return min(self.failures() + self.words.count("wrapper"), self.most_runs)
 
+    def was_cut_off(self, status: int) -> bool:
+        """Tell by the shell's wait status that a command of it was killed, or could not start."""
+        unstartable = (126,) if "lookup" in self.words else (126, 127)
+        return failure_status(status) in unstartable or is_signals_doing(status)
+
     def hold_reason(self, runs: int) -> str:
         """Return why a start that has made so many runs lacks one that no retry may make; or ""."""
         if runs >= self.due_runs():
@@ -12162,7 +12165,7 @@ class Trail:
         if not runs:
             return self.AFTER_WORK if "work" in self.words else ""
         # In these cases its Remainder shows what is lacking.
-        last = next(word for word in reversed(self.words) if word != "past")
+        last = next(word for word in reversed(self.words) if word not in ("past", "lookup"))
         has_failed_last = last not in ("wrapper", "end0") and self.due_runs() == runs + 1
         lacks_bound_run = runs < self.fewest_runs and not self.failures()
         return "" if has_failed_last or lacks_bound_run else self.PASSED_OVER
@@ -12374,7 +12377,7 @@ class Launch:
     def may_have_failed(self, command: str, status: int) -> bool:
         """Tell whether a launch whose runs we can't see may have failed to reach a wrapper."""
         is_unreached = status not in (0, EXIT_RETRYING << 8) and has_only_preparations(command)
-        return is_unreached or self.trail.failures() > 0 or was_cut_off(status)
+        return is_unreached or self.trail.failures() > 0 or self.trail.was_cut_off(status)
 
     def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
         """Tell whether a launch that has ended is to be made again, wholly or in part."""
@@ -12389,7 +12392,7 @@ class Launch:
             return True
         if first_call and trail.fewest_runs:  # and its line has no marks
             self.hold_minute(Trail.AFTER_WORK, first_call)
-        return not first_call and was_cut_off(status)
+        return not first_call and self.trail.was_cut_off(status)
 
     def why_too_late(self) -> str:
         """Return why a scheduler's launch, which has failed so far, can't be made now; or ""."""
@@ -14326,7 +14329,7 @@ class Shell(Record):
         if self.is_settled():
             return False
         if not self.runs:
-            return is_stopping or was_cut_off(status) or self.has_failed_to_prepare()
+            return is_stopping or self.trail.was_cut_off(status) or self.has_failed_to_prepare()
         if self.runs < max(self.task.fewest_runs, self.trail.due_runs()):
             return True
         return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
@@ -16389,10 +16392,10 @@ If the test says no, no run is owed. If the `cd` or the `>>` fails, or the line 
 way, the run is owed: the whole line is tried again every `mindelay`, and `--status` fails. The
 line's later runs are owed meanwhile, but are listed only once it has gone on or been cancelled.
 
-The steps that must succeed are `cd`, a sourced file, an assignment, `export`, `umask`, `ulimit`,
-`mkdir -p`, `touch`, `echo`, `sleep`, and the redirections of a wrapper or its group. Any other
-command in front is a condition, unless it ends the line with status 126 or 127; so guard what must
-not fail. So is a step that has a fallback behind `||`, or `exit 0`.
+The steps that must succeed are `cd`, `pushd`, a sourced file, an assignment, `export`, `umask`,
+`ulimit`, `mkdir -p`, `touch`, `echo`, `sleep`, and the redirections of a wrapper or its group. Any
+other command in front is a condition, unless it ends the line with status 126 or 127; so guard what
+must not fail. So is a step that has a fallback behind `||`, or `exit 0`.
 
 To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps
 shows. That is not done if the line has over 5000 characters, uses `$?` or `$_` on the way, or has a
