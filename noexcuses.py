@@ -1891,6 +1891,7 @@ class Progress(Record):
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
     reboots: int = 0  # how many attempts in a row have ended with the machine
     first_call: int = 0  # in a claim: the line's call from which its present launch goes on
+    got_yes: bool = False  # in a claim: a start of its line has failed behind its condition
     leftover: int = 0  # in a claim: the shell that has ended, but perhaps not all that it began
     outcome: str = ""
 
@@ -2292,6 +2293,7 @@ PROGRESS_CODEC = Codec(
     ("reboots", "reboots", 0),
     ("leftover", "leftover", 0),
     ("first_call", "first_call", 0),
+    ("got_yes", "got_yes", False),
     ("interrupted", "interrupted", False),
     ("by_daemon", "by_daemon", False),
     ("parked", "parked", False),
@@ -5176,6 +5178,7 @@ def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LinePa
 #   step     a step that must succeed begins    end0     it has succeeded; else end1, end2, ...
 #   source   so does one that may `exit 0`      wrapper  a command begins that must make a run
 #   work     a command that may not bear repeating has come before the next word
+#   asked    so has a condition
 #   lookup   `command -v` or `type` begins, whose "no" is 127 in dash
 #   past     after the next word, if that is `wrapper`, no further wrapper can be reached
 
@@ -5268,11 +5271,15 @@ class MarkedLine:
 
     def mark(self, word: str, step: Step) -> str:
         """Return the command that notes the beginning of a step."""
-        earlier = (each for each in self.simple if each.end <= step.start)
+        earlier = [each for each in self.simple if each.end <= step.start]
         others = (each for each in earlier if each not in self.wrappers and not is_idle(each))
-        words = ["work"] if any(each.name() not in QUICK_COMMANDS for each in others) else []
-        words += ["past"] if step is self.last and word == "wrapper" else []
-        return f"_nx '{' '.join((*words, word))}'"
+        words = {
+            "work": any(each.name() not in QUICK_COMMANDS for each in others),
+            "asked": any(map(is_condition, earlier)),
+            "past": step is self.last and word == "wrapper",
+            word: True,
+        }
+        return f"_nx '{' '.join(filter(words.get, words))}'"
 
     def list_of(self, step: Step) -> list[Step]:
         """Return the top-level list that holds a simple command."""
@@ -9830,6 +9837,7 @@ class Line(Record):
     problem: str = ""  # why its runs can't be judged
     doubt: str = ""  # why its environment is not known
     late_problem: str = ""  # under a scheduler: why a run can't be made up long after its time
+    got_yes: bool = False  # under a scheduler: an owed start has failed behind its condition
     folder: str = ""  # where a scheduler starts it; cron does in HOME
     unsettled: Sequence[range] | None = None  # under a scheduler: when a run can still be owed
 
@@ -12084,6 +12092,7 @@ def save_claim(
         scheduled_text=iso_time(minutes[0]),
         after=(*after, *(known.last.id for known in remainder.runs if known.state)),
         first_call=remainder.first_call,
+        got_yes=line.got_yes,
         held=held,
     )
     if line.dialect is SCHEDULER:
@@ -12111,6 +12120,7 @@ class Trail:
     """What one shell notes, through add_marks(), of its way to the wrappers."""
 
     AFTER_WORK = "a job of its line could not be started, and a retry would repeat earlier work"
+    NO_AFTER_YES = "its condition said yes before its line failed, and now says no"
     PASSED_OVER = "its line has failed to reach one of its jobs, and can only be started anew"
 
     def __init__(self, fewest_runs: int = 0, most_runs: float = 0) -> None:
@@ -12157,6 +12167,10 @@ class Trail:
         """Tell by the shell's wait status that a command of it was killed, or could not start."""
         unstartable = (126,) if "lookup" in self.words else (126, 127)
         return failure_status(status) in unstartable or is_signals_doing(status)
+
+    def has_failed_after_yes(self, runs: int) -> bool:
+        """Tell whether a start has got past a condition, and has then failed to make any run."""
+        return not runs and self.due_runs() > 0 and "asked" in self.words
 
     def hold_reason(self, runs: int) -> str:
         """Return why a start that has made so many runs lacks one that no retry may make; or ""."""
@@ -12381,18 +12395,23 @@ class Launch:
 
     def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
         """Tell whether a launch that has ended is to be made again, wholly or in part."""
-        trail, first_call = self.trail, self.claim.first_call
+        claim, trail = self.claim, self.trail
         if reason := trail.hold_reason(len(runs)):
-            self.hold_minute(reason, first_call)
+            self.hold_minute(reason, claim.first_call)
             return False
         has_failed = was_killed(status) or len(runs) < trail.due_runs()
         if runs:
             return (has_failed or len(runs) < trail.fewest_runs) and self.take_up(runs)
+        claim.got_yes |= trail.has_failed_after_yes(0)
         if has_failed or has_only_preparations(command):
             return True
-        if first_call and trail.fewest_runs:  # and its line has no marks
-            self.hold_minute(Trail.AFTER_WORK, first_call)
-        return not first_call and self.trail.was_cut_off(status)
+        if not claim.first_call and trail.was_cut_off(status):
+            return True
+        if claim.got_yes and not claim.forced:  # the run may be owed still, or no longer
+            self.hold_all(Trail.NO_AFTER_YES)
+        if claim.first_call and trail.fewest_runs:  # and its line has no marks
+            self.hold_minute(Trail.AFTER_WORK, claim.first_call)
+        return False
 
     def why_too_late(self) -> str:
         """Return why a scheduler's launch, which has failed so far, can't be made now; or ""."""
@@ -12455,6 +12474,13 @@ class Launch:
         claim.first_call, claim.began, claim.leftover = left.first_call, 0.0, 0
         self.owner.state.commit()
         return True
+
+    def hold_all(self, reason: str) -> NoReturn:
+        """Exit, and leave the claim held with all its remaining minutes."""
+        claim = self.claim
+        claim.held, claim.note, claim.began, claim.leftover = reason, "", 0.0, 0
+        self.books.report("notice", held_message(claim))
+        self.owner.hold(reason)
 
     def hold_minute(self, reason: str, first_call: int = 0) -> None:
         """Put the present minute into a held claim of its own, so that the later ones can go on."""
@@ -14275,6 +14301,7 @@ class Task(Cursor):
     # Each run up to passed has been started, or is in one of these:
     owed: Sequence[range] = ()  # the times whose runs a Recovery must see to
     recovering: Sequence[range] = ()  # and those which one is seeing to
+    got_yes: bool = False  # as Line.got_yes
     # The starts for which a Recovery must save a claim, each with the reason to hold that or ""
     failed_starts: Mapping[int, str] = {}
 
@@ -14339,8 +14366,9 @@ class Shell(Record):
         return not self.event and bool(self.task.has_only_preparations or self.trail.due_runs())
 
     def note_failed_start(self) -> None:
-        """Ask for the claim that a Recovery would not make of its own accord, if one is due."""
+        """Tell the next Recovery what the log can't show of a start that lacks a run."""
         task, reason = self.task, self.trail.hold_reason(self.runs)
+        task.got_yes |= self.trail.has_failed_after_yes(self.runs)
         is_at_boot = task.when == "@reboot"  # no Audit sees such a start
         if is_at_boot and 0 < self.runs < self.trail.due_runs():
             reason = Trail.PASSED_OVER
@@ -14841,6 +14869,9 @@ class Recovery:
             with self.console.carrying_on(where):
                 (line,) = read_lines(admin, table.note, os.fsencode(task.source))
                 self.lines.append(replace(line, key=task.key, where=where))
+        failed_after_yes = {task.key for task in table.all_tasks() if task.got_yes}
+        for line in self.lines:
+            line.got_yes = line.key in failed_after_yes
         self.starter = Starter(admin.config.stagger, admin.console)
         self.starter.try_all = True
 
@@ -14985,7 +15016,7 @@ class Recoveries:
         for task in tasks:
             if task.key in left:
                 task.owe(*task.recovering)
-            task.recovering = ()
+            task.recovering, task.got_yes = (), task.got_yes and bool(task.owed)
         if not (left or status):
             self.pauses = growing_pauses(MINUTE, first=1)
         self.must_restart = self.must_restart and bool(status)
@@ -16350,7 +16381,10 @@ are such runs:
 - A line that was cut off between its wrappers, and can't go on
   See MISSED RUNS. `-x` starts the line from its beginning.
 - A line that has failed on the way to a wrapper, after other work or with a later job done
-  Another try would repeat that; `-x` does.
+  Another try would repeat that; `-x` does. Work is any command but those that must succeed, `date`,
+  `logger`, and plain tests: `test`, `grep`, `pgrep`, `ping`, `command -v` and the like.
+- A line that has failed behind its condition, if that says no when it is tried again
+  `-x` asks once more.
 - A job whose piped input was cut off
   `-x` gives it the part that was saved.
 - A late run of a line whose meaning changes with time
@@ -16395,13 +16429,15 @@ line's later runs are owed meanwhile, but are listed only once it has gone on or
 The steps that must succeed are `cd`, `pushd`, a sourced file, an assignment, `export`, `umask`,
 `ulimit`, `mkdir -p`, `touch`, `echo`, `sleep`, and the redirections of a wrapper or its group. Any
 other command in front is a condition, unless it ends the line with status 126 or 127; so guard what
-must not fail. So is a step that has a fallback behind `||`, or `exit 0`.
+must not fail. So is a step that has a fallback behind `||`, or `exit 0`. In front of `&&`, a
+sourced file fails if its last command does. A run that is made up, or tried again, asks its
+conditions then.
 
-To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps
-shows. That is not done if the line has over 5000 characters, uses `$?` or `$_` on the way, or has a
-`SHELL` of another type; nor for the redirections of flock, env, setsid or sudo, or in the text of
-an `sh -c` that the outer shell expands. There only a line with no condition is tried again, and any
-other is just logged as `unreached`.
+To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps and
+`set -x` show. That is not done if the line has over 5000 characters, uses `$?` or `$_` on the way,
+or has a `SHELL` of another type; nor for the redirections of flock, env, setsid or sudo, or in the
+text of an `sh -c` that the outer shell expands. There only a line with no condition is tried again,
+and any other is just logged as `unreached`.
 
 ## Looking after it
 

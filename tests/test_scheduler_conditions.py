@@ -1,6 +1,7 @@
 """--cron: a step that fails in front of a wrapper is not taken for a condition that has said no."""
 
 import fcntl
+import json
 import signal
 import subprocess
 
@@ -280,6 +281,39 @@ def test_so_is_a_later_job_of_a_line_for_the_start(box, app):
     app.start()
     until(lambda: app.notices("held"))
     assert len(app.events("started")) == 1
+
+
+@pytest.mark.slow
+def test_runs_whose_condition_said_yes_are_held_when_it_says_no_at_a_retry(box, app):
+    job, flag = box.job(allowed=True), app.file.parent / "paused"
+    write(app, "@every 1s test ! -e paused && cd DIR && NX job")
+    app.start()
+    app.await_events("unreached", 4)
+    flag.touch()
+    until(lambda: app.notices("now says no"))
+    failed = [event for event in app.events("unreached") if event["status"] == 2]
+    app.nx("--status", status=1)
+    make_folder(box)
+    flag.unlink()
+
+    def start_held_runs():
+        for run in json.loads(app.nx("-l", "--json").out):
+            if (run["last_result"] or "").startswith("held"):
+                app.nx("-x", run["id"])
+        return {instant(event["scheduled"]) for event in failed} <= set(successes(job))
+
+    until(start_held_runs)
+    assert len(set(successes(job))) == len(job.successes)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
+def test_a_run_whose_condition_is_first_asked_at_a_retry_is_not(box, stepped):
+    start_at_its_time(stepped, "cd DIR && test -e gone && NX true")
+    until(lambda: "its line ended" in stepped.nx("--status", "1d", status=None).out)
+    make_folder(box)
+    stepped.settle(DUE)
+    assert stepped.notices("held") == []
 
 
 @pytest.mark.slow
