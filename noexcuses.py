@@ -12085,6 +12085,7 @@ def save_claim(
         line=line.key,
         text=line.text,
         config=account.config.config,
+        delay=account.config.delay,
         mindelay=account.config.mindelay,
         started=time.time(),
         minutes=tuple(map(str, minutes)),
@@ -12337,8 +12338,9 @@ class Launch:
                 self.books.record_outcome(ended.outcome)
             except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
                 claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
-                self.owner.state.commit()
                 self.waiter.due.reset(max(claim.mindelay, 1))
+                claim.due = time.time() + self.waiter.due.left()
+                self.owner.state.commit()
         return Closing(self.owner).close(0)
 
     def launch_next(self) -> None:
@@ -14973,6 +14975,14 @@ class Recoveries:
         self.must_restart = True  # the outstanding runs have yet to be restarted
         self.due, self.pauses = Deadline(0), growing_pauses(MINUTE, first=1)
 
+    def hear(self, facts: dict[str, Any]) -> None:
+        """If a claim has got on, or has ended, look soon at the runs that have waited for it."""
+        task = self.table.tasks.get(facts.get("key", ""))
+        is_by_claim = is_claims_tag(facts["launch"]) or facts.get("id") == facts["launch"]
+        if task and (task.owed or task.recovering) and is_by_claim:
+            self.due.reset(min(self.due.left(), 1))
+            self.pauses = growing_pauses(MINUTE, first=1)
+
     def is_wanted(self) -> bool:
         """Tell whether there is work for a Recovery, and none is at it."""
         is_owed = any(task.owed for task in self.table.all_tasks())
@@ -15210,6 +15220,7 @@ class Scheduler:
         self.reap()
         for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
             self.shells.hear(facts)
+            self.recoveries.hear(facts)
         self.shells.finish_ended()
 
     def reap(self) -> None:

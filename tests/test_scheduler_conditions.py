@@ -4,6 +4,7 @@ import fcntl
 import json
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -109,9 +110,12 @@ def test_a_line_that_fails_in_front_of_its_job_is_tried_again(box, app, shell, w
 
 
 def test_the_status_says_why_such_a_line_is_failing(box, app):
+    app.host.configure(mindelay="1h", delay="2h")
     write(app, "@reboot cd DIR && NX true; true")
     app.start()
     until(lambda: "its line ended before its job" in app.nx("--status", status=None).out)
+    (claim,) = json.loads(app.nx("-l", "--json").out)
+    assert instant(claim["next_attempt"]) > time.time() + 3000 and claim["delay"] == 7200
 
 
 REFUSING = (
