@@ -5175,12 +5175,13 @@ def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LinePa
 # A line's status can't tell a failed `cd` from a test that has said no. So under --cron its shell
 # gets the line with marks, each of which adds a word to a Trail:
 #
-#   step     a step that must succeed begins    end0     it has succeeded; else end1, end2, ...
-#   source   so does one that may `exit 0`      wrapper  a command begins that must make a run
-#   work     a command that may not bear repeating has come before the next word
-#   asked    so has a condition
-#   lookup   `command -v` or `type` begins, whose "no" is 127 in dash
-#   past     after the next word, if that is `wrapper`, no further wrapper can be reached
+#   step     A step that must succeed begins. Its end is end0 for a success, or else end1, ...
+#   source   So does a sourced file, which may say no with `exit 0`.
+#   wrapper  A command begins that must make a run.
+#   work     Before the next of those three, there was a command that may not bear repeating.
+#   asked    Before the next of those three, there was a condition.
+#   lookup   `command -v` or `type` begins, which in dash say no with status 127.
+#   past     No further wrapper can be reached, apart from one that the same mark notes.
 
 TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
 # `_nx WORDS [STATUS]` notes the words, and returns the status.
@@ -5226,6 +5227,13 @@ def exits_with_failure(step: Step) -> bool:
     return is_exit(step) and ["exit", "0"] not in endings
 
 
+def may_fail_on_the_way(command: str) -> bool:
+    """Tell whether shell text has a `cd`, a sourced file or a redirection into a file."""
+    steps = simple_steps(command, {})
+    has_file = any(each.has_file() for step in steps for each in step.redirects)
+    return has_file or any(step.name() in ("cd", "pushd", *SOURCES) for step in steps)
+
+
 class MarkedLine:
     """Puts the marks into a line. They change no status, and no process's place among the others.
 
@@ -5238,6 +5246,7 @@ class MarkedLine:
         self.lists = split_after(self.steps, ";", "&", "\n")
         self.wrappers = [step for step in self.simple if self.calls_in(step)]
         self.edits: list[tuple[int, int, str]] = []  # the start and end of what a text replaces
+        self.is_complete = True  # no failure on the way to a wrapper can go unnoted
         self.last: Step | None = None  # the wrapper after which no other can be reached
 
     def calls_in(self, step: Step) -> list[Call]:
@@ -5249,8 +5258,10 @@ class MarkedLine:
         import re
 
         front = self.command[: self.wrappers[-1].end] if self.wrappers else ""
-        if re.search(r"\$\{?(\?|_\b)", front) or self.command.endswith("\\"):
-            raise Failure("marks could change its meaning")
+        is_bourne = os.path.basename(self.env.get("SHELL", "")) in SHELLS
+        may_differ = re.search(r"\$\{?(\?|_\b)", front) or self.command.endswith("\\")
+        if may_differ or not is_bourne or len(self.command) > LONGEST_MARKED:
+            raise Failure("it can't have marks")
         for step in self.steps:
             self.mark_group(step)
         for step in (step for step in self.simple if step.start < len(front)):
@@ -5341,45 +5352,63 @@ class MarkedLine:
                 self.insert(following.start, f"_nx past $? {joint} ")
 
     def mark_wrapper(self, step: Step) -> None:
-        """Note a command that must make a run, or else mark the text of its `sh -c`."""
+        """Note a command that must make a run; or else as much of its way as we can."""
         words, calls = step.words(), self.calls_in(step)
-        if any(call.may_lose_variables() for call in calls):  # we may not hear of its run
-            return
         prefixes = {os.path.basename(name) for call in calls for name in call.prefixes}
         may_refuse = not prefixes.isdisjoint(("flock", "run-one", "xargs"))
         # Outside its line's process group, it may make its run after the line seems to have ended.
         has_background = any(each.operator == "&" for each in (*self.steps, *self.simple))
         may_escape = "setsid" in prefixes or ("timeout" in prefixes and has_background)
-        must_start = not (may_refuse or may_escape)
+        may_be_mute = any(map(Call.may_lose_variables, calls))
+        must_start = not (may_refuse or may_escape or may_be_mute)
         texts = (word for word in words if find_calls(word.text, Call(env=self.env)))
         inner = None if any(map(is_wrapper, words)) else next(texts, None)
-        if inner and is_known(inner.pattern):
-            self.mark_inner_shell(step, inner, must_start)
-        elif must_start and (not inner or has_only_preparations(inner.text)):
+        is_direct = not inner or (len(calls) == 1 and has_only_preparations(inner.text))
+        if must_start and is_direct:
             # This word expands to none, before any file is opened.
             self.insert(words[-1].start, f"$({self.mark('wrapper', step)}) ")
+            return
+        self.mark_files(step)
+        if inner and is_known(inner.pattern) and not may_be_mute:
+            quoted = MarkedLine(inner.text, self.env).text().replace("'", "'\\''")
+            self.edits.append((inner.start, inner.end, f"'{quoted}'"))
+        elif inner and may_fail_on_the_way(inner.text):
+            self.is_complete = False
 
-    def mark_inner_shell(self, step: Step, word: Word, must_start: bool) -> None:
-        """Mark the text that a word holds. The way to its shell counts as a step."""
-        inner = MarkedLine(word.text, self.env)
-        if must_start:
-            self.insert(word.start, f"$({self.mark('step', step)}) ")
-            inner.insert(0, "_nx end0; ")
-        quoted = inner.text().replace("'", "'\\''")
-        self.edits.append((word.start, word.end, f"'{quoted}'"))
+    def mark_files(self, step: Step) -> None:
+        """Note whether the files at a simple command's end have been opened."""
+        end = step.words()[-1].end
+        if any(each.has_file() and each.start >= end for each in step.redirects):
+            self.insert(step.start, f"{{ {self.mark('step', step)}; {{ _nx end0; ")
+            self.insert(end, "; }")
+            self.insert(step.end, "; }")
+
+
+def needs_marks(command: str, env: dict[str, str]) -> bool:
+    """Tell whether a guarded line can end before a wrapper for other reasons than a failure."""
+    calls = find_calls(command, Call(env=env))
+    return len(calls) > 1 or (bool(calls) and not has_only_preparations(command))
 
 
 def add_marks(command: str, env: dict[str, str]) -> str:
-    """Return what a scheduler's shell is to run for a line: with marks, if it needs them."""
-    calls = find_calls(command, Call(env=env))
-    is_plain = not calls or (len(calls) == 1 and has_only_preparations(command))
-    is_bourne = os.path.basename(env.get("SHELL", "")) in SHELLS
+    """Return what a scheduler's shell is to run for a line: with marks, if it can have them."""
     with ignoring(Failure):
-        if is_bourne and not is_plain and len(command) <= LONGEST_MARKED:
+        if needs_marks(command, env):
             line = MarkedLine(command, env)
             line.mark_end()
             return line.text()
     return command
+
+
+def can_hide_failure(command: str, env: dict[str, str]) -> bool:
+    """Tell whether a failure on the way to a wrapper can pass for a no, in spite of add_marks()."""
+    if not needs_marks(command, env):
+        return False
+    with ignoring(Failure):
+        line = MarkedLine(command, env)
+        line.text()
+        return not line.is_complete
+    return may_fail_on_the_way(command)
 
 
 # ==================================================================================================
@@ -9949,6 +9978,16 @@ def user_change_advice(line: Line) -> str:
     return f"it changes the user in front of noexcuses, so a restart {costs}; put noexcuses first"
 
 
+def hidden_failure_advice(line: Line) -> str:
+    """Return a warning if a scheduler can't see all of a line's way to its wrappers."""
+    if not can_hide_failure(line.command, line.env):
+        return ""
+    return (
+        "if a cd or a file fails on the way to noexcuses, that can't be told from a condition's no,"
+        " and no run is made; put those steps behind noexcuses, in quotes"
+    )
+
+
 def convert_command(line: Line, written: str, wrapper: str) -> str:
     """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
     dialect = line.dialect
@@ -13621,8 +13660,8 @@ def line_advice(line: Line) -> Iterator[str]:
         yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
-    if line.dialect is SCHEDULER and (advice := user_change_advice(line)):
-        yield advice
+    if line.dialect is SCHEDULER:
+        yield from filter(None, (user_change_advice(line), hidden_failure_advice(line)))
     if line.late_problem and not line.at_boot:
         yield f"its runs from a downtime will be held, as {line.late_problem}"
     flags = {flag for call in line.calls for flag in call.options.given}
@@ -14288,7 +14327,7 @@ class Task(Cursor):
     calls: int = 0  # how many wrappers it has
     fewest_runs: int = 0  # that they make, whatever the line's conditions say
     may_be_mute: bool = False  # one of them may not know of us, as behind sudo
-    advice: str = ""  # if a program in front of its wrapper costs it some guarantees
+    advice: str = ""  # if what is in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
     can_wait_for_file: bool = False  # each start opens the same `>` file, and may be made late
@@ -14535,6 +14574,7 @@ def source_of(line: Line) -> str:
 def task_for(line: Line) -> Task:
     """Return what the sleeping scheduler must know of a line, apart from its starts."""
     command = f"exec {line.command}" if is_lone_wrapper(line) else line.command
+    advice = (hidden_wrapper_advice(line), user_change_advice(line), hidden_failure_advice(line))
     task = Task(
         key=line.key,
         number=line.row + 1,
@@ -14543,7 +14583,7 @@ def task_for(line: Line) -> Task:
         is_guarded=bool(line.calls),
         calls=len(line.calls),
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
-        advice=hidden_wrapper_advice(line) or user_change_advice(line),
+        advice=next(filter(None, advice), ""),
         has_latest=any("--latest" in call.options.given for call in line.calls),
         has_only_preparations=has_only_preparations(line.command),
         can_wait_for_file=has_fixed_file(line.command) and not (line.problem or line.late_problem),
@@ -16445,10 +16485,10 @@ sourced file fails if its last command does. A run that is made up, or tried aga
 conditions then.
 
 To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps and
-`set -x` show. That is not done if the line has over 5000 characters, uses `$?` or `$_` on the way,
-or has a `SHELL` of another type; nor for the redirections of flock, env, setsid or sudo, or in the
-text of an `sh -c` that the outer shell expands. There only a line with no condition is tried again,
-and any other is just logged as `unreached`.
+`set -x` show. That can't be done if the line has over 5000 characters, uses `$?` or `$_` on the
+way, or has a `SHELL` of another type, nor in the text of an `sh -c` that has expansions or is
+behind env, sudo or su. Then it can't be told whether such a run is owed: the scheduler and
+`--check` warn of the line, and the start is logged as `unreached`, and not tried again.
 
 ## Looking after it
 

@@ -69,6 +69,8 @@ FAILING = (
     "cd DIR && ls && NX job || true",
     "cd DIR && flock -n settings NX job",
     "test -d / && NX job >DIR/out",
+    "flock -s / NX job >>DIR/out 2>&1",
+    "env A=1 NX job >DIR/out",
     "test -d / && nice NX job >DIR/out; true",
     ". DIR/settings && NX job",
     ". DIR/settings && test -d / && NX job &",
@@ -92,7 +94,7 @@ def test_a_line_that_fails_in_front_of_its_job_is_tried_again(box, app, shell, w
     app.start()
 
     def first_starts():
-        events = reversed(app.events("unreached"))
+        events = reversed(app.events("unreached", "failed"))
         found = {event["line"]: event["scheduled"] for event in events}
         return len(found) == len(FAILING) and found
 
@@ -329,6 +331,23 @@ def test_a_question_about_the_time_is_not_asked_long_after_it(box, stepped):
     stepped.clock.set(DUE + 600)
     (notice,) = until(lambda: stepped.notices("held"))
     assert "can't be asked about the past" in notice and not job.starts
+
+
+@pytest.mark.parametrize(
+    ("command", "is_warned"),
+    [
+        ('sh -c "cd $FOLDER && test -d / && NX true"', True),
+        ("cd / && test $? = 0 && NX true", True),
+        ("env sh -c 'cd / && NX true'", True),
+        ("test $? = 0 && NX true", False),
+        ("cd / && test -d / && NX true; echo $?", False),
+    ],
+)
+def test_a_line_whose_failure_could_pass_for_a_no_is_warned_of(app, command, is_warned):
+    write(app, f"@daily {command}")
+    app.start()
+    words = "can't be told from a condition"
+    assert bool(app.notices(words)) == (words in app.nx("--check", status=None).err) == is_warned
 
 
 @either_shell
