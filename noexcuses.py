@@ -4296,6 +4296,7 @@ SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # un
 QUESTIONS = ("ping", "ping6", "nc", "cmp", "diff")  # conditions, if && or || follows
 SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
 PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
+TIDIERS = ("rm", "rmdir", "pkill", "killall", "diff", "cmp", *FILTERS)  # may fail when all is well
 
 
 def is_condition(step: Step) -> bool:
@@ -4421,13 +4422,42 @@ class Converter:
             may_exit = "exit" in commands_in(steps) and not all(map(is_idle, later))
             if later and not in_background and (may_exit or any(map(prepares, steps))):
                 self.guard_whole(steps + later)  # as what follows depends on it
+                self.keep_failures(lists[at:])
                 return
-            if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):
-                raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
+            if later:
+                self.check_no_pause(steps)
             is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
             if is_daemon or (steps[0].name() in ("pgrep", "pidof") and steps[0].operator == "||"):
                 raise Failure("it seems to start a daemon, which a retry could start twice")
             self.guard_list(steps)
+
+    def keep_failures(self, lists: list[list[Step]]) -> None:
+        """Have the work in some quoted lists end the text if it fails, or a `;` would hide that."""
+
+        def is_work(pipeline: list[Step]) -> bool:
+            first = pipeline[0]
+            is_minor = is_idle(first) or first.name() in (*QUICK_COMMANDS, *TIDIERS)
+            return (first.is_compound() or not is_minor) and not is_condition(pipeline[-1])
+
+        if "$?" in self.command or has_errexit(step.words() for steps in lists for step in steps):
+            return
+        for at, steps in enumerate(lists[:-1]):
+            work = list(filter(is_work, split_after(steps, "&&", "||")))
+            has_fallback = any(step.operator == "||" and not is_condition(step) for step in steps)
+            if has_fallback or not work:
+                continue
+            for earlier in lists[: at + 1]:
+                self.check_no_pause(earlier)
+            if any(map(is_condition, steps)):
+                for pipeline in work:
+                    self.surround(pipeline[0].start, pipeline[-1].end, "exit")
+            else:
+                self.insertions.append((steps[-1].end, " || exit"))
+
+    def check_no_pause(self, steps: list[Step]) -> None:
+        """Refuse steps that stop something, which a later part of the line is likely to undo."""
+        if pauses := sorted(names_in(steps).intersection(PAUSES)):
+            raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
 
     def guard_list(self, steps: list[Step]) -> None:
         """Guard one list of pipelines that && and || join."""
@@ -4580,7 +4610,7 @@ class Converter:
         self.quoted.append(range(steps[0].start, end or steps[-1].end))
 
     def surround(self, start: int, end: int, otherwise: str) -> None:
-        """Make a part of the quoted text harmless if it fails."""
+        """Say what is to happen if a part of the quoted text fails."""
         self.insertions += [(start, "{ "), (end, f" || {otherwise}; }}")]
 
     def check_work(self, steps: list[Step]) -> None:
@@ -16059,12 +16089,14 @@ In the last pair a busy lock skips the run as before, and a retry takes the lock
 can't be converted safely, and an `@reboot` line, stay as they are, with the reason on stderr. The
 line for boot is added if nothing restarts your jobs. A line that cron would reject makes it exit 1.
 
-Read the result. As in a script, an `if`, a loop or a `;` inside the quotes can hide a failure, and
-then nothing is retried. A retry begins at the first step inside the quotes, so each must bear
-repeating: `mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it has not yet
-sent. A `$(date)` there is the retry's. As under cron, a failed run's `>` empties the last good
-file, so for a backup write `noexcuses --latest 'dump > new && mv new db.sql'`, or name it as in
-EXAMPLES.
+Work in front of a `;` inside the quotes gets an `|| exit`, so what follows waits for its success.
+
+Read the result. As in a script, an `if`, a loop, a group or an `||` inside the quotes can hide a
+failure, and then nothing is retried. A retry begins at the first step inside the quotes, so each
+must bear repeating: `mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it
+has not yet sent. A `$(date)` there is the retry's. As under cron, a failed run's `>` empties the
+last good file, so for a backup write `noexcuses --latest 'dump > new && mv new db.sql'`, or name it
+as in EXAMPLES.
 
 # STATUS
 

@@ -267,3 +267,22 @@ def test_a_job_behind_anothers_or_exit_runs_after_that_ones_retry(box, host):
     first.allow()
     finish(host)
     assert len(first.successes) == len(second.successes) == 1
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cd . && job; after",
+        ". ./settings; job && echo done; after",
+        ". ./settings; test -e gone || job; after",
+        ". ./settings; rm gone 2>/dev/null; test -d / && job; after",
+        "WORD=$(date); job | grep -v noise; test -e gone && false; after",
+    ],
+)
+def test_a_semicolon_in_the_quotes_hides_no_failure(box, host, job, command):
+    after = box.job("after", allowed=True)
+    (box.home() / "settings").write_text("test -e gone && WORD=set\n")
+    host.sh(converted(host, command), status=75)
+    job.allow()
+    finish(host)
+    assert len(job.successes) == len(after.starts) == 1
