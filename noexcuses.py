@@ -1385,8 +1385,8 @@ class Controls(Record):
     """The settings that decide how a run is carried out. They are saved with the run.
 
     A new control needs a line here, a row in FIXED_CODEC, an item in the manual, and its effect:
-    in Guard.wait_until_allowed if it decides when an attempt may start, in Attempt if it acts
-    during one, and in Guard.record_failure if it decides what follows.
+    in Admission if it decides when an attempt may start, in Attempt if it acts during one,
+    and in Guard.record_failure if it decides what follows.
     """
 
     delay: int = setting(HOUR, parse_period)
@@ -6824,6 +6824,7 @@ FASTEST_OUTPUT = 2000 * MIB  # bytes a second
 REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
 WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
 FILE_EMPTIED = "was not run, as the shell of a newer run has emptied its `>` file"
+REST_UNREACHED = "the rest of its line did not get to a guarded job"
 STRANDED = "has a guarded job that was not reached after the failure, and no retry can start it"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
@@ -7407,6 +7408,20 @@ class Books:
             problem = f"could not start: {explain(error)}"
         if problem:
             self.log("undelivered", f"sendmail {problem}")
+
+    def hold_launch(self, reason: str, **changes: Any) -> None:
+        """Save a held claim for our scheduled time, with our fields apart from some changes."""
+        run = self.run
+        names = (*Start.__annotations__, *Recipe.__annotations__, "config", "delay", "mindelay")
+        held = Run(**{name: getattr(run, name) for name in names} | changes)
+        held.id = held.launch = new_id()
+        held.host, held.machine, held.held = run.host, run.machine, reason
+        held.scheduled, held.scheduled_text = run.scheduled, run.scheduled_text
+        held.minutes = (str(run.scheduled),)
+        state = StateFile(held)
+        self.spool.save(state)
+        state.release()
+        self.report("notice", held_message(held))
 
     def report_rest(self, problem: str, text: str) -> None:
         """Log and mail that the job has succeeded, but not the rest of its line, which is text."""
@@ -8302,6 +8317,9 @@ class RestOfLine:
         else:
             self.run.silent = is_silent
             problem = self.resume() if self.owner.was_ending else self.persist()
+        if problem and self.run.scheduler:
+            with ignoring(Failure, OSError):
+                self.hold_if_unreached()
         self.run.silent = is_silent and not problem
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
@@ -8309,6 +8327,23 @@ class RestOfLine:
             self.books.report_rest(problem, self.rest.text)
         elif self.rest.stages and self.run.stdout == ("keep",):
             self.output.drop("output")
+
+    def hold_if_unreached(self) -> None:
+        """Keep it as a held claim if it has failed before its guarded jobs. No mail would tell."""
+        run, rest, env = self.run, self.rest, self.environment()
+        calls = find_calls(rest.text, Call(env=env))
+        is_unseen = rest.changes_user or any(map(Call.is_silent_on_place, calls))
+        if not calls or is_unseen or rest.stages or self.later_runs():
+            return
+        env.pop(LAUNCH_VARIABLE, None)
+        self.books.hold_launch(
+            REST_UNREACHED,
+            args=(run.shell[0], "-c", rest.text),
+            env=tuple(map("=".join, env.items())),
+            shell=(),
+            stdout=("scheduler", "1"),
+            stderr=("scheduler", "2"),
+        )
 
     def resume(self) -> str:
         """Carry it out after a crash, but for the wrappers that have made their runs already."""
@@ -12389,7 +12424,7 @@ class Launch:
 
     def __init__(self, owner: Owner) -> None:
         self.owner, self.claim = owner, owner.run
-        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.books, self.waiter = owner.books, owner.waiter
         self.line = LineRuns(owner)
         self.parts = parts_of(self.claim.args[-1], self.claim.environment(), self.line.calls)
         self.trail = Trail()  # of the last launch
@@ -12555,15 +12590,7 @@ class Launch:
 
     def hold_minute(self, reason: str, first_call: int = 0) -> None:
         """Put the present minute into a held claim of its own, so that the later ones can go on."""
-        claim = self.claim
-        fixed = {name: value for name, value in vars(claim).items() if not hasattr(Progress, name)}
-        held = Run(**fixed, id=new_id(), host=claim.host, machine=claim.machine, held=reason)
-        held.launch, held.minutes, held.first_call = held.id, (str(claim.scheduled),), first_call
-        held.scheduled, held.scheduled_text = claim.scheduled, claim.scheduled_text
-        state = StateFile(held)
-        self.spool.save(state)
-        state.release()
-        self.books.report("notice", held_message(held))
+        self.books.hold_launch(reason, first_call=first_call)
 
     def await_runs(self, was_cut: bool) -> list[KnownRun]:
         """Find those runs, waiting up to an hour for what the launch has left in the background."""
@@ -16468,6 +16495,8 @@ are such runs:
   `logger`, and plain tests: `test`, `grep`, `pgrep`, `ping`, `command -v` and the like.
 - A line that has failed behind its condition, if that says no when it is tried again
   `-x` asks once more.
+- The rest of a line that has failed after a retry, before its guarded jobs
+  `-x` runs just that rest.
 - A job whose piped input was cut off
   `-x` gives it the part that was saved.
 - A late run of a line whose meaning changes with time

@@ -282,6 +282,24 @@ def test_a_job_that_is_still_on_its_way_in_the_background_is_not_held(box, stepp
     assert stepped.notices("held") == []
 
 
+@pytest.mark.slow
+@pytest.mark.needs("faketime")
+@pytest.mark.parametrize("rest", ["cd DIR && NX b", "NX b >>DIR/log"])
+def test_so_is_one_that_the_rest_of_a_line_fails_to_reach_after_a_retry(box, stepped, rest):
+    a, b = box.job("a"), box.job("b", allowed=True)
+    start_at_its_time(stepped, f"NX --timeout 1h a && {rest}")
+    stepped.await_events("failed")
+    a.allow()
+    stepped.nx("-x", "all")
+    (notice,) = until(lambda: stepped.notices("held"))
+    until(lambda: len(stepped.host.states()) == 1)
+    assert "held" in stepped.nx("--status", "1d", status=1).out
+    make_folder(box)
+    stepped.nx("-x", notice.split()[-1])
+    until(lambda: b.successes and not stepped.host.states())
+    assert successes(a) == successes(b) == [DUE]
+
+
 def test_so_is_a_later_job_of_a_line_for_the_start(box, app):
     write(app, "@reboot NX true; cd DIR && NX true")
     app.start()
