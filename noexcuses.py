@@ -11103,6 +11103,11 @@ class CrontabReader:
             return self.ask_command()[0]
 
 
+def stuck_lines(states: Iterable[StateFile]) -> set[str]:
+    """Return the keys of the lines that have a claim whose launch keeps failing."""
+    return {state.run.line for state in states if state.run.is_claim() and state.run.note}
+
+
 class SchedulerReader(CrontabReader):
     """Reads a scheduler's crontab in place of cron's."""
 
@@ -11142,11 +11147,13 @@ class SchedulerReader(CrontabReader):
         except (Failure, OSError) as error:
             self.problems.append(explain(error))
         self.broken = dict.fromkeys([path] if self.problems else [], "".join(self.problems[:1]))
-        end = int(time.time()) - (LATEST_START + MINUTE if self.is_served() else 0)
         cursors = self.file.cursors()
+        end = int(time.time()) - (LATEST_START + MINUTE if self.is_served() else 0)
+        stuck = stuck_lines(self.account.spool.states())  # it puts off their later runs
         for line in self.lines:
-            if line.key in cursors:
-                line.unsettled = cursors[line.key].open_times(end)
+            if cursor := cursors.get(line.key):
+                recorded = cursor.passed + 1 if line.key in stuck else 0
+                line.unsettled = cursor.open_times(max(end, recorded))
 
     def under_way(self) -> list[UnderWay]:
         found = []
@@ -12584,7 +12591,8 @@ class Launch:
     def hold_all(self, reason: str) -> NoReturn:
         """Exit, and leave the claim held with all its remaining minutes."""
         claim = self.claim
-        claim.held, claim.note, claim.began, claim.leftover = reason, "", 0.0, 0
+        claim.held, claim.note = reason, ""
+        claim.began, claim.leftover, claim.pid = 0.0, 0, 0
         self.books.report("notice", held_message(claim))
         self.owner.hold(reason)
 
@@ -14030,7 +14038,8 @@ class Health:
             run = max(failing, key=lambda state: state.run.began).run
             self.error = ": ".join(filter(None, (run.result(), self.last_error(run.id, run.host))))
         if held:
-            self.found("held", f"held, as {held[0].run.hold_reason()}", "-x", held[0].run.id)
+            more = f"; -l has {len(held) - 1} more" if held[1:] else ""
+            self.found("held", f"held, as {held[0].run.hold_reason()}{more}", "-x", held[0].run.id)
         elif stopped:
             self.found("stopped", f"{count_of(stopped, 'run')} with no daemon", *self.wake(stopped))
         elif failing:
@@ -15010,7 +15019,7 @@ class Recovery:
 
     def make_up(self, owed: dict[str, Sequence[range]]) -> set[str]:
         """Save claims for the runs in those times. Return the keys that must be looked at again."""
-        stuck = {s.run.line for s in self.states() if s.run.is_claim() and s.run.note}
+        stuck = stuck_lines(self.states())
         earliest = earliest_affordable(self.lines, self.now, MOST_RUNS // 2)
         start, starts = max(self.now - self.look_back, earliest), list[int]()
         for line in self.lines:
@@ -16532,11 +16541,13 @@ ended before its wrapper; and `ended`, for one that failed outside its job.
 
 ## What comes before the wrapper
 
-    0 2 * * * cd /app && test -e enabled && noexcuses ./dump >> dump.log
+    0 2 * * * test -e /app/on && cd /srv && noexcuses ./dump >> dump.log
 
 If the test says no, no run is owed. If the `cd` or the `>>` fails, or the line is killed on its
 way, the run is owed: the whole line is tried again every `mindelay`, and `--status` fails. The
-line's later runs are owed meanwhile, but are listed only once it has gone on or been cancelled.
+line's later runs wait behind it, where `-M` shows them. They get their turn once it has gone on or
+been cancelled, so it takes a second `-k all` to drop them too. Put a test before the `cd`, or it is
+first asked when that works. After `cd dir;` the job runs and is retried wherever the shell then is.
 
 The steps that must succeed are `cd`, `pushd`, a sourced file, an assignment, `export`, `umask`,
 `ulimit`, `mkdir -p`, `touch`, `echo`, `sleep`, and the redirections of a wrapper or its group. Any

@@ -120,6 +120,17 @@ def test_the_status_says_why_such_a_line_is_failing(box, app):
     assert instant(claim["next_attempt"]) > time.time() + 3000 and claim["delay"] == 7200
 
 
+@pytest.mark.slow
+def test_the_runs_that_wait_behind_it_are_missed_meanwhile(box, app):
+    write(app, "@every 1s cd DIR && NX true")
+    app.start()
+    until(lambda: len(app.nx("-M", "1h").out.splitlines()) > 1, "missed runs")
+    (row,) = json.loads(app.nx("--status", "--json", status=1).out)
+    assert row["state"] == "failing" and row["missed"] > 1
+    make_folder(box)
+    until(lambda: app.nx("--status", status=None).returncode == 0)
+
+
 REFUSING = (
     "test -e gone && NX true",
     "test -e gone && NX true || exit 3",
@@ -316,6 +327,7 @@ def test_runs_whose_condition_said_yes_are_held_when_it_says_no_at_a_retry(box, 
     flag.touch()
     until(lambda: app.notices("now says no"))
     failed = [event for event in app.events("unreached") if event["status"] == 2]
+    until(lambda: "held " in app.nx("-l").out)
     app.nx("--status", status=1)
     make_folder(box)
     flag.unlink()
