@@ -16499,10 +16499,11 @@ are such runs:
 
 - A line that was cut off between its wrappers, and can't go on
   See MISSED RUNS. `-x` starts the line from its beginning.
-- A line that has failed on the way to a wrapper, after other work or with a later job done
-  Another try would repeat that; `-x` does. Work is any command but those that must succeed, `date`,
-  `logger`, and plain tests: `test`, `grep`, `pgrep`, `ping`, `command -v` and the like.
-- A line that has failed behind its condition, if that says no when it is tried again
+- A line that has failed on its way to a wrapper, but has done other work
+  That may be a later job. Another try would repeat it; `-x` does. Work is any command but those
+  that must succeed, `date`, `logger`, and plain tests: `test`, `grep`, `pgrep`, `ping`,
+  `command -v` and the like.
+- A line that has failed behind its condition, which now says no
   `-x` asks once more.
 - The rest of a line that has failed after a retry, before its guarded jobs
   `-x` runs just that rest.
