@@ -4130,6 +4130,12 @@ def is_exit(step: Step) -> bool:
     return is_group and is_reached and command_name(inside[-1][0]) == "exit"
 
 
+def exits_with_failure(step: Step) -> bool:
+    """Tell whether a step is sure to end its shell, other than with `exit 0`."""
+    endings = ([word.text for word in words[-2:]] for words, _ in step.parts)
+    return is_exit(step) and ["exit", "0"] not in endings
+
+
 def has_errexit(commands: Iterable[list[Word]]) -> bool:
     """Tell whether some simple commands leave their shell with `set -e`."""
     sign, is_on = "", False
@@ -4299,6 +4305,12 @@ PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likel
 TIDIERS = ("rm", "rmdir", "pkill", "killall", "diff", "cmp", *FILTERS)  # may fail when all is well
 
 
+QUICK_COMMANDS = (
+    *(*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
+    *("true", "false", ":", "date", "logger", "touch", "mkdir"),
+)
+
+
 def is_condition(step: Step) -> bool:
     """Tell whether a step only asks something, so that its failure means "not now"."""
     name, texts = step.name(), [word.text for word in step.words()]
@@ -4378,6 +4390,27 @@ def split_after(steps: list[Step], *operators: str) -> list[list[Step]]:
     return list(filter(None, groups))
 
 
+def work_in(steps: list[Step]) -> list[list[Step]]:
+    """List the pipelines of a list whose failure is that of a job, and not of a test or trifle."""
+    found = []
+    for pipeline in split_after(steps, "&&", "||"):
+        first = pipeline[0]
+        is_minor = is_idle(first) or first.name() in (*QUICK_COMMANDS, *TIDIERS)
+        if (first.is_compound() or not is_minor) and not is_condition(pipeline[-1]):
+            found.append(pipeline)
+    return found
+
+
+def writes_input_of(steps: list[Step], later: list[Step]) -> bool:
+    """Tell whether some steps have a `>` into a file that later ones name, other than to tidy."""
+    redirects = (each for step in steps for each in step.redirects if each.has_file())
+    files = {each.target for each in redirects if each.operator in (">", "1>", ">|")}
+    readers = [step for step in later if step.name() != "rm"]
+    names = [word.text for step in readers for words, _ in step.parts for word in words[1:]]
+    names += [each.target for step in readers for each in step.redirects if each.operator == "<"]
+    return any(name.rpartition("@")[2] in files for name in names)  # as curl -d @file
+
+
 class Converter:
     """Works out the edits that guard a command. Raise Failure where that can't be done safely.
 
@@ -4420,9 +4453,9 @@ class Converter:
                 continue
             in_background = steps[-1].operator == "&"
             may_exit = "exit" in commands_in(steps) and not all(map(is_idle, later))
-            if later and not in_background and (may_exit or any(map(prepares, steps))):
+            is_needed = may_exit or any(map(prepares, steps)) or writes_input_of(steps, later)
+            if later and is_needed and not in_background:
                 self.guard_whole(steps + later)  # as what follows depends on it
-                self.keep_failures(lists[at:])
                 return
             if later:
                 self.check_no_pause(steps)
@@ -4433,26 +4466,43 @@ class Converter:
 
     def keep_failures(self, lists: list[list[Step]]) -> None:
         """Have the work in some quoted lists end the text if it fails, or a `;` would hide that."""
+        is_strict = has_errexit(step.words() for steps in lists for step in steps)
+        for at, steps in enumerate(lists):
+            work = work_in(steps)
+            is_last = steps is lists[-1]
+            if any(step.operator == "||" and not is_condition(step) for step in steps[:-1]):
+                is_waived = steps[-1].name() in ("true", ":") and not is_last
+                if any(each[-1] is not steps[-1] for each in work) and not is_waived:
+                    self.fail_after_fallback(steps)
+            elif work and not (is_last or is_strict):
+                self.exit_at_failure(lists[: at + 1], lists[at + 1 :])
 
-        def is_work(pipeline: list[Step]) -> bool:
-            first = pipeline[0]
-            is_minor = is_idle(first) or first.name() in (*QUICK_COMMANDS, *TIDIERS)
-            return (first.is_compound() or not is_minor) and not is_condition(pipeline[-1])
-
-        if "$?" in self.command or has_errexit(step.words() for steps in lists for step in steps):
+    def exit_at_failure(self, done: list[list[Step]], later: list[list[Step]]) -> None:
+        """Keep the later lists from running if the work in the last of the others fails."""
+        steps = done[-1]
+        if "$?" in self.command[later[0][0].start : later[0][-1].end]:  # the line looks itself
+            if not any("exit" in commands_in(each) for each in later):
+                raise Failure("it would hide the failure that it reads in $?; end it with exit")
             return
-        for at, steps in enumerate(lists[:-1]):
-            work = list(filter(is_work, split_after(steps, "&&", "||")))
-            has_fallback = any(step.operator == "||" and not is_condition(step) for step in steps)
-            if has_fallback or not work:
-                continue
-            for earlier in lists[: at + 1]:
-                self.check_no_pause(earlier)
-            if any(map(is_condition, steps)):
-                for pipeline in work:
-                    self.surround(pipeline[0].start, pipeline[-1].end, "exit")
-            else:
-                self.insertions.append((steps[-1].end, " || exit"))
+        for each in done:
+            self.check_no_pause(each)
+        if any(map(is_condition, steps)):
+            for pipeline in work_in(steps):
+                self.surround(pipeline[0].start, pipeline[-1].end, "exit")
+        else:
+            self.insertions.append((steps[-1].end, " || exit"))
+
+    def fail_after_fallback(self, steps: list[Step]) -> None:
+        """Have what follows a quoted list's || run just once, as outside, and hide no failure."""
+        if exits_with_failure(steps[-1]):
+            return
+        *front, fallback = split_after(steps, "&&", "||")
+        text = self.command[fallback[0].start : fallback[-1].end]
+        is_plain = [each[-1].operator for each in front] == [*["&&"] * (len(front) - 1), "||"]
+        if not is_plain or any(map(is_condition, steps)) or "$?" in text or "exit" in text:
+            raise Failure("what follows its || would hide the failure; use a script")
+        self.insertions.insert(0, (fallback[0].start, "{ [ $NOEXCUSES_ATTEMPT != 1 ] || "))
+        self.insertions.append((fallback[-1].end, "; exit 1; }"))
 
     def check_no_pause(self, steps: list[Step]) -> None:
         """Refuse steps that stop something, which a later part of the line is likely to undo."""
@@ -4606,6 +4656,7 @@ class Converter:
                         )
                     if step.name() in (*FILTERS, *SINKS):
                         self.surround(step.start, step.end, "true")
+        self.keep_failures(split_after(steps, ";", "&", "\n"))
         self.insertions.append((end or steps[-1].end, "'"))
         self.quoted.append(range(steps[0].start, end or steps[-1].end))
 
@@ -4980,10 +5031,6 @@ def with_known_place(call: Call, env: dict[str, str]) -> Call:
     return call
 
 
-QUICK_COMMANDS = (
-    *(*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
-    *("true", "false", ":", "date", "logger", "touch", "mkdir"),
-)
 LINE_ENDERS = {"exit", "exec", "set", "eval"}  # after these, a shell may skip all the rest
 
 
@@ -5249,12 +5296,6 @@ def simple_steps(command: str, env: dict[str, str]) -> list[Step]:
             step.end = max([words[-1].end, *(each.span.stop for each in step.redirects)])
             steps.append(step)
     return steps
-
-
-def exits_with_failure(step: Step) -> bool:
-    """Tell whether a step is sure to end its shell, other than with `exit 0`."""
-    endings = ([word.text for word in words[-2:]] for words, _ in step.parts)
-    return is_exit(step) and ["exit", "0"] not in endings
 
 
 def may_fail_on_the_way(command: str) -> bool:
@@ -16121,13 +16162,17 @@ is retried. What says "not now" stays outside, and so do a filter at the end and
     flock -n lock job
     flock -n lock true && noexcuses flock -n lock job
 
-In the last pair a busy lock skips the run as before, and a retry takes the lock too. A line that
-can't be converted safely, and an `@reboot` line, stay as they are, with the reason on stderr. The
-line for boot is added if nothing restarts your jobs. A line that cron would reject makes it exit 1.
+In the last pair a busy lock skips the run as before, and a retry takes the lock too, which can make
+a new run skip. A line that can't be converted safely, and an `@reboot` line, stay as they are, with
+the reason on stderr. The line for boot is added if nothing restarts your jobs. A line that cron
+would reject makes it exit 1.
 
-Work in front of a `;` inside the quotes gets an `|| exit`, so what follows waits for its success.
+What follows a `;` shares those quotes if it depends on the shell's state or names the `>` file.
+Then the work in front of it gets an `|| exit`, so it waits for that success, and what follows an
+`||` runs only at the first attempt. Otherwise each part is a job of its own, and none waits for
+another's retry.
 
-Read the result. As in a script, an `if`, a loop, a group or an `||` inside the quotes can hide a
+Read the result. As in a script, an `if`, a loop or a group inside the quotes can hide a
 failure, and then nothing is retried. A retry begins at the first step inside the quotes, so each
 must bear repeating: `mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it
 has not yet sent. A `$(date)` there is the retry's. As under cron, a failed run's `>` empties the

@@ -173,7 +173,7 @@ def test_a_retry_respects_the_lock(box, host, job):
         (f"{DAILY}cd app && nohup ./server > log & disown", "daemon"),
         (f"{DAILY}. ./env; /opt/a & /opt/b", "background"),
         (f"{DAILY}touch $(date +%F)", "write \\%"),
-        (f"{DAILY}/opt/dump > part.$$; mv part.$$ whole", "$$"),
+        (f"{DAILY}/opt/dump > part.$$; /opt/report $$", "$$"),
         (f"{DAILY}/opt/a & /opt/b & wait", "background"),
         (f"SHELL=/bin/tcsh\n{DAILY}/opt/dump", "tcsh"),
     ],
@@ -273,6 +273,9 @@ def test_a_job_behind_anothers_or_exit_runs_after_that_ones_retry(box, host):
     "command",
     [
         "cd . && job; after",
+        "job > f; after f; rm -f f",
+        "cd . && job; status=$?; test $status != 0 || after; exit $status",
+        ". ./settings; false || true; job || { echo failed; exit 1; }; after",
         ". ./settings; job && echo done; after",
         ". ./settings; test -e gone || job; after",
         ". ./settings; rm gone 2>/dev/null; test -d / && job; after",
@@ -286,3 +289,25 @@ def test_a_semicolon_in_the_quotes_hides_no_failure(box, host, job, command):
     job.allow()
     finish(host)
     assert len(job.successes) == len(after.starts) == 1
+
+
+@pytest.mark.parametrize(
+    "command", [". ./settings; job || alert; after", "cd . && job || echo | alert; after"]
+)
+def test_a_fallback_in_the_quotes_runs_once_and_hides_no_failure(box, host, job, command):
+    alert, after = (box.job(name, allowed=True) for name in ("alert", "after"))
+    (box.home() / "settings").touch()
+    host.sh(converted(host, command), status=75)
+    host.nx("-x", "all")
+    until(lambda: host.events() == ["failed"] * 2)
+    job.allow()
+    finish(host)
+    assert len(job.successes) == len(alert.starts) == len(after.starts) == 1
+
+
+@pytest.mark.parametrize(
+    "command", [". ./env; job || alert $?", ". ./env; a || b && c", "cd x && job; echo $?"]
+)
+def test_a_line_that_would_hide_a_failure_in_the_quotes_is_refused(host, command):
+    result = convert(host, f"{DAILY}{command}\n")
+    assert result.out == f"{DAILY}{command}\n" and "would hide the failure" in result.err
