@@ -12476,6 +12476,12 @@ class Launch:
         self.line = LineRuns(owner)
         self.parts = parts_of(self.claim.args[-1], self.claim.environment(), self.line.calls)
         self.trail = Trail()  # of the last launch
+        self.pauses = self.new_pauses()
+
+    def new_pauses(self) -> Iterator[float]:
+        """Yield the pauses after a minute's failed launches, each of which repeats the line."""
+        shortest = max(self.claim.mindelay, 1)
+        return growing_pauses(max(self.claim.delay, shortest), first=shortest)
 
     def resume(self, handover: Handover) -> int:
         """Make the claim's remaining launches, and return the exit status."""
@@ -12490,7 +12496,7 @@ class Launch:
                 self.books.record_outcome(ended.outcome)
             except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
                 claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
-                self.waiter.due.reset(max(claim.mindelay, 1))
+                self.waiter.due.reset(next(self.pauses))
                 claim.due = time.time() + self.waiter.due.left()
                 self.owner.state.commit()
         return Closing(self.owner).close(0)
@@ -12671,6 +12677,7 @@ class Launch:
         claim.scheduled = int(claim.minutes[min(claim.cursor, len(claim.minutes) - 1)])
         claim.scheduled_text = iso_time(claim.scheduled)
         claim.began, claim.leftover, claim.reboots, claim.note = 0.0, 0, 0, ""
+        self.pauses = self.new_pauses()
         self.owner.state.commit()
 
 
@@ -16590,10 +16597,11 @@ ended before its wrapper; and `ended`, for one that failed outside its job.
     0 2 * * * test -e /app/on && cd /srv && noexcuses ./dump >> dump.log
 
 If the test says no, no run is owed. If the `cd` or the `>>` fails, or the line is killed on its
-way, the run is owed: the whole line is tried again every `mindelay`, and `--status` fails. The
-line's later runs wait behind it, where `-M` shows them. They get their turn once it has gone on or
-been cancelled, so it takes a second `-k all` to drop them too. Put a test before the `cd`, or it is
-first asked when that works. After `cd dir;` the job runs and is retried wherever the shell then is.
+way, the run is owed: `--status` fails, and the whole line is tried again, with what follows its `;`
+or `||`. The pauses double from `mindelay` up to `delay`. The line's later runs wait behind it,
+where `-M` shows them. They get their turn once it has gone on or been cancelled, so it takes a
+second `-k all` to drop them too. Put a test before the `cd`, or it is first asked when that works.
+After `cd dir;` the job runs and is retried wherever the shell then is.
 
 The steps that must succeed are `cd`, `pushd`, a sourced file, an assignment, `export`, `umask`,
 `ulimit`, `mkdir -p`, `touch`, `echo`, `sleep`, and the redirections of a wrapper or its group. Any

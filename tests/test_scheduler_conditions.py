@@ -131,6 +131,15 @@ def test_the_runs_that_wait_behind_it_are_missed_meanwhile(box, app):
     until(lambda: app.nx("--status", status=None).returncode == 0)
 
 
+@pytest.mark.slow
+def test_the_pauses_between_its_tries_grow(app):
+    write(app, r"@reboot cd DIR && NX true || date +\%s")
+    app.start()
+    until(lambda: len(app.output()) >= 6)
+    times = list(map(int, app.output()))
+    assert times[5] - times[4] >= 3
+
+
 REFUSING = (
     "test -e gone && NX true",
     "test -e gone && NX true || exit 3",
