@@ -15128,19 +15128,23 @@ class Recoveries:
         self.child: Child | None = None
         self.must_restart = True  # the outstanding runs have yet to be restarted
         self.due, self.pauses = Deadline(0), growing_pauses(MINUTE, first=1)
+        self.earliest = Deadline(0)  # for lines that have only just come to owe runs
+        self.left: set[str] = set()  # the keys of those that the last one has left owing
 
     def hear(self, facts: dict[str, Any]) -> None:
         """If a claim has got on, or has ended, look soon at the runs that have waited for it."""
-        task = self.table.tasks.get(facts.get("key", ""))
         is_by_claim = is_claims_tag(facts["launch"]) or facts.get("id") == facts["launch"]
-        if task and (task.owed or task.recovering) and is_by_claim:
-            self.due.reset(min(self.due.left(), 1))
+        if is_by_claim and facts.get("key") in self.left:
+            self.left.remove(facts["key"])
             self.pauses = growing_pauses(MINUTE, first=1)
 
-    def is_wanted(self) -> bool:
-        """Tell whether there is work for a Recovery, and none is at it."""
-        is_owed = any(task.owed for task in self.table.all_tasks())
-        return bool(self.must_restart or is_owed or self.table.gone) and not self.child
+    def time_left(self) -> float:
+        """Return the seconds until one is due. A line that is stuck puts off no other's runs."""
+        owed = [task.key for task in self.table.all_tasks() if task.owed]
+        if self.child or not (self.must_restart or owed or self.table.gone):
+            return FOREVER
+        has_news = not (self.must_restart or self.left.issuperset(owed))
+        return min(self.due.left(), self.earliest.left()) if has_news else self.due.left()
 
     def start(self, reception: Reception) -> None:
         """Fork a Recovery if one is due. It answers with the keys of the lines still owed."""
@@ -15163,9 +15167,10 @@ class Recoveries:
                 raise Failure
 
         table = self.table
-        if self.is_wanted() and self.due.has_passed():
+        if self.time_left() <= 0:
             owed = {task.key: task.owed for task in table.all_tasks() if task.owed}
             self.due.reset(next(self.pauses))
+            self.earliest.reset(1)
             with self.console.carrying_on("cannot make up runs"):
                 self.child, table.gone = Child(work, "up"), []
                 for task in table.all_tasks():
@@ -15183,7 +15188,7 @@ class Recoveries:
             task.recovering, task.got_yes = (), task.got_yes and bool(task.owed)
         if not (left or status):
             self.pauses = growing_pauses(MINUTE, first=1)
-        self.must_restart = self.must_restart and bool(status)
+        self.left, self.must_restart = left, self.must_restart and bool(status)
         self.child, self.table.is_saved = None, False
 
 
@@ -15327,9 +15332,7 @@ class Scheduler:
         seconds = self.due - now
         if self.due == start and seconds > 1:  # Linux lets a wait run over by up to 0.5%
             seconds *= 0.99
-        if self.recoveries.is_wanted():
-            seconds = min(seconds, self.recoveries.due.left())
-        return min(seconds, MINUTE)
+        return min(seconds, self.recoveries.time_left(), MINUTE)
 
     def start_due(self) -> None:
         """Start the lines that are due, by the file as it is now."""
@@ -16598,7 +16601,7 @@ ended before its wrapper; and `ended`, for one that failed outside its job.
 
 If the test says no, no run is owed. If the `cd` or the `>>` fails, or the line is killed on its
 way, the run is owed: `--status` fails, and the whole line is tried again, with what follows its `;`
-or `||`. The pauses double from `mindelay` up to `delay`. The line's later runs wait behind it,
+or `||`. The pauses grow from `mindelay` up to `delay`. The line's later runs wait behind it,
 where `-M` shows them. They get their turn once it has gone on or been cancelled, so it takes a
 second `-k all` to drop them too. Put a test before the `cd`, or it is first asked when that works.
 After `cd dir;` the job runs and is retried wherever the shell then is.
