@@ -13578,7 +13578,7 @@ def line_problems(line: Line) -> Iterator[str]:
         yield f"-M has to leave it out: {line.problem}"
     for call in line.calls:
         yield from call_problems(call)
-    yield from redirect_problems(line, steps)
+    yield from file_problems(line, steps)
 
 
 def shape_problem(line: Line, steps: list[Step]) -> str:
@@ -13656,11 +13656,8 @@ def call_problems(call: Call) -> Iterator[str]:
     for name, path in programs:
         is_settled = name.startswith("/") or (is_known(path + call.folder) and not call.sourced)
         is_searchable = is_settled and is_known(name) and name not in call.tested
-        if not is_searchable or find_program(name, path, call.folder):
-            continue
-        if name.find("/") > 0 and not os.path.isdir(call.folder):
-            yield f"it seeks {quote(name)} in {call.folder}, which doesn't exist; make that folder"
-        else:
+        lacks_folder = name.find("/") > 0 and not os.path.isdir(call.folder)  # told by itself
+        if is_searchable and not lacks_folder and not find_program(name, path, call.folder):
             problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
             yield f"{problem}; give its full path, or set PATH"
     if "PYTHONHOME" in call.env:
@@ -13672,31 +13669,37 @@ def call_problems(call: Call) -> Iterator[str]:
         yield f"-d: {error}"
 
 
-def redirect_problems(line: Line, steps: list[Step]) -> Iterator[str]:
-    """Yield what is wrong with the redirections of a line, and of the shell text that it guards."""
-    texts = [steps]
+def missing_folders(steps: list[Step], scope: Call) -> Iterator[str]:
+    """Yield the folders that some steps change or write into, and that don't exist."""
+    for at, step in enumerate(steps):
+        if step.name() == "mkdir" or step.is_compound() or is_condition(step):
+            return  # it may make the folder, or ask for it
+        if step.name() == "cd":
+            target = step.words()[-1].text if step.words()[1:] else scope.env["HOME"]
+            scope = change_folder(scope, target)
+            if is_known(scope.folder) and not os.path.isdir(scope.folder):
+                may_be_meant = step.operator == "||" or not all(map(is_idle, steps[:at]))
+                yield from () if may_be_meant else [scope.folder]
+                return
+        for redirect in (r for r in step.redirects if r.has_file() and ">" in r.operator):
+            parent = os.path.dirname(os.path.join(scope.folder, redirect.target))
+            if is_known(parent) and not os.path.isdir(parent):
+                yield parent
+
+
+def file_problems(line: Line, steps: list[Step]) -> Iterator[str]:
+    """Yield what is wrong with the files and folders of a line, and of the text that it guards."""
+    texts = [(steps, line.folder or line.env["HOME"])]  # each with the folder where it begins
     for call in line.calls:
         with ignoring(Failure):
             if is_shell_text(call.args) and is_known(call.args[0]):
-                texts.append(read_steps(call.args[0], call.env))
+                texts.append((read_steps(call.args[0], call.env), call.folder))
     shell = os.path.basename(os.path.realpath(line.env.get("SHELL", "/bin/sh")))
-    if shell == "dash" and any(map(uses_bash_redirect, texts)):
+    if shell == "dash" and any(uses_bash_redirect(each) for each, _ in texts):
         yield "dash reads &> as &, so the job's status is lost; write > file 2>&1"
-    for each, folder in zip(
-        texts,
-        (line.folder or line.env["HOME"], *(call.folder for call in line.calls)),
-        strict=False,
-    ):
-        scope = Call(env=line.env, folder=folder)
-        for step in each:
-            if step.name() == "mkdir" or step.is_compound() or is_condition(step):
-                break  # it may make the folder, or ask for it
-            if step.name() == "cd":
-                scope = change_folder(scope, step.words()[-1].text if step.words()[1:] else "~")
-            for redirect in (r for r in step.redirects if r.has_file() and ">" in r.operator):
-                parent = os.path.dirname(os.path.join(scope.folder, redirect.target))
-                if is_known(parent) and not os.path.isdir(parent):
-                    yield f"it writes into {parent}, which doesn't exist; make that folder"
+    for each, start in texts:
+        for folder in missing_folders(each, Call(env=line.env, folder=start)):
+            yield f"it needs {folder}, which doesn't exist; make that folder"
     is_once = any("--once" in call.options.given for call in line.calls)
     files = (redirect for step in steps for redirect in step.redirects if redirect.has_file())
     if is_once and any(redirect.operator in (">", "1>") for redirect in files):

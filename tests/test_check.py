@@ -36,6 +36,7 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
         ("@daily noexcuses true\n", "noexcuses is not a program on this crontab's PATH"),
         ("@daily {nx} nosuchjob\n", "nosuchjob is not a program"),
         ("@daily cd /gone && {nx} ./job\n", "/gone, which doesn't exist"),
+        ("@daily {nx} 'cd /gone && true'\n", "/gone, which doesn't exist"),
         ("@daily (cd /; {nx} true; true) 2>&1 | cat\n", "won't run after a retry"),
         ("@daily {{ {nx} true; }} | cat\n", "won't run after a retry"),
         ("@daily sh -c '{nx} true; true' | cat\n", "won't run after a retry"),
