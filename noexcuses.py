@@ -5987,8 +5987,10 @@ class Output:
         or else removes that one.
         """
         redirects = replacing_redirects(text)
+        if not redirects:  # a file that the job has diverted must outlast the rest of its line
+            return text
         self.drop("diverted")
-        if len(redirects) != 1 or since == FOREVER:  # several files may belong together
+        if len(redirects) > 1 or since == FOREVER:  # several files may belong together
             return text
         redirect, may_be_read = redirects[0]
         if may_be_read:

@@ -9,6 +9,8 @@ QUOTED = [
     "noexcuses 'if true; then dump > f; fi'",
     "noexcuses 'dump > f && chmod 600 f'",
     "noexcuses bash -c 'dump &> f'",
+    "noexcuses 'dump > f' && chmod 600 f",
+    "noexcuses 'dump > f' | cat",
 ]
 PINGED = "noexcuses 'dump > f && curl -fsS -m 10 http://localhost/ping'"
 REST = "noexcuses dump | cat > f"
