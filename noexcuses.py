@@ -8451,9 +8451,9 @@ class RestOfLine:
         run, rest, began = self.run, self.rest, self.run.began
         # If it has been cut short, the file may be its own unfinished work.
         may_be_ours = self.owner.was_ending and not self.output.has_spared_file()
-        text = self.output.divert(
-            rest.text, FOREVER if may_be_ours else overtaken_at(run, self.books.spool)
-        )
+        has_other_file = replacing_redirects(shell_text_in(run.args))  # they may belong together
+        since = FOREVER if may_be_ours or has_other_file else overtaken_at(run, self.books.spool)
+        text = self.output.divert(rest.text, since)
         streams = self.output.open_for_rest(is_piped=bool(rest.stages))
         if rest.shares_input and run.input == "saved":
             with auto_close(self.owner.input.for_rest()) as stdin:
@@ -8730,6 +8730,12 @@ def has_own_redirect(run: Run) -> bool:
     return ">" in shell_text_in(run.args)
 
 
+def needs_file_of(text: str, rest: Rest) -> bool:
+    """Tell whether a line's rest may read the `>` file of a job's text, or writes one beside it."""
+    redirects = replacing_redirects(f"{text}\n{rest.text}") if rest.has_chain else []
+    return any(may_be_read for _, may_be_read in redirects) or bool(replacing_redirects(rest.text))
+
+
 class Admission:
     """All that an attempt waits for: its time, its input, its turns and the job's other runs."""
 
@@ -8980,6 +8986,9 @@ class Guard:
         """Return the next attempt's command. Late shell text must spare a newer run's file."""
         run = self.run
         if (self.owner.has_caller and not run.launch) or not has_own_redirect(run):
+            return run.args
+        rest = rest_of(run)
+        if rest and needs_file_of(run.args[-1], rest):
             return run.args
         return (
             *run.args[:-1],

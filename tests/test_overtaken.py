@@ -72,8 +72,21 @@ def test_a_file_that_a_later_step_reads_is_written_by_each_run(box, host, send):
     assert lines(box.home() / "sent") == ["tuesday", "monday"]
 
 
-def test_files_that_belong_together_stay_together(box, host):
-    overtake(box, host, "noexcuses 'dump > f && cat f > copy'")
+@pytest.mark.parametrize("rest", ["&& upload", "|| exit 1; upload"])
+def test_so_is_one_that_a_step_outside_the_quotes_reads(box, host, rest):
+    box.script("upload", "cat f >>sent")
+    overtake(box, host, f"noexcuses 'dump > f' {rest}")
+    (box.home() / "monday.ok").touch()
+    host.nx("-x", "all")
+    host.settle()
+    assert lines(box.home() / "sent") == ["tuesday", "monday"]
+
+
+@pytest.mark.parametrize(
+    "line", ["noexcuses 'dump > f && cat f > copy'", "noexcuses 'dump > f' && cat f > copy"]
+)
+def test_files_that_belong_together_stay_together(box, host, line):
+    overtake(box, host, line)
     (box.home() / "monday.ok").touch()
     host.nx("-x", "all")
     host.settle()
