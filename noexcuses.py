@@ -6478,6 +6478,11 @@ class Ticket(Turn):
         with ignoring(OSError):
             self.write(process)
 
+    def leave_to(self, process: ProcessId) -> None:
+        """Let go of the ticket, which stays in the queue for as long as a process lives."""
+        self.assign(process)
+        os.close(self.fd)
+
     def release(self) -> None:
         remove(self.place.path)
         os.close(self.fd)
@@ -8744,6 +8749,7 @@ class Admission:
         self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
         self.has_counted = False  # the runs like it, while waiting for a turn
         self.has_met_other = False  # a run that had a turn or an attempt before ours
+        self.has_file_turn = False  # it has had to take turns for a `>` file
 
     def wait_until_allowed(self) -> None:
         """Wait until an attempt may start, with all the turns that it needs."""
@@ -8829,8 +8835,34 @@ class Admission:
         has_late_twin = any(twin.run.daemon or twin.run.launch or not twin.owned for twin in twins)
         if any(map(replacing_redirects, texts)) and (is_late or has_late_twin):
             self.take(Ticket(self.spool, "file", run.folder(), *run.args), may_skip=False)
+            self.has_file_turn = True
             for twin in saved_twins(run, self.spool, most=20):  # a punctual one may have no turn
                 self.outlive(twin)
+            if not self.owner.has_caller:
+                self.outlive_chains()
+
+    def chain_ticket(self) -> Ticket:
+        """Join the list of the job's lines that have gone on behind their &&."""
+        return Ticket(self.spool, "chain", self.run.folder(), *self.run.args)
+
+    def announce_chain(self) -> None:
+        """After a success, list our line's shell there: it may be about to read the `>` file."""
+        rest = rest_of(self.run) if self.has_file_turn else None
+        if rest and rest.has_chain:
+            with ignoring(Failure, OSError):
+                self.chain_ticket().leave_to(Process(os.getppid()).id())
+
+    def outlive_chains(self) -> None:
+        """Wait for the listed shells. Keep no turn meanwhile, as their later jobs may need it."""
+        ticket = self.chain_ticket()
+        try:
+            shells = [place.process for place in ticket.others()]
+        finally:
+            ticket.release()
+        if shells:
+            self.waiter.release_turns()
+            self.waiter.until(lambda: not any(shell.is_alive() for shell in shells), poll=1)
+            raise Displaced
 
     def outlive_made_up_twins(self) -> None:
         """Wait for the job's late first attempts that are writing our own `>` file."""
@@ -8918,6 +8950,8 @@ class Guard:
             if spoilt or self.must_stop_chain():
                 break_pipeline(self.run)
                 status = EXIT_RETRYING
+            else:
+                self.admission.announce_chain()
             if spoilt:
                 self.books.report_rest(FILE_EMPTIED, spoilt.text)
         if not self.fleet:
@@ -16325,11 +16359,12 @@ quotes, as `--convert` writes it, is one job: it starts again from its beginning
 if it ends with a failure.
 
 In either form the line opens its `>` files itself, so a retry of it never runs beside another
-attempt of the same command. If it has just one such file, and a newer run has succeeded and written
-that, the retry's output is kept instead. But each run writes a file that a later step may read, as
-`upload` does above, and the files that the job opens itself. If only the newest counts, use
-`--latest`. A first attempt that has had to wait begins by dropping what another run has meanwhile
-written into its line's `>` file.
+attempt of the same command. If such an attempt has gone on to its `&&`, the retry waits for the end
+of that line too. If it has just one such file, and a newer run has succeeded and written that, the
+retry's output is kept instead. But each run writes a file that a later step may read, as `upload`
+does above, and the files that the job opens itself. If only the newest counts, use `--latest`. A
+first attempt that has had to wait begins by dropping what another run has meanwhile written into
+its line's `>` file.
 
 ## Signals
 

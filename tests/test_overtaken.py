@@ -1,5 +1,6 @@
 """Runs of one job whose shell text, or whose line's rest, opens the same `>` file."""
 
+import psutil
 import pytest
 from sandbox import HOLD, lines, until
 
@@ -110,6 +111,40 @@ def test_a_retry_runs_beside_no_other_attempt(box, host, line, second):
     job.release()
     host.settle()
     assert len(job.successes) == 2 and job.overlaps == []
+
+
+@pytest.mark.slow
+@shells
+@pytest.mark.parametrize(
+    "line",
+    [
+        "noexcuses dump | cat > f && upload",
+        "noexcuses 'dump > f' && upload",
+        "noexcuses --lock db dump | cat > f && await && noexcuses --lock db upload",
+    ],
+)
+def test_nor_beside_a_newer_runs_chain(box, host, line, shell):
+    box.script("await", f"touch begun; test $DAY = monday || {HOLD}")
+    box.script("upload", "await; cat f >>sent")
+    home = box.home()
+    host.sh(line, shell=shell, env={"DAY": "monday"}, status=None)
+    (home / "tuesday.ok").touch()
+    (home / "monday.ok").touch()
+    host.start(shell, "-c", line, env={"DAY": "tuesday"})
+    until((home / "begun").exists)
+    daemon = psutil.Process(host.await_daemon())
+    wakes = daemon.num_ctx_switches().voluntary
+    host.nx("-x", "all")
+
+    def has_waited_or_run():
+        return lines(home / "sent") or daemon.num_ctx_switches().voluntary > wakes + 8
+
+    until(has_waited_or_run)
+    assert lines(home / "f") == ["tuesday"]
+    (home / "released").touch()
+    host.settle()
+    assert lines(home / "sent") == ["tuesday", "monday"]
+    assert list(host.spool.glob("*.lock.*")) == []
 
 
 def test_punctual_runs_overlap_as_under_cron(box, host):
