@@ -7045,18 +7045,31 @@ def break_pipeline(run: Run) -> None:
 
 
 def merely_waits(process: Process, others: Iterable[Process]) -> bool:
-    """Tell whether a process is a shell that only waits for its one job, and passes its status on.
+    """Tell whether a process is a shell or a flock that only waits to pass a job's status on.
 
     Were it ended with that job, a job that finishes its work on TERM would seem to have failed.
     """
-    is_parent = any(other.parent == process.pid for other in others)
+    children = [other for other in others if other.parent == process.pid]
     with ignoring(Failure, ValueError):
-        if is_parent and process.name in SHELLS:
+        if children and process.name in SHELLS:
             *setup, job = read_steps(shell_text_of(process.pid), {})
             is_set_up = all(step.name() in (*PREPARATIONS, *SOURCES) for step in setup)
             has_output = any(word.inner for step in (*setup, job) for word in step.parts[0][0])
-            return is_set_up and bool(job.words()) and not (job.operator or has_output)
-    return False
+            is_at_job = is_set_up or is_past(setup, job, children)
+            return is_at_job and bool(job.words()) and not (job.operator or has_output)
+    return bool(children) and process.name == "flock"
+
+
+def is_past(earlier: list[Step], step: Step, children: list[Process]) -> bool:
+    """Tell whether a shell's child shows that it has got through an && chain to its last step.
+
+    A name can mislead. Behind a ; that would let a step which we have cut short pass unnoticed.
+    """
+    is_chain = all(each.operator == "&&" for each in earlier)
+    if not is_chain or step.name() in names_in(earlier) or len(children) > 1:
+        return False
+    leading = arguments_of(children[0].pid)[:3]  # a script follows its interpreter and an option
+    return step.name() in map(os.path.basename, leading)
 
 
 def privilege_limits(pid: int) -> tuple[int, bool]:
@@ -16369,10 +16382,11 @@ its line's `>` file.
 ## Signals
 
 Ctrl-C at the first attempt cancels the run. SIGTERM, as at shutdown, is passed on to the job and
-all its descendants, and leaves the run outstanding unless the job then exits 0. Shell text with
-several commands, apart from a `cd` or the like in front, is ended with its shell. The attempt lasts
-until the last of them has gone. SIGHUP to a daemon means try now. QUIT, USR1 and USR2 are passed on
-to an attempt in progress, and otherwise ignored.
+all its descendants, and leaves the run outstanding unless the job then exits 0. It spares a
+`flock`, and a shell that is seen to wait for its last command, behind a `cd` or at the end of a
+plain `&&` chain, so that this command's status counts. Other shell text is ended with its shell,
+and starts again. The attempt lasts until the last descendant has gone. SIGHUP to a daemon means try
+now. QUIT, USR1 and USR2 are passed on to an attempt in progress, and otherwise ignored.
 
 ## Writing jobs
 

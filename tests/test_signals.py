@@ -200,7 +200,17 @@ def test_reboots_between_attempts_are_not_counted(host, job):
         until(lambda attempts=attempts: len(host.events()) == attempts)
 
 
-@pytest.mark.parametrize("text", ["cd . && graceful", "graceful >>log 2>&1", ". ./env; graceful"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cd . && graceful",
+        "graceful >>log 2>&1",
+        ". ./env; graceful",
+        "mkdir -p out && graceful >out/f",
+        "date >f && touch g && graceful >>log",
+        "flock lock graceful",
+    ],
+)
 def test_shell_text_whose_job_finishes_on_term_has_succeeded(box, host, text):
     (box.home() / "env").touch()
     box.script("graceful", "trap 'exit 0' TERM; touch begun; while :; do sleep 0.02; done")
@@ -209,3 +219,13 @@ def test_shell_text_whose_job_finishes_on_term_has_succeeded(box, host, text):
     wrapper.terminate()
     host.settle()
     assert host.events() == ["succeeded"]
+
+
+@pytest.mark.parametrize("text", ["graceful && touch next", "graceful 1 && graceful 2 >next"])
+def test_shell_text_goes_on_to_no_other_command_after_term(box, host, text):
+    box.script("graceful", "trap 'exit 0' TERM; touch begun; while :; do sleep 0.02; done")
+    wrapper = host.start(NX, text)
+    until((box.home() / "begun").exists)
+    wrapper.terminate()
+    wrapper.wait(30)
+    assert host.events() == ["failed"] and not (box.home() / "next").exists()
