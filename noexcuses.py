@@ -6873,6 +6873,7 @@ REPEATS_GUARDED = "was cut short, and can't be run again without repeating a gua
 WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
 FILE_EMPTIED = "was not run, as the shell of a newer run has emptied its `>` file"
 REST_UNREACHED = "the rest of its line did not get to a guarded job"
+REST_LACKS_FILE = "the `>` file for the rest of its line doesn't hold this run's output"
 STRANDED = "has a guarded job that was not reached after the failure, and no retry can start it"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
@@ -8371,7 +8372,8 @@ class RestOfLine:
         has_output = self.run.outcome == "succeeded"  # else another host has
         if has_output:
             self.output.deliver(self.owner.was_ending)
-        if has_output and self.output.is_undelivered():
+        lacks_file = has_output and self.output.is_undelivered()
+        if lacks_file:
             problem = "was not run, as its `>` file has been touched, or can't be written"
         elif self.rest.changes_user:
             problem = f"was not run, as {WRONG_USER}"
@@ -8380,7 +8382,7 @@ class RestOfLine:
             problem = self.resume() if self.owner.was_ending else self.persist()
         if problem and self.run.scheduler:
             with ignoring(Failure, OSError):
-                self.hold_if_unreached()
+                self.hold_if_unreached(REST_LACKS_FILE if lacks_file else REST_UNREACHED)
         self.run.silent = is_silent and not problem
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
@@ -8389,7 +8391,7 @@ class RestOfLine:
         elif self.rest.stages and self.run.stdout == ("keep",):
             self.output.drop("output")
 
-    def hold_if_unreached(self) -> None:
+    def hold_if_unreached(self, reason: str) -> None:
         """Keep it as a held claim if it has failed before its guarded jobs. No mail would tell."""
         run, rest, env = self.run, self.rest, self.environment()
         calls = find_calls(rest.text, Call(env=env))
@@ -8398,7 +8400,7 @@ class RestOfLine:
             return
         env.pop(LAUNCH_VARIABLE, None)
         self.books.hold_launch(
-            REST_UNREACHED,
+            reason,
             args=(run.shell[0], "-c", rest.text),
             env=tuple(map("=".join, env.items())),
             shell=(),
@@ -16624,7 +16626,7 @@ are such runs:
 - A line that has failed behind its condition, which now says no
   `-x` asks once more.
 - The rest of a line that has failed after a retry, before its guarded jobs
-  `-x` runs just that rest.
+  `-x` runs just that rest, on the files as they are then.
 - A job whose piped input was cut off
   `-x` gives it the part that was saved.
 - A late run of a line whose meaning changes with time

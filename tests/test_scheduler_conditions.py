@@ -320,6 +320,19 @@ def test_so_is_one_that_the_rest_of_a_line_fails_to_reach_after_a_retry(box, ste
     assert successes(a) == successes(b) == [DUE]
 
 
+def test_a_rest_that_would_read_another_runs_file_is_held_for_that_reason(box, app):
+    a, b = box.job("a", "echo data"), box.job("b", allowed=True)
+    file = a.dir / "f"
+    write(app, f"@reboot NX a >{file} && NX b")
+    app.start()
+    app.await_events("failed")
+    file.write_text("newer")
+    a.allow()
+    app.nx("-x", "all")
+    (notice,) = until(lambda: app.notices("held"))
+    assert "doesn't hold this run's output" in notice and b.starts == []
+
+
 def test_so_is_a_later_job_of_a_line_for_the_start(box, app):
     write(app, "@reboot NX true; cd DIR && NX true")
     app.start()
