@@ -16688,11 +16688,12 @@ behind env, sudo or su. Then it can't be told whether such a run is owed: the sc
 
 In the same container, as root or as the scheduler's user, `--status`, `-l`, `-k`, `-x`, `--run` and
 the other actions need no options; they also follow the scheduler's `-C`, unless that file moves the
-spool. `--status` is unhealthy when the scheduler is gone, and looks back no more than 10,000 runs
-unless it is given a period. Where cron is in use too, or there are several schedulers, add
-`--cron FILE` to the action. The runs are filed under `host` or `-H`, or else under a name that is
-made from the file's path; only one scheduler at a time has a name, so those of a fleet that share a
-volume each need an `-H`.
+spool. `--status` is unhealthy when the scheduler is gone. While it lives, a guarded run counts as
+missed once it is 6 minutes late. `--status` looks back no more than 10,000 runs unless it is given
+a period. Where cron is in use too, or there are several schedulers, add `--cron FILE` to the
+action. The runs are filed under `host` or `-H`, or else under a name that is made from the file's
+path; only one scheduler at a time has a name, so those of a fleet that share a volume each need an
+`-H`.
 
 The log on the volume grows by about 400 bytes with each attempt. This line keeps a month or two:
 

@@ -105,11 +105,11 @@ class Container:
         until(lambda: not alive(self.pid), "the container to end")
         return status
 
-    def nx(self, *args, **options):
+    def nx(self, *args, env=(), **options):
         """Run noexcuses in the live container, as `docker exec` would."""
         enter = ("nsenter", f"--target={self.pid}", "--pid", "--mount", "--uts", "--wd")
         options = {"stdin": subprocess.DEVNULL, **options}
-        return self.host.run(*enter, *self.as_its_user(NX, *args), **options)
+        return self.host.run(*enter, *self.as_its_user(NX, *args, env=env), **options)
 
     def events(self, *kinds):
         """List the scheduler's own JSON lines, or those of some kinds."""

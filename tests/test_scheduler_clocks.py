@@ -177,6 +177,18 @@ def test_a_forward_step_or_a_long_pause_makes_up_each_guarded_run_once(app, paus
     assert runs(app, "plain") == hours(0, 4)
 
 
+@pytest.mark.needs("nsenter")
+def test_the_status_notices_a_scheduler_that_is_frozen(app):
+    app.write(guarded("@hourly"))
+    app.start()
+    pass_hour(app, 0)
+    app.send(signal.SIGSTOP)
+    app.clock.set(NOON + HOUR + 5 * MINUTE)
+    assert "missed" not in app.nx("--status", "1d", env=app.clock.env).out
+    app.clock.set(NOON + HOUR + 7 * MINUTE)
+    assert "missed" in app.nx("--status", "1d", env=app.clock.env, status=1).out
+
+
 @pytest.mark.parametrize("minutes", [2, 7, 12])
 def test_a_step_over_some_minutes_gives_each_its_run(app, minutes):
     """The latest runs are started as if on time, and the earlier ones are made up."""
