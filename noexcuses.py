@@ -14114,7 +14114,7 @@ class Health:
             if expired:
                 self.found("failing", "its last run has expired", "--output", expired[0].id)
                 self.error = self.last_error(expired[0].id, expired[0].host)
-            elif self.doubts and self.doubts[-1].instant == due:
+            elif self.doubts and self.is_current(self.doubts[-1], due):
                 self.diagnose_doubt(self.doubts[-1])
             elif unfinished and STRANDED in unfinished[0].unfinished:
                 self.found("failing", unfinished[0].unfinished, "--check")
@@ -14126,6 +14126,15 @@ class Health:
                 self.state = "running" if is_running else "ok" if last else "new"
                 if last and last.event == "cancelled":  # on purpose, so there is nothing to do
                     self.reason = "its last run was cancelled"
+
+    def is_current(self, doubt: Verdict, due: int) -> bool:
+        """Tell whether a doubt is about the last run that can be judged.
+
+        A live scheduler has minutes to start a run, so a frequent line's newest never can be.
+        """
+        has_scheduler = doubt.line.unsettled is not None
+        has_later_run = any(known.last.scheduled >= doubt.instant for known in self.runs)
+        return doubt.instant == due or (has_scheduler and not has_later_run)
 
     def last_start(self) -> list[KnownRun]:
         """List the last run of each job that the line's last start has made."""
