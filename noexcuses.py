@@ -8863,8 +8863,8 @@ class Admission:
     def announce_chain(self) -> None:
         """After a success, list our line's shell there: it may be about to read the `>` file."""
         rest = rest_of(self.run) if self.has_file_turn else None
-        if rest and rest.has_chain:
-            with ignoring(Failure, OSError):
+        with ignoring(Failure, OSError):
+            if rest and rest.has_chain and saved_twins(self.run, self.spool, most=20):
                 self.chain_ticket().leave_to(Process(os.getppid()).id())
 
     def outlive_chains(self) -> None:
