@@ -153,6 +153,11 @@ class Gap:
             launches_a_line = b"\0-c\0" in title or b"noexcuses: -R (" in title
             self.last[pid] = "gate" if gate and not launches_a_line else name
 
+    def members(self, stopped):
+        """Give the pids that are in it. Only the stopped one is sure not to have made its call."""
+        at_gate = {pid for pid, name in self.last.items() if name == "gate" and pid != stopped}
+        return self.owners | at_gate
+
 
 class Family:
     """The live processes, each named by its descent."""
@@ -218,7 +223,7 @@ def trace(target, mode, command, has_scheduler):
                 if target in reached:
                     victims = set(family.names) if mode == "machine" else {pid}
                     kill(victims, mode == "machine")
-                    return {"reached": reached, "gap": bool(gap.owners & victims)}
+                    return {"reached": reached, "gap": bool(gap.members(pid) & victims)}
         passed_on = 0 if stop & 0x7F in (signal.SIGTRAP, signal.SIGSTOP) else stop
         ptrace(CONTINUE_TO_CALL, pid, None, passed_on)
 
