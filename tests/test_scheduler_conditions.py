@@ -98,8 +98,12 @@ def test_a_line_that_fails_in_front_of_its_job_is_tried_again(box, app, shell, w
         found = {event["line"]: event["scheduled"] for event in events}
         return len(found) == len(FAILING) and found
 
+    def claimed_lines():
+        """A line gets a second claim if more of its runs fail before the first claim has."""
+        return {tuple(claim["command"]) for claim in json.loads(app.nx("-l", "--json").out)}
+
     firsts = sorted(until(first_starts).items())
-    until(lambda: len(app.host.states()) == len(FAILING), "a claim for each line")
+    until(lambda: len(claimed_lines()) == len(FAILING), "a claim for each line")
     until(lambda: app.nx("--status", status=None).returncode == 1, "an unhealthy status")
     app.write("@yearly true")
     app.reload()
