@@ -6423,7 +6423,15 @@ class Ticket(Turn):
         text = f"{self.place.number} {process.pid} {process.born:.3f} {process.boot}"
         os.pwrite(self.fd, text.ljust(100).encode(), 0)
 
-    def read(self, path: str) -> Place | None:
+    @staticmethod
+    def clear_dead(spool: Spool, *name: str) -> None:
+        """Remove the dead tickets of a queue, which perhaps nobody will join again."""
+        with ignoring(OSError):
+            for path in spool.files("lock", digest(*name)):
+                Ticket.read(path)
+
+    @staticmethod
+    def read(path: str) -> Place | None:
         """Return another ticket's place, or clear the ticket away if it is dead.
 
         An attempt that has outlived its owner still has the turn.
@@ -7578,8 +7586,19 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
         books.tell_ending()
         books.remove()
         books.output.close()
+        clear_tickets(run, books.spool)
     finally:
         state.release()
+
+
+def clear_tickets(run: Run, spool: Spool) -> None:
+    """Remove the tickets that a killed owner of a run has left."""
+    if run.lock:
+        Ticket.clear_dead(spool, "lock", run.lock)
+    if run.latest:
+        Ticket.clear_dead(spool, "latest", run.folder(), *run.args)
+    elif ">" in "".join((*run.shell, *run.args)):
+        Ticket.clear_dead(spool, "file", run.folder(), *run.args)
 
 
 # Waiting and attempting

@@ -450,3 +450,14 @@ def test_kept_output_is_only_text_on_a_terminal(host):
     screen, terminal = os.openpty()
     host.nx("--output", pid, stdout=terminal)
     assert os.read(screen, 99) == b"a\\x1b[2Jb\r\n"
+
+
+@pytest.mark.parametrize("options", [["--latest"], ["--lock", "db"]])
+def test_a_cancel_clears_the_tickets_of_a_killed_owner(box, host, options):
+    job = box.job(body=HOLD)
+    wrapper = host.start(NX, *options, job)
+    job.started()
+    wrapper.kill()
+    wrapper.wait()
+    host.nx("-k", "all")
+    assert host.spooled() == [host.log_path()]
