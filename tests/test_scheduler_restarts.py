@@ -407,7 +407,14 @@ def test_a_record_that_is_deleted_is_made_again(app):
     app.write("@yearly true")
     app.start()
     record = record_of(app)
-    record.parent.rename(app.host.var / "removed")  # in one step, as it is being written
+    scheduler = psutil.Process(app.pid)
+
+    def is_asleep():
+        return scheduler.status() == psutil.STATUS_SLEEPING
+
+    # It writes the record again after its first recovery, and would report a write that we break.
+    until(lambda: is_asleep() and not scheduler.children() and is_asleep(), "it to be idle")
+    record.parent.rename(app.host.var / "removed")
     app.write("@yearly noexcuses true")
     app.reload()
     until(record.exists)
