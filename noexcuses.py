@@ -12989,7 +12989,14 @@ def run_state(state: StateFile) -> str:
     """Return the word that -l shows for a run's phase."""
     if state.phase() not in Phase.OWNED:
         return "queued" if state.phase() == Phase.QUEUED else "stopped"
-    return "running" if state.phase() in Phase.ATTEMPTING else "waiting"
+    return "running" if state.phase() in Phase.ATTEMPTING or is_changing_owner(state) else "waiting"
+
+
+def is_changing_owner(state: StateFile) -> bool:
+    """Tell whether a run is on its way to a daemon, so that its pid is not yet the daemon's."""
+    run = state.run
+    is_gone = run.boot == this_boot() and not state.owner().is_alive()
+    return state.phase() == Phase.WAITING and (not run.daemon or is_gone)
 
 
 def state_facts(state: StateFile) -> dict[str, Any]:
@@ -13497,6 +13504,7 @@ def recover(admin: Admin) -> None:
         if admin.console.failed:
             raise Failure
 
+    __import__("croniter")  # once, here, rather than in each user's process
     by_user, window, seen = guarded_lines(admin, admin.crontabs(), patient=True)
     starter, children = Starter(admin.config.stagger, admin.console), {}
     for lines in by_user:
@@ -16116,7 +16124,7 @@ These actions exclude one another. A user acts on their own jobs, and root on ev
   and the recoveries of `-R` that are in progress or held. Another user's or host's job begins with
   `user@host`. When all is well this prints nothing, so in a crontab it mails you only when a job is
   stuck. With `-v` it shows every run, healthy first attempts too, with its id and its state:
-  running, waiting, queued, or stopped (it has no daemon).
+  running, waiting (its daemon has it), queued, or stopped (it has no daemon).
 - `-p`
   Run ps(1) on the daemons of the outstanding jobs, and show their whole commands. A plain ps shows
   only `noexcuses: PROGRAM (ID)`, as arguments may be secret.
