@@ -1,4 +1,4 @@
-"""Fixtures, and the rule that a test skips for what is missing, except in CI."""
+"""The fixtures and marks that all tests share."""
 
 import fcntl
 import os
@@ -10,17 +10,15 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-import sandbox
+
+from helpers import combinations, fleets, sandbox, stores
+from helpers.skipping import lacking, require
 
 try:
     sandbox.enter_user_namespace()
     PROBLEM = ""
 except OSError as error:
     PROBLEM = str(error)
-
-
-def lacking(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def pytest_configure(config):
@@ -39,12 +37,15 @@ def pytest_xdist_setupnodes(specs):
             spec.python = shlex.join([*unshare, sys.executable])
 
 
+def pytest_collection_modifyitems(config, items):
+    if not sandbox.IS_WHOLE:
+        left_out = combinations.left_out(items)
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_runtest_setup(item):
-    path = os.environ["PATH"] + ":/usr/sbin"
-    special = {"root": sandbox.is_real_root(), "crons": sandbox.CRONS.exists()}
-    for name in (name for mark in item.iter_markers("needs") for name in mark.args):
-        if not (special[name] if name in special else shutil.which(name, path=path)):
-            lacking(f"needs {name}")
+    require(*(name for mark in item.iter_markers("needs") for name in mark.args))
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -67,13 +68,43 @@ def servers():
 
 @pytest.fixture(autouse=True)
 def turn(request):
-    """Keep a `heavy` test apart from the fleet tests of other workers, or it starves leases."""
+    """Keep a `heavy` test at its full size apart from the fleets, or it starves their leases."""
     with open(__file__) as lock:
-        if request.node.get_closest_marker("heavy"):
+        if request.node.get_closest_marker("heavy") and sandbox.IS_WHOLE:
             fcntl.flock(lock, fcntl.LOCK_EX)
-        elif request.node.get_closest_marker("xdist_group"):
+        elif "server" in request.fixturenames:
             fcntl.flock(lock, fcntl.LOCK_SH)
         yield
+
+
+@pytest.fixture(scope="session")
+def shared_redis(servers, tmp_path_factory):
+    require("redis-server", "openssl")
+    server = stores.Redis(tmp_path_factory.mktemp("redis"), servers)
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def shared_consul(servers, tmp_path_factory):
+    require("consul", "openssl")
+    server = stores.Consul(tmp_path_factory.mktemp("consul"), servers)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def server(request):
+    """A store that outlives the test: Redis, unless the test has the mark `either_store`."""
+    return request.getfixturevalue(f"shared_{getattr(request, 'param', 'redis')}")
+
+
+@pytest.fixture
+def fleet(server, box):
+    require("faketime")
+    fleet = fleets.Fleet(box, server)
+    yield fleet
+    fleet.close()
 
 
 @pytest.fixture

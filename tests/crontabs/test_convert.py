@@ -1,0 +1,314 @@
+"""--convert: what it writes, what it leaves alone, and what a converted line does on failure."""
+
+import fcntl
+import random
+from pathlib import Path
+
+import pytest
+
+from helpers.sandbox import NX, lines, until
+
+DAILY = "0 2 * * * "
+
+
+def convert(host, text, **options):
+    return host.nx("--convert", "-", input=text, **options)
+
+
+def converted(host, command):
+    """Give a command as --convert writes it."""
+    result = convert(host, f"{DAILY}{command}\n")
+    assert result.err == ""
+    return result.out.splitlines()[0].removeprefix(DAILY)
+
+
+def boot_lines(text):
+    return [row for row in text.splitlines() if row.startswith("@reboot")]
+
+
+def finish(host):
+    host.nx("-x", "all")
+    host.settle()
+
+
+@pytest.mark.needs("root", "crontab")
+def test_it_prints_the_users_crontab_and_installs_nothing(host):
+    host.use_system_crontabs()
+    path = host.crontab(f"{DAILY}/opt/dump")
+    before = path.read_bytes()
+    assert f"{DAILY}{NX} /opt/dump" in host.nx("--convert").out.splitlines()
+    assert path.read_bytes() == before
+
+
+def test_a_file_converts_like_stdin_and_is_not_touched(box, host):
+    text, path = f"{DAILY}/opt/dump\n", box.home() / "old"
+    path.write_text(text)
+    assert host.nx("--convert", "old").out == convert(host, text).out != text
+    assert path.read_text() == text
+
+
+def test_the_wrapper_has_its_full_path_however_it_was_called(box, host):
+    result = host.sh("../bin/noexcuses --convert -", input=f"{DAILY}/opt/dump\n")
+    wrapper = Path(result.out.split()[5])
+    assert wrapper.is_absolute() and wrapper.samefile(NX)
+
+
+def test_nothing_but_the_commands_changes(host):
+    rows = [
+        "# caf\udce9: 0 2 * * * /opt/old",
+        "",
+        'MAILTO = "ops"  ',
+        " \t",
+        "  0\t2  * *   mon\t@/opt/dump   --all  # it's nightly",
+        "15 3 * * * @/opt/send 100\\% 'a\\\\b'%it's % input | too\\%",
+    ]
+    text = "\n".join(rows) + "\n"
+    output = convert(host, text.replace("@", "")).out
+    assert output.startswith(text.replace("@", f"{NX} "))
+    assert len(output.splitlines()) == len(rows) + 1
+
+
+def test_a_second_conversion_changes_nothing(host):
+    commands = ["dump", "cd a && dump 'x' | gzip > f", "flock -n l dump", "a; b", "a | grep -v x"]
+    once = convert(host, "".join(f"{DAILY}{command}\n" for command in commands)).out
+    assert all(NX in row for row in once.splitlines())
+    assert convert(host, once).out == once
+
+
+def test_a_system_crontab_keeps_its_users_whether_or_not_they_exist(host):
+    Path("/etc/cron.d/app").write_text(f"{DAILY}root /opt/a\n{DAILY}stranger\t/opt/b\n")
+    first, second, boot = host.nx("--convert", "/etc/cron.d/app").out.splitlines()
+    assert first == f"{DAILY}root {NX} /opt/a"
+    assert second == f"{DAILY}stranger\t{NX} /opt/b"
+    assert boot.startswith(f"@reboot root {NX} ")
+
+
+def test_a_converted_line_still_runs_in_the_crontabs_shell(host):
+    text = f"SHELL=/bin/bash\n{DAILY}cd / && echo {{a,b}} | cat\n"
+    command = convert(host, text).out.splitlines()[1].removeprefix(DAILY)
+    assert command.startswith(NX)
+    assert host.sh(command, shell="bash", env={"SHELL": "/bin/bash"}).out == "a b\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cd nas && echo data > copy",
+        "echo data > nas/copy",
+        "cat nas/source | gzip > packed && gunzip < packed > nas/copy",
+        ". nas/settings && echo $WORD > nas/copy",
+    ],
+)
+def test_a_failure_of_any_part_of_the_work_is_retried(box, host, command):
+    host.sh(converted(host, command), status=75)
+    host.sh("mkdir nas; echo data > nas/source; echo WORD=data > nas/settings")
+    finish(host)
+    assert lines(box.home() / "nas/copy") == ["data"]
+
+
+@pytest.mark.parametrize(
+    "condition", ["test -e absent &&", "[ -e absent ] &&", "command -v absent &&", "[ -d / ] ||"]
+)
+def test_a_condition_that_says_not_now_is_not_retried(host, job, condition):
+    command = converted(host, f"{condition} {job}")
+    assert command == f"{condition} {NX} {job}"
+    host.sh(command, status=None)
+    assert job.starts == [] and host.states() == []
+
+
+@pytest.mark.parametrize(
+    "shape",
+    ["{} | grep -v x", "cd / && {} | grep -v x | cat > ~/kept", "{} && grep x /dev/null | wc -l"],
+)
+def test_a_filter_that_finds_nothing_is_no_failure(box, host, shape):
+    job = box.job(allowed=True)
+    host.sh(converted(host, shape.format(job)), status=None)
+    assert len(job.successes) == 1 and host.events() == ["succeeded"]
+
+
+def test_a_failure_in_front_of_a_filter_is_retried(box, host):
+    job = box.job(body="echo noise; test -e allowed && echo news")
+    host.sh(converted(host, f"{job} | grep -v noise >> {box.home()}/kept"), status=None)
+    job.allow()
+    finish(host)
+    assert len(job.successes) == 1 and lines(box.home() / "kept") == ["news"]
+
+
+def test_a_busy_lock_skips_the_run_as_before(box, host, job):
+    command = converted(host, f"flock -n lock {job}")
+    with (box.home() / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        host.sh(command, status=1)
+    assert job.starts == [] and host.states() == []
+
+
+def test_a_retry_respects_the_lock(box, host, job):
+    host.sh(converted(host, f"flock -n lock {job}"), status=75)
+    job.allow()
+    with (box.home() / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        host.nx("-x", "all")
+        until(lambda: host.jobs()[0]["attempts"] == 2 and host.jobs()[0]["next_attempt"])
+        assert len(job.starts) == 1
+    finish(host)
+    assert len(job.successes) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ("@reboot /opt/server", "boot"),
+        (f"{DAILY}/opt/dump &> log", "&>"),
+        (f"{DAILY}/opt/dump | head -1 > first", "head"),
+        (f"{DAILY}grep ERROR log", "grep"),
+        (f"{DAILY}/opt/dump 'open", "not closed"),
+        (f"{DAILY}/opt/dump {'x' * 985}", "longer"),
+        (f"{DAILY}./build && cd app || rm -r cache", "folder"),
+        (f"{DAILY}. ./env; test -e x && /opt/a || /opt/b", "condition"),
+        (f"{DAILY}nice flock -n lock /opt/dump", "busy lock"),
+        (f"{DAILY}cd app && flock -n lock /opt/dump", "busy lock"),
+        (f"{DAILY}/opt/upgrade && reboot", "shutdown"),
+        (f"{DAILY}service app stop && /opt/dump; service app start", "stop"),
+        (f"{DAILY}pgrep server || /opt/server &", "daemon"),
+        (f"{DAILY}pgrep server || /opt/server", "daemon"),
+        (f"{DAILY}cd app && nohup ./server > log & disown", "daemon"),
+        (f"{DAILY}. ./env; /opt/a & /opt/b", "background"),
+        (f"{DAILY}touch $(date +%F)", "write \\%"),
+        (f"{DAILY}/opt/dump > part.$$; /opt/report $$", "$$"),
+        (f"{DAILY}/opt/a & /opt/b & wait", "background"),
+        (f"SHELL=/bin/tcsh\n{DAILY}/opt/dump", "tcsh"),
+    ],
+    ids=lambda text: text[-20:],
+)
+def test_an_unsafe_line_stays_with_its_reason(host, row, reason):
+    result = convert(host, f"{DAILY}/opt/fine\n{row}\n")
+    assert result.out.startswith(f"{DAILY}{NX} /opt/fine\n{row}\n")
+    (warning,) = result.err.splitlines()
+    assert f"line {len(row.splitlines()) + 1}:" in warning and reason in warning
+
+
+def test_a_program_with_the_name_of_a_builtin_is_a_job(host):
+    assert converted(host, "bin/export orders") == f"{NX} bin/export orders"
+
+
+@pytest.mark.parametrize("tail", ["&2>/dev/null", "& disown"])
+def test_what_only_tidies_after_a_background_job_is_no_job(host, tail):
+    assert converted(host, f"cd app && ./build {tail}") == f"{NX} 'cd app && ./build' {tail}"
+
+
+def test_a_fallback_keeps_its_folder(host):
+    assert (
+        converted(host, "cd app && ./build || rm -r tmp") == f"cd app && {NX} ./build || rm -r tmp"
+    )
+
+
+def test_the_line_for_boot_restarts_jobs(host, job):
+    (row,) = boot_lines(convert(host, f"{DAILY}{job}\n").out)
+    host.fail(job)
+    host.reboot()
+    job.allow()
+    host.sh(row.removeprefix("@reboot"), status=None)
+    host.settle()
+    assert len(job.successes) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("/etc/cron.d/restart", "@reboot root noexcuses -x all\n"),
+        ("/etc/default/noexcuses", "RESTART=yes\n"),
+    ],
+)
+def test_no_line_for_boot_is_added_if_the_system_restarts_jobs(host, path, text):
+    Path(path).write_text(text)
+    assert convert(host, f"{DAILY}/opt/dump\n").out == f"{DAILY}{NX} /opt/dump\n"
+
+
+def test_no_line_for_boot_is_added_without_a_job(host):
+    assert convert(host, "# nothing yet\n").out == "# nothing yet\n"
+
+
+def test_frequent_lines_are_named(host):
+    schedules = ["* * * * *", "*/10 * * * *", "*/5 * * * *", "@hourly"]
+    result = convert(host, "".join(f"{schedule} /opt/poll\n" for schedule in schedules))
+    first, second = result.err.splitlines()
+    assert "line 1:" in first and "line 3:" in second and "--latest" in first
+    assert "--latest" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"Dear colleague,\nhere is the crontab.\n", "line 1"),
+        (b"61 2 * * * /opt/dump\n", "line 1"),
+        (b"0 2 * * * /opt/dump\r\n", "Unix line ends"),
+        (b"0 2 * * * /opt/dump", "newline"),
+        ("0 2 * * * /opt/dump\n".encode("utf-16"), "text"),
+        (b"\x7fELF\0" + random.Random(0).randbytes(5000), "text"),
+    ],
+    ids=["prose", "schedule", "dos", "cut", "utf-16", "binary"],
+)
+def test_a_garbled_file_gets_a_message_and_no_change(box, host, data, reason):
+    path = box.home() / "garbled"
+    path.write_bytes(data)
+    result = host.nx("--convert", path, status=1)
+    assert "garbled" in result.err and reason in result.err
+    assert NX not in result.out and path.read_bytes() == data
+
+
+def test_a_missing_file_is_an_error(host):
+    result = host.nx("--convert", "absent", status=1)
+    assert "absent" in result.err and result.out == ""
+
+
+def test_a_job_behind_anothers_or_exit_runs_after_that_ones_retry(box, host):
+    first, second = box.job("first"), box.job("second", allowed=True)
+    host.sh(converted(host, "first || exit 1; second"), status=75)
+    assert not second.starts
+    first.allow()
+    finish(host)
+    assert len(first.successes) == len(second.successes) == 1
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cd . && job; after",
+        "job > f; after f; rm -f f",
+        "cd . && job; status=$?; test $status != 0 || after; exit $status",
+        ". ./settings; false || true; job || { echo failed; exit 1; }; after",
+        ". ./settings; job && echo done; after",
+        ". ./settings; test -e gone || job; after",
+        ". ./settings; rm gone 2>/dev/null; test -d / && job; after",
+        "WORD=$(date); job | grep -v noise; test -e gone && false; after",
+    ],
+)
+def test_a_semicolon_in_the_quotes_hides_no_failure(box, host, job, command):
+    after = box.job("after", allowed=True)
+    (box.home() / "settings").write_text("test -e gone && WORD=set\n")
+    host.sh(converted(host, command), status=75)
+    job.allow()
+    finish(host)
+    assert len(job.successes) == len(after.starts) == 1
+
+
+@pytest.mark.parametrize(
+    "command", [". ./settings; job || alert; after", "cd . && job || echo | alert; after"]
+)
+def test_a_fallback_in_the_quotes_runs_once_and_hides_no_failure(box, host, job, command):
+    alert, after = (box.job(name, allowed=True) for name in ("alert", "after"))
+    (box.home() / "settings").touch()
+    host.sh(converted(host, command), status=75)
+    host.nx("-x", "all")
+    until(lambda: host.events() == ["failed"] * 2)
+    job.allow()
+    finish(host)
+    assert len(job.successes) == len(alert.starts) == len(after.starts) == 1
+
+
+@pytest.mark.parametrize(
+    "command", [". ./env; job || alert $?", ". ./env; a || b && c", "cd x && job; echo $?"]
+)
+def test_a_line_that_would_hide_a_failure_in_the_quotes_is_refused(host, command):
+    result = convert(host, f"{DAILY}{command}\n")
+    assert result.out == f"{DAILY}{command}\n" and "would hide the failure" in result.err

@@ -1,0 +1,102 @@
+"""--run."""
+
+import psutil
+import pytest
+
+from helpers.sandbox import kill, minute_ago, schedule, until
+
+RECORD = """{
+id; pwd; umask; printf '<%s>' "$@"; cat
+env | grep -v -e FAKE -e LD_PRELOAD -e ^NOEXCUSES_ | sort
+} >"$HOME/new.$1"; mv "$HOME/new.$1" "$HOME/record.$1"
+"""
+
+
+def take_records(box):
+    records = {}
+    for path in box.dir.glob("*/record.*"):
+        records[path.name] = path.read_text()
+        path.unlink()
+    return records
+
+
+@pytest.mark.slow
+@pytest.mark.needs("root", "cron", "faketime")
+def test_a_line_gets_what_the_real_cron_gives_it(box, host):
+    record, due = box.script("record", RECORD), minute_ago(5)
+    when = schedule(due)
+    host.crontab(
+        f"{when} record plain $0 ~ $LATER",
+        'LATER = " two  words "',
+        "LITERAL=$HOME/bin",
+        rf"{when} record input 100\% %one%two \% three",
+        f"{when} noexcuses record guarded%text",
+        "SHELL=/bin/bash",
+        f"HOME={box.folder('elsewhere')}",
+        f"{when} record bash $0 {{a,b}}",
+        user="dba",
+    )
+    (box.dir / "cron.d/app").write_text(f"{when} eve {record} system\n")
+    names = ("plain", "input", "guarded", "bash", "system")
+    cron = host.cron(due)
+    until(lambda: len(list(box.dir.glob("*/record.*"))) == len(names), "cron's runs")
+    until(lambda: not psutil.Process(cron.pid).children())
+    kill(cron.pid)
+    host.settle()
+    by_cron = take_records(box)
+    for name in names:
+        options = {"env": {"CALLERS": "x"}, "cwd": "/", "umask": 0o077, "input": "typed"}
+        host.nx("--run", f"record {name}", **options)
+    assert take_records(box) == by_cron
+
+
+def test_the_output_and_the_status_are_the_callers(box, host):
+    host.crontab("@daily echo out; echo err >&2; exit 7", "@daily touch other")
+    result = host.nx("--run", "echo out", status=7)
+    assert (result.out, result.err) == ("out\n", "err\n")
+    assert not box.mails() and not list(box.home().iterdir()) and not host.states()
+
+
+def test_a_program_on_the_callers_path_alone_is_not_found(box, host, job):
+    (box.dir / "cron.d/app").write_text("@daily root job\n")
+    assert "not found" in host.nx("--run", "job", status=127).err
+    assert not job.starts
+
+
+def test_a_guarded_line_that_fails_is_retried(host, job):
+    host.crontab(f"@reboot noexcuses {job}")
+    host.nx("--run", job, status=75)
+    job.allow()
+    host.nx("-x", "all")
+    host.settle()
+    assert len(job.successes) == 1
+
+
+def test_several_matching_lines_are_listed_and_none_is_run(box, host):
+    host.crontab("@daily touch one", "@daily noexcuses touch two", "@daily mkdir three")
+    said = host.nx("--run", "touch", status=1).err
+    assert "line 2: touch one" in said and "line 3: noexcuses touch two" in said
+    assert "three" not in said and not list(box.home().iterdir())
+
+
+@pytest.mark.parametrize("text", ["typo", "retired", "MODE", ""])
+def test_text_that_is_in_no_command_runs_nothing(box, host, text):
+    host.crontab("MODE=x", "#@daily touch retired", "@daily touch one")
+    result = host.nx("--run", text, status=None)
+    assert result.returncode and text in result.err and result.err.startswith("noexcuses: ")
+    assert not list(box.home().iterdir()) and not host.spooled()
+
+
+def test_a_shell_that_is_missing_is_named(host):
+    host.crontab("SHELL=/bin/gone", "@daily true")
+    result = host.nx("--run", "true", status=None)
+    assert result.returncode and "/bin/gone" in result.err
+
+
+@pytest.mark.needs("root")
+def test_a_user_runs_only_their_own_lines(box, host):
+    host.crontab("@daily id -un", user="dba")
+    (box.dir / "cron.d/app").write_text("@daily root id -un\n")
+    assert host.nx("--run", "id -un", user="dba").out == "dba\n"
+    assert host.nx("-U", "dba", "--run", "id -un").out == "dba\n"
+    assert host.nx("--run", "id -un", user="eve", status=1).out == ""
