@@ -307,18 +307,19 @@ def growing_pauses(longest: float, first: float = 0.05) -> Iterator[float]:
 
 
 class Deadline:
-    """A moment on the monotonic clock, which no step of the wall clock moves."""
+    """A moment that no step of the wall clock moves. Only CLOCK_BOOTTIME counts a suspend."""
 
-    def __init__(self, seconds: float = FOREVER) -> None:
+    def __init__(self, seconds: float = FOREVER, clock: int = time.CLOCK_MONOTONIC) -> None:
+        self.clock = clock
         self.reset(seconds)
 
     def reset(self, seconds: float) -> None:
         """Move it to so many seconds from now."""
-        self.at = time.monotonic() + seconds
+        self.at = time.clock_gettime(self.clock) + seconds
 
     def left(self) -> float:
         """Return the seconds that remain, which are negative once it has passed."""
-        return self.at - time.monotonic()
+        return self.at - time.clock_gettime(self.clock)
 
     def has_passed(self) -> bool:
         """Tell whether its time has come."""
@@ -434,14 +435,39 @@ def list_folder(path: str) -> list[str]:
         return []
 
 
-def sync_folder(path: str) -> None:
-    """Make the name of a new file durable."""
-    with auto_close(os.open(os.path.dirname(path), os.O_RDONLY)) as fd:
+def sync_and_close(fd: int) -> None:
+    """Make an open file or folder durable."""
+    with auto_close(fd):
         try:
             os.fsync(fd)
         except OSError as error:
             if error.errno != errno.EINVAL:  # some network file systems have no such call
                 raise
+
+
+def sync_folder(path: str) -> None:
+    """Make the name of a new file durable."""
+    sync_and_close(os.open(os.path.dirname(path), os.O_RDONLY))
+
+
+def sync_written_file(path: str) -> None:
+    """Make a file that a job has written durable, with its name. Raise OSError if the disk fails.
+
+    If it can't be found or opened, as after a mv, sync the file system of its folder, or else all.
+    """
+    if os.path.exists(path) and not os.path.isfile(path):
+        return
+    path, folder = os.path.realpath(path), -1
+    try:
+        folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
+        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        if folder < 0 or linux_call("syncfs", folder) < 0:
+            os.sync()
+        close_all({folder} - {-1})
+    else:
+        sync_and_close(file)
+        sync_and_close(folder)
 
 
 def is_linked(fd: int, path: str) -> bool:
@@ -1241,6 +1267,7 @@ LARGEST_TEXT = 4 * MIB
 BOM = b"\xef\xbb\xbf"
 SYSTEM_CONFIGS = ("/etc/noexcuses.conf", "/usr/local/etc/noexcuses.conf")
 DEFAULT_SPOOL, FALLBACK_SPOOL = "/var/noexcuses", "/var/tmp"
+PERL_SPOOL = "/var/run/noexcuses"  # it is only read, since a reboot empties it
 CONFIG_VARIABLE = "NOEXCUSES_CONFIG"  # stands for -C, from the scheduler to its jobs
 FLEET_SCHEMES = ("redis", "rediss", "consul", "consuls")
 
@@ -1879,6 +1906,7 @@ class Progress(Record):
     input_size: int = 0
     input_read: int = 0  # how much of that the successful retry has consumed
     stamps: tuple[str, ...] = ()  # of the `>` files, as the first attempt left them
+    has_reader: bool = False  # the first attempt's stdout was a pipe into another program
     wrote: float = 0.0  # when an attempt may last have written the `>` file of its shell text
     fleet_host: str = ""  # the host that has this fleet run
     trouble: str = ""  # why the fleet's store can't be used
@@ -2067,7 +2095,7 @@ class SchedulerNote(Record):
     config: str = ""  # the file that its -C names
     path: str = ""  # of its SchedulerFile, if a spool can be written
     socket: str = ""
-    secret: str = ""  # anyone can reach that socket, so each message begins with this
+    secret: str = ""  # anyone can reach that socket, so each message must hold this
     streams: tuple[str, ...] = ()  # the file_id() of its stdout and of its stderr
     pid: int = 0
     born: float = 0.0
@@ -2283,6 +2311,7 @@ PROGRESS_CODEC = Codec(
     ("input_size", "input_size", 0),
     ("input_read", "input_read", 0),
     ("stamps", "stamps", ()),
+    ("piped", "has_reader", False),
     ("wrote", "wrote", 0.0),
     ("holder", "fleet_host", ""),
     ("trouble", "trouble", ""),
@@ -2989,10 +3018,26 @@ class Spool:
         """Return the ids in the names of this host's state files, whoever owns them."""
         return {name[-6:] for _, name in self.paths(f"noexcuses.{self.host}.state.")}
 
+    def is_perls(self, folder: str) -> bool:
+        """Tell whether we look into a folder only because the Perl tool may have used it."""
+        return folder == PERL_SPOOL != self.folders[0]
+
+    def convert(self, state: StateFile) -> None:
+        """Give a run of the Perl tool, which we have taken, a state file of ours that will last."""
+        path = state.path
+        if not self.is_perls(os.path.dirname(path)):
+            state.write(path)
+        elif all(each.perl for each in self.states_of([state.run.id])):
+            self.save(state)
+            remove(path)
+        else:
+            remove(path)
+            raise Failure(f"{path}: its run is in our spool already")
+
     def in_first_folder(self, work: Callable[[str], T]) -> T:
         """Do work in the first folder that allows it."""
         problems = []
-        for folder in self.folders:
+        for folder in itertools.filterfalse(self.is_perls, self.folders):
             try:
                 result = work(folder)
             except OSError as error:
@@ -3148,13 +3193,20 @@ class Log:
         last_line = os.pread(fd, 8192, max(0, size - 8192)).rstrip(b"\n").rpartition(b"\n")[2]
         return noted if noted > written_at(last_line) else 0.0
 
-    def note_written(self, folder: str, instant: float) -> None:
+    def note_written(self, folder: str, instant: float, sync: bool = False) -> None:
         """Note, outside the log, when its last entry was written."""
         if private := self.spool.private_folder(folder, make=True):
             path, flags = f"{private}/logged", os.O_WRONLY | os.O_CREAT
             with ignoring(OSError), auto_close(os.open(path, flags, 0o600)) as fd:
                 os.fchmod(fd, 0o600)
                 os.write(fd, b"%20.3f\n" % instant)
+                if sync:
+                    os.fsync(fd)
+
+    def note_loss(self) -> None:
+        """Note an entry that could not be written. That note has its room, also on a full disk."""
+        for folder in self.spool.folders:
+            self.note_written(folder, time.time() + 0.002, sync=True)  # later than a torn line
 
     def last_written(self) -> float:
         """Return that note, or 0. If no entry has that time, part of the log has been lost."""
@@ -3527,7 +3579,9 @@ class Account:
     ) -> None:
         self.user, self.config = user, config
         self.host = host or config.host or parse_host(this_machine())
-        folders = filter(None, (first, config.spool, FALLBACK_SPOOL, last))
+        perls = PERL_SPOOL if os.path.isdir(PERL_SPOOL) else ""
+        first = "" if first == PERL_SPOOL else first
+        folders = filter(None, (first, config.spool, FALLBACK_SPOOL, last, perls))
         self.spool = Spool(folders, self.host, user.pw_name, console, lenient)
         self.mirror_down = False  # it has failed once for this attempt, which is enough
 
@@ -4113,11 +4167,21 @@ class Rest(Record):
     stages: int = 0  # of the wrapper's own pipeline, after it
     has_chain: bool = True  # more than that pipeline waits for the success
     ends_line: bool = False
+    has_wrapper: bool
     own_variables: set[str]  # those that the line sets for the wrapper alone
     has_own_host: bool  # it has -H
     changes_user: bool  # it has -U, and a later wrapper is meant for another user
     shares_input: bool  # the job reads the line's own input, and leaves it what is unread
     is_fleets: bool  # it begins with another --once job, so every host may run it
+
+
+def excuse_filter(rest: Rest) -> str:
+    """Return a rest's text, changed to exit 0 if its pipeline ends in a grep that finds nothing."""
+    steps = read_steps(rest.text, {})
+    if not (rest.stages and is_filter(steps[rest.stages - 1].words())):
+        return rest.text
+    chain = rest.text[steps[rest.stages].start :] if rest.has_chain else ""
+    return f"{rest.text[: steps[rest.stages - 1].end]} || exit $(($? == 1 ? 0 : $?)); {chain}"
 
 
 def is_exit(step: Step) -> bool:
@@ -4248,6 +4312,7 @@ class RestFinder:
         (own,) = wrapper_call(self.own.words(), Call(env=self.env))
         users = {call.user for call in find_calls(text, Call(env=self.env))}
         return Rest(
+            has_wrapper=bool(users),
             changes_user=bool(own.user and users - {own.user}),
             shares_input=not (is_fed or self.own.operator in PIPES),
             text=text + (" &" if steps[-1].operator == "&" else ""),
@@ -4718,6 +4783,23 @@ def replacing_redirects(text: str) -> list[tuple[Redirect, bool]]:
             found = [(redirect, True) for redirect, _ in found]
             found += [(each, False) for each in files if each.operator in (">", "1>", ">|", "&>")]
     return found
+
+
+def written_files(text: str, env: dict[str, str], folder: str) -> Iterator[tuple[str, bool, bool]]:
+    """Yield each path that shell text redirects into, and whether it appends and has stderr.
+
+    What isn't known of a path is a wildcard.
+    """
+    lexer, scope = Lexer(text, env), Call(env=env, folder=folder)
+    for words, _ in lexer.commands() if ">" in text else ():
+        joins_streams = any(each.operator == "2>&" for each in lexer.redirects)
+        for redirect in lexer.redirects:
+            if redirect.has_file() and ">" in redirect.operator:
+                has_stderr = joins_streams or redirect.operator.startswith(("2>", "&>"))
+                path = change_folder(scope, redirect.target).folder
+                yield path, ">>" in redirect.operator, has_stderr
+        if command_name(words) == "cd" and words[-1].text != "cd":
+            scope = change_folder(scope, words[-1].text)
 
 
 def has_fixed_file(command: str) -> bool:
@@ -5875,9 +5957,16 @@ def call_scheduler(run: Run, message: dict[str, Any]) -> int:
     With {"stopped": PID, "launch": TAG} a wrapper says that it is about to die of a SIGTERM.
     The run goes on without a scheduler, so any failure gives -1.
     """
-    import _socket  # socket, which wraps it, would add a third to a start
+    import _socket  # socket and json, which wrap these, would each add a third to a start
+    from _json import encode_basestring_ascii
+
+    def encode(value: object) -> str:
+        is_text = isinstance(value, str)
+        return encode_basestring_ascii(printable(str(value))[:1000]) if is_text else str(value)
 
     note = current_note(run.scheduler)
+    fields = {"secret": note.secret, **message}
+    pairs = (f'"{name}": {encode(value)}' for name, value in fields.items() if value is not None)
     with ignoring(OSError):
         link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         try:
@@ -5885,7 +5974,7 @@ def call_scheduler(run: Run, message: dict[str, Any]) -> int:
             link.connect(f"\0{note.socket}")
             peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
             if peer.cast("I")[1] in (0, os.geteuid()):
-                link.send(note.secret.encode() + marshal.dumps(message))
+                link.send(("{" + ", ".join(pairs) + "}").encode())
                 if "stream" in message or "stopped" in message:  # these wait for the scheduler
                     answer = link.recvmsg(1, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
                     for _, _, data in answer[1]:
@@ -6121,6 +6210,8 @@ class Output:
             os.ftruncate(fd, offset)
             os.lseek(fd, offset, os.SEEK_SET)
             write_durably(fd, chunks(source))
+        with ignoring(OSError):  # the folder may be closed to us
+            sync_folder(path)
         return True
 
     def kept(self) -> tuple[str, ...]:
@@ -6133,11 +6224,31 @@ class Output:
                 os.utime(path)
         return paths
 
-    def text(self, *roles: str) -> Iterator[bytes]:
-        """Read the kept output, or some of it."""
+    def for_mail(self, is_piped: bool) -> Iterator[bytes]:
+        """Read the kept output that was meant for people. Of the rest, say only where it is."""
+        shown = []
         for role, fd in self.files.items():
-            if role in (roles or KEPT_ROLES):
-                yield from chunks(fd)
+            if reason := self.why_not_mailed(role, is_piped):
+                place = f"kept in {self.paths[role]}" if self.paths[role] else "lost"
+                yield os.fsencode(f"Output that was meant for {reason}. It is {place}.\n\n")
+            else:
+                shown.append(fd)
+        yield from itertools.chain(*map(chunks, shown))
+
+    def why_not_mailed(self, role: str, is_piped: bool) -> str:
+        """Return what some kept output was meant for and why it isn't there, if it is data."""
+        plan = {"output": self.run.stdout, "errors": self.run.stderr}.get(role, ("keep",))
+        if role == "diverted":
+            return "the line's `>` file has been held back, as a newer run has written that"
+        if plan[0] == "append":
+            return f"{plan[1]} has been held back, as that could not be opened"
+        if plan[0] == "replace" and self.run.outcome != "succeeded":
+            return f"{plan[1]} has been held back, as the job has failed"
+        if plan[0] == "replace":
+            return f"{plan[1]} has been held back, as that has changed or can't be written"
+        if role == "output" and is_piped:
+            return "a pipe has been held back, as the rest of the line has not taken it"
+        return ""
 
 
 class ErrorTail:
@@ -6301,24 +6412,21 @@ def read_end(path: str, start: float = 0) -> bytes:
         return end_of(fd, start)
 
 
-def redirected_error(run: Run) -> bytes:
-    """Return the end of the file to which a job's own shell text has just sent its stderr."""
-    if not is_shell_text(run.args) or ">" not in run.args[0]:
+class ErrorFiles:
+    """The files to which a job's own shell text sends stderr, as they were before an attempt."""
+
+    def __init__(self, run: Run) -> None:
+        files = written_files(shell_text_in(run.args), run.environment(), run.folder())
+        self.before = [(path, stamp(path), appends) for path, appends, errors in files if errors]
+
+    def added(self) -> bytes:
+        """Return the end of what the attempt has written to the last one that it has changed."""
+        for path, before, appends in reversed(self.before):
+            with ignoring(OSError):
+                if os.path.isfile(path) and stamp(path) != before:
+                    is_extended = appends and before.startswith(f"{os.stat(path).st_ino}:")
+                    return read_end(path, int(before.split(":")[1]) if is_extended else 0)
         return b""
-    scope, path = Call(env=run.environment(), folder=run.folder()), ""
-    with ignoring(Failure, OSError):
-        for step in read_steps(run.args[0], scope.env):
-            if step.name() == "cd" and step.words()[1:]:
-                scope = change_folder(scope, step.words()[-1].text)
-            stdout = ""
-            for redirect in step.redirects:
-                target = os.path.join(scope.folder, redirect.target)
-                stdout = target if redirect.operator in (">", ">>", "1>", "1>>") else stdout
-                if redirect.operator.startswith(("2>", "&>")):
-                    path = stdout if redirect.operator == "2>&" else target
-        if os.path.isfile(path) and os.stat(path).st_mtime > run.began - 1:
-            return read_end(path)
-    return b""
 
 
 # ==================================================================================================
@@ -6974,6 +7082,21 @@ def rest_of(run: Run) -> Rest | None:
     return None
 
 
+def is_piped(run: Run) -> bool:
+    """Tell whether a run's stdout was meant for another program of its line."""
+    rest = rest_of(run)
+    return run.has_reader or bool(rest and rest.stages)
+
+
+def stdout_has_reader() -> bool:
+    """Tell whether our stdout is a pipe that another process has as its stdin."""
+    for process in processes() if is_stream(1) else ():
+        with ignoring(OSError):
+            if os.path.samestat(os.stat(f"/proc/{process.pid}/fd/0"), os.fstat(1)):
+                return stat.S_ISFIFO(os.fstat(1).st_mode)
+    return False
+
+
 def later_stages(count: int) -> list[Process]:
     """List so many stages that follow us in a pipeline, or none if they are not all there."""
     siblings = [process for process in processes() if process.parent == os.getppid()]
@@ -7146,6 +7269,12 @@ def title_of(run: Run) -> str:
     return f"noexcuses: {'-R' if run.is_claim() else program_of(run)} ({run.id})"
 
 
+def ids_of_daemons() -> set[str]:
+    """Return the ids in the titles of live owners. An unsaved run shows only there."""
+    titles = ("".join(arguments_of(process.pid)[:1]) for process in processes())
+    return {title[-7:-1] for title in titles if title.startswith("noexcuses: ")}
+
+
 def shell_command(text: str, env: dict[str, str]) -> list[str]:
     """Return the arguments that run text in the user's shell, with pipefail where that is right."""
     shell = env.get("SHELL", "")
@@ -7264,17 +7393,25 @@ class Watchdog:
 # Records and messages
 
 LARGEST_MAIL = MIB
+FEW_MAILS = 3  # from a process that ends many runs in a row
+
+
+def expand_variables(text: str, env: dict[str, str]) -> str:
+    """Replace $NAME and ${NAME}, as cronie does in a mail address."""
+    import re
+
+    return re.sub(r"(?a)\$(\w+)|\$\{(\w+)\}", lambda found: env.get(found[1] or found[2], ""), text)
 
 
 def mail(run: Run, user: str, subject: str, body: Iterable[bytes]) -> str:
     """Send mail as cron would have, and return what went wrong."""
     env = run.environment()
-    to = env.get("MAILTO", user).strip()
+    to = expand_variables(env.get("MAILTO", user), env).strip()
     sendmail = find_program("sendmail", env.get("PATH", "") + ":/usr/sbin:/usr/lib")
     if not to or not sendmail:
         return ""
     headers = {
-        "From": env.get("MAILFROM") or user,
+        "From": expand_variables(env.get("MAILFROM", ""), env) or user,
         "To": to,
         "Subject": f"Cron <{user}@{run.host}> {subject}"[:200],
         "Auto-Submitted": "auto-generated",
@@ -7341,13 +7478,31 @@ def overtaken_at(run: Run, spool: Spool) -> float:
     return max(run.wrote, min(starts, default=FOREVER))
 
 
+class Outbox:
+    """Keeps a backlog or a claim from mailing for each run: a few mails go out, then a summary."""
+
+    def __init__(self) -> None:
+        self.sent = 0
+        self.rows: list[str] = []  # one for each mail that is withheld
+        self.books: Books | None = None  # of the last of those
+
+    def send_summary(self) -> None:
+        """Mail the list of what has been withheld, if anything has, and begin to count anew."""
+        rows, self.rows, self.sent = self.rows, [], 0
+        if rows and self.books:
+            text = "These runs would each have sent a mail. Their output is kept in these files:"
+            body = os.fsencode("\n".join((text, "", *rows, "")))
+            self.books.mail(f"{len(rows)} more run(s): {quote_all(self.books.run.args)}", [body])
+        self.sent = 0
+
+
 class Books:
     """The records that a run's owner keeps: the state file, the log and the mirror.
 
     A success becomes durable in this order, so that a crash between two steps loses nothing:
 
-    1. The attempt's output is synced, and then the outcome in the state file: record_success().
-       From here on the job is never started again.
+    1. The attempt's output and files are synced, and then the outcome in the state file:
+       record_success(). From here on the job is never started again.
     2. A fleet's store is told: FleetRun.report().
     3. The output is copied into its `>` file, the rest of the line runs (RestOfLine), and
        then the log gets its entry: log_ending().
@@ -7362,6 +7517,7 @@ class Books:
         self.state, self.run, self.account = state, state.run, account
         self.spool, self.console = account.spool, account.spool.console
         self.output = Output(self.run, self.spool)
+        self.outbox = Outbox()
         self.has_mailed = False  # about the run's end
 
     def entry(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> Entry:
@@ -7376,8 +7532,15 @@ class Books:
 
     def log(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> None:
         """Log an event other than the run's end."""
-        self.spool.log.append(self.entry(event, reason, output))
+        self.append(self.entry(event, reason, output))
         self.report(event, reason)
+
+    def append(self, *entries: Entry) -> bool:
+        """Add to the log, and return whether that worked. An unsaved run must leave some trace."""
+        is_logged = self.spool.log.append(*entries)
+        if not (is_logged or self.state.is_saved()):
+            self.spool.log.note_loss()
+        return is_logged
 
     def report(self, event: str, reason: str = "") -> None:
         """Tell the run's scheduler of an event, if it has one."""
@@ -7385,7 +7548,7 @@ class Books:
         if not run.scheduler or event in ("recovered", "closed"):
             return
         facts: dict[str, Any] = {"event": event, "key": run.line, "launch": run.launch}
-        facts |= {"id": run.id, "scheduled": run.scheduled_text, "message": reason[:1000] or None}
+        facts |= {"id": run.id, "scheduled": run.scheduled_text, "message": reason or None}
         if not run.is_claim():
             facts["attempt"], facts["program"] = run.attempts, program_of(run)
         if event in ("succeeded", "failed", "unreached"):
@@ -7442,7 +7605,7 @@ class Books:
         entry = self.entry(run.outcome, output=self.output.kept())
         if run.outcome == "succeeded" and run.began > run.started + 1 and not again:
             entry.took = max(entry.written - run.began, 0.001)
-        return self.spool.log.append(*for_each_minute(entry, run) or [entry])
+        return self.append(*for_each_minute(entry, run) or [entry])
 
     def tell_ending(self) -> None:
         """Take step 4."""
@@ -7451,15 +7614,14 @@ class Books:
             run.outcome, f"output is kept: noexcuses --output {run.id}" if self.output.files else ""
         )
         if run.outcome == "succeeded" and self.output.files and not self.has_mailed:
-            self.mail(command, self.output.text())
+            self.mail(command, self.output.for_mail(is_piped(run)))
         if run.outcome == "expired":
             text = (
                 f"noexcuses gave up the run of {run.scheduled_text} after {run.attempts} attempts,"
                 f" because of --expire {format_period(run.expire)}:\n\n    {command}\n\n"
             )
-            self.mail(
-                f"expired: {command}", itertools.chain([os.fsencode(text)], self.output.text())
-            )
+            output = self.output.for_mail(is_piped(run))
+            self.mail(f"expired: {command}", itertools.chain([os.fsencode(text)], output))
         if run.outcome in NOTIFIED:
             self.notify(run.outcome)
 
@@ -7471,6 +7633,13 @@ class Books:
     def mail(self, subject: str, body: Iterable[bytes]) -> None:
         """Mail the run's owner. If that fails, the log says so, and the output stays."""
         if self.run.scheduler:  # its log takes the place of mail
+            return
+        outbox = self.outbox
+        outbox.sent += 1
+        if outbox.sent > FEW_MAILS:
+            words = (self.run.scheduled_text, subject[:80], *self.output.paths.values())
+            outbox.rows.append(printable("  ".join(words)))
+            outbox.books = self
             return
         try:
             problem = mail(self.run, self.spool.user, subject, body)
@@ -7500,7 +7669,7 @@ class Books:
         message = f"The job has succeeded, but {reason}:\n\n    {text}\n\n"
         if self.run.by_daemon:
             message += f"For the job's output: noexcuses --output {self.run.id}\n\n"
-        body = itertools.chain([os.fsencode(message)], self.output.text("rest"))
+        body = itertools.chain([os.fsencode(message)], self.output.for_mail(is_piped(self.run)))
         self.mail(f"unfinished: {self.run.shell[1]}", body)
         self.has_mailed = True
 
@@ -7575,9 +7744,9 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
             return
         if run.attempt().is_alive():
             Family(run.attempt()).end(CANCEL_GRACE)
-        if state.perl:
-            state.write(state.path)
         books = Books(state, Account.of_saved_run(state))
+        if state.perl:
+            books.spool.convert(state)
         books.output.load()
         run.boot = this_boot()
         books.record_outcome(run.outcome or outcome)
@@ -7653,7 +7822,7 @@ class Waiter:
         self.turns: list[Turn] = []  # those that we have or wait for, in the order of asking
         self.lease: Lease | None = None  # on a fleet run, whether it is ours or not
         self.attempt: Attempt | None = None
-        self.due = Deadline(0)  # of the next attempt
+        self.due = Deadline(0, time.CLOCK_BOOTTIME)  # of the next attempt
         self.wakes = 0  # how often -x has asked for an attempt since the last one
         self.has_waited = bool(self.run.launch)  # so this is no prompt first attempt
         self.stopping = self.interrupted = False  # STOP or CTRL_C has come
@@ -7680,10 +7849,6 @@ class Waiter:
         """Wait for a time, or until -x asks for an attempt."""
         wakes = self.wakes
         self.until(lambda: self.wakes > wakes, Deadline(seconds))
-
-    def until_due(self) -> None:
-        """Wait until the next attempt is due."""
-        self.until(self.due.has_passed, self.due)
 
     def outlive_orphan(self) -> None:
         """Wait for an attempt that an earlier owner's death has left running, or time it out."""
@@ -8019,7 +8184,7 @@ class Owner:
         run.daemon = is_daemon
         set_title(title_of(run))
         if self.state.perl:
-            self.state.write(self.state.path)
+            self.account.spool.convert(self.state)
         self.input.load()
         self.books.output.load()
         if handover.named and run.hold_reason():
@@ -8093,14 +8258,62 @@ class Owner:
 
     def open_streams(self) -> dict[int, int]:
         """Return the descriptors that the next attempt gets in the place of 0, 1 and 2."""
-        rest = None if self.has_caller else rest_of(self.run)
-        streams = self.books.output.open(self.has_caller, is_piped=bool(rest and rest.stages))
+        streams = self.books.output.open(
+            self.has_caller, not self.has_caller and is_piped(self.run)
+        )
         try:
             stdin = self.input.for_first_attempt() if self.has_caller else self.input.for_retry()
         except OSError:
             close_all(streams.values())
             raise
         return streams | {0: stdin} if stdin >= 0 else streams
+
+    def sync_files(self, paths: Sequence[str]) -> None:
+        """Make the files durable that an attempt has written. Raise OSError if the disk fails.
+
+        A child does it, so that leases are renewed meanwhile, and a dead mount costs only a minute.
+        """
+
+        def sync_all() -> None:
+            for path in dict.fromkeys(paths):
+                sync_written_file(path)
+
+        def in_child(sink: int) -> None:
+            drop_inherited(sink)
+            set_title("noexcuses: sync")
+            try:
+                sync_all()
+            except OSError as error:
+                os.write(sink, b"%d" % (error.errno or errno.EIO))
+
+        if not paths:
+            return
+        try:
+            child = Child(in_child, "up")
+        except OSError:
+            sync_all()
+            return
+        self.waiter.until(child.has_ended, Deadline(MINUTE))
+        if number := child.read(0):
+            raise OSError(int(number), os.strerror(int(number)))
+
+    def await_due(self, chore: Callable[[], None] = lambda: None) -> None:
+        """Wait until the next attempt is due, and keep the run saved meanwhile.
+
+        That takes a look each minute, which also notices the end of a suspend.
+        """
+        waiter = self.waiter
+
+        def is_due() -> bool:
+            if not self.has_caller:
+                self.ensure_saved()
+                chore()
+            return waiter.due.has_passed()
+
+        while True:
+            pause = min(waiter.due.left(), MINUTE if self.state.is_saved() else HEARTBEAT)
+            if waiter.until(is_due, Deadline(pause)):
+                return
 
     def await_input(self) -> None:
         """Read the input to its end, if a producer has begun to write."""
@@ -8120,6 +8333,7 @@ class Owner:
             self.input.abandon()
         elif self.has_caller:
             self.run.stamps = self.run.stamps or stamp_outputs(self.run)
+            self.run.has_reader = self.run.stdout == ("keep",) and stdout_has_reader()
             self.state.commit()
             self.input.drain()
             self.await_input()
@@ -8492,7 +8706,7 @@ class RestOfLine:
         may_be_ours = self.owner.was_ending and not self.output.has_spared_file()
         has_other_file = replacing_redirects(shell_text_in(run.args))  # they may belong together
         since = FOREVER if may_be_ours or has_other_file else overtaken_at(run, self.books.spool)
-        text = self.output.divert(rest.text, since)
+        text = self.output.divert(excuse_filter(rest), since)
         streams = self.output.open_for_rest(is_piped=bool(rest.stages))
         if rest.shares_input and run.input == "saved":
             with auto_close(self.owner.input.for_rest()) as stdin:
@@ -8504,12 +8718,15 @@ class RestOfLine:
             self.output.sync()
         if result.status == NOT_STARTED:
             raise Failure(result.problem)
+        try:
+            files = written_files(rest.text, run.environment(), run.folder())
+            self.owner.sync_files([path for path, _, _ in files])
+        except OSError as error:
+            return f"failed: its output could not be saved: {explain(error)}"
         fine = [0]
-        if rest.stages and not needs_pipefail(f"job | {rest.text}"):  # grep has found nothing
-            fine.append(1 << 8)
         if has_only_conditions_and_wrappers(read_steps(rest.text, {})):  # one has said "not now"
             fine.append(1 << 8)
-        if "noexcuses" in rest.text:  # another wrapper has taken over
+        if rest.has_wrapper:  # another wrapper has taken over
             fine.append(EXIT_RETRYING << 8)
         if not result.problem and (result.status in fine or self.is_handed_on()):
             return ""
@@ -8652,7 +8869,7 @@ class FleetRun:
         """Stand by until this host has the run."""
         run, waiter = self.run, self.waiter
         if self.owner.has_caller:
-            waiter.until_due()  # --jitter
+            self.owner.await_due()  # --jitter
         while True:
             lease = waiter.lease = waiter.lease or run_lease(self.config, run)
             is_due = waiter.due.has_passed()
@@ -8677,6 +8894,7 @@ class FleetRun:
             if not lease.text and not may_create:
                 self.owner.hold(UNKNOWN)
             self.owner.go_to_background()
+            self.owner.ensure_saved()
             soonest = max(waiter.due.left(), lease.free_at() - time.monotonic())
             waiter.sleep(soonest if 0 < soonest < lease.interval() else lease.interval())
 
@@ -8792,7 +9010,7 @@ class Admission:
             self.supersede(patiently=False)
         if self.fleet:
             self.fleet.await_lease()
-        self.waiter.until_due()
+        owner.await_due()
         if not owner.has_caller:
             owner.await_input()
             owner.input.stop_listening()
@@ -8937,6 +9155,7 @@ class Guard:
         self.env = self.run.environment()
         self.admission = Admission(owner, self.fleet)
         self.errors: ErrorTail | None = None  # of the attempt that has yet to be recorded
+        self.error_files: ErrorFiles | None = None
 
     def begin(self, stdin: StdinUsers) -> None:
         """Save a new run."""
@@ -9001,7 +9220,7 @@ class Guard:
     def must_stop_chain(self) -> bool:
         """Tell whether an && follows that is another's: a newer run's, or another host's."""
         rest = rest_of(self.run) if self.run.outcome == "superseded" else None
-        if rest and rest.has_chain and "noexcuses" not in rest.text:  # a guarded job is still owed
+        if rest and rest.has_chain and not rest.has_wrapper:  # a guarded job is still owed
             return True
         is_done = self.run.outcome == "elsewhere"
         is_over = is_done or (self.fleet and self.fleet.had_ended_already())
@@ -9038,6 +9257,7 @@ class Guard:
             self.admission.wait_until_allowed()
             run.attempts += 1
             args, streams = self.arguments(), owner.open_streams()
+            self.error_files = ErrorFiles(run)
             self.errors = ErrorTail(
                 streams, is_shared="scheduler" in (run.stdout[0], run.stderr[0])
             )
@@ -9066,17 +9286,28 @@ class Guard:
     def finish_errors(self) -> bytes:
         """Return the end of the last attempt's stderr, once all of it has been passed on."""
         errors, self.errors = self.errors, None
-        return errors.finish() if errors else b""
+        files, self.error_files = self.error_files, None
+        text = errors.finish() if errors else b""
+        return text or (files.added() if files and not self.run.outcome else b"")
 
     def jitter(self) -> float:
         """Return a random number of seconds, up to --jitter."""
         return self.run.jitter * int.from_bytes(os.urandom(4), "big") / 2**32
+
+    def written_paths(self) -> list[str]:
+        """List the files that the last attempt's redirections have written, outside the spool."""
+        run = self.run
+        direct = ("append", "replace") if self.owner.has_caller else ("append",)
+        paths = [plan[1] for plan in (run.stdout, run.stderr) if plan[0] in direct]
+        files = written_files(shell_text_in(run.args), self.env, run.folder())
+        return paths + [path for path, _, _ in files]
 
     def record_success(self, result: Result) -> bool:
         """Record a success, and return whether it was one."""
         input_read = self.owner.input.close_reader()
         if result.succeeded:
             try:
+                self.owner.sync_files(self.written_paths())
                 self.run.input_read = input_read
                 self.run.by_daemon = not self.owner.has_caller
                 self.run.owes_rest = self.run.by_daemon and bool(rest_of(self.run))
@@ -9113,7 +9344,7 @@ class Guard:
         self.owner.state.commit()
         self.books.output.replay(first=self.owner.has_caller)
         self.books.output.shorten()  # before the log needs the room
-        self.spool.keep_error(run.id, error or redirected_error(run))
+        self.spool.keep_error(run.id, error)
         self.books.log("failed", run.note)
         if waiter.lease:
             waiter.lease.pause_after = 0 if waiter.stopping else pause
@@ -9190,14 +9421,14 @@ class QueueFile:
                 return bool(os.pwrite(fd, new, 0))
         return False
 
-    def wake(self) -> None:
-        """Tell its daemon to try now."""
+    def wake(self, number: int = signal.SIGHUP) -> None:
+        """Tell its daemon to try now; or with SIGCHLD, only to look at its runs."""
         with (
             ignoring(Failure, OSError, ValueError),
             auto_close(os.open(self.path, os.O_RDONLY)) as fd,
         ):
             pid, born, boot = os.pread(fd, 60, 1).decode().split()
-            ProcessId(int(pid), float(born), boot).send(signal.SIGHUP)
+            ProcessId(int(pid), float(born), boot).send(number)
 
 
 def census(markers: Iterable[Marker]) -> dict[str, set[str]]:
@@ -9246,11 +9477,14 @@ class Backlog:
         self.account, self.signals = owner.account, owner.signals
         self.spool = owner.account.spool.under(owner.run.host)
         self.file = QueueFile(self.spool, self.run, self.key, make=True)
-        self.due = Deadline(0)  # of the next pass
+        self.due = Deadline(0, time.CLOCK_BOOTTIME)  # of the next pass
         self.cursor = ""  # the marker of the last run that was tried in rotation
         self.pause = 0.0  # what the runs that were tried in this pass have asked for
         self.tries_all = self.is_eager = False  # in this pass; is_eager skips the fleet's delays
         self.leases: dict[str, Lease] = {}  # by run id: a takeover must watch a record for a while
+        self.saved_ids: set[str] = set()  # of its runs, when we last looked
+        self.looked = time.time()
+        self.outbox = Outbox()
 
     def join(self, owner: Owner, status: int, try_all: bool = False) -> bool:
         """Queue a run, and become the backlog's daemon if it has none. Then return True.
@@ -9273,8 +9507,7 @@ class Backlog:
         except OSError:
             return False
         if not is_ours:
-            if request != QueueFile.NEW_RUNS:
-                self.file.wake()
+            self.file.wake(signal.SIGCHLD if request == QueueFile.NEW_RUNS else signal.SIGHUP)
             raise Leave(status)
         owner.keeps.append(self.file.fd)
         owner.detach(status)
@@ -9287,16 +9520,61 @@ class Backlog:
         """Make passes until no run is left, and return the exit status."""
         while True:
             try:
-                with self.file.mutex():  # or a run that is queued just now would be stranded
-                    oldest = next(filter(None, map(self.take, self.markers())), None)
-                    if not oldest:
-                        self.file.release()
-                        return 0
+                oldest = self.take_oldest()
+                if not oldest:
+                    self.report()
+                    return 0
                 if self.attend(oldest, self.wait_with):
                     self.make_pass()
                     start_sweep(self.account)
             except OSError:
                 self.idle_waiter().sleep(1)
+
+    def take_oldest(self) -> Owner | None:
+        """Become the owner of the oldest run. If there is none, stop being the backlog's daemon."""
+        if not self.keep_file():
+            return None
+        with self.file.mutex():  # or a run that is queued just now would be stranded
+            oldest = next(filter(None, map(self.take, self.markers())), None)
+            if not oldest:
+                self.file.release()
+            return oldest
+
+    def keep_file(self) -> bool:
+        """Make our QueueFile again if it has been deleted. Return whether we have one."""
+        if not is_linked(self.file.fd, self.file.path):
+            self.file = QueueFile(self.spool, self.run, self.key, make=True)
+            with ignoring(FileNotFoundError), self.file.mutex():
+                if self.file.lock():
+                    self.file.sign()
+        return self.file.fd >= 0
+
+    def look_after(self) -> None:
+        """Do the chores of a wait between two passes."""
+        with ignoring(OSError):
+            self.keep_file()
+        self.report()
+
+    def report(self) -> None:
+        """Send the summary of withheld mails, and tell of runs whose files have been deleted."""
+        self.outbox.send_summary()
+        with ignoring(OSError):
+            if count := self.count_vanished():
+                books = Books(StateFile(self.run), self.account)
+                text = f"{count} queued run(s) have vanished from the spool, and can't be retried"
+                books.report("notice", text)
+                books.mail(f"lost: {quote_all(self.run.args)}", [f"{text}.\n".encode()])
+
+    def count_vanished(self) -> int:
+        """Count the runs that have gone without an ending since the last look."""
+        now = time.time()
+        saved = Spool(self.spool.folders, self.spool.host, self.spool.user).state_ids()
+        gone = self.saved_ids - saved
+        if gone:
+            gone -= ids_of_daemons()  # they save their runs again
+            gone -= {e.id for e in self.spool.log.entries(self.looked) if e.event in ENDINGS}
+        self.saved_ids, self.looked = saved & {marker.id for marker in self.markers()}, now
+        return len(gone)
 
     def markers(self) -> list[Marker]:
         """List the runs that may be in this backlog, oldest first."""
@@ -9320,7 +9598,7 @@ class Backlog:
             guard.resume(Handover(), is_daemon=True)
             return work(guard)
 
-        guard = Guard(owner)
+        guard, owner.books.outbox = Guard(owner), self.outbox
         try:
             return owner.serve(resume_and_work)
         except Leave as leave:
@@ -9335,13 +9613,12 @@ class Backlog:
 
     def wait_with(self, guard: Guard) -> bool:
         """Wait with a run until the next pass is due. Return False if the run ends first."""
-        run, waiter = guard.run, guard.waiter
-        waiter.due = self.due
+        run, guard.waiter.due = guard.run, self.due
         run.due = time.time() + max(self.due.left(), 0)
         guard.owner.state.commit()
         try:
             if not run.outcome:
-                waiter.until_due()
+                guard.owner.await_due(self.look_after)
                 return True
         except Ended as ended:
             guard.books.record_outcome(ended.outcome)
@@ -10707,6 +10984,7 @@ CRON_SLACK = 10  # seconds that cron has to start a run
 BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
 UNSEEN = "it may have run unseen ({})"
 CUT_OFF = "it may have been cut off between its jobs, and can only be started anew ({})"
+LOG_LOST = "that part of the log is lost, or could not be written"
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
@@ -10862,7 +11140,8 @@ class Cron:
         self.is_readable = bool(
             self.process and os.access(f"/proc/{self.process.pid}/environ", os.R_OK)
         )
-        self.keeps_path = self.dialect is BUSYBOX or self.has_path_option()
+        self.keeps_path = self.dialect is BUSYBOX or self.has_option("P")  # for its jobs
+        self.takes_any_file = self.dialect is CRONIE and self.has_option("p")
         self.pam = Pam(self.dialect.pam_files)
 
     def find(self) -> tuple[Dialect, Sequence[str]]:
@@ -10891,8 +11170,8 @@ class Cron:
             return os.path.realpath(f"/proc/{self.process.pid}/cwd")
         return folder and os.path.normpath(folder)
 
-    def has_path_option(self) -> bool:
-        """Tell whether it runs, or will, with -P: then its jobs get its PATH."""
+    def has_option(self, letter: str) -> bool:
+        """Tell whether it runs, or will, with an option."""
         import re
 
         rows = (
@@ -10900,7 +11179,7 @@ class Cron:
             if self.process
             else itertools.chain(*map(system_rows, CRON_SERVICES))
         )
-        return any(re.search(r"""[\s="']-[a-zA-Z]*P""", row) for row in rows)
+        return any(re.search(rf"""[\s="']-[a-zA-Z]*{letter}""", row) for row in rows)
 
     def passes_on(self, env: Mapping[str, str], with_path: bool) -> dict[str, str]:
         """Return those of some variables that its jobs inherit from it."""
@@ -11115,9 +11394,13 @@ class CrontabReader:
         is_live = not (user and self.has_copies)
         if self.dialect.needs_root and is_live:
             return "; it must belong to root" if os.stat(path).st_uid else ""
-        status = os.lstat(path) if user else os.stat(path)
+        if self.cron.takes_any_file and is_live:
+            return ""
+        follows_symlink = not user or (self.dialect is CRONIE and is_live)
+        status = os.stat(path, follow_symlinks=follows_symlink)
         owner = user_named(user) if user else self.me
-        if user and (stat.S_ISLNK(status.st_mode) or status.st_nlink > 1):
+        has_hard_link = status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
+        if stat.S_ISLNK(status.st_mode) or (has_hard_link and (user or self.dialect is DEBIAN)):
             return ", as it is a link; copy it instead"
         if status.st_uid not in (0, owner.pw_uid) or status.st_mode & 0o022:
             return "; correct its owner, and chmod go-w"
@@ -11429,15 +11712,18 @@ class Timeline:
         self.entries = sorted(set(own) - wrong, key=lambda entry: entry.written)
         self.times = [entry.written for entry in self.entries]
         self.uptimes = self.find_uptimes()
-        self.lost: list[Stretch] = []
+        self.lost_until = 0.0  # up to then, a part of the log is missing
         written = {entry.written for entry in everything}
         # A standby begins a file of its own for the host, which says nothing of the earlier ones.
         linked = (entry for entry in everything if entry.previous)
         links = [(e.previous, e.written) for e in linked if e.previous > 0 or not self.is_guest(e)]
         for previous, following in (*links, (last_written, host.now)):
-            end = following if previous == UNKNOWN_TIME or previous > host.now else previous
-            if previous and previous not in written and (before := self.entry_before(end)):
-                self.lost.append(Stretch(start=before.written - MINUTE, end=end))
+            if not previous or previous in written:
+                continue
+            if 0 < previous <= host.now:
+                self.lost_until = max(self.lost_until, previous)
+            elif self.entry_before(following):  # then the end of the missing part is not known
+                self.lost_until = max(self.lost_until, following)
 
     def find_uptimes(self) -> list[Stretch]:
         """List the stretches in which the host, and so cron, is known to have been up."""
@@ -11499,6 +11785,7 @@ class Case:
         """entries has one for each run that may be the line's, however old."""
         self.line, self.ledger, self.timeline = line, ledger, timeline
         self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
+        self.vanished: set[int] = set()  # the runs that have failed, and have no state or ending
         self.remainders: dict[int, Remainder] = {}  # of the starts that may not be whole
         self.open_lines: set[str] = set()  # as Spool.open_lines()
         self.last_stray = 0  # the last minute with a later job's run that belongs to no start
@@ -11622,6 +11909,8 @@ def judge(case: Case, instant: int) -> tuple[str, str]:
         return Verdict.UNSURE, doubt
     if line.late_problem and not is_timely(case, instant):
         return Verdict.UNSURE, line.late_problem
+    if line.unsettled is not None and instant <= case.timeline.lost_until:
+        return Verdict.UNSURE, LOG_LOST
     if line.unsettled is None and not remainder:  # else a record, or its first runs, are the proof
         is_rezoned = case.rezoned and local_time(instant)[:16] in case.rezoned
         if instant in case.logged_anyway or is_rezoned:
@@ -11692,8 +11981,8 @@ def remainder_doubt(case: Case, instant: int, remainder: Remainder) -> str:
 def log_doubt(case: Case, instant: int) -> str:
     """Return why the log may not show a run that has happened, or nothing."""
     timeline = case.timeline
-    if any(instant <= stretch.end for stretch in timeline.lost):  # its recovery may be in that part
-        return "that part of the log is lost"
+    if instant <= timeline.lost_until:  # its recovery may be in that part too
+        return LOG_LOST
     if any(stretch.start < instant < stretch.end for stretch in case.misdated):
         return "the clock was wrong"
     if any(timeline.has_other_zone(entry) for entry in timeline.entries_around(instant)):
@@ -11709,6 +11998,8 @@ def find_doubt(case: Case, instant: int) -> str:
         return f"the log doesn't show which of this line and {other.where} ran"
     if line.is_copy and not before:
         return ""  # the admin vouches for it, as with the Perl tool
+    if instant in case.vanished:
+        return log_doubt(case, instant) or line.doubt
     if doubt := dialect_doubt(case, instant) or log_doubt(case, instant):
         return doubt
     if line.changed >= instant:
@@ -12044,6 +12335,7 @@ class Audit:
         self.owner = user_named(lines[0].user)
         self.owners: dict[Line, Account] = {}  # of the lines that can be judged
         self.wrappers: dict[Line, list[Account]] = {}
+        self.accounts: dict[object, Account] = {}  # all that have been read
         self.runs: list[KnownRun] = []
         self.starts: dict[Line, Starts] = {}
         self.left_out: dict[Line, str] = {}  # and why
@@ -12087,8 +12379,7 @@ class Audit:
 
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
-        accounts: dict[object, Account] = {}
-        lines_of: dict[object, set[Line]] = {}
+        accounts, lines_of = self.accounts, dict[object, set[Line]]()
         for line, owner in self.owners.items():
             for account in (owner, *self.accounts_of(line)):
                 key = (account.user, account.host, account.config.spool, account.config.mirror)
@@ -12216,10 +12507,39 @@ class Audit:
             if instants and (records := self.ask_fleet(line, instants, indexes)) is not None:
                 case.records = (case.records or {}) | records
 
+    def vanished_runs(self, history: list[KnownRun]) -> set[KnownRun]:
+        """Find the runs that have a logged failure, but no daemon, no state file and no ending."""
+        suspects = [k for k in history if k.last.event == "failed" and not (k.state or k.last.wall)]
+        if not suspects:
+            return set()
+        # In this order, so that a run which has been saved or has ended meanwhile is seen.
+        known_ids, failed_here = ids_of_daemons(), set[str]()
+        for account in self.accounts.values():
+            with account.acting():
+                known_ids |= account.spool.state_ids()
+                for entry in account.spool.log.entries(min(k.last.started for k in suspects)):
+                    (known_ids if entry.event in ENDINGS else failed_here).add(entry.id)
+        vanished = failed_here - known_ids
+        return {known for known in suspects if known.last.id in vanished}
+
+    def owe_again(self, vanished: Iterable[KnownRun]) -> dict[Line, set[int]]:
+        """Return the instants of some vanished runs, and have a scheduler's lines owe them."""
+        found: dict[Line, set[int]] = {}
+        for known in vanished:
+            for choice in self.ledger.choices(known.last)[:1]:
+                line, instant = choice.fit.line, choice.instant
+                found.setdefault(line, set()).add(instant)
+                if line.unsettled is not None:
+                    line.unsettled = [*line.unsettled, range(instant, instant + 1)]
+        return found
+
     def verdicts(self, seen: list[UnderWay]) -> list[Verdict]:
         """Judge the window's runs, oldest first, except those that wrappers have seen to."""
         lines, found = self.gather(), list[Verdict]()
         history = self.evidence.history()
+        vanished = self.vanished_runs(history)
+        history = [known for known in history if known not in vanished]
+        owed_again = self.owe_again(vanished)
         firsts = dict.fromkeys(one_for_each_launch(history))
         stuck = {known for known in history if known.state and known.state.run.note}
         self.runs = [k for k in history if k in firsts or k in stuck or not k.is_claim()]
@@ -12232,6 +12552,7 @@ class Audit:
             lacking[line] += left
         for case in self.cases({line for line in lines if lacking[line]}, entries, seen):
             line = case.line
+            case.vanished = owed_again.get(line, set())
             if remainders.get(line):
                 case.remainders, case.last_stray = remainders[line], self.starts[line].last_stray()
                 case.open_lines = self.evidence.open_lines
@@ -12578,13 +12899,14 @@ class Launch:
                 self.waiter.due.reset(next(self.pauses))
                 claim.due = time.time() + self.waiter.due.left()
                 self.owner.state.commit()
+        self.books.outbox.send_summary()
         return Closing(self.owner).close(0)
 
     def launch_next(self) -> None:
         """Start the line for the claim's present minute, and turn to the next."""
         claim, blindness = self.claim, self.line.why_blind()
         if claim.note:
-            self.waiter.until_due()
+            self.owner.await_due()
         # A launch may have been made already, by an earlier owner or before an error.
         if claim.began and blindness:
             self.hold_minute(blindness, claim.first_call)
@@ -12616,7 +12938,7 @@ class Launch:
     def wait_until_allowed(self) -> None:
         """Wait until a launch may be made. Raise Ended if there is to be none."""
         self.waiter.until(self.line.is_free, poll=1)
-        self.waiter.until_due()
+        self.owner.await_due()
         if self.line.has_fixed_file:  # a punctual run may have begun meanwhile
             self.waiter.until(self.line.is_free, poll=1)
         self.owner.reread_config()
@@ -12749,7 +13071,7 @@ class Launch:
         if kept or is_second_start or not is_shown:
             self.books.log("recovered" if is_whole else "unreached", problem, kept)
         if kept:
-            self.books.mail(claim.args[-1], output.text())
+            self.books.mail(claim.args[-1], output.for_mail(is_piped=False))
         output.close()
         self.owner.account.mirror_down = False
         claim.cursor, claim.first_call = claim.cursor + 1, 0
@@ -13074,15 +13396,21 @@ def show_processes(admin: Admin) -> None:
     pids = [str(state.run.pid) for state in runs if state.owner().is_alive()]
     stand_in = str(os.getpid())
     command = f"{admin.config.psfp} {','.join(pids) or stand_in}"
+    is_default = admin.config.psfp == Config.psfp
+    if is_default:  # BusyBox's ps can't select processes
+        command += " 2>/dev/null || ps"
     env = os.environ | {"PATH": os.environ.get("PATH", "") + ":" + admin.config.path}
     env.pop("COLUMNS", None)  # ps would cut the titles
     done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, env=env, check=False)
     commands = {title_of(state.run): invocation(admin, state.run) for state in runs}
-    lines = []
+    lines: list[str] = []
     for line in os.fsdecode(done.stdout).split("\n")[:-1]:
         columns, prefix, rest = line.partition("noexcuses: ")
         command_words = commands.get(prefix + rest.rstrip())
-        lines.append(f"{columns}noexcuses {quote_all(command_words)}" if command_words else line)
+        if not (is_default and lines) or set(pids).intersection(columns.split()[:2]):
+            lines.append(
+                f"{columns}noexcuses {quote_all(command_words)}" if command_words else line
+            )
     if done.returncode and not lines:
         raise Failure(f"`{admin.config.psfp}` failed; see the psfp setting")
     if not pids:  # only the header, if there is one
@@ -13859,8 +14187,6 @@ def line_advice(line: Line) -> Iterator[str]:
             yield f"a failure may skip later steps, also if a retry succeeds; {remedy_for(line)}"
         elif parts and (advice := several_jobs_advice(line, parts)):
             yield advice
-    if line.dialect is CRONIE and "$" in line.env.get("MAILTO", "") + line.env.get("MAILFROM", ""):
-        yield "a retry's mail doesn't expand a $ in MAILTO or MAILFROM; write the address out"
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
     if line.dialect is SCHEDULER:
@@ -14686,6 +15012,32 @@ class Journal:
             self.write("notice", message=f"{dropped} of our lines were dropped, as none was read")
 
 
+LARGEST_MESSAGE = 16 * 1024  # bytes
+TOLD_EVENTS = (*EVENTS, "saved", "started", "retrying", "notice")
+MESSAGE_TYPES = {
+    **dict.fromkeys(("secret", "event", "key", "launch", "id", "scheduled"), str),
+    **dict.fromkeys(("program", "message"), str),
+    **dict.fromkeys(("attempt", "status", "stream", "stopped"), int),
+    "duration": float,
+}
+
+
+def decode_message(data: bytes) -> dict[str, Any]:
+    """Read a message to the scheduler, or return nothing. Any job can send one."""
+    import json
+
+    def is_valid(name: str, value: Any) -> bool:
+        has_its_type = MESSAGE_TYPES.get(name) is type(value)
+        return has_its_type and (value.isprintable() if type(value) is str else abs(value) < 2**31)
+
+    try:
+        message = json.loads(data)
+    except (ValueError, RecursionError):
+        return {}
+    is_object = isinstance(message, dict)
+    return message if is_object and all(itertools.starmap(is_valid, message.items())) else {}
+
+
 class Reception:
     """The scheduler's end of call_scheduler()."""
 
@@ -14733,14 +15085,15 @@ class Reception:
 
         link = _socket.socket(fileno=fd)
         try:
-            data = link.recv(CHUNK, _socket.MSG_DONTWAIT)
-            if data.startswith(self.secret.encode()):
-                message = marshal.loads(data[len(self.secret) :])
-                if "stream" in message:
-                    stream = int(message["stream"]).to_bytes(4, sys.byteorder)
-                    link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, stream)])
-                else:
-                    yield message
+            link.setblocking(False)
+            message = decode_message(link.recv(LARGEST_MESSAGE))
+            if message.pop("secret", None) != self.secret:
+                return
+            if message.get("stream") in (1, 2):
+                stream = message["stream"].to_bytes(4, sys.byteorder)
+                link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, stream)])
+            elif "stopped" in message or message.get("event") in TOLD_EVENTS:
+                yield {"key": "", "launch": ""} | message
         finally:
             link.close()
 
@@ -15525,6 +15878,8 @@ def scheduler_folder(account: Account) -> str:
             if is_own(path) and stat.S_ISDIR(os.lstat(path).st_mode):
                 os.chmod(path, 0o700)
         found = found or records.private_folder(folder, make=True)
+    if found and not account.spool.log.last_written():  # so that note_loss() will have room
+        account.spool.log.note_written(os.path.dirname(found), 0)
     remedy = f"mount a volume at {spool} that uid {os.geteuid()} can write"
     if not found or not is_lasting(found):
         console.tell(f"there is no lasting spool, so a restart can lose runs; {remedy}")
@@ -15953,6 +16308,13 @@ def read_settings(options: Options, path: str, console: Console) -> tuple[Config
     return system, config
 
 
+def check_not_an_option(args: Sequence[str]) -> None:
+    """Refuse `noexcuses status` and the like on a terminal, which would be retried for ever."""
+    is_option = args and f"--{args[0]}" in FLAGS and any(map(os.isatty, (0, 1, 2)))
+    if is_option and not find_program(args[0], os.environ.get("PATH", os.defpath)):
+        raise UsageError(f"there is no program {args[0]}; did you mean: noexcuses --{args[0]}")
+
+
 def run_command(words: Sequence[str], console: Console) -> int:
     """Do what a command line asks, and return the exit status."""
     if os.environ.get(HANDOVER_VARIABLE, "").startswith("fd="):
@@ -15969,6 +16331,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
         shell = cron_shell()
         line = line.replace("%", "\\%") if shell and shell.session == shell.pid else line
         raise NotAProgram(error.name, error.words, line) from None
+    check_not_an_option(options.args)
     if not os.path.isdir("/proc/self"):
         raise Failure("/proc is not mounted, so no job can be guarded; mount it")
     console.quiet, console.verbose = "-q" in given, "-v" in given
@@ -16246,12 +16609,12 @@ It runs under `$SHELL` if that is a Bourne-type shell, and else under `/bin/sh`.
 stage of a pipeline fails it (`pipefail`, through bash if the shell lacks that), unless the text
 anywhere pipes into grep, head, or a sed or awk that quits early, or out of yes. A word that only
 the shell knows, such as `cd`, `.`, `exec` or `if`, can begin such text, but is refused as the
-command itself.
+command itself. So is, on a terminal, a word such as `status` that names no program but an option.
 
 After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
 descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no
 output of its own; on a terminal one line says what failed and when it is tried again. No step of
-the wall clock changes that wait.
+the wall clock changes that wait, and the time of a suspend counts towards it.
 
 # CONVERTING A CRONTAB
 
@@ -16379,7 +16742,15 @@ first and the last 32 KiB. An attempt whose output is about to take the spool's 
 last twentieth if that is less, is ended and has failed. When a retry succeeds and leaves kept
 output, the log entry names the file, and the first 1 MiB is mailed as cron would have: to `MAILTO`
 or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`, `CONTENT_TYPE` and
-`CONTENT_TRANSFER_ENCODING` set the headers, as under cron.
+`CONTENT_TRANSFER_ENCODING` set the headers, as under cron. `$NAME` and `${NAME}` in an address are
+taken from the job's environment.
+
+Output that was meant for a file or a pipe is never mailed; the mail only says where it is kept, and
+why. When many runs of a job end in a row, the first few send a mail each, and the others share one.
+
+Before a success is recorded, the files that the job's redirections have written are synced to disk,
+also those in shell text. So are the files that the rest of the line writes after a retry. If the
+disk reports an error, the attempt has failed. If it hangs, the success is recorded after a minute.
 
 ## The rest of the line
 
@@ -16430,7 +16801,9 @@ now. QUIT, USR1 and USR2 are passed on to an attempt in progress, and otherwise 
 
 A job must report failure by its exit status: use `set -e` and `set -o pipefail` in scripts, and
 `curl --fail`. It should be safe to repeat after a partial attempt: write to a temporary name and
-rename it, and use transactions. Take dates from `NOEXCUSES_SCHEDULED` rather than from the clock.
+rename it, and use transactions. A file that the job opens itself may be lost in a power cut just
+after its success, unless the job syncs it, as with `sync FILE`. Take dates from
+`NOEXCUSES_SCHEDULED` rather than from the clock.
 
 A failing run never suppresses the next one, because noexcuses can't know whether Tuesday's run
 makes up for Monday's. If only the newest run matters, say so with `--latest`.
@@ -16447,6 +16820,16 @@ been held for over 3 seconds, whose callers then get status 75.
 `-l` shows such a run as `queued ID`, and `-k` and `-x` take that id. Commands that differ only in
 their numbers count as one job from the ninth run on, and those with one program and folder from the
 eleventh; lines that cron starts in the same minute count as one run there.
+
+## A full or deleted spool
+
+With no room for its state file, a job still runs and is retried, and its daemon saves it as soon as
+it can. If a reboot comes first, a run whose failure is in the log is missed, so `-R` starts it. If
+the log had no room either, the runs up to that time are unsure, and `--cron` holds them. That can't
+be noted on a file system that is read-only, or that needs free space to overwrite a file.
+
+If a run's state file is deleted, its daemon saves it again within a minute. Queued runs have no
+daemon of their own, so they are lost; a mail says how many.
 
 # AFTER A REBOOT
 
@@ -16513,10 +16896,11 @@ Jobs of at(1) and anacron(8) are never recovered.
 
 Root reads all of `cronpath` and `syscron`. Others get their own crontab, through `crontab -l` if
 need be, and their lines in the system's files. Files that cron skips are skipped: one named after
-no user, one with a wrong owner, and one that others can write. So are a user's crontab whose mode
-is not 0600, and the lines of an expired account. A crontab or a log that can't be read is an error,
-and a mirror a warning. A bad line gets a warning, and the rest of its file still counts. A
-crontab's date says when it was changed, so don't install one with an old date.
+no user, one with a wrong owner, one that others can write, and most links. So are a user's crontab
+whose mode is not 0600, and the lines of an expired account. cronie follows a symlink, and with `-p`
+takes any file. A crontab or a log that can't be read is an error, and a mirror a warning. A bad
+line gets a warning, and the rest of its file still counts. A crontab's date says when it was
+changed, so don't install one with an old date.
 
 These are the schedules of Debian's cron; see OTHER CRONS. Day of month and day of week must both
 match if either field begins with `*`; otherwise one is enough. When the clocks change, a job whose
@@ -16871,8 +17255,8 @@ Folders are absolute paths, or begin with `~/`.
   Where runs and logs are kept: a folder that root has made with mode 1777, or a private one. If it
   is missing or can't be written, `/var/tmp` is used, which some systems clean of old files. If that
   can't be written either, the job still runs and is retried, and the caller is told that it would
-  not survive a reboot. Saving is tried again at each attempt. Under `--lock` or `--latest`, the
-  attempts fail until there is room for a place in the queue.
+  not survive a reboot. Under `--lock` or `--latest`, the attempts fail until there is room for a
+  place in the queue.
 - `host`
   The name to act under, as with `-H`. Set it where the host's own name may change.
 - `mirror`
@@ -16904,7 +17288,7 @@ Folders are absolute paths, or begin with `~/`.
 
 Once a run has been saved, it is carried through to success or an explicit ending. Two attempts of
 one run never overlap. A success is repeated only if the machine or the wrapper dies during that
-attempt, before the first write after the job's exit, or if a retry's output can't be saved. No tool
+attempt, before its output is synced and its success recorded, or if that sync fails. No tool
 can close that gap: the job's work and the record of it are two steps, and a crash can fall between
 them.
 
@@ -17110,8 +17494,10 @@ drops the runs that fall into a restart. noexcuses keeps every single run.
 The design is raf's: this is a Python clone of his Perl noexcuses, with the same options, settings
 and file names. It can replace that program while jobs are outstanding. The logs of its versions
 0.2 and 1.0 count for `-M`, their saved jobs are listed, cancelled, restarted and adopted (they run
-in the owner's home), and a Perl daemon that is still alive is signalled rather than doubled. These
-differences are deliberate:
+in the owner's home), and a Perl daemon that is still alive is signalled rather than doubled. Its
+files are also found in `/var/run/noexcuses`, which a reboot empties. A job moves from there into
+the spool when `-x` restarts it, so end the Perl daemons with SIGKILL, and run `noexcuses -x all`.
+These differences are deliberate:
 
 - Exit status 75
   The original exits 0 after a failed first attempt, so `noexcuses dump && cleanup` cleaned up.
@@ -17119,6 +17505,9 @@ differences are deliberate:
   The original saves a run only after it fails, and retries in `/` with no input or output.
 - Periods and `PATH`
   A bare number is seconds, and the default `PATH` has no trailing colon.
+- Settings
+  The original prefers `/usr/local/etc/noexcuses.conf` to that in `/etc`, and its `delay` setting
+  wins over `-d`.
 - Crontabs
   The system's are read too, and a guarded line may use any shell syntax.
 - The init script

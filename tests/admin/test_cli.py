@@ -3,6 +3,7 @@
 import html.parser
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -212,3 +213,25 @@ def test_a_plain_job_imports_nothing_costly(host):
     assert "noexcuses" in imported
     costly = {"psutil", "daemon", "croniter", "redis", "consul", "subprocess", "json", "logging"}
     assert not imported & costly
+
+
+@pytest.mark.parametrize("words", ["status", "help", "history 7d"])
+def test_an_options_name_is_no_command_on_a_terminal(box, host, words):
+    screen, terminal = os.openpty()
+    name = words.split()[0]
+    assert f"noexcuses --{name}" in host.nx(*words.split(), stdin=terminal, status=2).err
+    assert not host.states()
+    box.script(name, "echo a program")
+    assert host.nx(*words.split(), stdin=terminal).out == "a program\n"
+    os.close(screen)
+    os.close(terminal)
+
+
+@pytest.mark.needs("busybox")
+def test_p_works_with_busyboxs_ps(box, host, job):
+    (box.bin / "ps").symlink_to(shutil.which("busybox"))
+    pid = host.fail(job)
+    result = host.nx("-p")
+    header, row = result.out.splitlines()
+    assert "PID" in header and row.split()[0] == str(pid) and row.endswith(f"noexcuses {job}")
+    assert not result.err

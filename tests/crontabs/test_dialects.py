@@ -216,10 +216,24 @@ def test_where_a_job_starts_if_home_is_missing(box, host, cron, folder):
     assert host.nx("--run", "pwd").out == f"{folder}\n"
 
 
-@pytest.mark.needs("root")
-def test_a_variable_in_cronies_mail_address_gets_advice(host):
-    install(host, "cronie", f"MAILTO=$USER@example.org\n0 2 * * * {NX} true\n")
-    assert "write the address out" in host.nx("--check").err
+@pytest.mark.parametrize(
+    ("cron", "place", "link", "is_read"),
+    [
+        ("debian", "user", os.link, False),
+        ("debian", "user", os.symlink, False),
+        ("debian", "system", os.link, False),
+        ("debian", "system", os.symlink, True),
+        ("cronie", "user", os.link, False),
+        ("cronie", "user", os.symlink, True),
+        ("cronie", "system", os.link, True),
+    ],
+)
+def test_a_crontab_that_is_a_link(box, host, cron, place, link, is_read):
+    user = "root " if place == "system" else ""
+    original = install(host, cron, f"{DAILY}{user}{NX} true\n").rename(box.dir / "original")
+    link(original, box.dir / "cron.d/job" if user else host.crontabs / "root")
+    commands, problems = check(host)
+    assert (bool(commands), "as it is a link" in problems) == (is_read, not is_read)
 
 
 def test_cronie_starts_no_job_if_home_is_missing(box, host):

@@ -181,3 +181,14 @@ def test_a_run_that_cronie_delays_is_left_to_it(box, host):
     kill(cron.pid)
     host.settle()
     assert host.unaccounted(env=later) == [] and len(job.starts) == 1
+
+
+@pytest.mark.parametrize(("daemon", "is_read"), [("cronie", False), ("cronie -p", True)])
+def test_cronie_takes_any_mode_with_p(host, due, daemon, is_read):
+    host.install_cron(daemon)
+    host.crontab(f"{schedule(due)} noexcuses true").chmod(0o666)
+    host.crontab(f"{schedule(due)} noexcuses true", user="dba")
+    cron = host.cron(due)
+    until(lambda: host.events("dba") and is_idle(cron))
+    assert bool(host.events()) == is_read
+    assert ("cron skips it" in host.nx("--check", status=None).err) != is_read

@@ -350,3 +350,13 @@ def test_a_file_that_the_user_could_not_open_is_read_back(host, complainer):
         host.fail(complainer, user="dba", stdout=mail, stderr=mail)
         assert os.pread(mail.fileno(), 100, 0) == b"connecting\nrefused 1\n"
     assert output(host, host.jobs()[0]["id"]) == "connecting\nrefused 1\n"
+
+
+@pytest.mark.parametrize("redirect", [">> log 2>&1", "2>> log", "> log 2>&1"])
+@pytest.mark.parametrize("words", ["", "no route"])
+def test_only_what_this_attempt_wrote_to_its_texts_log_is_shown(box, host, redirect, words):
+    (box.home() / "log").write_text("Backup OK\n")
+    job = box.script("job", f"printf '{words}' >&2; exit 3")
+    host.fail("--notify", 'printf %s "$NOEXCUSES_ERROR" >new; mv new told', f"{job} {redirect}")
+    until((box.home() / "told").exists)
+    assert (box.home() / "told").read_text() == host.nx("--output", failed_run(host)).out == words

@@ -197,7 +197,7 @@ def test_a_file_that_was_touched_is_left_alone(box, host, writer, retry):
     fix(box)
     retry()
     assert (box.home() / "out").read_text() == "the next night"
-    assert kept(host) == ["good\n"] and box.mails()[0].endswith("\n\ngood\n")
+    assert kept(host) == ["good\n"] and "good" not in box.mails()[0]
 
 
 @pytest.mark.parametrize("then", ["nothing", "the next run", "a later edit"])

@@ -1,11 +1,13 @@
 """Whatever waits, sleeps. The bounds grow with the time that passes, so no load can break them."""
 
+import os
+import signal
 import time
 
 import pytest
 
 from helpers import fleets, waits
-from helpers.sandbox import NX, alive
+from helpers.sandbox import DEADLINE, NX, alive
 
 pytestmark = pytest.mark.slow
 
@@ -56,3 +58,39 @@ def test_a_wait_in_a_fleet(fleet, ticks, wait):
     assert looks <= 6 + 2 * seconds
     assert used.wakeups <= 60 + 20 * seconds
     assert used.own_seconds < seconds / 4
+
+
+SUSPENDED = """
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    int result = syscall(SYS_clock_gettime, clock, now);
+    if (clock == CLOCK_BOOTTIME && !access(FLAG, F_OK))
+        now->tv_sec += 3600;
+    return result;
+}
+"""
+
+
+@pytest.mark.needs("gcc")
+def test_the_time_of_a_suspend_counts_towards_a_retry(box, host, job):
+    library, flag = box.dir / "suspend.so", box.dir / "has-slept"
+    host.run(
+        "gcc", "-shared", "-fPIC", f'-DFLAG="{flag}"', "-o", library, "-xc", "-", input=SUSPENDED
+    )
+    pid = host.fail(job, env={"LD_PRELOAD": str(library)})
+    job.allow()
+    flag.touch()
+    os.kill(pid, signal.SIGCONT)  # or it looks within a minute
+    host.settle()
+    assert len(job.successes) == 1
+
+
+@pytest.mark.needs("root")
+def test_a_file_system_that_hangs_holds_a_success_up_for_a_minute(box, host):
+    with box.hanging(box.folder("dead")):
+        wrapper = host.start(NX, f"true || echo rows > {box.dir}/dead/f")
+        assert wrapper.wait(60 + DEADLINE) == 0
+    assert host.events() == ["succeeded"]

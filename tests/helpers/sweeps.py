@@ -74,6 +74,7 @@ def hit_each(trial, points):
             continue
         call, path = result["reached"][point]
         excuse = "in the gap" if result["gap"] else ""
-        if trial.variant == "failure" and call == "fsync" and ".output." in path:
+        is_output = ".output." in path or path.startswith(str(trial.box.home()))
+        if trial.variant == "failure" and call == "fsync" and is_output:
             excuse = "for its output"  # which the disk may have lost, so the attempt has failed
         yield (point, call, path), trial.verdict(excuse)

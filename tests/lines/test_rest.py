@@ -171,6 +171,21 @@ def test_a_filter_that_finds_nothing_has_not_failed(box, host, dump):
     assert host.events() == ["failed", "succeeded"] and box.mails() == []
 
 
+@pytest.mark.parametrize(
+    ("line", "is_reported"),
+    [
+        ("noexcuses dump | grep -v noise > f && false", True),
+        ("noexcuses dump | grep noise > f && false", False),
+        ("noexcuses dump | grep 1 | sh -c 'exit 1'", True),
+        ("noexcuses dump > f && sh -c 'exit 75' >> noexcuses-up.log", True),
+    ],
+)
+def test_only_a_filters_or_a_wrappers_own_status_is_excused(host, dump, line, is_reported):
+    fail(host, line)
+    succeed(host, dump)
+    assert ("undelivered" in host.events()) == is_reported
+
+
 def test_a_rest_that_fails_is_reported_and_the_job_is_not_repeated(box, host, dump, retry):
     box.script("upload", "echo try >>tries; echo no route >&2; exit 7")
     run = fail(host, LINE)

@@ -108,3 +108,24 @@ def test_its_live_daemon_is_signalled_and_a_stranger_is_not(box, host, spool, st
         assert daemon.stdout.readline() == "hup\n" and len(host.processes()) == 1
     host.nx("-k", "all")
     assert alive(daemon.pid) == stranger and not state.exists()
+
+
+@pytest.mark.needs("faketime")
+@pytest.mark.parametrize("ending", ["-x", "-k"])
+def test_its_files_in_var_run_are_found_and_its_job_moves_to_our_spool(box, host, spool, ending):
+    theirs = spool.rename(host.var / "run/noexcuses")
+    spool.mkdir()
+    (box.dir / "fail").touch()
+    assert host.nx("-l").out == f"pid 14: noexcuses -d 30m {UPLOAD}\n"
+    assert (
+        "/opt/jobs/report" in host.nx("--history", "1d", env=fake_clock("@2026-12-31 09:40:00")).out
+    )
+    host.nx("-x", "all")
+    until(lambda: host.events() == ["failed"])
+    assert [path.suffix for path in theirs.iterdir()] == [".log"]
+    host.reboot()
+    shutil.rmtree(theirs)
+    (box.dir / "fail").unlink()
+    host.nx(ending, "all")
+    host.settle()
+    assert host.events() == ["failed", {"-x": "succeeded", "-k": "cancelled"}[ending]]
