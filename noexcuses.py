@@ -3795,6 +3795,10 @@ class KnownRun:
             return run.outcome == "succeeded" and run.attempts == 1 and not run.by_daemon
         return self.last.event == "succeeded" and self.last.attempt == 1 and not self.last.by_daemon
 
+    def is_unsaved_failure(self) -> bool:
+        """Tell whether it has a logged failure of ours, but neither an ending nor a state file."""
+        return self.last.event == "failed" and not (self.state or self.last.wall)
+
     def has_caller(self) -> bool:
         """Tell whether its line's shell is waiting for its wrapper now."""
         state = self.state
@@ -6247,7 +6251,7 @@ class Output:
         if plan[0] == "replace":
             return f"{plan[1]} has been held back, as that has changed or can't be written"
         if role == "output" and is_piped:
-            return "a pipe has been held back, as the rest of the line has not taken it"
+            return "a pipe has been held back, as the rest of the line has not finished"
         return ""
 
 
@@ -9298,7 +9302,7 @@ class Guard:
         """List the files that the last attempt's redirections have written, outside the spool."""
         run = self.run
         direct = ("append", "replace") if self.owner.has_caller else ("append",)
-        paths = [plan[1] for plan in (run.stdout, run.stderr) if plan[0] in direct]
+        paths = [run.stdout[1]] if run.stdout[0] in direct else []
         files = written_files(shell_text_in(run.args), self.env, run.folder())
         return paths + [path for path, _, _ in files]
 
@@ -9563,7 +9567,8 @@ class Backlog:
                 books = Books(StateFile(self.run), self.account)
                 text = f"{count} queued run(s) have vanished from the spool, and can't be retried"
                 books.report("notice", text)
-                books.mail(f"lost: {quote_all(self.run.args)}", [f"{text}.\n".encode()])
+                hint = "To list the runs that the log doesn't account for: noexcuses --unsure -M 7d"
+                books.mail(f"lost: {quote_all(self.run.args)}", [f"{text}.\n{hint}\n".encode()])
 
     def count_vanished(self) -> int:
         """Count the runs that have gone without an ending since the last look."""
@@ -12509,7 +12514,7 @@ class Audit:
 
     def vanished_runs(self, history: list[KnownRun]) -> set[KnownRun]:
         """Find the runs that have a logged failure, but no daemon, no state file and no ending."""
-        suspects = [k for k in history if k.last.event == "failed" and not (k.state or k.last.wall)]
+        suspects = list(filter(KnownRun.is_unsaved_failure, history))
         if not suspects:
             return set()
         # In this order, so that a run which has been saved or has ended meanwhile is seen.
@@ -14459,6 +14464,7 @@ class Health:
         last = self.runs[-1].last if self.runs else None
         newest = self.last_start()
         expired = [known.last for known in newest if known.last.event == "expired"]
+        unsaved = [known for known in newest if known.is_unsaved_failure()]
         # A late retry's rest may have failed since then.
         recent = (known for known in self.runs if last and known.last.written > last.started)
         unfinished = [known for known in (*newest, *recent) if known.unfinished]
@@ -14467,6 +14473,8 @@ class Health:
             if expired:
                 self.found("failing", "its last run has expired", "--output", expired[0].id)
                 self.error = self.last_error(expired[0].id, expired[0].host)
+            elif unsaved:
+                self.found("failing", "its last run has failed, and could not be saved", "--check")
             elif self.doubts and self.is_current(self.doubts[-1], due):
                 self.diagnose_doubt(self.doubts[-1])
             elif unfinished and STRANDED in unfinished[0].unfinished:
@@ -16589,7 +16597,8 @@ or expired is logged as such, and is not a missed run.
   to its success, and command. A line of totals follows.
 - `--output` id|pid
   Print the kept output of an outstanding or finished run, and why its last attempt failed: the last
-  4 KiB of that attempt's stderr, wherever that was going, except to a terminal.
+  4 KiB of that attempt's stderr, wherever that was going, except to a terminal. If shell text
+  redirects it, that takes a file whose name is written out. Others' lines in that file show too.
 - `--json`
   With `-l`, `-M`, `--status`, `--history` or `--check`, print one JSON array; with `--cron`, write
   its own lines as JSON. See JSON.
@@ -16748,9 +16757,9 @@ taken from the job's environment.
 Output that was meant for a file or a pipe is never mailed; the mail only says where it is kept, and
 why. When many runs of a job end in a row, the first few send a mail each, and the others share one.
 
-Before a success is recorded, the files that the job's redirections have written are synced to disk,
-also those in shell text. So are the files that the rest of the line writes after a retry. If the
-disk reports an error, the attempt has failed. If it hangs, the success is recorded after a minute.
+Before a success is recorded, the job's stdout is synced to disk if it is a file, and so are the
+files of the redirections in shell text, or in the rest of the line after a retry. If the disk
+reports an error, the attempt has failed. If it hangs, the success is recorded after a minute.
 
 ## The rest of the line
 

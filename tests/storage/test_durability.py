@@ -81,7 +81,7 @@ def syncs_before_the_ending(box, host, line):
     [
         ("noexcuses job > f", {"fsync ~/f", "fsync ~"}),
         ("noexcuses job >> f", {"fsync ~/f", "fsync ~"}),
-        ("noexcuses job 2>> f", {"fsync ~/f", "fsync ~"}),
+        ("noexcuses job 2>> f", set()),
         ("noexcuses 'cd sub && job | gzip > f'", {"fsync ~/sub/f", "fsync ~/sub"}),
         ("noexcuses 'job >> $HOME/sub/f 2>&1'", {"fsync ~/sub/f", "fsync ~/sub"}),
         ("noexcuses sh -c 'job > f'", {"fsync ~/f", "fsync ~"}),

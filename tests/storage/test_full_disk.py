@@ -189,7 +189,7 @@ def test_a_failed_run_that_was_never_saved_is_missed_after_a_reboot(host, disk, 
 
 def test_it_is_not_missed_while_its_daemon_lives_which_saves_it_soon(host, disk, job):
     fail_unsaved(host, disk, job)
-    assert host.unaccounted() == []
+    assert host.unaccounted() == [] and status_of(host) == "failing"
     disk.mend()
     until(host.states, "the daemon to save its run")
     assert len(job.starts) == 1
