@@ -687,7 +687,6 @@ HALF_TICK = 0.005  # seconds; a process's birth is known to a clock tick
 NOT_STARTED = -1  # the status of an attempt whose command could not be started
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 PR_CAPBSET_DROP, PR_GET_SECUREBITS, PR_SET_SECUREBITS, PR_SET_NO_NEW_PRIVS = 24, 27, 28, 38
-SYS_PIDFD_OPEN = 434  # on all common architectures
 CRON_NAMES = ("cron", "crond")
 
 
@@ -912,11 +911,11 @@ def is_cron(pid: int) -> bool:
     return (name in CRON_NAMES or is_applet) and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
 
 
-MARKED = "_nx() "  # how the text of add_marks() begins
+MARKED = "_nx() "  # how a text with Marks begins
 
 
 def without_marks(text: str) -> str:
-    """Return a shell's text as its line has it. add_marks() leaves that in a final comment."""
+    """Return a shell's text as its line has it. Marks leaves that in a final comment."""
     return text.rpartition("\n#")[2] if text.startswith(MARKED) else text
 
 
@@ -1197,14 +1196,6 @@ def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes =
     if os.WEXITSTATUS(status) in (126, 127):
         return f"could not start ({describe_status(status)})"
     return f"ended with {describe_status(status)}" if status else ""
-
-
-def open_pidfd(pid: int) -> int:
-    """Return a descriptor that can be read once a process has ended. Not all Pythons have this."""
-    fd = linux_call("syscall", SYS_PIDFD_OPEN, pid, 0)
-    if fd < 0:
-        raise Failure("pidfd_open has failed")
-    return fd
 
 
 def set_title(title: str) -> None:
@@ -1866,7 +1857,7 @@ class Recipe(Record):
     securebits: int = 0
     shell: tuple[str, ...] = ()  # the caller, if it is `sh -c TEXT`: that shell, and the text
     shell_env: tuple[str, ...] = ()  # the variables that it began with, where ours differ
-    callers: tuple[str, ...] = ()  # PID BIRTH TEXT of the shells above it that have more wrappers
+    callers: tuple[str, ...] = ()  # PID BIRTH TEXT of the shells above it that have several steps
     stdin_path: str = ""
     stdin_offset: str = ""
     scheduler: str = ""  # the SchedulerNote of the one that has started it, if any
@@ -2954,18 +2945,6 @@ class Spool:
                 return os.read(fd, CHUNK)
         return b""
 
-    def open_lines(self) -> set[str]:
-        """Return the ids of the runs whose line has not been seen to end: mark_open_line()."""
-        found = set()
-        for folder in self.private_folders():
-            for name in (name for name in list_folder(folder) if name.startswith("line.")):
-                with (
-                    ignoring(Failure, OSError),
-                    auto_close(open_own(f"{folder}/{name}", os.O_RDONLY)) as fd,
-                ):
-                    found.add(os.fsdecode(os.read(fd, 6)))
-        return found
-
     def files(
         self, role: str, tag: str = "", host: str = "", skip: Container[str] = ()
     ) -> list[str]:
@@ -3799,6 +3778,10 @@ class KnownRun:
         """Tell whether it has a logged failure of ours, but neither an ending nor a state file."""
         return self.last.event == "failed" and not (self.state or self.last.wall)
 
+    def was_retried(self) -> bool:
+        """Tell whether its line's shell has not seen it succeed. One that is called off exits 0."""
+        return not (self.has_succeeded_at_once() or self.last.event in ("skipped", "superseded"))
+
     def has_caller(self) -> bool:
         """Tell whether its line's shell is waiting for its wrapper now."""
         state = self.state
@@ -4493,7 +4476,6 @@ class Converter:
         self.shell = os.path.basename(env.get("SHELL", "sh"))
         self.insertions: list[tuple[int, str]] = []
         self.quoted: list[range] = []  # the parts that go between single quotes
-        self.removed: list[range] = []
         self.probed: list[Step] = []  # the calls of flock that have a condition in front
 
     def plan(self) -> None:
@@ -4533,45 +4515,18 @@ class Converter:
                 raise Failure("it seems to start a daemon, which a retry could start twice")
             self.guard_list(steps)
 
-    def keep_failures(self, lists: list[list[Step]]) -> None:
-        """Have the work in some quoted lists end the text if it fails, or a `;` would hide that."""
+    def check_no_hidden_failure(self, lists: list[list[Step]]) -> None:
+        """Refuse to quote lists in which a `;` or an `||` would hide a failure of their work."""
         is_strict = has_errexit(step.words() for steps in lists for step in steps)
-        for at, steps in enumerate(lists):
-            work = work_in(steps)
-            is_last = steps is lists[-1]
+        for steps in lists:
+            work, is_last = work_in(steps), steps is lists[-1]
             if any(step.operator == "||" and not is_condition(step) for step in steps[:-1]):
                 is_waived = steps[-1].name() in ("true", ":") and not is_last
-                if any(each[-1] is not steps[-1] for each in work) and not is_waived:
-                    self.fail_after_fallback(steps)
+                has_fallback = any(each[-1] is not steps[-1] for each in work)
+                if has_fallback and not (is_waived or exits_with_failure(steps[-1])):
+                    raise Failure("what follows its || would hide the failure; use a script")
             elif work and not (is_last or is_strict):
-                self.exit_at_failure(lists[: at + 1], lists[at + 1 :])
-
-    def exit_at_failure(self, done: list[list[Step]], later: list[list[Step]]) -> None:
-        """Keep the later lists from running if the work in the last of the others fails."""
-        steps = done[-1]
-        if "$?" in self.command[later[0][0].start : later[0][-1].end]:  # the line looks itself
-            if not any("exit" in commands_in(each) for each in later):
-                raise Failure("it would hide the failure that it reads in $?; end it with exit")
-            return
-        for each in done:
-            self.check_no_pause(each)
-        if any(map(is_condition, steps)):
-            for pipeline in work_in(steps):
-                self.surround(pipeline[0].start, pipeline[-1].end, "exit")
-        else:
-            self.insertions.append((steps[-1].end, " || exit"))
-
-    def fail_after_fallback(self, steps: list[Step]) -> None:
-        """Have what follows a quoted list's || run just once, as outside, and hide no failure."""
-        if exits_with_failure(steps[-1]):
-            return
-        *front, fallback = split_after(steps, "&&", "||")
-        text = self.command[fallback[0].start : fallback[-1].end]
-        is_plain = [each[-1].operator for each in front] == [*["&&"] * (len(front) - 1), "||"]
-        if not is_plain or any(map(is_condition, steps)) or "$?" in text or "exit" in text:
-            raise Failure("what follows its || would hide the failure; use a script")
-        self.insertions.insert(0, (fallback[0].start, "{ [ $NOEXCUSES_ATTEMPT != 1 ] || "))
-        self.insertions.append((fallback[-1].end, "; exit 1; }"))
+                raise Failure("what follows its ; would hide the failure; write && or use a script")
 
     def check_no_pause(self, steps: list[Step]) -> None:
         """Refuse steps that stop something, which a later part of the line is likely to undo."""
@@ -4665,23 +4620,11 @@ class Converter:
         return is_literal and begins_with_word and not any(r.has_file() for r in step.redirects)
 
     def guard_plain(self, step: Step) -> None:
-        """Put the wrapper in front of a step. A shell that it calls on a pipeline gets pipefail."""
+        """Put the wrapper in front of a step."""
         self.check_work([step])
-        self.insertions.append((step.start, f"{self.wrapper} "))
         if hides_failure([word.text for word in step.words()]):
-            if step.name() not in ("bash", "sh", "dash"):
-                raise Failure(f"{step.name()} -c hides a failure inside its pipeline")
-            self.unwrap(step)
-
-    def unwrap(self, step: Step) -> None:
-        """Give pipefail to `sh -c TEXT`: by bash's option, or through the wrapper's shell."""
-        shell, option = step.words()[:2]
-        if step.name() == "bash":
-            self.insertions.append((option.start, "-o pipefail "))
-        elif len(step.words()) == 3 and self.shell in ("sh", "dash"):
-            self.removed.append(range(shell.start, step.words()[2].start))
-        else:
-            raise Failure("sh -c hides a failure inside its pipeline")
+            raise Failure(f"{step.name()} -c hides a failure inside its pipeline; leave that out")
+        self.insertions.append((step.start, f"{self.wrapper} "))
 
     def lock_first(self, steps: list[Step]) -> None:
         """Keep the skip of `flock -n FILE` as a condition. In a retry, a busy lock is a failure.
@@ -4725,7 +4668,7 @@ class Converter:
                         )
                     if step.name() in (*FILTERS, *SINKS):
                         self.surround(step.start, step.end, "true")
-        self.keep_failures(split_after(steps, ";", "&", "\n"))
+        self.check_no_hidden_failure(split_after(steps, ";", "&", "\n"))
         self.insertions.append((end or steps[-1].end, "'"))
         self.quoted.append(range(steps[0].start, end or steps[-1].end))
 
@@ -4915,6 +4858,11 @@ class Call(Record):
         """Tell whether its runs may be in another log than its line's, or lack the line's tag."""
         has_place = self.is_placed_late or self.options.given.keys() & {"-C", "-H"}
         return bool(has_place) or self.is_silent_on_place()
+
+    def may_skip_wrapper(self) -> bool:
+        """Tell whether a program in front may not start it, or may leave it running."""
+        names = map(os.path.basename, self.prefixes)
+        return not {"flock", "run-one", "xargs", "setsid"}.isdisjoint(names)
 
     def may_repeat(self) -> bool:
         """Tell whether one start of its line can make several runs of it."""
@@ -5117,9 +5065,6 @@ def with_known_place(call: Call, env: dict[str, str]) -> Call:
     return call
 
 
-LINE_ENDERS = {"exit", "exec", "set", "eval"}  # after these, a shell may skip all the rest
-
-
 def can_prepare_again(step: Step) -> bool:
     """Tell whether a step does no work, and leaves a second shell as it has left the first."""
     if step.is_compound() or any(redirect.has_file() for redirect in step.redirects):
@@ -5127,9 +5072,7 @@ def can_prepare_again(step: Step) -> bool:
     words = step.parts[0][0]
     if any(word.inner for word in words):
         return False
-    if step.name() == "set":  # after set -e, the rest of a line depends on its jobs' statuses
-        return not any("e" in word.text.replace("pipefail", "") for word in words[1:])
-    return is_idle(step) or step.name() in ("", *SOURCES, "unset")
+    return is_idle(step) or step.name() in ("", *SOURCES, "set", "unset")
 
 
 def may_be_function(step: Step) -> bool:
@@ -5138,178 +5081,203 @@ def may_be_function(step: Step) -> bool:
     return is_bare and not (can_prepare_again(step) or step.name() in PREFIXES)
 
 
-class LineParts:
-    """Where a line's wrappers stand, so that a start which was cut off between them can go on.
+def is_preparation(step: Step) -> bool:
+    """Tell whether a step in front of a wrapper must succeed, as `cd` must, and so is no test."""
+    is_lock = step.name() == "mkdir" and "-p" not in (word.text for word in step.words())
+    is_listed = step.name() in (*NOT_TESTS, *PREPARATIONS, "pushd", "set")
+    return is_listed and not (is_lock or step.is_compound())
 
-    A call goes by its index. Raise Failure for a line that a shell would refuse.
+
+def may_fail_on_the_way(text: str) -> bool:
+    """Tell whether shell text has a `cd`, a sourced file or a redirection into a file."""
+    lexer = Lexer(text, {})
+    for words, _ in lexer.commands():
+        has_file = any(redirect.has_file() for redirect in lexer.redirects)
+        inner = [word.text for word in words[1:] if find_calls(word.text, Call(env={}))]
+        changes_shell = command_name(words) in ("cd", "pushd", *SOURCES)
+        if has_file or changes_shell or any(map(may_fail_on_the_way, inner)):
+            return True
+    return False
+
+
+class Form:
+    """A guarded line, parsed once. A call goes by its index.
+
+    We understand a job with a head of tests and preparations, and a tail behind it (Rest); and a
+    list of such jobs. Of any other line we only say what may go wrong.
     """
 
     def __init__(self, command: str, env: dict[str, str], calls: Sequence[Call]) -> None:
         self.command, self.env, self.calls = command, env, calls
-        self.steps = read_steps(command, env)
+        try:
+            self.steps = read_steps(command, env)
+        except Failure:  # then it counts as one group
+            self.steps = [Step()]
+            self.steps[0].start, self.steps[0].end = 0, len(command)
+            self.steps[0].parts = [([], "("), *Lexer(command, env).commands()]
         self.lists = split_after(self.steps, ";", "&", "\n")
         self.step_of = [next(s for s in self.steps if call.start < s.end) for call in calls]
         self.list_of = [next(each for each in self.lists if step in each) for step in self.step_of]
+        self.head = self.steps[: self.steps.index(self.step_of[0])] if calls else []
+        self.has_loop = any(map(Call.may_repeat, calls))
+        self.has_several_runs = self.has_loop or len(calls) > 1
+        self.problem = ""  # why a start that is cut off between its runs can't go on
+        try:
+            if self.has_several_runs:
+                self.check_list()
+        except Failure as error:
+            self.problem = str(error)
 
-    def is_bound(self, index: int) -> bool:
-        """Tell whether a shell that begins a call's list must get to it, and wait for it."""
-        step, steps = self.step_of[index], self.list_of[index]
-        front = steps[: steps.index(step)]
-        is_first = all(each.name() in PREPARATIONS and each.operator == "&&" for each in front)
-        is_direct = any(map(is_wrapper, step.words()[:1])) and not self.calls[index].sourced
-        return is_first and is_direct and steps[-1].operator != "&"
+    @staticmethod
+    def parse(command: str, env: dict[str, str], folder: str = "") -> Form:
+        """Return the form of shell text that is not a Line's."""
+        return Form(command, env, find_calls(command, Call(env=env, folder=folder)))
 
-    def fewest_runs(self, first_call: int) -> int:
-        """Count the calls, from one on, that nothing in the line can keep from making a run."""
-        if commands_in(self.steps) & LINE_ENDERS:
-            return 0
-        indexes = filter(self.is_bound, range(first_call, len(self.calls)))
-        return sum(self.step_of[index] is self.list_of[index][0] for index in indexes)
+    # The head
 
-    def next_list(self, index: int) -> int:
-        """Return the next call that is not in a call's && chain or pipeline; else their number."""
-        for later in range(index + 1, len(self.calls)):
-            is_same_step = self.step_of[later] is self.step_of[index]
-            if is_same_step or self.list_of[later] is not self.list_of[index]:
-                return later
-        return len(self.calls)
+    def is_test(self, step: Step) -> bool:
+        """Tell whether a step may say "not now", and so keep the shell from a wrapper."""
+        if is_preparation(step):  # as in `cd x || exit 0`
+            handler = self.steps[self.steps.index(step) + 1] if step.operator == "||" else None
+            return bool(handler and not exits_with_failure(handler))
+        may_exit = "exit" in commands_in([step]) and not is_exit(step)
+        return step.operator in ("&&", "||") or is_condition(step) or may_exit
 
-    def is_left_to_retry(self, index: int, args: Sequence[str]) -> bool:
-        """Tell whether a retry of a call's job would run all wrappers that wait for its success."""
-        chain = range(index + 1, self.next_list(index))
-        waiting = [later for later in chain if not self.is_fallback(later)]
-        with ignoring(Failure):
-            if waiting and (rest := find_rest(self.command, self.env, args)):
-                return len(find_calls(rest.text, Call(env=self.env))) >= len(waiting)
-        return not waiting
+    def is_plain_call(self, index: int) -> bool:
+        """Tell whether a call is a step of the line, which makes one run if it can be started."""
+        call, step = self.calls[index], self.step_of[index]
+        is_step = any(map(is_wrapper, step.words())) and self.step_of.count(step) == 1
+        may_escape = call.prefixes and self.list_of[index][-1].operator == "&"  # its process group
+        return is_step and not (call.may_skip_wrapper() or may_escape)
 
-    def ends_line_at_retry(self, args: Sequence[str]) -> bool:
+    def may_skip_first(self) -> bool:
+        """Tell whether a test may keep the shell from the first call."""
+        return any(map(self.is_test, self.head)) or not self.is_plain_call(0)
+
+    def may_fail_before(self, index: int) -> bool:
+        """Tell whether a step that is no test may keep the shell from a call."""
+        step = self.step_of[index]
+        start = max((each.end for each in self.step_of if each.end <= step.start), default=0)
+        return may_fail_on_the_way(self.command[start : step.end])
+
+    def has_telling_status(self) -> bool:
+        """Tell whether a failure on the way to the one wrapper would show in the line's status."""
+        is_last = self.step_of[0] is self.steps[-1] and not self.steps[-1].operator
+        return not self.has_several_runs and (is_last or not self.may_fail_before(0))
+
+    # The tail
+
+    def tail(self, index: int) -> Rest | None:
+        """Return what follows a call's retry, if anything does."""
+        try:
+            return find_rest(self.command, self.env, self.calls[index].args)
+        except Failure:
+            return None
+
+    def tail_ends_line(self, index: int) -> bool:
         """Tell whether a call's failure ends its shell, and a retry runs all that follows."""
-        with ignoring(Failure):
-            rest = find_rest(self.command, self.env, args)
-            return bool(rest and rest.ends_line)
-        return False
+        rest = self.tail(index)
+        return bool(rest and rest.ends_line)
 
-    def commands_between(self, start: int, end: int) -> list[tuple[list[Word], str]]:
-        """List the simple commands that begin in a part of the line, with their operators."""
+    def calls_in_tail(self, index: int) -> range:
+        """Return the calls that wait for a call's success, and then follow its retry."""
+        rest = self.tail(index)
+        count = len(find_calls(rest.text, Call(env=self.env))) if rest else 0
+        return range(index + 1, len(self.calls) if rest and rest.ends_line else index + 1 + count)
+
+    def commands_from(self, start: int) -> list[tuple[list[Word], str]]:
+        """List the simple commands from a place in the line on, with their operators."""
         parts = (part for step in self.steps for part in step.parts)
-        commands = ((words, operator) for words, operator in parts if words)
-        return [(words, operator) for words, operator in commands if start <= words[0].start < end]
+        return [(words, operator) for words, operator in parts if words and words[0].start >= start]
 
-    def job_text(self, index: int) -> str:
-        """Return a call's command as the line has it."""
-        words = self.commands_between(self.calls[index].start, len(self.command))[0][0]
-        first = next((word for word in words if word.text not in KEYWORDS), words[0])
-        return self.command[first.start : words[-1].end]
-
-    def is_condition_of_block(self, index: int) -> bool:
-        """Tell whether a call is what an `if` or a `while` asks."""
-        commands = self.commands_between(self.calls[index].start, self.step_of[index].end)
-        return any(words[0].text in ("if", "elif", "while", "until") for words, _ in commands[:1])
+    def why_steps_may_be_lost(self, index: int) -> str:
+        """Return why a call's failure may skip steps that no retry would run, or nothing."""
+        call, step = self.calls[index], self.step_of[index]
+        (words, operator), *later = self.commands_from(call.start)
+        has_own_shell = not any(map(is_wrapper, words))  # which runs its own part of the tail
+        try:
+            if not has_own_shell or {operator, step.operator} & {"&&", *PIPES}:
+                find_rest(self.command, self.env, call.args)
+        except Failure as error:
+            return str(error)
+        if words[0].text in ("if", "elif", "while", "until"):
+            return "its job is the condition of a block"
+        is_last = self.list_of[index] is self.lists[-1] and not step.is_compound()
+        if "||" in (operator, call.follows) and any(each == "&&" for _, each in later[:1]):
+            return "its || and && can't be told apart"
+        if is_last or self.tail_ends_line(index) or not self.may_end_line(index):
+            return ""
+        return "its failure may end the line"
 
     def may_end_line(self, index: int) -> bool:
         """Tell whether a call's failure may keep the shell from all that follows, or end a loop."""
-        call = self.calls[index]
-        onwards = self.commands_between(call.start, self.list_of[index][-1].end)
-        names = [command_name(words) for words, _ in onwards]
-        operators = {call.follows, *(operator for _, operator in onwards)}
-        if "||" in operators or self.is_condition_of_block(index):
+        call, commands = self.calls[index], self.commands_from(self.calls[index].start)
+        names = {command_name(words) for words, _ in commands}
+        in_list = [each for each in commands if each[0][0].start < self.list_of[index][-1].end]
+        if "||" in (call.follows, *(operator for _, operator in in_list)):
+            handlers = {command_name(words) for words, _ in in_list}
             has_functions = call.sourced or "()" in self.command
-            if has_functions or {"exit", "exec", "break", "kill"}.intersection(names):
+            if has_functions or handlers & {"exit", "exec", "break", "continue", "kill"}:
                 return True
-        is_excused = names[-1:] in (["true"], [":"]) if "||" in operators else "&&" in operators
-        earlier = (words for words, _ in self.commands_between(0, call.start))
-        if has_errexit(earlier) and not is_excused:
-            return True
-        to_end = self.commands_between(call.start, len(self.command))
-        later = {command_name(words) for words, _ in to_end}
-        return "$?" in self.command[call.start :] and not later.isdisjoint((*CONDITIONS, "case"))
+        earlier = [words for words, _ in self.commands_from(0)[: -len(commands)]]
+        is_tested = "$?" in self.command[call.start :] and names & {*CONDITIONS, "case"}
+        is_excused = commands[0][1] == "&&" or command_name(in_list[-1][0]) in ("true", ":")
+        return (has_errexit(earlier) and not is_excused) or bool(is_tested)
 
-    def dependents(self, index: int) -> list[int]:
-        """List the calls that a call's failure may keep the shell from; in a loop, also itself."""
-        call, steps = self.calls[index], self.list_of[index]
-        later = [at for at, each in enumerate(self.calls) if each.start > call.start]
-        later = [at for at in later if not self.is_fallback(at)]
-        if self.may_end_line(index):
-            return [index, *later] if call.may_repeat() else later
-        is_tested = call.follows in ("&&", "||", *PIPES) or self.is_condition_of_block(index)
-        found = [at for at in later if is_tested and self.list_of[at] is steps]
-        if call.sourced:  # that file may have had set -e
-            firsts = [each[0] for each in self.lists if not each[0].is_compound()]
-            found += [at for at in later if self.step_of[at] in firsts]
-        return found
+    # The list
 
-    def steps_left(self, index: int) -> list[Step]:
-        """Return the steps after those of the call before index, or raise Failure."""
-        last = self.step_of[index - 1]
-        if self.list_of[index] is not self.list_of[index - 1]:
-            last = self.list_of[index - 1][-1]
-        elif self.step_of[index] is last:
-            raise Failure("its jobs share a group")
-        elif last.operator != "&&":
-            raise Failure(f"a {last.operator} follows one job on the way to the next")
-        return self.steps[self.steps.index(last) + 1 :]
+    def check_list(self) -> None:
+        """Raise Failure unless a start can go on behind any of its wrappers."""
+        import re
 
-    def certain_calls(self, index: int) -> list[Call]:
-        """List the calls, from one on, that the shell gets to whatever the conditions say."""
-        left, found = self.steps_left(index), []
-        for later in range(index, len(self.calls)):
-            step, steps = self.step_of[later], self.list_of[later]
-            if commands_in(left[: left.index(step)]) & LINE_ENDERS:
-                break
-            follows_success = step is left[0] and any(map(is_wrapper, step.words()[:1]))
-            # If a cd in front has failed, each -R would repeat any work before that.
-            is_next = self.is_bound(later) and (step is steps[0] or left[0] in steps)
-            if is_next or (follows_success and steps[-1].operator != "&"):
-                found.append(self.calls[later])
-        return found
+        if any(step.operator == "&" for step in self.steps):
+            raise Failure("a part of it goes into the background")
+        if self.has_loop or not all(map(self.is_plain_call, range(len(self.calls)))):
+            raise Failure("a job is in a group or a loop, or behind a program that may skip it")
+        for index in range(1, len(self.calls)):
+            self.check_way_to(index)
+            if re.search(r"\$\{?([?!$]|PIPESTATUS|RANDOM)", self.text_from(index)):
+                raise Failure("its later jobs use values of the first shell")
 
-    def has_work_after(self, index: int) -> bool:
-        """Tell whether the shell may take long between a call and a later one, in no wrapper."""
-        call, step = self.calls[index], self.step_of[index]
-        start, end = (step.start, step.end) if call.may_repeat() else (call.start, call.start)
-        for later in range(index + 1, len(self.calls)):
-            if not self.is_fallback(later):
-                end = max(end, self.calls[later].start)
-        wrappers = {each.start for each in self.calls}
-        for words in (words for each in self.steps for words, _ in each.parts if words):
-            is_between = start <= words[0].start < end and words[0].start not in wrappers
-            if is_between and os.path.basename(command_name(words)) not in QUICK_COMMANDS:
-                return True
-        return False
-
-    def is_fallback(self, index: int) -> bool:
-        """Tell whether a call comes after an ||, and so only runs when some work has failed."""
-        at = self.steps.index(self.step_of[index])
-        return (
-            at > 0 and self.steps[at - 1].operator == "||" and not is_condition(self.steps[at - 1])
+    def check_way_to(self, index: int) -> None:
+        """Raise Failure unless a call is owed whenever the one before it has succeeded."""
+        previous, step, steps = self.step_of[index - 1], self.step_of[index], self.list_of[index]
+        way = self.steps[self.steps.index(previous) : self.steps.index(step)]
+        front = [each for each in way if each in steps]
+        has_test = not all(each is previous or is_preparation(each) for each in front)
+        if has_test or any(each.operator != "&&" for each in front):
+            raise Failure("a test, a pipe or an || stands between two jobs")
+        if self.calls[index].user and "-U" not in self.calls[index].options.given:
+            raise Failure("it changes the user between two jobs")
+        may_exit = has_errexit(map(Step.words, self.steps[: self.steps.index(step)])) or any(
+            commands_in([each]) & {"exit", "exec"} and not is_preparation(before)
+            for before, each in itertools.pairwise(way)
         )
+        is_plain = all(is_preparation(each) or is_exit(each) for each in way[1:])
+        if may_exit and not (is_plain and self.tail_ends_line(index - 1)):
+            raise Failure("its later jobs depend on the status of an earlier step")
+        if previous in steps:
+            find_rest(self.command, self.env, self.calls[index - 1].args)
 
     def text_from(self, index: int) -> str:
-        """Return shell text that goes on with the line from a call, or raise Failure.
+        """Return shell text that goes on with a list from a call, or raise Failure.
 
         It has the steps that are left, behind the earlier ones that have prepared the shell.
         """
-        import re
-
         if not index:
             return self.command
-        left = self.steps_left(index)
-        done = self.steps[: -len(left)]
-        if "exit" in commands_in(done[done.index(self.step_of[index - 1]) :]):
-            raise Failure("its later jobs depend on the status of the first")
+        is_same_list = self.list_of[index] is self.list_of[index - 1]
+        last = self.step_of[index - 1] if is_same_list else self.list_of[index - 1][-1]
+        done = self.steps[: self.steps.index(last) + 1]
         if self.calls[index].sourced and (step := next(filter(may_be_function, done), None)):
             raise Failure(f"its {step.name()} may be a function, whose effect can't be repeated")
-        setup = map(self.preparation_in, split_after(done, ";", "&", "\n"))
-        text = "".join(setup) + self.command[left[0].start :]
-        if re.search(r"\$\{?([?!$]|PIPESTATUS|RANDOM)", text):
-            raise Failure("its later jobs use values of the first shell")
-        return text
+        setup = map(self.preparation_in, split_after(done, ";", "\n"))
+        return "".join(setup) + self.command[self.steps[len(done)].start :]
 
     def preparation_in(self, steps: list[Step]) -> str:
         """Return the text of a list that prepares the shell, without its work; or raise Failure."""
         preparing = list(filter(prepares, steps))
-        if not preparing or steps[-1].operator == "&":
+        if not preparing:
             return ""
         joint = " && " if steps[-1].operator == "&&" else "; "
         if not all(map(can_prepare_again, steps)):
@@ -5320,252 +5288,95 @@ class LineParts:
         return self.command[steps[0].start : steps[-1].end] + joint
 
 
-def most_runs(calls: Sequence[Call]) -> float:
-    """Return how many runs some calls can make in one start of their line."""
-    return FOREVER if any(map(Call.may_repeat, calls)) else len(calls)
-
-
-def parts_of(command: str, env: dict[str, str], calls: Sequence[Call]) -> LineParts | None:
-    """Return the parts of a line, if one start of it can make more than one run."""
-    with ignoring(Failure):
-        if most_runs(calls) > 1:
-            return LineParts(command, env, calls)
-    return None
-
-
 # Marks
 #
 # A line's status can't tell a failed `cd` from a test that has said no. So under --cron its shell
-# gets the line with marks, each of which adds a word to a Trail:
+# notes in a Trail each step that it begins, as CALL=KIND. The last word for a call counts:
 #
-#   step     A step that must succeed begins. Its end is end0 for a success, or else end1, ...
-#   source   So does a sourced file, which may say no with `exit 0`.
-#   wrapper  A command begins that must make a run.
-#   work     Before the next of those three, there was a command that may not bear repeating.
-#   asked    Before the next of those three, there was a condition.
-#   lookup   `command -v` or `type` begins, which in dash say no with status 127.
-#   past     No further wrapper can be reached, apart from one that the same mark notes.
+#   step    That step must succeed, so the call owes a run.
+#   test    That step may say no, so it owes none. A `lookup` may do so with status 127.
+#   maybe   That step is a group or the like, in which either may happen.
+#
+# `past` says that all calls lie behind the shell, and `work` that the head may not bear repeating.
 
 TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
-# `_nx WORDS [STATUS]` notes the words, and returns the status.
-MARK_FUNCTION = (
-    f'{MARKED}{{ echo "$1" 2>/dev/null >>"${{{TRAIL_VARIABLE}:-/dev/null}}" || :;'
-    ' return "${2:-0}"; }; '
-)
+MARK_FUNCTION = f'{MARKED}{{ echo "$@" 2>/dev/null >>"${{{TRAIL_VARIABLE}:-/dev/null}}" || :; }}; '
 LONGEST_MARKED = 5000  # as the text with its marks must fit into one argument
 
 
-def has_only_preparations(command: str) -> bool:
-    """Tell whether only the like of `cd` comes before a line's first wrapper, and no condition."""
-    with ignoring(Failure):
-        for step in read_steps(command.removeprefix("exec "), {}):
-            if any(map(is_wrapper, step.words()[:1])):
-                return bool(wrapper_call(step.words(), Call(env={})))
-            if step.is_compound() or step.name() not in ("", *PREPARATIONS):
-                break
-            if step.operator == "||":
-                break
-    return False
+class Marks:
+    """The text that a scheduler's shell runs for a line, and the first words of its Trail."""
 
-
-def simple_steps(command: str, env: dict[str, str]) -> list[Step]:
-    """Return a Step for each simple command, also inside a group, without its keywords."""
-    lexer, steps = Lexer(command, env), []
-    for words, operator in lexer.commands():
-        while words and words[0].text in KEYWORDS and words[0].text != "!":
-            words = words[1:]
-        if words:
-            step = Step()
-            step.parts, step.operator = [(words, operator)], operator
-            step.redirects = lexer.redirects
-            step.start = min([words[0].start, *(each.start for each in step.redirects)])
-            step.end = max([words[-1].end, *(each.span.stop for each in step.redirects)])
-            steps.append(step)
-    return steps
-
-
-def may_fail_on_the_way(command: str) -> bool:
-    """Tell whether shell text has a `cd`, a sourced file or a redirection into a file."""
-    steps = simple_steps(command, {})
-    has_file = any(each.has_file() for step in steps for each in step.redirects)
-    return has_file or any(step.name() in ("cd", "pushd", *SOURCES) for step in steps)
-
-
-class MarkedLine:
-    """Puts the marks into a line. They change no status, and no process's place among the others.
-
-    Raise Failure for a line that a shell would refuse.
-    """
-
-    def __init__(self, command: str, env: dict[str, str]) -> None:
-        self.command, self.env = command, env
-        self.steps, self.simple = read_steps(command, env), simple_steps(command, env)
-        self.lists = split_after(self.steps, ";", "&", "\n")
-        self.wrappers = [step for step in self.simple if self.calls_in(step)]
-        self.edits: list[tuple[int, int, str]] = []  # the start and end of what a text replaces
-        self.is_complete = True  # no failure on the way to a wrapper can go unnoted
-        self.last: Step | None = None  # the wrapper after which no other can be reached
-
-    def calls_in(self, step: Step) -> list[Call]:
-        """List the calls that a simple command makes."""
-        return command_calls(step.words(), Call(env=self.env), 0)
-
-    def text(self) -> str:
-        """Return the line with its marks, or raise Failure."""
+    def __init__(self, form: Form) -> None:
         import re
 
-        front = self.command[: self.wrappers[-1].end] if self.wrappers else ""
-        is_bourne = os.path.basename(self.env.get("SHELL", "")) in SHELLS
-        may_differ = re.search(r"\$\{?(\?|_\b)", front) or self.command.endswith("\\")
-        if may_differ or not is_bourne or len(self.command) > LONGEST_MARKED:
-            raise Failure("it can't have marks")
-        for step in self.steps:
-            self.mark_group(step)
-        for step in (step for step in self.simple if step.start < len(front)):
-            if step in self.wrappers:
-                self.mark_wrapper(step)
-            elif self.must_succeed(step):
-                self.mark_preparation(step)
-            elif step.name() in ("command", "type") and is_condition(step):
-                self.insert(step.words()[-1].start, "$(_nx lookup) ")
-        text, at = MARK_FUNCTION, 0
-        for start, end, new in sorted(self.edits, key=lambda edit: edit[0]):
-            text, at = text + self.command[at:start] + new, end
-        return f"{text}{self.command[at:]}\n#{self.command}" if self.edits else self.command
-
-    def insert(self, at: int, text: str) -> None:
-        """Put text into the line, behind whatever has been put there."""
-        self.edits.append((at, at, text))
-
-    def mark(self, word: str, step: Step) -> str:
-        """Return the command that notes the beginning of a step."""
-        earlier = [each for each in self.simple if each.end <= step.start]
-        others = (each for each in earlier if each not in self.wrappers and not is_idle(each))
-        words = {
-            "work": any(each.name() not in QUICK_COMMANDS for each in others),
-            "asked": any(map(is_condition, earlier)),
-            "past": step is self.last and word == "wrapper",
-            word: True,
-        }
-        return f"_nx '{' '.join(filter(words.get, words))}'"
-
-    def list_of(self, step: Step) -> list[Step]:
-        """Return the top-level list that holds a simple command."""
-        return next(steps for steps in self.lists if step.start < steps[-1].end)
-
-    def must_succeed(self, step: Step) -> bool:
-        """Tell whether a simple command is no condition, and its failure may cost a run."""
-        name, words = step.name(), [word.text for word in step.words()]
-        changes_shell = name in ("cd", "pushd", *SOURCES) or words == ["exec"]
-        if step.operator == "||":
-            later = (each for each in (*self.steps, *self.simple) if each.start > step.end)
-            handler = min(later, key=lambda each: each.start, default=None)
-            return bool(changes_shell and handler and exits_with_failure(handler))
-        if step.operator != "&&":
-            return changes_shell and step.operator == ";"
-        is_lock = name == "mkdir" and "-p" not in words
-        is_preparation = changes_shell or (name in (*NOT_TESTS, *PREPARATIONS) and not is_lock)
-        steps = self.list_of(step)
-        guards_wrapper = any(step.end < each.start < steps[-1].end for each in self.wrappers)
-        return is_preparation and (guards_wrapper or "exit" in commands_in(steps))
-
-    def mark_preparation(self, step: Step) -> None:
-        """Note the beginning and the end of a step that must succeed."""
-        steps, is_source = self.list_of(step), step.name() in SOURCES
-        is_top = any(each.start == step.start for each in steps) and steps[-1].operator != "&"
-        # A sourced file's status is that of its last command, which may be a test.
-        status = "0" if is_source and step.operator == ";" else "$?"
-        word = "source" if is_source and is_top else "step"
-        self.insert(step.start, f"{{ {self.mark(word, step)}; ")
-        self.insert(step.end, f'; _nx "end{status}" $?; }}')
-
-    def mark_group(self, step: Step) -> None:
-        """Note whether the files of a group with a wrapper have been opened."""
-        text = self.command[step.start : step.end]
-        opener = next((each for each in ("(", "{", "if ") if text.startswith(each)), "")
-        has_wrapper = any(step.start < each.start < step.end for each in self.wrappers)
-        if opener and has_wrapper and any(each.has_file() for each in step.redirects):
-            self.insert(step.start, f"{{ {self.mark('step', step)}; ")
-            self.insert(step.start + len(opener), " _nx end0; ")
-            self.insert(step.end, "; }")
-
-    def mark_end(self) -> None:
-        """Note when the last wrapper lies behind the shell, which may take long to end."""
-        if not self.wrappers:  # as in a $(...)
+        self.form, self.text = form, form.command
+        others = (step for step in form.head if not (is_idle(step) or is_exit(step)))
+        has_work = any(step.is_compound() or step.name() not in QUICK_COMMANDS for step in others)
+        self.first_words = ["0=step", *["work"] * has_work] if form.calls else []
+        self.insertions: list[tuple[int, str]] = []
+        self.all_words: set[str] = set()
+        for pipeline in split_after(form.steps, "&&", "||", ";", "&", "\n") if form.calls else ():
+            self.mark(pipeline)
+        if self.all_words <= {"0=step", "past"}:
             return
-        last = self.wrappers[-1]
-        at = next(at for at, step in enumerate(self.steps) if last.start < step.end)
-        tail = self.command[self.steps[at].end :]
-        earlier = (step for step in (*self.steps, *self.simple) if step.start <= last.start)
-        is_in_order = "()" not in self.command and all(step.operator != "&" for step in earlier)
-        if not is_in_order or any(text in tail for text in ("PIPESTATUS", "$_", "${_", "[[")):
+        front = form.command[: form.step_of[-1].end]
+        uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", front)  # which a mark would be
+        is_bourne = os.path.basename(form.env.get("SHELL", "")) in SHELLS
+        is_odd = len(form.command) > LONGEST_MARKED or form.command.endswith("\\")
+        if uses_last_step or is_odd or not is_bourne:
+            kind = "maybe" if may_fail_on_the_way(front) else "test"
+            self.all_words = {f"{index}={kind}" for index in range(len(form.calls))}
+            self.first_words += self.all_words
             return
-        self.last = last if self.steps[at].start == last.start else None
-        for step, following in itertools.pairwise(self.steps[at:]):
-            if step.operator == "&":
-                break
-            if step.operator in (";", "||"):  # these keep the status, and bear set -e
-                joint = "&& :;" if step.operator == ";" else "||"
-                self.insert(following.start, f"_nx past $? {joint} ")
+        for at, text in sorted(self.insertions, key=lambda insertion: insertion[0])[::-1]:
+            self.text = self.text[:at] + text + self.text[at:]
+        self.text = f"{MARK_FUNCTION}{self.text}\n#{form.command}"
 
-    def mark_wrapper(self, step: Step) -> None:
-        """Note a command that must make a run; or else as much of its way as we can."""
-        words, calls = step.words(), self.calls_in(step)
-        prefixes = {os.path.basename(name) for call in calls for name in call.prefixes}
-        may_refuse = not prefixes.isdisjoint(("flock", "run-one", "xargs"))
-        # Outside its line's process group, it may make its run after the line seems to have ended.
-        has_background = any(each.operator == "&" for each in (*self.steps, *self.simple))
-        may_escape = "setsid" in prefixes or ("timeout" in prefixes and has_background)
-        may_be_mute = any(map(Call.may_lose_variables, calls))
-        must_start = not (may_refuse or may_escape or may_be_mute)
-        texts = (word for word in words if find_calls(word.text, Call(env=self.env)))
-        inner = None if any(map(is_wrapper, words)) else next(texts, None)
-        is_direct = not inner or (len(calls) == 1 and has_only_preparations(inner.text))
-        if must_start and is_direct:
-            # This word expands to none, before any file is opened.
-            self.insert(words[-1].start, f"$({self.mark('wrapper', step)}) ")
-            return
-        self.mark_files(step)
-        if inner and is_known(inner.pattern) and not may_be_mute:
-            quoted = MarkedLine(inner.text, self.env).text().replace("'", "'\\''")
-            self.edits.append((inner.start, inner.end, f"'{quoted}'"))
-        elif inner and may_fail_on_the_way(inner.text):
-            self.is_complete = False
+    def is_unsure(self) -> bool:
+        """Tell whether a start that lacks a run may leave it open whether that is owed."""
+        return any(word.endswith("=maybe") for word in self.all_words)
 
-    def mark_files(self, step: Step) -> None:
-        """Note whether the files at a simple command's end have been opened."""
-        end = step.words()[-1].end
-        if any(each.has_file() and each.start >= end for each in step.redirects):
-            self.insert(step.start, f"{{ {self.mark('step', step)}; {{ _nx end0; ")
-            self.insert(end, "; }")
-            self.insert(step.end, "; }")
+    def mark(self, pipeline: list[Step]) -> None:
+        """Have the shell note the beginning of a pipeline."""
+        form, start, end = self.form, pipeline[0].start, pipeline[-1].end
+        inside = [index for index, step in enumerate(form.step_of) if step in pipeline]
+        later = [index for index, step in enumerate(form.step_of) if step.start > start]
+        if inside:
+            words = [f"{index}={self.kind_of_call(index)}" for index in inside]
+        elif later:
+            kind = self.kind_of_step(pipeline[-1])
+            words = [f"{later[0]}={kind}"] if kind else []
+        else:
+            has_background = any(step.operator == "&" for step in form.steps if step.end < start)
+            words = [] if has_background or "$" in form.command[start:end] else ["past"]
+        if words:
+            self.all_words.update(words)
+            self.insertions += [(start, f"{{ _nx {' '.join(words)}; "), (end, "; }")]
 
+    def kind_of_step(self, step: Step) -> str:
+        """Return the kind of a step in front of a wrapper, or nothing if it decides nothing."""
+        has_file = any(redirect.has_file() for redirect in step.redirects)
+        if is_exit(step) or (step.name() in (*HARMLESS, "echo", "logger") and not has_file):
+            return ""
+        if not self.form.is_test(step):
+            return "step"
+        return "lookup" if step.name() in ("command", "type") else "test"
 
-def needs_marks(command: str, env: dict[str, str]) -> bool:
-    """Tell whether a guarded line can end before a wrapper for other reasons than a failure."""
-    calls = find_calls(command, Call(env=env))
-    return len(calls) > 1 or (bool(calls) and not has_only_preparations(command))
-
-
-def add_marks(command: str, env: dict[str, str]) -> str:
-    """Return what a scheduler's shell is to run for a line: with marks, if it can have them."""
-    with ignoring(Failure):
-        if needs_marks(command, env):
-            line = MarkedLine(command, env)
-            line.mark_end()
-            return line.text()
-    return command
-
-
-def can_hide_failure(command: str, env: dict[str, str]) -> bool:
-    """Tell whether a failure on the way to a wrapper can pass for a no, in spite of add_marks()."""
-    if not needs_marks(command, env):
-        return False
-    with ignoring(Failure):
-        line = MarkedLine(command, env)
-        line.text()
-        return not line.is_complete
-    return may_fail_on_the_way(command)
+    def kind_of_call(self, index: int) -> str:
+        """Return the kind of a call's own step. An `if` is a test, so its branch gets a mark."""
+        form, step = self.form, self.form.step_of[index]
+        if form.is_plain_call(index):
+            return "step"
+        kind = "maybe" if may_fail_on_the_way(form.command[step.start : step.end]) else "test"
+        keywords = [words[0] for words, _ in step.parts if words]
+        branches = [word for word in keywords if word.text in ("then", "else")]
+        branches = [word for word in branches if word.start <= form.calls[index].start]
+        if not branches or keywords[0].text != "if" or keywords[-1].end != step.end:
+            return kind
+        self.all_words.add(f"{index}={kind}")
+        self.insertions.append((branches[-1].end, f" _nx {index}={kind};"))
+        return "test"
 
 
 # ==================================================================================================
@@ -6994,7 +6805,7 @@ WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
 FILE_EMPTIED = "was not run, as the shell of a newer run has emptied its `>` file"
 REST_UNREACHED = "the rest of its line did not get to a guarded job"
 REST_LACKS_FILE = "the `>` file for the rest of its line doesn't hold this run's output"
-STRANDED = "has a guarded job that was not reached after the failure, and no retry can start it"
+NOT_RUN = "may have been skipped at the failure, and no retry can run it"
 LEASE_LOST = "lease lost"
 FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
@@ -7057,13 +6868,8 @@ def note_shell(run: Run) -> None:
         run.shell_env = tuple(set(variables) - set(run.env))
 
 
-def has_more_wrappers(text: str) -> bool:
-    """Tell, without the cost of parsing it, whether shell text may call us more than once."""
-    return text.count("noexcuses") > 1 or "done" in text or "xargs" in text
-
-
 def note_callers(run: Run) -> None:
-    """Record the shells above us, past the likes of sudo, whose text may have more wrappers."""
+    """Record the shells above us, past the likes of sudo, whose text may have further steps."""
     rows = {}
     for caller in itertools.islice(ancestors(), 4):
         if caller.name not in (*SHELLS, *PREFIXES):
@@ -7071,7 +6877,7 @@ def note_callers(run: Run) -> None:
         words = arguments_of(caller.pid)
         flags = "".join(word for word in words[1:-1] if word[:1] == "-" and word[1:].isalpha())
         text = without_marks(words[-1]) if flags.endswith("c") and words[-2].endswith("c") else ""
-        if has_more_wrappers(text):
+        if any(operator in text for operator in ";&|\n"):
             options = "set -e; " if "e" in flags else ""
             rows[text] = f"{caller.pid} {caller.born} {options}{text}"
     run.callers = tuple(rows.values())
@@ -7674,7 +7480,7 @@ class Books:
         if self.run.by_daemon:
             message += f"For the job's output: noexcuses --output {self.run.id}\n\n"
         body = itertools.chain([os.fsencode(message)], self.output.for_mail(is_piped(self.run)))
-        self.mail(f"unfinished: {self.run.shell[1]}", body)
+        self.mail(f"unfinished: {quote_all(self.run.args)}", body)
         self.has_mailed = True
 
     def notify(self, event: str) -> None:
@@ -8472,8 +8278,8 @@ class Remainder(Record):
     first_call: int = 0  # from which it goes on; 0 if it can only be started anew
     problem: str = ""  # why that is
     text: str = ""  # for the shell
-    certain: Sequence[Call] = ()  # those that a shell which had lived would have reached
-    has_work: bool = False  # it may have been cut off long after the last of those runs
+    is_owed: bool = False  # no test can have kept the shell from the rest
+    may_have_failed: bool = False  # on its way to a later wrapper
     is_muddled: bool = False  # no shell can have made just these runs
 
     def own_runs(self) -> list[KnownRun]:
@@ -8487,112 +8293,48 @@ class Remainder(Record):
 
 
 def place_runs(
-    parts: LineParts, runs: Iterable[KnownRun], first_call: int
-) -> tuple[dict[int, KnownRun], bool]:
-    """Give each run of one start to the first free call that it fits, from first_call on.
-
-    Return them by their calls, and whether one of them may belong to another call.
-    """
-    placed, is_open = dict[int, KnownRun](), False
+    calls: Sequence[Call], runs: Iterable[KnownRun], first_call: int = 0
+) -> dict[int, KnownRun]:
+    """Give each run of one start to the first free call that it fits, from first_call on."""
+    placed: dict[int, KnownRun] = {}
     for known in sorted(runs, key=lambda known: known.last.started):
-        entry, calls = known.last, parts.calls
-        fitting = [i for i in range(first_call, len(calls)) if fits(calls[i].pattern, entry.args)]
-        free = [index for index in fitting if index not in placed]
-        free = free or [index for index in fitting if calls[index].may_repeat()][-1:]
+        entry = known.last
+        free = [i for i in range(first_call, len(calls)) if i not in placed]
+        free = [i for i in free if fits(calls[i].pattern, entry.args)]
         in_folder = [i for i in free if calls[i].folder in (entry.cwd, entry.pwd)]
-        index, *others = in_folder or free or [-1]
-        is_open |= index < 0 or (bool(others) and not parts.is_bound(index))
-        if index >= 0:
-            placed[index] = known
-    return placed, is_open
+        if free:
+            placed[(in_folder or free)[0]] = known
+    return placed
 
 
-def is_left_to_daemon(parts: LineParts, runs: Iterable[KnownRun]) -> bool:
-    """Tell whether one of a start's runs has ended its shell, and owes all the rest of the line."""
-    unfinished = (known.last for known in runs if not known.has_succeeded_at_once())
-    # A wrapper whose run is called off exits 0.
-    failed = (entry for entry in unfinished if entry.event not in ("skipped", "superseded"))
-    return any(parts.ends_line_at_retry(entry.args) for entry in failed)
-
-
-def wrappers_in_rest(known: KnownRun) -> int:
-    """Count the wrappers that a saved run's retry will call, as in the text of an `su -c`."""
-    run = known.state.run if known.state and not known.has_succeeded_at_once() else None
-    rest = rest_of(run) if run else None
-    return len(find_calls(rest.text, Call(env={}))) if rest else 0
-
-
-def may_pass_over(parts: LineParts, index: int) -> bool:
-    """Tell whether a shell can get to a later call without this one, though nothing has said no.
-
-    That is so for one in the background. A scheduler also owes a run if a `cd` or the like fails.
-    """
-    call, step = parts.calls[index], parts.step_of[index]
-    operators = {parts.list_of[index][-1].operator, *(operator for _, operator in step.parts)}
-    if parts.is_fallback(index) or names_in([step]) & {"else", "elif", "case"}:
-        return False
-    if "&" in operators:
-        return True
-    if SCHEDULER_VARIABLE not in parts.env:
-        return False
-    line = MarkedLine(parts.command, parts.env)
-    front = (each for each in line.simple if each.start < call.start)
-    has_file = any(redirect.has_file() for redirect in step.redirects)
-    return has_file or call.moved or any(map(line.must_succeed, front))
-
-
-def has_passed_over(parts: LineParts, placed: dict[int, KnownRun], first_call: int) -> bool:
-    """Tell whether a start that has made these runs may owe one to an earlier call."""
-    retried = [index for index, known in placed.items() if not known.has_succeeded_at_once()]
-    for index in range(first_call, max(placed)):
-        is_in_rest = any(at < index and parts.list_of[at] is parts.list_of[index] for at in retried)
-        if not (index in placed or is_in_rest) and may_pass_over(parts, index):
-            return True
-    return False
-
-
-def find_remainder(
-    parts: LineParts, runs: Sequence[KnownRun], first_call: int = 0
-) -> Remainder | None:
+def find_remainder(form: Form, runs: Sequence[KnownRun], first_call: int = 0) -> Remainder | None:
     """Return what is left of a start that has made these runs, if any wrapper may be."""
-    placed, is_open = place_runs(parts, runs, first_call)
-    if not placed or is_left_to_daemon(parts, placed.values()):
+    placed = place_runs(form.calls, runs, first_call)
+    retried = [index for index, known in placed.items() if known.was_retried()]
+    in_tails = {later for index in retried for later in form.calls_in_tail(index)}
+    lacking = sorted(set(range(first_call, len(form.calls))) - placed.keys() - in_tails)
+    if not placed or not (lacking or form.has_loop):
         return None
-    last = max(placed)
-    left = Remainder(runs=runs, has_work=parts.has_work_after(last))
-    unplaced = (index for index in range(first_call, last) if index not in placed)
-    skipped = [parts.calls[index] for index in unplaced if parts.is_bound(index)]
-    if skipped and not is_open:
-        left.is_muddled, left.certain = True, skipped
-        left.problem = "a job is logged, but not the one before it"
-        return left
-    if has_passed_over(parts, placed, first_call):
-        left.problem = "one of its earlier jobs has no run"
-        return left
-    if parts.calls[last].may_repeat():
-        left.problem = "it has a loop"
-        return left
-    if wrappers_in_rest(placed[last]) >= len(parts.calls) - 1 - last and not is_open:
+    if form.problem:
+        may_have_failed = any(map(form.may_fail_before, lacking))
+        return Remainder(runs=runs, problem=form.problem, may_have_failed=may_have_failed)
+    may_be_misplaced = 0 in placed and form.may_skip_first()
+    if may_be_misplaced and any(fits(call.pattern, placed[0].last.args) for call in form.calls[1:]):
+        return Remainder(runs=runs, problem="the log doesn't show which of its jobs have run")
+
+    # Only a scheduler owes a run to a line that has failed behind its test.
+    may_have_failed = SCHEDULER_VARIABLE in form.env and form.may_fail_before(0)
+    if 0 in lacking and form.may_skip_first() and not may_have_failed:
+        lacking = [index for index in lacking if form.list_of[index] is not form.list_of[0]]
+    if not lacking:
         return None
-    chain = [index for index in placed if parts.list_of[index] is parts.list_of[last]]
-    retried = [index for index in chain if not placed[index].has_succeeded_at_once()]
-    goes_on = not retried and parts.step_of[last].operator != "||"
-    index = last + 1 if goes_on else parts.next_list(last)
-    head = max(retried or chain)
-    if not goes_on and not parts.is_left_to_retry(head, placed[head].last.args):
-        left.problem = "a retry can't run the rest of its && chain"
-        return left
-    if index == len(parts.calls):
-        return None
-    try:
-        text = parts.text_from(index)
-        if is_open:
-            raise Failure("the log doesn't show which of its jobs have run")
-        left.first_call, left.text = index, text
-        if not (retried and parts.calls[last].sourced):  # that file may have had set -e
-            left.certain = parts.certain_calls(index)
-    except Failure as error:
-        left.problem = str(error)
+    left = Remainder(runs=runs, is_owed=True)
+    if lacking[0] < max(placed):
+        left.is_muddled, left.problem = True, "a job is logged, but not the one before it"
+    elif retried and form.calls[lacking[0]].sourced and not left.was_interrupted():
+        left.problem = "a sourced file may have had it end at the failure of a job"
+    else:
+        left.first_call, left.text = lacking[0], form.text_from(lacking[0])
     return left
 
 
@@ -8631,7 +8373,7 @@ class RestOfLine:
     def hold_if_unreached(self, reason: str) -> None:
         """Keep it as a held claim if it has failed before its guarded jobs. No mail would tell."""
         run, rest, env = self.run, self.rest, self.environment()
-        calls = find_calls(rest.text, Call(env=env))
+        calls = self.form().calls
         is_unseen = rest.changes_user or any(map(Call.is_silent_on_place, calls))
         if not calls or is_unseen or rest.stages or self.later_runs():
             return
@@ -8647,15 +8389,12 @@ class RestOfLine:
 
     def resume(self) -> str:
         """Carry it out after a crash, but for the wrappers that have made their runs already."""
-        rest, env = self.rest, self.environment()
-        calls = find_calls(rest.text, Call(env=env, folder=self.run.folder()))
-        if not calls:
+        rest, form = self.rest, self.form()
+        # A run that reads the job's output may have had its input cut off.
+        if not form.calls or len(form.head) < rest.stages:
             return self.persist()
-        parts = LineParts(rest.text, env, calls)
-        if parts.steps.index(parts.step_of[0]) < rest.stages:  # that run's input may be cut off
-            return self.persist()
-        placed, _ = place_runs(parts, self.later_runs(), 0)
-        unplaced = (call for index, call in enumerate(calls) if index not in placed)
+        placed = place_runs(form.calls, self.later_runs())
+        unplaced = (call for index, call in enumerate(form.calls) if index not in placed)
         if readable_note(self.run):
             is_hidden = any(map(Call.is_silent_on_place, unplaced))
         else:
@@ -8664,16 +8403,19 @@ class RestOfLine:
             return REPEATS_GUARDED
         if not placed:
             return self.persist()
-        if left := find_remainder(parts, list(placed.values())):
+        if left := find_remainder(form, list(placed.values())):
             if left.problem:
                 return REPEATS_GUARDED
             self.rest = replace(rest, text=left.text, stages=0)
             return self.persist()
-        retried = (index for index, known in placed.items() if not known.has_succeeded_at_once())
-        is_chained = any(parts.list_of[index] is parts.lists[-1] for index in retried)
-        is_handed_on = is_chained or is_left_to_daemon(parts, placed.values())
-        ends_with_wrapper = parts.step_of[-1] is parts.steps[-1]
-        return "" if is_handed_on or ends_with_wrapper else REPEATS_GUARDED
+        retried = (index for index, known in placed.items() if known.was_retried())
+        is_chained = any(form.list_of[index] is form.lists[-1] for index in retried)
+        ends_with_wrapper = form.step_of[-1] is form.steps[-1]
+        return "" if is_chained or ends_with_wrapper or self.is_handed_on() else REPEATS_GUARDED
+
+    def form(self) -> Form:
+        """Parse what is left to run."""
+        return Form.parse(self.rest.text, self.run.environment(), self.run.folder())
 
     def later_runs(self) -> list[KnownRun]:
         """List the runs that this start of the line has made after ours."""
@@ -8697,7 +8439,7 @@ class RestOfLine:
         originals = (item.split("=", 1) for item in self.run.shell_env if "=" in item)
         kept = {name: value for name, value in env.items() if name not in names}
         # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
-        if find_calls(self.rest.text, Call(env=kept)):
+        if self.rest.has_wrapper:
             start = replace(self.run, forced=False, line=self.run.line or digest(self.run.shell[1]))
             start.host = LaunchNote.NO_HOST if self.rest.has_own_host else self.run.host
             kept[LAUNCH_VARIABLE] = LaunchNote.encode(start, mirror_down=False)
@@ -8738,9 +8480,9 @@ class RestOfLine:
 
     def is_handed_on(self) -> bool:
         """Tell whether a later wrapper's failure has ended it, so that its retry will go on."""
-        env = self.environment()
-        parts = LineParts(self.rest.text, env, find_calls(self.rest.text, Call(env=env)))
-        return bool(parts.calls) and is_left_to_daemon(parts, self.later_runs())
+        form = self.form()
+        placed = place_runs(form.calls, self.later_runs()) if form.calls else {}
+        return any(known.was_retried() and form.tail_ends_line(i) for i, known in placed.items())
 
 
 def readable_note(run: Run) -> SchedulerNote | None:
@@ -8761,61 +8503,18 @@ def runs_after(run: Run, account: Account, word: str = "") -> list[KnownRun]:
     return [k for k in found.values() if k.last.id != run.id and k.last.started > run.started]
 
 
-class StrandedJobs:
-    """The wrappers that a run's failure has kept its line from, and that no retry can start."""
-
-    def __init__(self, books: Books) -> None:
-        self.books, self.run = books, books.run
-
-    def later_jobs(self) -> set[tuple[str, ...]]:
-        """Return the commands of the later runs of this start of the line, as far as we can see."""
-        run, found = self.run, set()
-        with ignoring(Failure, OSError):
-            for entry in (known.last for known in runs_after(run, self.books.account)):
-                if entry.launch == run.launch and abs(entry.cron_started - run.cron_started) < 2:
-                    found.add(entry.args)
-        return found
-
-    def awaited(self, parts: LineParts, is_alive: bool) -> list[int]:
-        """List the calls of a line that depend on our success, and are not in the retry's rest."""
-        rest = rest_of(self.run) if parts.command in self.run.shell else None
-        if rest and rest.ends_line:
-            return []
-        in_rest = len(find_calls(rest.text, Call(env=parts.env))) if rest else 0
-        found = []
-        for index, call in enumerate(parts.calls):
-            for later in parts.dependents(index) if fits(call.pattern, self.run.args) else ():
-                may_come = is_alive and parts.list_of[later] is not parts.list_of[index]
-                if not (may_come or index < later <= index + in_rest):
-                    found.append(later)
-        return found
-
-    def report(self) -> None:
-        """Log and mail those of which the line's start has made no run."""
-        env = self.run.environment()
-        for pid, born, text in (row.split(" ", 2) for row in self.run.callers):
-            parts = parts_of(text, env, find_calls(text, Call(env=env)))
-            is_alive = ProcessId(int(pid), float(born), this_boot()).is_alive()
-            if not (parts and (awaited := self.awaited(parts, is_alive))):
-                continue
-            made = self.later_jobs()
-            seen = {at for at in awaited for args in made if fits(parts.calls[at].pattern, args)}
-            lacking = sorted(set(awaited) - seen)
-            if lacking:
-                self.tell(parts, lacking)
+def report_lost_steps(books: Books) -> None:
+    """After a retry's success, log and mail it if the line has steps that may not have run."""
+    run = books.run
+    for row in run.callers:
+        form = Form.parse(row.split(" ", 2)[2], run.environment())
+        for index, call in enumerate(form.calls):
+            reason = form.why_steps_may_be_lost(index)
+            if form.tail(index) and not rest_of(run):
+                reason = "its shell has options"
+            if reason and fits(call.pattern, run.args):
+                books.report_rest(f"{NOT_RUN}, as {reason}", form.command)
                 return
-
-    def tell(self, parts: LineParts, lacking: list[int]) -> None:
-        """Make that log entry, which must show no argument, and that mail."""
-        line, numbers = parts.command, ", ".join(str(index + 1) for index in lacking)
-        self.books.log("undelivered", f"{REST_OF_LINE} {STRANDED}: job {numbers} of the line")
-        rows = "".join(f"    {parts.job_text(index)}\n" for index in lacking)
-        text = (
-            f"{quote_all(self.run.args)} has succeeded on a retry. Its first failure may have kept"
-            f" this line\n\n    {line}\n\nfrom these jobs, of which no run is logged:\n\n{rows}\n"
-            "No retry can start them, so do that by hand if they are due. See noexcuses --check.\n"
-        )
-        self.books.mail(f"unfinished: {line}", [os.fsencode(text)])
 
 
 class Closing:
@@ -8832,12 +8531,11 @@ class Closing:
         """
         books = self.books
         is_reported = report()
-        # After an interruption, -R or the scheduler sees to the later wrappers.
-        if self.run.outcome == "succeeded" and self.run.by_daemon and not self.run.interrupted:
-            StrandedJobs(books).report()
         owes_rest = self.run.owes_rest and self.run.outcome in ("succeeded", "elsewhere")
         if owes_rest and (rest := rest_of(self.run)):
             RestOfLine(self.owner, rest).finish()
+        if self.run.outcome == "succeeded" and self.run.by_daemon and not books.has_mailed:
+            report_lost_steps(books)
         is_logged = books.log_ending(again=self.owner.was_ending)
         self.waiter.release_turns()
         books.tell_ending()
@@ -10329,6 +10027,7 @@ class Line(Record):
     variables: Mapping[str, str] = {}  # those that the crontab sets
     env: dict[str, str]
     calls: Sequence[Call] = ()
+    parsed: Form | None = None  # see form()
     key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
     problem: str = ""  # why its runs can't be judged
     doubt: str = ""  # why its environment is not known
@@ -10344,6 +10043,12 @@ class Line(Record):
         self.calls = find_calls(
             self.command, Call(env=known, folder=self.folder or self.env["HOME"])
         )
+
+    def form(self) -> Form:
+        """Return it in parsed form."""
+        if not self.parsed or self.parsed.calls is not self.calls:
+            self.parsed = Form(self.command, self.env, self.calls)
+        return self.parsed
 
     def delay(self) -> int:
         """Return by how many seconds cronie's RANDOM_DELAY may put off its start."""
@@ -10447,11 +10152,11 @@ def user_change_advice(line: Line) -> str:
 
 def hidden_failure_advice(line: Line) -> str:
     """Return a warning if a scheduler can't see all of a line's way to its wrappers."""
-    if not can_hide_failure(line.command, line.env):
+    if not Marks(line.form()).is_unsure():
         return ""
     return (
         "if a cd or a file fails on the way to noexcuses, that can't be told from a condition's no,"
-        " and no run is made; put those steps behind noexcuses, in quotes"
+        " so a start that makes no run is held; put those steps behind noexcuses, in quotes"
     )
 
 
@@ -10468,8 +10173,7 @@ def convert_command(line: Line, written: str, wrapper: str) -> str:
     for at, piece in enumerate(spelling):
         if piece == "'" and any(at in part for part in converter.quoted):
             piece = "'\\''"
-        is_removed = any(at in part for part in converter.removed)
-        pieces += [insertions.get(at, ""), "" if is_removed else piece]
+        pieces += [insertions.get(at, ""), piece]
     converted = "".join(pieces) + insertions.get(len(spelling), "") + dialect.input_part(written)
     if len(os.fsencode(converted)) > dialect.longest_command:
         raise Failure(
@@ -11716,6 +11420,7 @@ class Timeline:
         own = (e for e in everything if not (host.is_standby and e.launch and e.machine != e.host))
         self.entries = sorted(set(own) - wrong, key=lambda entry: entry.written)
         self.times = [entry.written for entry in self.entries]
+        self.boots: dict[str, Stretch] = {}  # by the name that entries have for them
         self.uptimes = self.find_uptimes()
         self.lost_until = 0.0  # up to then, a part of the log is missing
         written = {entry.written for entry in everything}
@@ -11732,7 +11437,7 @@ class Timeline:
 
     def find_uptimes(self) -> list[Stretch]:
         """List the stretches in which the host, and so cron, is known to have been up."""
-        host, boots = self.host, dict[str, Stretch]()
+        host, boots = self.host, self.boots
         for entry in self.entries:
             if entry.boot:
                 is_by_cron = entry.cron_started and entry.is_prompt()
@@ -11792,7 +11497,6 @@ class Case:
         self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
         self.vanished: set[int] = set()  # the runs that have failed, and have no state or ending
         self.remainders: dict[int, Remainder] = {}  # of the starts that may not be whole
-        self.open_lines: set[str] = set()  # as Spool.open_lines()
         self.last_stray = 0  # the last minute with a later job's run that belongs to no start
         self.alive: list[Stretch] = []  # when a start of the line by cron had yet to end
         self.unseen = ""  # why its wrappers' logs can't be read
@@ -11950,19 +11654,13 @@ def may_be_cut_off(case: Case, instant: int, remainder: Remainder) -> bool:
         return True
     if line.changed >= instant and not is_start_of(line, remainder):  # it had other text then
         return False
-    if remainder.certain or remainder.was_interrupted():
+    if remainder.is_owed or remainder.may_have_failed or remainder.was_interrupted():
         return True
-    boots = {known.first.boot for known in remainder.runs}
-    if boots.intersection(timeline.host.boot_names):
-        return False
-    if any(known.last.id in case.open_lines for known in remainder.runs):
-        return True
-    if not remainder.has_work:  # else a standby, which sees no mark, must reckon with a long step
-        return False
     owed = case.ledger.owed[line]
     at = bisect_right(owed, instant)
     next_due = owed[at] if at < len(owed) else FOREVER
-    return timeline.last_up(next_due) < next_due
+    uptimes = (timeline.boots.get(known.first.boot) for known in remainder.runs)
+    return all(uptime.end < min(next_due, timeline.host.now) for uptime in uptimes if uptime)
 
 
 def remainder_doubt(case: Case, instant: int, remainder: Remainder) -> str:
@@ -11974,9 +11672,7 @@ def remainder_doubt(case: Case, instant: int, remainder: Remainder) -> str:
         return ""
     if not is_start_of(line, remainder):
         return "only the first of its jobs are logged"
-    if not (remainder.certain or remainder.was_interrupted()):
-        return "the host may have gone down before its later jobs"
-    if not (remainder.was_interrupted() or case.seen_calls.issuperset(remainder.certain)):
+    if not (remainder.was_interrupted() or line.calls[remainder.first_call] in case.seen_calls):
         return "no run of its later job has ever been logged"
     if instant - LONGEST_STEP <= case.last_stray:
         return "one of its later jobs is logged at another time"
@@ -12067,7 +11763,6 @@ class Evidence:
         self.console, self.since = console, since
         self.states: dict[str, StateFile] = {}
         self.logs: dict[str, list[Entry]] = {}
-        self.open_lines: set[str] = set()  # as Spool.open_lines()
         self.mirrors: set[object] = set()  # those that have been asked
         self.mirror_down = False
         self.last_written: dict[str, float] = {}  # for Timeline, by the name of the log
@@ -12085,8 +11780,7 @@ class Evidence:
         self.logs[name] = entries[::-1]
 
     def read_states(self, account: Account) -> None:
-        """Read an account's saved runs, and the marks of its open lines."""
-        self.open_lines |= account.spool.open_lines()
+        """Read an account's saved runs."""
         for state in account.spool.states():
             if state.run.host == account.host:
                 self.states[state.path] = state
@@ -12174,17 +11868,14 @@ def is_claim_for(line: Line, entry: Entry) -> bool:
 class Starts:
     """The starts of a line that makes several runs, each with those that it has made."""
 
-    def __init__(self, line: Line, parts: LineParts, ledger: Ledger) -> None:
-        self.line, self.parts, self.ledger = line, parts, ledger
+    def __init__(self, line: Line, ledger: Ledger) -> None:
+        self.line, self.ledger = line, ledger
         self.runs: dict[int, list[KnownRun]] = {}  # by start_minute()
 
     @staticmethod
     def gather(lines: list[Line], ledger: Ledger, history: list[KnownRun]) -> dict[Line, Starts]:
         """Return the Starts of those lines that need them."""
-        found = {}
-        for line in lines:
-            if parts := parts_of(line.command, line.env, line.calls):
-                found[line] = Starts(line, parts, ledger)
+        found = {line: Starts(line, ledger) for line in lines if line.form().has_several_runs}
         places = ledger.places() if found else {}
         for known in history if found else ():
             entry = known.last
@@ -12200,7 +11891,7 @@ class Starts:
             minutes = {instant, *(start_minute(e) for _, e in self.ledger.taken[line, instant])}
             runs = [known for minute in minutes for known in self.runs.get(minute, ())]
             is_claimed = any(is_claim_for(line, known.last) for known in runs)
-            if not is_claimed and (remainder := find_remainder(self.parts, runs)):
+            if not is_claimed and (remainder := find_remainder(line.form(), runs)):
                 found[instant] = remainder
         return found
 
@@ -12208,7 +11899,7 @@ class Starts:
         """Return the last minute with a later job's run but not the first's, or 0."""
         for minute in sorted(self.runs, reverse=True):
             by_others = [known for known in self.runs[minute] if not known.last.launch]
-            remainder = find_remainder(self.parts, by_others)
+            remainder = find_remainder(self.line.form(), by_others)
             if remainder and remainder.is_muddled:
                 return minute
         return 0
@@ -12501,14 +12192,13 @@ class Audit:
 
     def add_records(self, case: Case) -> None:
         """Give a case the fleet's records of the wrappers that its runs have yet to reach."""
-        line, starts = case.line, self.starts.get(case.line)
-        bound = list(filter(starts.parts.is_bound, range(len(line.calls)))) if starts else []
+        line = case.line
         wanted = {0: self.ledger.unaccounted(line)}
         for instant, remainder in case.remainders.items():
             if not remainder.problem:  # else it is not known which wrappers are left
                 wanted.setdefault(remainder.first_call, []).append(instant)
         for first, instants in wanted.items():
-            indexes = [first, *(index for index in bound if index > first)]
+            indexes = [first] if line.form().problem else range(first, len(line.calls))
             if instants and (records := self.ask_fleet(line, instants, indexes)) is not None:
                 case.records = (case.records or {}) | records
 
@@ -12560,7 +12250,6 @@ class Audit:
             case.vanished = owed_again.get(line, set())
             if remainders.get(line):
                 case.remainders, case.last_stray = remainders[line], self.starts[line].last_stray()
-                case.open_lines = self.evidence.open_lines
             self.add_records(case)
             for instant in lacking[line]:
                 kind, reason = judge(case, instant)
@@ -12675,17 +12364,16 @@ def is_signals_doing(status: int) -> bool:
 
 
 class Trail:
-    """What one shell notes, through add_marks(), of its way to the wrappers."""
+    """What one shell notes, through its Marks, of its way to the wrappers."""
 
     AFTER_WORK = "a job of its line could not be started, and a retry would repeat earlier work"
     NO_AFTER_YES = "its condition said yes before its line failed, and now says no"
+    NO_OR_FAILED = "its line has not reached a job, which may be a failure or a condition's no"
     PASSED_OVER = "its line has failed to reach one of its jobs, and can only be started anew"
 
-    def __init__(self, fewest_runs: int = 0, most_runs: float = 0) -> None:
-        """The shell makes at least and at most so many runs, whatever its conditions say."""
-        self.fewest_runs, self.most_runs = fewest_runs, most_runs
+    def __init__(self, first_words: Sequence[str] = ()) -> None:
+        self.first_words, self.words = first_words, list(first_words)
         self.fd = -1  # of a file in memory, while the shell runs
-        self.words: list[str] = []
 
     def open(self, text: str) -> dict[str, str]:
         """Make that file if text has marks, and return the variables that its shell needs."""
@@ -12700,47 +12388,40 @@ class Trail:
     def read(self) -> None:
         """Take what the shell has noted so far."""
         if self.fd >= 0:
-            self.words = os.fsdecode(os.pread(self.fd, MIB, 0)).split()
+            self.words = [*self.first_words, *os.fsdecode(os.pread(self.fd, MIB, 0)).split()]
 
-    def close(self, status: int) -> None:
-        """Read the file for the last time, once the shell has ended with this wait status."""
+    def close(self) -> None:
+        """Read the file for the last time, once the shell has ended."""
         self.read()
         if self.fd >= 0:
             os.close(self.fd)
         self.fd = -1
-        if is_signals_doing(status):  # then no step is at fault
-            self.words = []
-        elif self.words[-1:] == ["source"] and not status:  # that file has said "not now"
-            self.words.append("end0")
 
-    def failures(self) -> int:
-        """Count the steps that have failed."""
-        return self.words.count("step") + self.words.count("source") - self.words.count("end0")
+    def kinds(self) -> list[str]:
+        """List the last kind of step that the shell has begun for each call."""
+        return list(dict(word.split("=", 1) for word in self.words if "=" in word).values())
 
-    def due_runs(self) -> float:
+    def due_runs(self) -> int:
         """Count the runs that the shell would have made if nothing had failed."""
-        return min(self.failures() + self.words.count("wrapper"), self.most_runs)
+        return sum(kind in ("step", "maybe") for kind in self.kinds())
 
     def was_cut_off(self, status: int) -> bool:
         """Tell by the shell's wait status that a command of it was killed, or could not start."""
-        unstartable = (126,) if "lookup" in self.words else (126, 127)
+        unstartable = (126,) if "lookup" in self.kinds() else (126, 127)
         return failure_status(status) in unstartable or is_signals_doing(status)
 
     def has_failed_after_yes(self, runs: int) -> bool:
-        """Tell whether a start has got past a condition, and has then failed to make any run."""
-        return not runs and self.due_runs() > 0 and "asked" in self.words
+        """Tell whether a start has got past a test, and has then failed to make any run."""
+        was_asked = any(word.endswith(("=test", "=lookup")) for word in self.words)
+        return not runs and self.due_runs() > 0 and was_asked
 
-    def hold_reason(self, runs: int) -> str:
+    def hold_reason(self, runs: int, status: int) -> str:
         """Return why a start that has made so many runs lacks one that no retry may make; or ""."""
-        if runs >= self.due_runs():
+        if runs >= self.due_runs() or is_signals_doing(status):  # then no step is at fault
             return ""
-        if not runs:
-            return self.AFTER_WORK if "work" in self.words else ""
-        # In these cases its Remainder shows what is lacking.
-        last = next(word for word in reversed(self.words) if word not in ("past", "lookup"))
-        has_failed_last = last not in ("wrapper", "end0") and self.due_runs() == runs + 1
-        lacks_bound_run = runs < self.fewest_runs and not self.failures()
-        return "" if has_failed_last or lacks_bound_run else self.PASSED_OVER
+        if "maybe" in self.kinds():
+            return self.NO_OR_FAILED
+        return self.AFTER_WORK if "work" in self.words and not runs else ""
 
 
 class LineRuns:
@@ -12854,6 +12535,7 @@ class LineRuns:
     def find_runs(self) -> list[KnownRun]:
         """List the runs that the present launch has made."""
         claim, history = self.claim, History()
+        most = len(self.calls) - claim.first_call
         for call, account in self.places():
             with account.acting():
                 # The states first, so that a run which ends meanwhile is in the log.
@@ -12863,7 +12545,7 @@ class LineRuns:
                 for entry in account.spool.log.entries(claim.began):
                     if self.is_launched(entry, call):
                         history.add(entry)
-                    elif entry.written < claim.began and history.runs:
+                    elif entry.written < claim.began and len(history.runs) >= most:
                         break  # the older entries matter only if the clock has gone back
         return list(history.runs.values())
 
@@ -12879,7 +12561,7 @@ class Launch:
         self.owner, self.claim = owner, owner.run
         self.books, self.waiter = owner.books, owner.waiter
         self.line = LineRuns(owner)
-        self.parts = parts_of(self.claim.args[-1], self.claim.environment(), self.line.calls)
+        self.form = Form(self.claim.args[-1], self.claim.environment(), self.line.calls)
         self.trail = Trail()  # of the last launch
         self.pauses = self.new_pauses()
 
@@ -12921,24 +12603,30 @@ class Launch:
         if claim.cursor >= len(claim.minutes):
             raise Ended("closed")
         self.wait_until_allowed()
+        if claim.first_call and self.form.problem:  # an earlier release could go on with it
+            self.hold_minute(CUT_OFF.format(self.form.problem))
+            self.advance([])
+            return
         if reason := self.why_too_late():
             self.hold_minute(reason, claim.first_call)
             self.advance([])
             return
-        command = self.parts.text_from(claim.first_call) if self.parts else claim.args[-1]
-        result = self.launch(command)
+        result = self.launch(self.form.text_from(claim.first_call))
         runs = [] if blindness else self.await_runs(was_cut=False)
-        self.trail.close(result.status)
+        self.trail.close()
+        if claim.scheduler and not runs and any(map(Call.may_lose_variables, self.line.calls)):
+            blindness = blindness or UNSEEN.format("its wrapper may not know of this start")
         if blindness:
-            if self.may_have_failed(command, result.status):
+            if self.may_have_failed(result.status):
                 self.hold_minute(blindness, claim.first_call)
             self.advance([], result.problem)
             return
         # No later -R would come back to a scheduler's run.
-        if claim.scheduler and self.must_go_on(command, result.status, runs):
+        if claim.scheduler and self.must_go_on(result.status, runs):
             how = f"with {describe_status(result.status)}" if result.status else "before its job"
             raise Failure(result.problem or f"its line ended {how}")
-        self.advance(runs, result.problem, self.is_whole(result.status, runs))
+        left = self.remainder(runs)
+        self.advance(runs, result.problem, is_whole=bool(runs) and not (left and left.is_owed))
 
     def wait_until_allowed(self) -> None:
         """Wait until a launch may be made. Raise Ended if there is to be none."""
@@ -12954,29 +12642,25 @@ class Launch:
         if self.line.is_superseded():  # its shell would empty a newer run's `>` file
             raise Ended("superseded")
 
-    def may_have_failed(self, command: str, status: int) -> bool:
+    def may_have_failed(self, status: int) -> bool:
         """Tell whether a launch whose runs we can't see may have failed to reach a wrapper."""
-        is_unreached = status not in (0, EXIT_RETRYING << 8) and has_only_preparations(command)
-        return is_unreached or self.trail.failures() > 0 or self.trail.was_cut_off(status)
+        is_fine = status in (0, EXIT_RETRYING << 8) and self.form.has_telling_status()
+        return self.trail.was_cut_off(status) or (self.trail.due_runs() > 0 and not is_fine)
 
-    def must_go_on(self, command: str, status: int, runs: list[KnownRun]) -> bool:
+    def must_go_on(self, status: int, runs: list[KnownRun]) -> bool:
         """Tell whether a launch that has ended is to be made again, wholly or in part."""
         claim, trail = self.claim, self.trail
-        if reason := trail.hold_reason(len(runs)):
+        if reason := trail.hold_reason(len(runs), status):
             self.hold_minute(reason, claim.first_call)
             return False
         has_failed = was_killed(status) or len(runs) < trail.due_runs()
         if runs:
-            return (has_failed or len(runs) < trail.fewest_runs) and self.take_up(runs)
+            return has_failed and self.take_up(runs)
         claim.got_yes |= trail.has_failed_after_yes(0)
-        if has_failed or has_only_preparations(command):
-            return True
-        if not claim.first_call and trail.was_cut_off(status):
+        if has_failed or trail.was_cut_off(status):
             return True
         if claim.got_yes and not claim.forced:  # the run may be owed still, or no longer
             self.hold_all(Trail.NO_AFTER_YES)
-        if claim.first_call and trail.fewest_runs:  # and its line has no marks
-            self.hold_minute(Trail.AFTER_WORK, claim.first_call)
         return False
 
     def why_too_late(self) -> str:
@@ -12987,23 +12671,13 @@ class Launch:
             return next(filter(None, map(why_not_late, self.line.calls)), "")
         return ""
 
-    def is_whole(self, status: int, runs: list[KnownRun]) -> bool:
-        """Tell whether a launch that has ended leaves nothing for a later -R."""
-        if runs:
-            left = self.remainder(runs)
-            return not (left and left.certain)
-        first_call = self.claim.first_call
-        if not (self.parts and first_call) or was_killed(status):
-            return False
-        return not self.parts.certain_calls(first_call)  # a condition has said no
-
     def launch(self, command: str) -> Result:
         """Run the line's shell to its end."""
         claim, owner = self.claim, self.owner
         note = LaunchNote.encode(claim, owner.account.mirror_down)
         env = claim.environment() | {LAUNCH_VARIABLE: note}
         claim.attempts += 1
-        result = self.run_shell(add_marks(command, env) if claim.scheduler else command, env)
+        result = self.run_shell(command, env)
         claim.status, claim.stopped = result.status, self.waiter.stopping
         claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
         if self.waiter.stopping:
@@ -13017,9 +12691,11 @@ class Launch:
     def run_shell(self, text: str, env: dict[str, str]) -> Result:
         """Make that attempt, with a Trail for any marks."""
         claim, owner = self.claim, self.owner
-        fewest_runs = self.parts.fewest_runs(claim.first_call) if self.parts else 0
-        self.trail.close(0)  # if the last launch could not be started
-        trail = self.trail = Trail(fewest_runs, most_runs(self.line.calls[claim.first_call :]))
+        self.trail.close()  # if the last launch could not be started
+        if claim.scheduler:
+            marks = Marks(Form.parse(text, env, claim.cwd))
+            text, self.trail = marks.text, Trail(marks.first_words)
+        trail = self.trail
         variables = trail.open(text)
         streams = owner.open_streams() | ({trail.fd: os.dup(trail.fd)} if variables else {})
         shell = owner.spawn((*claim.args[:-1], text), env | variables, streams)
@@ -13027,7 +12703,7 @@ class Launch:
 
     def remainder(self, runs: list[KnownRun]) -> Remainder | None:
         """Return what may be left of a launch that has made these runs."""
-        return find_remainder(self.parts, runs, self.claim.first_call) if self.parts else None
+        return find_remainder(self.form, runs, self.claim.first_call)
 
     def take_up(self, runs: list[KnownRun]) -> bool:
         """See to what is left of a launch that was cut off. Return whether we are to launch it."""
@@ -13072,7 +12748,7 @@ class Launch:
         claim, output = self.claim, self.books.output
         kept = output.kept()
         is_shown = is_whole and any(known.last.launch for known in runs)
-        is_second_start = claim.first_call or (claim.forced and self.parts)
+        is_second_start = claim.first_call or (claim.forced and self.form.has_several_runs)
         if kept or is_second_start or not is_shown:
             self.books.log("recovered" if is_whole else "unreached", problem, kept)
         if kept:
@@ -14040,9 +13716,8 @@ def without_wrappers(command: str, env: dict[str, str]) -> tuple[str, str]:
 
 def may_hide_failure(line: Line) -> bool:
     """Tell whether a line without its wrappers could hide the failure of one of their jobs."""
-    parts = LineParts(line.command, line.env, line.calls)
     for call in line.calls:
-        onwards = parts.commands_between(call.start, len(line.command))
+        onwards = line.form().commands_from(call.start)
         for (_, operator), (words, _) in itertools.pairwise(onwards):
             if operator in (";", "\n", "||", "&") and words[0].text != "}":
                 return True
@@ -14126,33 +13801,17 @@ def file_problems(line: Line, steps: list[Step]) -> Iterator[str]:
         yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
-def skips_after_failure(line: Line) -> bool:
-    """Tell whether a job's failure may make the shell skip steps that no retry would run."""
-    parts = LineParts(line.command, line.env, line.calls)
-    for index, call in enumerate(line.calls):
-        is_last = parts.list_of[index] is parts.lists[-1] and not parts.dependents(index)
-        if parts.is_condition_of_block(index):
-            return True
-        if parts.may_end_line(index) and not (is_last or parts.ends_line_at_retry(call.args)):
-            return True
-    return False
-
-
-def several_jobs_advice(line: Line, parts: LineParts) -> str:
-    """Return how a line with several runs can lose one, or nothing."""
-    fleet_calls = [call for call in line.calls if "--once" in call.options.given]
-    is_ordered = (parts.ends_line_at_retry(call.args) for call in fleet_calls[:-1])
-    if len(parts.lists) > 1 and not all(is_ordered):
+def form_advice(line: Line) -> str:
+    """Return how a line can lose a step or a run, or nothing."""
+    form, indexes = line.form(), range(len(line.calls))
+    if not shape_problem(line, form.steps) and any(map(form.why_steps_may_be_lost, indexes)):
+        return f"a failure may skip later steps, also if a retry succeeds; {remedy_for(line)}"
+    in_fleet = [index for index in indexes if "--once" in line.calls[index].options.given]
+    if len(form.lists) > 1 and not all(map(form.tail_ends_line, in_fleet[:-1])):
         return "the hosts that stand by for one job go on to the next at once; for order, use &&"
-    try:
-        if any(call.may_repeat() for call in line.calls):
-            raise Failure("it has a loop")
-        for index in itertools.filterfalse(parts.is_fallback, range(len(line.calls))):
-            parts.text_from(index)
-    except Failure as error:
-        return (
-            f"if it is cut off between its jobs it can't go on, as {error}; give each its own line"
-        )
+    if form.problem and not line.at_boot:
+        remedy = "give each its own line"
+        return f"if it is cut off between its jobs it can't go on, as {form.problem}; {remedy}"
     return ""
 
 
@@ -14187,11 +13846,7 @@ def line_advice(line: Line) -> Iterator[str]:
                 yield "what follows the ; runs after the first attempt, failed or not, if that ends"
             if step.operator == "||":
                 yield "what follows the || runs after a failed first attempt, before any retry"
-        parts = None if line.at_boot else parts_of(line.command, line.env, line.calls)
-        if skips_after_failure(line):
-            yield f"a failure may skip later steps, also if a retry succeeds; {remedy_for(line)}"
-        elif parts and (advice := several_jobs_advice(line, parts)):
-            yield advice
+        yield from filter(None, [form_advice(line)])
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
     if line.dialect is SCHEDULER:
@@ -14477,7 +14132,7 @@ class Health:
                 self.found("failing", "its last run has failed, and could not be saved", "--check")
             elif self.doubts and self.is_current(self.doubts[-1], due):
                 self.diagnose_doubt(self.doubts[-1])
-            elif unfinished and STRANDED in unfinished[0].unfinished:
+            elif unfinished and NOT_RUN in unfinished[0].unfinished:
                 self.found("failing", unfinished[0].unfinished, "--check")
             elif unfinished:
                 self.found("failing", unfinished[0].unfinished, "--output", unfinished[0].last.id)
@@ -14872,14 +14527,14 @@ class Task(Cursor):
 
     program: str = ""
     calls: int = 0  # how many wrappers it has
-    fewest_runs: int = 0  # that they make, whatever the line's conditions say
+    first_words: Sequence[str] = ()  # of its Trail
+    trusts_status: bool = False  # its one wrapper may be mute, but its status tells of that
     may_be_mute: bool = False  # one of them may not know of us, as behind sudo
     advice: str = ""  # if what is in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
     can_wait_for_file: bool = False  # each start opens the same `>` file, and may be made late
     has_late_run: bool = False  # a wrapper of a claim's launch has been heard, and may be at work
-    has_only_preparations: bool = False  # in front of its first wrapper
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
     goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
@@ -14935,32 +14590,34 @@ class Shell(Record):
         if self.is_settled():
             return False
         self.trail.read()
-        self.is_through = "past" in self.trail.words and self.runs >= self.trail.due_runs()
+        kinds = self.trail.kinds()
+        is_at_last = len(kinds) == self.task.calls and kinds[-1] == "step"
+        is_past = "past" in self.trail.words or is_at_last
+        self.is_through = is_past and self.runs >= self.trail.due_runs()
         return self.is_through
 
     def may_owe_runs(self, is_stopping: bool) -> bool:
         """Tell whether it has ended, other than by a condition, before some of its wrappers."""
         status = self.status or 0
-        if self.is_settled():
+        if self.is_settled() or (self.task.trusts_status and status in (0, EXIT_RETRYING << 8)):
             return False
-        if not self.runs:
-            return is_stopping or self.trail.was_cut_off(status) or self.has_failed_to_prepare()
-        if self.runs < max(self.task.fewest_runs, self.trail.due_runs()):
+        if self.runs < self.trail.due_runs():
             return True
+        if not self.runs:
+            return is_stopping or self.trail.was_cut_off(status)
         return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
-
-    def has_failed_to_prepare(self) -> bool:
-        """Tell whether it has reached no wrapper, though no condition has said no."""
-        return not self.event and bool(self.task.has_only_preparations or self.trail.due_runs())
 
     def note_failed_start(self) -> None:
         """Tell the next Recovery what the log can't show of a start that lacks a run."""
-        task, reason = self.task, self.trail.hold_reason(self.runs)
-        task.got_yes |= self.trail.has_failed_after_yes(self.runs)
-        is_at_boot = task.when == "@reboot"  # no Audit sees such a start
-        if is_at_boot and 0 < self.runs < self.trail.due_runs():
+        task, trail, status = self.task, self.trail, self.status or 0
+        task.got_yes |= trail.has_failed_after_yes(self.runs)
+        if task.may_be_mute or self.runs >= trail.due_runs():
+            return
+        reason = trail.hold_reason(self.runs, status)
+        is_at_boot = task.when == "@reboot" and not is_signals_doing(status)  # no Audit sees it
+        if is_at_boot and self.runs:
             reason = Trail.PASSED_OVER
-        if reason or (is_at_boot and self.has_failed_to_prepare()):
+        if reason or is_at_boot:
             task.failed_starts = {**task.failed_starts, self.instant: reason}
 
     def has_dropped_work(self) -> bool:
@@ -15117,21 +14774,16 @@ def read_lines(admin: Admin, note: SchedulerNote, data: bytes) -> list[Line]:
 
 def is_lone_wrapper(line: Line) -> bool:
     """Tell whether a line needs its shell only to start. That would report a TERM in the log."""
-    with ignoring(Failure, ValueError):
-        (step,) = read_steps(line.command, line.env)
-        return not step.operator and any(map(is_wrapper, step.parts[0][0][:1]))
-    return False
+    steps = line.form().steps
+    is_lone = len(steps) == 1 and not steps[0].operator
+    return is_lone and any(map(is_wrapper, steps[0].parts[0][0][:1]))
 
 
-def has_plain_end(line: Line) -> bool:
+def has_plain_end(form: Form) -> bool:
     """Tell whether a guarded line ends with unguarded work, behind a ; or the like."""
-    with ignoring(Failure, IndexError):
-        parts = LineParts(line.command, line.env, line.calls)
-        last = parts.lists[-1]
-        if parts.ends_line_at_retry(line.calls[-1].args):
-            return False
-        return last[0].start > line.calls[-1].start and not all(map(is_idle, last))
-    return False
+    if not form.calls or form.tail_ends_line(-1):
+        return False
+    return form.lists[-1] is not form.list_of[-1] and not all(map(is_idle, form.lists[-1]))
 
 
 def source_of(line: Line) -> str:
@@ -15147,7 +14799,8 @@ def source_of(line: Line) -> str:
 
 def task_for(line: Line) -> Task:
     """Return what the sleeping scheduler must know of a line, apart from its starts."""
-    command = f"exec {line.command}" if is_lone_wrapper(line) else line.command
+    form, marks = line.form(), Marks(line.form())
+    command = f"exec {line.command}" if is_lone_wrapper(line) else marks.text
     advice = (hidden_wrapper_advice(line), user_change_advice(line), hidden_failure_advice(line))
     task = Task(
         key=line.key,
@@ -15159,21 +14812,20 @@ def task_for(line: Line) -> Task:
         may_be_mute=any(map(Call.may_lose_variables, line.calls)),
         advice=next(filter(None, advice), ""),
         has_latest=any("--latest" in call.options.given for call in line.calls),
-        has_only_preparations=has_only_preparations(line.command),
+        first_words=marks.first_words,
         can_wait_for_file=has_fixed_file(line.command) and not (line.problem or line.late_problem),
-        has_plain_end=has_plain_end(line),
+        has_plain_end=has_plain_end(form),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
-        args=(line.env["SHELL"], "-c", add_marks(command, line.env)),
+        args=(line.env["SHELL"], "-c", command),
         env=line.env,
         text=line.text,
     )
-    parts = parts_of(line.command, line.env, line.calls)
-    task.fewest_runs = parts.fewest_runs(0) if parts else 0
+    task.trusts_status = task.may_be_mute and form.has_telling_status()
     if line.at_boot:
         task.goes_on_at_stop = task.calls > 1
     elif line.calls:
         task.source = source_of(line)
-        task.has_loop = any(call.may_repeat() for call in line.calls)
+        task.has_loop = form.has_loop
         task.goes_on_at_stop = task.has_loop and task.calls == 1
     return task
 
@@ -15363,7 +15015,7 @@ class Shells:
                 os.set_inheritable(trail.fd, True)
             reset_signals()
 
-        trail = Trail(task.fewest_runs, FOREVER if task.has_loop else task.calls)
+        trail = Trail(task.first_words)
         shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic(), trail=trail)
         env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
         if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
@@ -15401,7 +15053,7 @@ class Shells:
     def note_halfway(self, shell: Shell) -> None:
         """Record whether an @reboot line is between its wrappers. No Recovery would notice."""
         task = shell.task
-        is_halfway = task.when == "@reboot" and shell.runs < task.fewest_runs
+        is_halfway = task.when == "@reboot" and shell.status is None and not shell.is_settled()
         halfway = (shell.facts()["scheduled"],) if is_halfway and not task.may_be_mute else ()
         if halfway != task.halfway:
             task.halfway, self.table.is_saved = halfway, False
@@ -15420,6 +15072,7 @@ class Shells:
         """Settle the shells that are past their wrappers, unless our own TERM may be the cause."""
         for shell in self.running.values():
             if not self.is_stopping and shell.look_at_trail():
+                self.note_halfway(shell)
                 self.table.is_saved = False
 
     def stop(self) -> None:
@@ -15453,7 +15106,9 @@ class Shells:
         task, status, problem = shell.task, shell.status or 0, shell.problem
         is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
-        shell.trail.close(status)
+        shell.trail.close()
+        if not (self.is_stopping or was_killed(status)):
+            self.note_halfway(shell)
         if shell.may_owe_runs(self.is_stopping):
             task.owe(shell.span())
             if not self.is_stopping:
@@ -16223,36 +15878,6 @@ def new_run(options: Options, account: Account, env: list[str], note: LaunchNote
     return run
 
 
-def mark_open_line(run: Run, spool: Spool) -> None:
-    """Keep a file for as long as cron's shell lives, if that may have more wrappers to call.
-
-    A child waits to remove it. So after a crash it shows that the line has not come to its end.
-    """
-
-    def await_end(_: int) -> None:
-        drop_inherited(shell_fd)
-        set_title("noexcuses: line")
-        while not poll_fds([shell_fd], DAY):
-            os.utime(path)  # or it would be tidied away
-        remove(path)
-
-    shell = cron_shell()
-    text = shell_text_of(shell.pid) if shell else ""
-    if not (shell and has_more_wrappers(text)) or is_cron(1):  # that would never reap the child
-        return
-    folders = (
-        spool.private_folder(each, make=True) for each in filter(os.path.isdir, spool.folders)
-    )
-    folder = next(filter(None, folders), "")
-    path = f"{folder}/line.{digest(this_boot(), str(shell.pid), str(shell.born))}"
-    if not folder or os.path.lexists(path):
-        return
-    with auto_close(open_pidfd(shell.pid)) as shell_fd, auto_close(create(path)) as fd:
-        Child(await_end)
-        write_durably(fd, [run.id.encode()])
-        sync_folder(path)
-
-
 def note_place(scheduler: SchedulerNote, account: Account) -> None:
     """Tell a scheduler's successors where to look for our run, if that is not in its own files."""
     place = (account.host, account.config.spool)
@@ -16295,8 +15920,6 @@ def guard_command(
     if state.run.cron_started and not note:
         with ignoring(Failure, OSError):
             CronNote.keep(account.spool, state.run)
-        with ignoring(Failure, OSError):
-            mark_open_line(state.run, account.spool)
     owner = Owner(state, account, Signals(), has_caller=True)
     try:
         status = guard_run(owner, stdin, Handover())
@@ -16648,10 +16271,9 @@ a new run skip. A line that can't be converted safely, and an `@reboot` line, st
 the reason on stderr. The line for boot is added if nothing restarts your jobs. A line that cron
 would reject makes it exit 1.
 
-What follows a `;` shares those quotes if it depends on the shell's state or names the `>` file.
-Then the work in front of it gets an `|| exit`, so it waits for that success, and what follows an
-`||` runs only at the first attempt. Otherwise each part is a job of its own, and none waits for
-another's retry.
+What follows a `;` shares those quotes if it depends on the shell's state or names the `>` file. If
+it would hide a failure there, the line is left as it is. Otherwise each part is a job of its own,
+and none waits for another's retry.
 
 Read the result. As in a script, an `if`, a loop or a group inside the quotes can hide a
 failure, and then nothing is retried. A retry begins at the first step inside the quotes, so each
@@ -16776,9 +16398,9 @@ sourced file, which may change the shell's options, an `|| exit` after each step
 
 None of this can be done if the rest uses an unexported variable, if the line has `exec`, `trap` or
 `eval`, or `set` with a pipeline, or if the wrapper is in a group, a loop or an `if`, or behind
-another program; `--check` says so. If the failure may then have kept the shell from a guarded job,
-and no run of that is logged, the retry's success is followed by a log entry and a mail that names
-the job. `--status` fails until the line starts again. Start that job by hand.
+another program; `--check` says so. If the failure may then have kept the shell from a step, the
+retry's success is followed by a log entry and a mail that shows the line. `--status` fails until
+the line starts again. Run those steps by hand.
 
 After `-U` the rest runs as that user too. So if it has a guarded job of another user it is not run,
 but reported like a failure.
@@ -16974,17 +16596,16 @@ other. What is left begins after the last wrapper that was reached, so an unguar
 the next one may run again. Of the earlier steps, only those that prepare the shell are repeated,
 with their tests: `cd`, variables and sourced files.
 
-A line can't go on like this if its wrappers share a group or a loop, if one in the background has
-no run, if a pipe leads from one towards the next, if it is cut after a success with `set -e` or
-`|| exit`, or if its shell holds a value such as `$?`, `$$` or `F=$(mktemp)`; `--check` names such
-lines. When one may have been cut off it is unsure, and `--unsure -R` starts it from its beginning,
-finished jobs included. So give each job its own line, or put them all behind one wrapper.
+That takes a plain list: `;`, `&&`, `|| exit` or `set -e` between the wrappers, and only
+preparations such as `cd` in front of a later one. A line can't go on if it has a group, a loop or
+an `&`, if a test, a pipe or another `||` leads to a later wrapper, or if its shell holds a value
+such as `$?`, `$$` or `F=$(mktemp)`; `--check` names such lines.
 
-In such a line, or behind a condition, a later wrapper may have been skipped on purpose. There the
-sign of a cut is that the wrapper before it was stopped or killed, that the host went down while the
-line's shell was alive, or that it may have gone down in a long step between them. To know of the
-shell, a process `noexcuses: line` stays until that ends. It needs Linux 5.3 and a cron that is not
-pid 1, and what it knows doesn't reach a mirror.
+A start of such a line that lacks a run is unsure if it may have been cut off: its last wrapper was
+stopped or killed, or the host went down before the line was next due. So it is if a `cd`, a sourced
+file or a redirection may have failed in front of that job. `--unsure -R` starts the line from its
+beginning, finished jobs included. So give each job its own line, or put them all behind one
+wrapper.
 
 # IN A CONTAINER
 
@@ -17052,6 +16673,8 @@ are such runs:
   That may be a later job. Another try would repeat it; `-x` does. Work is any command but those
   that must succeed, `date`, `logger`, and plain tests: `test`, `grep`, `pgrep`, `ping`,
   `command -v` and the like.
+- A line that has made no run, where a failure can't be told from a no
+  See What comes before the wrapper.
 - A line that has failed behind its condition, which now says no
   `-x` asks once more.
 - The rest of a line that has failed after a retry, before its guarded jobs
@@ -17101,17 +16724,17 @@ second `-k all` to drop them too. Put a test before the `cd`, or it is first ask
 After `cd dir;` the job runs and is retried wherever the shell then is.
 
 The steps that must succeed are `cd`, `pushd`, a sourced file, an assignment, `export`, `umask`,
-`ulimit`, `mkdir -p`, `touch`, `echo`, `sleep`, and the redirections of a wrapper or its group. Any
-other command in front is a condition, unless it ends the line with status 126 or 127; so guard what
-must not fail. So is a step that has a fallback behind `||`, or `exit 0`. In front of `&&`, a
+`ulimit`, `mkdir -p`, `touch`, and the wrapper's redirections. Any other command in front is a
+condition, unless it ends the line with status 126 or 127; so guard what must not fail. So is a step
+that has a fallback behind `||`, or `exit 0`, and so is the test of an `if`. In front of `&&`, a
 sourced file fails if its last command does. A run that is made up, or tried again, asks its
 conditions then.
 
 To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps and
-`set -x` show. That can't be done if the line has over 5000 characters, uses `$?` or `$_` on the
-way, or has a `SHELL` of another type, nor in the text of an `sh -c` that has expansions or is
-behind env, sudo or su. Then it can't be told whether such a run is owed: the scheduler and
-`--check` warn of the line, and the start is logged as `unreached`, and not tried again.
+`set -x` show. They don't reach into a group, a loop, the branch of an `if` or the text of `sh -c`,
+nor behind flock, nor into a line that has over 5000 characters, uses `$?` or `$_` on the way, or
+has a `SHELL` of another type. If such a part has a `cd`, a sourced file or a redirection into a
+file, the scheduler and `--check` warn of the line, and a start that lacks its run is held.
 
 ## Looking after it
 
@@ -17358,8 +16981,8 @@ All have mode 0600. HOST is the host name up to its first dot.
   `noexcuses.HOST.USER.log.spare-*`.
 - `.noexcuses.HOST.USER/`
   A private folder, with a note of the log's last entry, an index of the saved runs, the ends of
-  failed attempts' stderr, a mark for each line with several jobs that has not ended, and the
-  variables that jobs inherit from cron. Under BusyBox those are all of the daemon's.
+  failed attempts' stderr, and the variables that jobs inherit from cron. Under BusyBox those are
+  all of the daemon's.
 - `.noexcuses.--cron.USER/`
   For each scheduler, a lock, the record of its lines and of how far each has got, and a list of
   the other host names and spools that its lines have used.

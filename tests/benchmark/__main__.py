@@ -128,7 +128,7 @@ def against_release(box):
     host.run(old, "-M", "7d")  # which compiles it
     ours, theirs = median_seconds((host, NX, "-M", "7d"), (host, old, "-M", "7d"), rounds=9)
     report("-M 7d, 100 hourly lines, 100,000 log lines", ours, " s")
-    report(f"  against {released.COMMIT}", ours / theirs, "x", 1)
+    report(f"  against {released.COMMITS[0]}", ours / theirs, "x", 1)
     new_host, old_host = box.host("new"), box.host("old")
     bare, ours, theirs = median_seconds(
         (new_host, sys.executable, "-c", "pass"),
@@ -137,7 +137,7 @@ def against_release(box):
         rounds=50,
     )
     report("noexcuses true, against python -c pass", ours / bare, "x", 2.5)
-    report(f"  the same for {released.COMMIT}", theirs / bare, "x")
+    report(f"  the same for {released.COMMITS[0]}", theirs / bare, "x")
 
 
 def listing(box):

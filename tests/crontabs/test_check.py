@@ -154,11 +154,11 @@ def test_bash_knows_its_own_redirect(host):
         ("@daily", "cd / && noexcuses -U dba true 2>>/var/tmp/f", "a retry does so as dba"),
         ("@daily", "noexcuses true || echo", "follows the ||"),
         ("*/5 * * * *", "noexcuses true", "--latest"),
-        ("@daily", "set -e; noexcuses true; noexcuses ls", "if it is cut off"),
+        ("@daily", "noexcuses true && test -e x && noexcuses ls", "if it is cut off"),
         ("@daily", "set -e; nice noexcuses true; noexcuses ls", "may skip later steps"),
         ("@daily", "if noexcuses true; then noexcuses ls; fi", "may skip later steps"),
         ("@daily", "if noexcuses true; then ls; fi", "may skip later steps"),
-        ("@daily", "for n in 1 2; do noexcuses echo $n; done", "as it has a loop"),
+        ("@daily", "for n in 1 2; do noexcuses echo $n; done", "in a group or a loop"),
         ("@daily", "mkdir -p x && cd x; noexcuses true; noexcuses ls", "its mkdir prepares"),
     ],
 )
@@ -193,7 +193,6 @@ def test_problems_come_after_the_lines_and_the_advice(host):
     [
         "noexcuses cd /var && ls",
         "noexcuses . /dev/null && true",
-        "noexcuses sh -c 'true | cat'",
         "flock -n lock noexcuses true",
         "flock lock noexcuses -d 5m true >>log 2>&1",
         "flock -n lock -c 'noexcuses ls /var'",
@@ -243,12 +242,6 @@ def test_the_remedy_for_a_shared_file_puts_the_redirect_behind_the_wrapper(host)
     (remedy,) = re.findall(r"; write: (.*)", check(host, "noexcuses --once ls >dump", status=1))
     (problem,) = check(host, remedy, status=1).splitlines()
     assert "--once" in remedy and "`fleet` setting" in problem
-
-
-def test_the_remedy_for_a_hidden_failure_has_it_retried(host, job):
-    said = check(host, f"noexcuses sh -c '{job} | cat'", status=1)
-    host.sh(said.split("; write: ")[1], status=75)
-    assert len(host.states()) == 1
 
 
 def test_a_remedy_does_not_repeat_a_job_whose_filter_finds_nothing(box, host):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import noexcuses
 from helpers.sandbox import NX, lines, until
 
 DAILY = "0 2 * * * "
@@ -273,14 +274,8 @@ def test_a_job_behind_anothers_or_exit_runs_after_that_ones_retry(box, host):
 @pytest.mark.parametrize(
     "command",
     [
-        "cd . && job; after",
-        "job > f; after f; rm -f f",
-        "cd . && job; status=$?; test $status != 0 || after; exit $status",
         ". ./settings; false || true; job || { echo failed; exit 1; }; after",
-        ". ./settings; job && echo done; after",
-        ". ./settings; test -e gone || job; after",
-        ". ./settings; rm gone 2>/dev/null; test -d / && job; after",
-        "WORD=$(date); job | grep -v noise; test -e gone && false; after",
+        "set -e; cd .; job; after",
     ],
 )
 def test_a_semicolon_in_the_quotes_hides_no_failure(box, host, job, command):
@@ -293,22 +288,19 @@ def test_a_semicolon_in_the_quotes_hides_no_failure(box, host, job, command):
 
 
 @pytest.mark.parametrize(
-    "command", [". ./settings; job || alert; after", "cd . && job || echo | alert; after"]
+    "command",
+    [
+        "cd . && job; after",
+        "job > f; after f; rm -f f",
+        "cd x && job; echo $?",
+        ". ./env; job && echo done; after",
+        ". ./env; test -e gone || job; after",
+        ". ./env; job || alert; after",
+        ". ./env; a || b && c",
+        "sh -c 'job | gzip > f'",
+    ],
 )
-def test_a_fallback_in_the_quotes_runs_once_and_hides_no_failure(box, host, job, command):
-    alert, after = (box.job(name, allowed=True) for name in ("alert", "after"))
-    (box.home() / "settings").touch()
-    host.sh(converted(host, command), status=75)
-    host.nx("-x", "all")
-    until(lambda: host.events() == ["failed"] * 2)
-    job.allow()
-    finish(host)
-    assert len(job.successes) == len(alert.starts) == len(after.starts) == 1
-
-
-@pytest.mark.parametrize(
-    "command", [". ./env; job || alert $?", ". ./env; a || b && c", "cd x && job; echo $?"]
-)
-def test_a_line_that_would_hide_a_failure_in_the_quotes_is_refused(host, command):
-    result = convert(host, f"{DAILY}{command}\n")
-    assert result.out == f"{DAILY}{command}\n" and "would hide the failure" in result.err
+def test_a_line_that_would_hide_a_failure_is_refused(command):
+    converter = noexcuses.Converter(command, {}, "noexcuses")
+    with pytest.raises(noexcuses.Failure, match=r"hides? (a|the) failure"):
+        converter.plan()

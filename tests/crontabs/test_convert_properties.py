@@ -76,7 +76,7 @@ def test_a_converted_line_has_the_same_effects(box, host, shell, seed):
     commands = [some_command(rng) for _ in range(30)]
     rows = convert(host, shell, commands).splitlines()[1:-1]
     guarded = [(old, row) for old, row in zip(commands, rows, strict=True) if NX in row]
-    assert len(guarded) >= len(commands) / 2
+    assert len(guarded) >= len(commands) / 3
     for old, row in guarded:
         new = row.removeprefix(DAILY)
         assert effects(box, host, shell, new) == effects(box, host, shell, old), f"{old}\n{new}"

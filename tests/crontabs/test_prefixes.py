@@ -82,7 +82,8 @@ def run_as_a_line(host, job, form):
     (row,) = host.missed("1d", "--unsure")
     assert row.endswith(f" cmd {command}")
     host.sh(command)
-    host.reboot()
+    if "xargs" not in form:  # after a reboot, a loop may have been cut off
+        host.reboot()
     assert_nothing_missed(host)
     assert len(job.successes) == 1
 

@@ -3,7 +3,7 @@
 import time
 from contextlib import contextmanager
 
-from helpers.sandbox import DEADLINE, fake_clock, minute_ago, until
+from helpers.sandbox import DEADLINE, fake_clock, minute_ago
 
 HOUR, DAY = 3600, 86400
 
@@ -46,16 +46,9 @@ def started_by_cron(host, command, instant, shell="/bin/sh"):
     clock.write_text("+0")
 
 
-def open_lines(host):
-    """List the marks of lines that have not been seen to end."""
-    return list(host.spool.glob(".noexcuses.*/line.*"))
-
-
 def run_by_cron(host, command, instant, **options):
-    earlier = set(open_lines(host))
     with started_by_cron(host, command, instant, **options) as cron:
         cron.wait(DEADLINE)
-    until(lambda: earlier.issuperset(open_lines(host)), "the line's mark to go")
 
 
 def recover(host, *options, period="1d"):

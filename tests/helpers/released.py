@@ -7,18 +7,18 @@ import sys
 from helpers.sandbox import REPO
 from helpers.skipping import lacking
 
-COMMIT = "aad2d3e"
+COMMITS = ("aad2d3e", "771ba22")
 
 
-def program(box):
+def program(box, commit=COMMITS[0]):
     """Install the released program in a box, and give its path."""
     if not shutil.which("git"):
         lacking("needs git")
     shown = subprocess.run(
-        ["git", "-C", REPO, "show", f"{COMMIT}:noexcuses.py"], capture_output=True
+        ["git", "-C", REPO, "show", f"{commit}:noexcuses.py"], capture_output=True
     )
     if shown.returncode:
-        lacking(f"needs commit {COMMIT}: {shown.stderr.decode().strip()}")
+        lacking(f"needs commit {commit}: {shown.stderr.decode().strip()}")
     folder = box.folder("released", 0o755)
     (folder / "noexcuses.py").write_bytes(shown.stdout)
     launcher = folder / "noexcuses"

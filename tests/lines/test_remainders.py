@@ -13,7 +13,6 @@ from helpers.nights import (
     daily,
     last_nights,
     minutes_of,
-    open_lines,
     recover,
     run_at,
     run_by_cron,
@@ -107,16 +106,12 @@ def test_a_crash_in_the_first_job_loses_no_later_one(host, line, shell):
         ("test -d sub && cd sub && NX a; NX b", "sub", ""),
         ("cd sub || exit; NX a; NX b", "sub", ""),
         ("NX a; cd sub && NX b", "sub", ""),
-        ("(cd sub && NX a); NX b", "", ""),
         ("WORD=set; export WORD; NX a; NX b", "", "set"),
         ("set -a; . ./settings; set +a; NX a; NX b", "", "sourced"),
         ("WORD=only NX a; NX b", "", ""),
         ("test ! -e ~/../a.d/starts || exit; NX a; NX b", "", ""),
-        ("NX a; test -d sub && NX b", "", ""),
         ("NX a; nice NX b >/dev/null 2>&1", "", ""),
-        ("NX a || NX c; NX b", "", ""),
         ("NX a | cat; NX b # and a comment", "", ""),
-        ("NX a; NX b &", "", ""),
         ("NX a exit; NX b", "", ""),
     ],
 )
@@ -190,7 +185,7 @@ def test_a_crash_just_after_a_first_success_loses_no_wrapper_of_its_chain(box, h
 @pytest.mark.parametrize("status", [0, 1, 143])
 def test_a_shutdown_in_the_first_job(box, host, line, status):
     first = box.job("first", f"trap 'exit {status}' TERM; test -e released || {HOLD}", allowed=True)
-    line.install("NX first; test -d sub && NX b")
+    line.install("NX first; NX b")
     with line.started():
         first.started()
         (run,) = host.jobs()
@@ -246,13 +241,6 @@ def test_a_recovery_that_is_cut_off_twice_goes_on_where_it_was(box, host, line):
     assert_nothing_missed(host)
 
 
-def test_a_remainder_whose_condition_says_no_is_launched_just_once(box, host, line):
-    line.install("NX a; echo work >>trail; test -e nothing && NX b")
-    line.crash_in(line.a)
-    assert line.boot() == "" and lines(box.home() / "trail") == ["work"]
-    assert_nothing_missed(host)
-
-
 def test_a_later_job_stays_missed_while_its_folder_is(box, host, line):
     line.install("NX a; cd sub && NX b")
     line.run_a_night_earlier()
@@ -275,33 +263,6 @@ def test_status_says_what_is_left(host, line):
     host.nx("--status", "1d")
 
 
-def test_a_loop_has_one_watcher_which_ends_with_its_line(host, line):
-    line.install("for n in 1 2 3; do NX b; done; step")
-    with line.started():
-        line.step.started()
-        assert len(open_lines(host)) == 1 and host.nx("-p").out == ""
-        line.release()
-        host.settle()
-    assert open_lines(host) == []
-
-
-def test_a_line_with_one_job_has_no_watcher(host, line):
-    line.install("cd sub && NX a; true")
-    with line.started():
-        line.a.started()
-        assert open_lines(host) == []
-
-
-def test_the_mark_of_a_crashed_line_is_tidied_away(host, line):
-    line.install("NX a; step; NX b")
-    line.crash_in(line.step)
-    (mark,) = open_lines(host)
-    os.utime(mark, (0, 0))
-    host.make_sweep_due()
-    host.nx("true")
-    until(lambda: not mark.exists())
-
-
 class TestNothingIsLeft:
     @pytest.mark.slow
     @pytest.mark.parametrize(
@@ -311,7 +272,6 @@ class TestNothingIsLeft:
             "NX a; NX a",
             "NX a || NX b",
             "NX a && step || NX b",
-            "NX a; echo done; cd nothing && NX b",
             "NX a; test -e nothing && NX b",
             "NX a; test -e nothing || exit; NX b",
             "NX a && exit; NX b",
@@ -331,8 +291,9 @@ class TestNothingIsLeft:
     def test_after_a_line_has_run_to_its_end(self, host, line, text):
         line.install(text)
         line.run()
-        host.reboot()
         assert_nothing_missed(host)
+        host.reboot()
+        assert host.missed("1d") == []
 
     def test_after_a_first_job_of_a_chain_has_failed(self, box, host, line):
         box.job("failing")
@@ -398,20 +359,21 @@ class TestUnsure:
     @pytest.mark.parametrize(
         ("text", "cause"),
         [
-            ("(NX a; NX b) >>log", "share a group"),
-            ("sh -c 'NX a; NX b'", "share a group"),
+            ("(NX a; NX b) >>log", "in a group"),
+            ("(cd sub && NX a); NX b", "in a group"),
+            ("sh -c 'NX a; NX b'", "in a group"),
             ("for job in a b; do NX $job; done", "loop"),
-            ("set -e; nice NX a; NX b", "can't be repeated"),
+            ("NX a; NX b &", "background"),
+            ("NX a; test -d sub && NX b", "between two jobs"),
+            ("NX a || NX c; NX b", "between two jobs"),
+            ("NX a || true && NX b", "between two jobs"),
+            ("set -e; nice NX a; NX b", "depend on the status"),
+            ("nice NX a || exit; NX b", "depend on the status"),
             ("F=$(mktemp -u); NX a $F; NX b $F", "can't be repeated"),
-            ("NX a $$; NX b $$", "values of the first shell"),
-            ("NX a; test $? = 0 && NX b", "values of the first shell"),
-            ("true; last=$?; NX a; test $last = 0 && NX b", "values of the first shell"),
             (". ./settings; activate; NX a; NX b", "can't be repeated"),
             ("pushd sub; NX a; NX b", "can't be repeated"),
-            ("nice NX a && NX b", "a retry can't run the rest"),
-            ("NX a || true && NX b", "a retry can't run the rest"),
-            ("NX a && test -e nothing || NX b", "a retry can't run the rest"),
-            ("nice NX a || exit; NX b", "depend on the status"),
+            ("NX a $$; NX b $$", "values of the first shell"),
+            ("nice NX a && NX b", "behind another program"),
             ("true && NX $(echo a); NX $(echo b)", "which of its jobs"),
         ],
     )
@@ -440,7 +402,6 @@ class TestUnsure:
         "text",
         [
             "NX a; test -d sub <pipe && NX b",
-            "set -e; NX a; NX b <pipe",
             "(NX a; NX b <pipe) >>log",
             "for job in a b; do NX $job; : <pipe; done",
         ],
@@ -452,7 +413,7 @@ class TestUnsure:
         line.release()
         with line.started():
             until(lambda: host.events() and not host.states())
-            assert_nothing_missed(host)
+            assert host.missed("1d") == []
             host.reboot()
         pipe.unlink()
         pipe.touch()
@@ -468,8 +429,12 @@ class TestUnsure:
     def test_a_crash_in_a_long_condition(self, host, line):
         line.install("NX a; step && NX b")
         line.crash_in(line.step)
-        assert "may have gone down" in line.boot() and line.successes() == [1, 0, 0]
-        assert recover(host, "--unsure") == "" and line.successes() == [1, 1, 0]
+        assert UNSURE in line.boot() and line.successes() == [1, 0, 0]
+
+    def test_a_step_that_may_have_failed_in_front_of_a_later_job(self, host, line):
+        line.install("NX a; (cd gone && NX b)")
+        line.run()
+        assert UNSURE in line.boot() and line.successes() == [1, 0, 0]
 
     def test_a_long_condition_that_has_said_no_in_this_boot_is_not_unsure(self, box, host, line):
         line.install(f"NX a; {box.job('refusing')} && NX b")

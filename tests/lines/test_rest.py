@@ -339,7 +339,7 @@ def test_a_wrapper_in_the_rest_keeps_its_input_for_its_own_retry(box, host, dump
     ("rest", "counts", "is_reported"),
     [
         ("noexcuses hold && noexcuses last", (0, 1), False),
-        ("noexcuses first && hold && noexcuses last", (1, 1), False),
+        ("noexcuses first && hold && noexcuses last", (1, 0), True),
         ("noexcuses first && hold", (1, 0), True),
         ("noexcuses -H other first && hold && noexcuses last", (1, 0), True),
         ("env -i PATH=$PATH noexcuses first && hold && noexcuses last", (1, 0), True),

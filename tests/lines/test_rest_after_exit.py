@@ -2,7 +2,15 @@
 
 import pytest
 
-from helpers.nights import DAY, assert_nothing_missed, daily, last_nights, minutes_of, run_by_cron
+from helpers.nights import (
+    DAY,
+    assert_nothing_missed,
+    daily,
+    last_nights,
+    minutes_of,
+    recover,
+    run_by_cron,
+)
 from helpers.sandbox import HOLD, iso, kill, lines, until
 
 shells = pytest.mark.parametrize("shell", ["dash", "bash"])
@@ -42,28 +50,11 @@ def let_pass(host, job):
         # These shells go on, so nothing is left for the retry.
         ("set -e; set +e; NX first; say a", "a", ""),
         ("set +o errexit; NX first; say a", "a", ""),
-        ("false && set -e; NX first; say a", "a", ""),
-        ("(set -e); NX first; say a", "a", ""),
-        ("set -e | cat; NX first; say a", "a", ""),
-        ("set -- -e; NX first; say a", "a", ""),
         ("set -e; NX first || true; say a", "a", ""),
         ("set -e; NX first && true; say a", "a", ""),
-        ("set -e; NX first | cat; say a", "a", ""),
-        ("set -e; ! NX first; say a", "a", ""),
-        ("set -e; ! true | NX first; say a", "a", ""),
-        ("set -e; echo set +e >env; . ./env; NX first; say a", "a", ""),
-        ("NX first || (exit 1); say a", "a", ""),
-        ("NX first || { false && exit; }; say a", "a", ""),
-        ("NX first || { exit; } | cat; say a", "a", ""),
-        ("NX first | cat || exit; say a", "a", ""),
-        ("NX first || exit & wait; say a", "a", ""),
         ("set -eu; NX first && say a; say b", "b", "a"),
         (". /dev/null; NX first || exit; say a || exit; say b", "", "a b"),
-        # The rest would lack what the file has set.
-        ("echo set -e >env; . ./env; NX first || exit; false; say a", "", ""),
         ("NX first || exit; test -e nothing && NX say a", "", ""),
-        # Only the chain can be reproduced.
-        ("W=b; NX first && say a || exit; say $W", "", "a"),
     ],
 )
 @pytest.mark.crossed
@@ -74,6 +65,37 @@ def test_each_step_runs_just_once(box, host, first, shell, line, at_failure, aft
     host.settle()
     assert said(box) == at_failure.split() + after_retry.split()
     assert "undelivered" not in host.events()
+
+
+@pytest.mark.parametrize(
+    ("line", "at_failure", "after_retry"),
+    [
+        ("false && set -e; NX first; say a", "a", ""),
+        ("(set -e); NX first; say a", "a", ""),
+        ("set -e | cat; NX first; say a", "a", ""),
+        ("set -- -e; NX first; say a", "a", ""),
+        ("set -e; NX first | cat; say a", "a", ""),
+        ("set -e; ! NX first; say a", "a", ""),
+        ("set -e; ! true | NX first; say a", "a", ""),
+        ("set -e; echo set +e >env; . ./env; NX first; say a", "a", ""),
+        ("NX first || (exit 1); say a", "a", ""),
+        ("NX first || { false && exit; }; say a", "a", ""),
+        ("NX first || { exit; } | cat; say a", "a", ""),
+        ("NX first | cat || exit; say a", "a", ""),
+        ("NX first || exit & wait; say a", "a", ""),
+        ("echo set -e >env; . ./env; NX first || exit; false; say a", "", ""),
+        ("W=b; NX first && say a || exit; say $W", "", "a"),
+    ],
+)
+@pytest.mark.sampled
+def test_another_form_repeats_no_step_and_is_reported(
+    box, host, first, line, at_failure, after_retry
+):
+    host.sh(line.replace("NX", "noexcuses"), status=None)
+    let_pass(host, first)
+    host.settle()
+    assert said(box) == at_failure.split() + after_retry.split()
+    assert "undelivered" in host.events()
 
 
 @shells
@@ -155,7 +177,5 @@ def test_r_starts_no_job_that_a_sourced_set_e_has_skipped(box, host, first):
     run_by_cron(host, line, night - DAY)
     (first.dir / "allowed").unlink()
     run_by_cron(host, line, night)
-    assert_nothing_missed(host)
     let_pass(host, first)
-    host.settle()
-    assert said(box) == ["a"] and "undelivered" in host.events()
+    assert "a sourced file may have" in recover(host) and said(box) == ["a"]

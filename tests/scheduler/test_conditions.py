@@ -61,29 +61,37 @@ FAILING = (
     "cd DIR && NX job; true",
     "umask 077; cd DIR || exit 1; NX job",
     "cd DIR || { echo no >&2; exit 1; }; test -d / || exit 1; NX job",
-    "cd DIR; test -e settings && NX job",
     "cd DIR && test -d / && NX job",
     "cd DIR && test -d / && NX job; true",
     "cd DIR && test -d / && NX job &",
     "cd DIR && date && NX job",
-    "bash -c 'pushd DIR >/dev/null && NX job'",
-    "cd DIR && ls && NX job || true",
     "cd DIR && flock -n settings NX job",
     "test -d / && NX job >DIR/out",
-    "flock -s / NX job >>DIR/out 2>&1",
-    "env A=1 NX job >DIR/out",
     "test -d / && nice NX job >DIR/out; true",
     ". DIR/settings && NX job",
     ". DIR/settings && test -d / && NX job &",
     "SIZE=$(wc -c DIR/settings) && test -d / && NX job",
     "mkdir -p DIR/../later/sub 2>/dev/null >DIR/out && NX job",
-    "if test -d /; then cd DIR && NX job; fi; true",
-    "(cd / && NX job) >>DIR/out 2>&1",
-    "for each in 1; do cd DIR && NX job; done",
-    "sh -c 'cd DIR && test -d / && NX job'",
-    "sh -c 'test -d / && NX job' >DIR/out",
-    'sh -c "cd $FOLDER && NX job"',
 )
+# In other forms, a failure can't be told from a no.
+UNSURE = (
+    "flock -s / NX true >>DIR/out 2>&1",
+    "if test -d /; then cd DIR && NX true; fi; true",
+    "(cd / && NX true) >>DIR/out 2>&1",
+    "for each in 1; do cd DIR && NX true; done",
+    "bash -c 'pushd DIR >/dev/null && NX true'",
+    "sh -c 'test -d / && NX true' >DIR/out",
+    'sh -c "cd $FOLDER && NX true"',
+    "cd DIR && test $? = 0 && NX true",
+)
+
+
+def test_a_line_of_another_form_is_warned_of_and_held_if_it_makes_no_run(app):
+    write(app, *(f"@reboot {command}" for command in UNSURE))
+    app.start()
+    assert len(app.notices("can't be told from a condition")) == len(UNSURE)
+    until(lambda: len(app.notices("is held, as")) == len(UNSURE), "a held run for each line")
+    app.nx("--status", status=1)
 
 
 @either_shell
@@ -113,7 +121,7 @@ def test_a_line_that_fails_in_front_of_its_job_is_tried_again(box, app, shell, w
     app.nx("-x", "all")
     owed = {(scheduled, str(n)) for n, (_, scheduled) in enumerate(firsts)}
     until(lambda: owed <= {tuple(row.split()[::2]) for row in job.successes}, "the first runs")
-    assert app.stop() == 0 and app.notices("held") == []
+    assert app.stop() == 0 and app.notices("is held, as") == []
     assert len(set(job.successes)) == len(job.successes)
 
 
@@ -160,17 +168,15 @@ REFUSING = (
     "mkdir / && NX true",
     "command -v gone >/dev/null && NX true",
     "type gone >/dev/null && NX true",
-    ". ./quits && test -d / && NX true",
     ". ./ends-with-a-test; test -e gone && NX true",
-    "if cd / && test -e gone; then NX true; fi >/dev/zero",
+    "if test -e gone; then cd / && NX true >log; fi",
     "flock lock flock -n lock NX true",
-    "sh -c 'cd / && test -e gone && NX true'",
+    "sh -c 'test -e gone && NX true'",
 )
 
 
 @either_shell
 def test_a_line_that_says_no_is_not_tried_again(app, shell):
-    (app.file.parent / "quits").write_text("exit 0\n")
     (app.file.parent / "ends-with-a-test").write_text("test -e gone && echo found\n")
     write(
         app,
@@ -220,7 +226,7 @@ def test_nor_if_the_rest_of_its_line_is_cut_off(box, stepped, number, command):
     stepped.clock.set(DUE + 600)
     stepped.start()
     stepped.settle(DUE + 600)
-    assert not a.starts and stepped.notices("held") == stepped.notices("making up") == []
+    assert not a.starts and stepped.notices("is held, as") == stepped.notices("making up") == []
 
 
 @pytest.mark.slow
@@ -231,7 +237,7 @@ def test_nor_if_the_rest_of_its_line_is_cut_off(box, stepped, number, command):
 def test_work_in_front_of_the_failure_is_not_repeated(box, stepped, start, rest):
     work, job = box.job("work", allowed=True), box.job(allowed=True)
     start(stepped, f"work && {rest}")
-    (notice,) = until(lambda: stepped.notices("held"))
+    (notice,) = until(lambda: stepped.notices("is held, as"))
     assert "would repeat earlier work" in notice and len(work.starts) == 1
     make_folder(box)
     until(lambda: len(stepped.host.states()) == 1)
@@ -243,7 +249,7 @@ def test_work_in_front_of_the_failure_is_not_repeated(box, stepped, start, rest)
 @pytest.mark.slow
 @pytest.mark.needs("faketime")
 @either_start
-@pytest.mark.parametrize("later", ["cd DIR && NX b", "cd DIR && test -d / && NX b; true"])
+@pytest.mark.parametrize("later", ["cd DIR && NX b", "cd DIR || exit; NX b; true"])
 @pytest.mark.crossed
 def test_a_later_job_is_tried_again_by_itself(box, stepped, start, later):
     a, b = (box.job(name, allowed=True) for name in "ab")
@@ -251,7 +257,7 @@ def test_a_later_job_is_tried_again_by_itself(box, stepped, start, later):
     until(lambda: "its line ended" in stepped.nx("--status", "1d", status=None).out)
     make_folder(box)
     until(lambda: b.successes and not stepped.host.states())
-    assert successes(a) == successes(b) == [DUE] and stepped.notices("held") == []
+    assert successes(a) == successes(b) == [DUE] and stepped.notices("is held, as") == []
 
 
 @pytest.mark.slow
@@ -264,14 +270,13 @@ def test_a_later_job_is_tried_again_by_itself(box, stepped, start, later):
         "cd DIR && test -d / && NX a; NX b",
         "cd DIR && NX a & NX b; wait",
         "NX b; test -d / && NX a >DIR/out",
-        "for each in / DIR; do cd $each && NX b; done",
     ],
 )
 @pytest.mark.crossed
 def test_a_job_that_its_line_has_passed_over_is_held(box, stepped, start, command):
     a, b = (box.job(name, allowed=True) for name in "ab")
     start(stepped, command)
-    until(lambda: stepped.notices("held") and len(stepped.host.states()) == 1)
+    until(lambda: stepped.notices("is held, as") and len(stepped.host.states()) == 1)
     stepped.nx("--status", "1d", status=1)
     assert not a.starts and len(b.starts) == 1
 
@@ -296,7 +301,7 @@ def test_also_if_that_line_is_cut_off_in_its_later_job(box, stepped, start, numb
     stepped.stop(number)
     b.release()
     stepped.start()
-    until(lambda: stepped.notices("held") and len(stepped.host.states()) == 1)
+    until(lambda: stepped.notices("is held, as") and len(stepped.host.states()) == 1)
     assert not a.starts and len(b.successes) == 1
 
 
@@ -310,7 +315,7 @@ def test_a_job_that_is_still_on_its_way_in_the_background_is_not_held(box, stepp
     until(lambda: b.successes and gate.starts)
     gate.release()
     until(lambda: a.successes and not stepped.host.states())
-    assert stepped.notices("held") == []
+    assert stepped.notices("is held, as") == []
 
 
 @pytest.mark.slow
@@ -322,7 +327,7 @@ def test_so_is_one_that_the_rest_of_a_line_fails_to_reach_after_a_retry(box, ste
     stepped.await_events("failed")
     a.allow()
     stepped.nx("-x", "all")
-    (notice,) = until(lambda: stepped.notices("held"))
+    (notice,) = until(lambda: stepped.notices("is held, as"))
     until(lambda: len(stepped.host.states()) == 1)
     assert "held" in stepped.nx("--status", "1d", status=1).out
     make_folder(box)
@@ -340,14 +345,14 @@ def test_a_rest_that_would_read_another_runs_file_is_held_for_that_reason(box, a
     file.write_text("newer")
     a.allow()
     app.nx("-x", "all")
-    (notice,) = until(lambda: app.notices("held"))
+    (notice,) = until(lambda: app.notices("is held, as"))
     assert "doesn't hold this run's output" in notice and b.starts == []
 
 
 def test_so_is_a_later_job_of_a_line_for_the_start(box, app):
     write(app, "@reboot NX true; cd DIR && NX true")
     app.start()
-    until(lambda: app.notices("held"))
+    until(lambda: app.notices("is held, as"))
     assert len(app.events("started")) == 1
 
 
@@ -382,7 +387,7 @@ def test_a_run_whose_condition_is_first_asked_at_a_retry_is_not(box, stepped):
     until(lambda: "its line ended" in stepped.nx("--status", "1d", status=None).out)
     make_folder(box)
     stepped.settle(DUE)
-    assert stepped.notices("held") == []
+    assert stepped.notices("is held, as") == []
 
 
 @pytest.mark.slow
@@ -392,7 +397,7 @@ def test_a_question_about_the_time_is_not_asked_long_after_it(box, stepped):
     start_at_its_time(stepped, rf"cd DIR && [ $(date +\%s) -lt {DUE + 200} ] && NX job")
     until(lambda: "its line ended" in stepped.nx("--status", "1d", status=None).out)
     stepped.clock.set(DUE + 600)
-    (notice,) = until(lambda: stepped.notices("held"))
+    (notice,) = until(lambda: stepped.notices("is held, as"))
     assert "can't be asked about the past" in notice and not job.starts
 
 
@@ -459,7 +464,7 @@ def test_a_wrapper_that_has_left_its_lines_group_has_not_failed(box, app, comman
     write(app, f"@every 1s ls && {command}")
     app.start()
     job.started(4)
-    assert app.stop() == 0 and app.notices("held") == []
+    assert app.stop() == 0 and app.notices("is held, as") == []
     assert len(set(job.successes)) == len(job.successes)
 
 

@@ -337,7 +337,7 @@ class TestAFirstJobOfAnotherUser:
         app.nx("-x", "all")
         (event,) = app.await_events("undelivered")
         app.settle(DUE)
-        assert event["message"].endswith("job 2 of the line") and not second.starts
+        assert "may have been skipped" in event["message"] and not second.starts
         assert states(app, status=1) == ["failing"]
 
     def test_the_second_job_waits_for_its_restart(self, box, app):

@@ -86,8 +86,7 @@ def assert_at_rest(app):
 @pytest.mark.parametrize(
     "command",
     [
-        *("NX a; NX b", "NX a; test -d . && NX b", "NX a && NX b"),
-        *("set -e; NX a; NX b", "nice sh -c 'NX a && NX b'"),
+        *("NX a; NX b", "NX a; cd . && NX b", "NX a && NX b", "set -e; NX a; NX b"),
     ],
 )
 @pytest.mark.crossed
@@ -103,7 +102,7 @@ def test_a_stop_in_the_first_job(app, jobs, start, number, command):
 
 @either_start
 @either_signal
-@pytest.mark.parametrize("command", ["NX a; step; NX b", "NX a && step && NX b"])
+@pytest.mark.parametrize("command", ["NX a; step; NX b", "NX a; step; cd . && NX b"])
 @pytest.mark.crossed
 def test_a_stop_between_two_jobs(app, jobs, start, number, command):
     a, step, b = jobs
@@ -129,7 +128,9 @@ def test_a_shell_that_is_killed_in_a_live_container(app, jobs, start):
 
 
 @either_start
-@pytest.mark.parametrize("command", ["(NX a; NX b)", "for job in a b; do NX $job; done"])
+@pytest.mark.parametrize(
+    "command", ["(NX a; NX b)", "NX a; test -d . && NX b", "for job in a b; do NX $job; done"]
+)
 @pytest.mark.crossed
 def test_a_line_that_cannot_go_on_is_held(app, jobs, start, command):
     a, _, b = jobs
@@ -248,8 +249,8 @@ def test_kills_at_any_moment_lose_no_later_job(box):
     assert set(told.values()) == {1}
 
 
-@pytest.mark.parametrize("command", ["NX first; condition && NX b", "first; condition && NX b"])
-def test_a_start_that_has_ended_is_not_reopened_for_a_slow_one_before_it(box, app, jobs, command):
+def test_a_start_that_has_ended_is_not_reopened_for_a_slow_one_before_it(box, app, jobs):
+    command = "first; condition && NX b"
     first = box.job("first", f"test -e slow || {{ touch slow; {HOLD}; }}", allowed=True)
     condition, b = box.job("condition"), jobs[2]
     write(app, command, "* * * * *")

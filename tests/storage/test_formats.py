@@ -52,6 +52,21 @@ def test_a_claim_in_progress(host):
     assert host.events() == ["succeeded"] * 4
 
 
+@pytest.mark.parametrize("spool", ["cut-list", "cut-other"])
+def test_a_claim_for_the_rest_of_a_line_goes_on_or_is_held(host, spool):
+    """Each goes on behind its first job. The second line has a test between its jobs."""
+    restore(FORMAT_1 / spool, host.spool)
+    (host.tmp / "noexcuses").symlink_to(NX)
+    (host.tmp / "step").symlink_to("/bin/true")
+    host.nx("-x", "all")
+    host.quiet()
+    if spool == "cut-other":
+        (held,) = host.jobs()
+        assert "cut off between its jobs" in held["last_result"] and not lines(host.tmp / "result")
+    else:
+        assert lines(host.tmp / "result") == ["second"] and not host.states()
+
+
 def test_a_held_run(host):
     restore(FORMAT_1 / "held", host.spool)
     (listed,) = host.jobs()

@@ -5,15 +5,15 @@ import pytest
 from helpers import released
 from helpers.sandbox import HOLD, NX, alive, lines, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.crossed]
 
 OPTIONS = {"plain": [], "lock": ["--lock", "db"], "timeout": ["--timeout", "1h"]}
 HOLD_SECOND = f'test "$NOEXCUSES_ATTEMPT" != 2 || {{ {HOLD}; }}'
 
 
-@pytest.fixture
-def old(box):
-    return released.program(box)
+@pytest.fixture(params=released.COMMITS)
+def old(request, box):
+    return released.program(box, request.param)
 
 
 def daemon(host, old, *args):
