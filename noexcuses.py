@@ -1402,9 +1402,9 @@ SETTINGS: dict[str, Setting] = {}  # filled as the two classes are defined
 class Controls(Record):
     """The settings that decide how a run is carried out. They are saved with the run.
 
-    A new control needs a line here, a row in FIXED_CODEC, an item in the manual, and its effect:
-    in Admission if it decides when an attempt may start, in Attempt if it acts during one,
-    and in Guard.record_failure if it decides what follows.
+    A new control needs a line here, an item in the manual, and its effect: in Admission if it
+    decides when an attempt may start, in Attempt if it acts during one, and in
+    Guard.record_failure if it decides what follows.
     """
 
     delay: int = setting(HOUR, parse_period)
@@ -1835,6 +1835,11 @@ class Start(Record):
     line: str = ""  # the digest of its crontab line, if known
     launch: str = ""  # the tag of the launch that it comes from; in a claim, the stem of those tags
     inherited: bool = False  # from the Perl tool, whose own log accounts for it
+
+
+class Handoff(Record):
+    """How a run has parted from its line's shell. The state file and the log carry this too."""
+
     by_daemon: bool = False  # its success was a daemon's, so its line's shell has not seen it
     interrupted: bool = False  # its wrapper was stopped or killed, and so perhaps its line's shell
 
@@ -1864,10 +1869,6 @@ class Recipe(Record):
     # keep | null | append, PATH | replace, PATH, OFFSET, INODE | scheduler, its DESCRIPTOR
     stdout: tuple[str, ...] = ("keep",)
     stderr: tuple[str, ...] = ("stdout",)  # the same, or: one stream with stdout
-    # A claim of -R is a run whose command is a crontab line, launched once for each minute.
-    minutes: tuple[str, ...] = ()
-    text: str = ""  # the line's input, after its %
-    after: tuple[str, ...] = ()  # the runs whose first attempts it follows
 
 
 class Progress(Record):
@@ -1906,16 +1907,12 @@ class Progress(Record):
     queue: str = ""  # the key of the backlog that it waits in
     owes_rest: bool = False  # it has succeeded late, and the rest of its line has yet to run
     parked: bool = False  # its owner has left it on purpose, so no sweep revives it
-    cursor: int = 0  # how many of a claim's minutes are done
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
     reboots: int = 0  # how many attempts in a row have ended with the machine
-    first_call: int = 0  # in a claim: the line's call from which its present launch goes on
-    got_yes: bool = False  # in a claim: a start of its line has failed behind its condition
-    leftover: int = 0  # in a claim: the shell that has ended, but perhaps not all that it began
     outcome: str = ""
 
 
-class Run(Controls, Start, Recipe, Progress):
+class Run(Controls, Start, Recipe, Progress, Handoff):
     """One scheduled start of a command."""
 
     def environment(self) -> dict[str, str]:
@@ -1926,13 +1923,9 @@ class Run(Controls, Start, Recipe, Progress):
                 found.setdefault(name, value)
         return found
 
-    def is_claim(self) -> bool:
-        """Tell whether this is no run, but a claim that is stored like one."""
-        return bool(self.minutes)
-
     def is_with_caller(self) -> bool:
         """Tell whether its wrapper has yet to get a status for the line's shell."""
-        return not (self.failures or self.daemon or self.queue or self.held or self.is_claim())
+        return not (self.failures or self.daemon or self.queue or self.held)
 
     def hold_reason(self) -> str:
         """Return why no attempt may start unless -x names this run; or nothing."""
@@ -1974,25 +1967,76 @@ class Run(Controls, Start, Recipe, Progress):
         """Tell whether stdout or stderr goes to a `>` file."""
         return "replace" in (self.stdout[0], self.stderr[0])
 
+    def is_healthy(self) -> bool:
+        """Tell whether nothing has gone wrong with it so far."""
+        return not (self.failures or self.note or self.trouble or self.queue)
+
     def tag(self) -> str:
-        """Name this run's output files. Each launch of a claim has its own."""
-        return f"{self.launch}-{self.cursor}" if self.is_claim() else self.id
+        """Name its output files."""
+        return self.id
 
     def launch_tag(self) -> str:
-        """Name the start of a line for its wrappers: a claim's present launch, or a run's own."""
-        if not self.is_claim():
-            return self.launch or self.id
+        """Name the start of its line, for the wrappers that follow it there."""
+        return self.launch or self.id
+
+    def result(self) -> str:
+        """Describe the last attempt."""
+        return self.trouble or self.note or (describe_status(self.status) if self.failures else "")
+
+    def forget_processes(self) -> None:
+        """Forget the pids of an earlier boot."""
+        self.attempt_pid = 0
+
+
+class ClaimRecipe(Record):
+    """What a claim has promised."""
+
+    minutes: tuple[str, ...] = ()
+    text: str = ""  # the line's input, after its %
+    after: tuple[str, ...] = ()  # the runs whose first attempts it follows
+
+
+class ClaimProgress(Record):
+    """How far a claim has got."""
+
+    cursor: int = 0  # how many of its minutes are done
+    first_call: int = 0  # the line's call from which its present launch goes on
+    condition_passed: bool = False  # a start of its line has failed behind its test
+    leftover: int = 0  # the shell that has ended, but perhaps not all that it began
+
+
+class Claim(Run, ClaimRecipe, ClaimProgress):
+    """The promise to start a crontab line once for each of some missed minutes.
+
+    It is stored, owned and cancelled like a run. Its command is the line's shell.
+    """
+
+    def minutes_left(self) -> int:
+        """Count the launches that it has yet to finish."""
+        return len(self.minutes) - self.cursor
+
+    def is_with_caller(self) -> bool:
+        return False
+
+    def is_healthy(self) -> bool:
+        return False
+
+    def tag(self) -> str:
+        """Each launch has its own output files."""
+        return f"{self.launch}-{self.cursor}"
+
+    def launch_tag(self) -> str:
         return f"{self.tag()}.{self.first_call}" if self.first_call else self.tag()
 
     def result(self) -> str:
-        """Describe the last attempt, or what is left of a claim."""
-        if self.trouble or self.note:
-            return self.trouble or self.note
-        if self.is_claim():
-            runs = f"{len(self.minutes) - self.cursor} missed run(s)"
-            part = f", from job {self.first_call + 1} of the line on" if self.first_call else ""
-            return f"{runs}, held as {self.held}" if self.held else f"recovering {runs}{part}"
-        return describe_status(self.status) if self.failures else ""
+        """Describe what is left of it."""
+        runs = f"{self.minutes_left()} missed run(s)"
+        part = f", from job {self.first_call + 1} of the line on" if self.first_call else ""
+        plan = f"{runs}, held as {self.held}" if self.held else f"recovering {runs}{part}"
+        return self.trouble or self.note or plan
+
+    def forget_processes(self) -> None:
+        self.attempt_pid = self.leftover = 0
 
 
 class EntryFields(Record):
@@ -2015,7 +2059,7 @@ class EntryFields(Record):
     event: str = ""
 
 
-class Entry(Start, EntryFields):
+class Entry(Start, Handoff, EntryFields):
     """One line of a log."""
 
     host: str = ""
@@ -2156,35 +2200,61 @@ def phase_of(run: Run, owned: bool) -> str:
         if run.queue:
             return Phase.QUEUED
         return Phase.STOPPED if run.failures else Phase.CUT_SHORT
-    is_healthy = not (run.failures or run.note or run.trouble or run.queue or run.is_claim())
     if run.attempt_pid and run.attempt_born < run.born:
         return Phase.ORPHANED
     if run.attempt_pid:
-        return Phase.RUNNING if is_healthy else Phase.RETRYING
-    if not is_healthy:
+        return Phase.RUNNING if run.is_healthy() else Phase.RETRYING
+    if not run.is_healthy():
         return Phase.WAITING
     return Phase.STANDBY if run.once and run.daemon else Phase.STARTING
+
+
+# Format 1. Stored files depend on each field's name and default, so those never change. A field may
+# be added, and one that is renamed keeps its old name here.
+WIRE_NAMES = {
+    "adopted_from": "former",
+    "attempt_born": "job_born",
+    "attempt_pid": "job",
+    "callers": "caller",
+    "condition_passed": "got_yes",
+    "cron_started": "fired",
+    "dropped_capabilities": "no_capability",
+    "dropped_groups": "no_group",
+    "fleet_host": "holder",
+    "folder_is_closed": "closed",
+    "forced": "vouched",
+    "has_reader": "piped",
+    "is_guarded": "guarded",
+    "is_retired": "retired",
+    "launch": "claim",
+    "no_new_privileges": "no_new_privs",
+    "scheduled_text": "moment",
+    "stage": "state",
+}
+
+
+def fields_of(*classes: type) -> list[str]:
+    """List the fields that some classes declare themselves, in their order."""
+    return [name for cls in classes for name in cls.__annotations__]
 
 
 class Codec:
     """Writes a record's fields as `name=value` words, and reads them back.
 
-    Each row of its table is a wire name, an attribute and a default. A value that equals the
-    default is left out, a tuple repeats its name, and a reader skips names that it doesn't know.
+    A value that equals the field's default is left out, a tuple repeats its name, and a reader
+    skips the names that it doesn't know.
     """
 
-    def __init__(self, cls: type, *rows: tuple[str, str, object]) -> None:
-        self.rows = rows
-        self.kinds = {wire: (attribute, type(default)) for wire, attribute, default in rows}
-        # Where the class has another default than the format, a missing word means the format's.
-        self.defaults = {name: value for _, name, value in rows if getattr(cls, name) != value}
+    def __init__(self, cls: type, names: Iterable[str]) -> None:
+        self.rows = [(WIRE_NAMES.get(name, name), name, getattr(cls, name)) for name in names]
+        self.kinds = {wire: (name, type(default)) for wire, name, default in self.rows}
         self.known: dict[str, tuple[str, object]] = {}  # by word: most of a log's come again
 
     def pack(self, record: Record) -> str:
         """Return the words for a record."""
         words = []
         for wire, attribute, default in self.rows:
-            value = getattr(record, attribute)
+            value = getattr(record, attribute, default)
             if value == default:
                 continue
             items = value if isinstance(value, tuple) else (value,)
@@ -2196,7 +2266,6 @@ class Codec:
     def unpack(self, record: Record, text: str) -> None:
         """Set a record's fields from words. Raise ValueError for a value that we never write."""
         values = vars(record)
-        values.update(self.defaults)
         lists: dict[str, list[str]] = {}
         known = self.known
         if len(known) > 5000:
@@ -2215,7 +2284,7 @@ class Codec:
             elif kind is bool:
                 values[attribute] = value == "True"
             elif kind:
-                values[attribute] = kind(value)  # type: ignore[call-arg]
+                values[attribute] = kind(value)
                 if not -100 < values[attribute] < 2e11:  # every time in this range has a date
                     raise ValueError(word)
             else:
@@ -2225,170 +2294,13 @@ class Codec:
             values[attribute] = tuple(items)
 
 
-# Format 1. Stored files depend on these wire names and defaults, so they never change. An attribute
-# may be renamed, and a row may be added.
-FIXED_CODEC = Codec(
-    Run,
-    ("delay", "delay", 3600),
-    ("mindelay", "mindelay", 60),
-    ("timeout", "timeout", 0),
-    ("backoff", "backoff", 0),
-    ("expire", "expire", 0),
-    ("ok", "ok", ""),
-    ("jitter", "jitter", 0),
-    ("silent", "silent", False),
-    ("latest", "latest", False),
-    ("lock", "lock", ""),
-    ("skip_if_busy", "skip_if_busy", False),
-    ("notify", "notify", ""),
-    ("once", "once", False),
-    ("once_name", "once_name", ""),
-    ("mirror", "mirror", ""),
-    ("config", "config", "/etc/noexcuses.conf"),
-    ("started", "started", 0.0),
-    ("fired", "cron_started", 0.0),
-    ("cwd", "cwd", ""),
-    ("pwd", "pwd", ""),
-    ("line", "line", ""),
-    ("claim", "launch", ""),
-    ("inherited", "inherited", False),
-    ("args", "args", ()),
-    ("env", "env", ()),
-    ("user", "user", ""),
-    ("umask", "umask", 0o022),
-    ("nice", "nice", 0),
-    ("closed", "folder_is_closed", False),
-    ("limits", "limits", ()),
-    ("ignored", "ignored", ()),
-    ("no_group", "dropped_groups", ()),
-    ("no_capability", "dropped_capabilities", ()),
-    ("no_new_privs", "no_new_privileges", False),
-    ("securebits", "securebits", 0),
-    ("shell", "shell", ()),
-    ("shell_env", "shell_env", ()),
-    ("caller", "callers", ()),
-    ("stdin_path", "stdin_path", ""),
-    ("stdin_offset", "stdin_offset", ""),
-    ("scheduler", "scheduler", ""),
-    ("stdout", "stdout", ("keep",)),
-    ("stderr", "stderr", ("stdout",)),
-    ("minutes", "minutes", ()),
-    ("text", "text", ""),
-    ("after", "after", ()),
-)
-PROGRESS_CODEC = Codec(
-    Run,
-    ("serial", "serial", 0),
-    ("id", "id", ""),
-    ("host", "host", ""),
-    ("former", "adopted_from", ()),
-    ("scheduled", "scheduled", 0),
-    ("moment", "scheduled_text", ""),
-    ("machine", "machine", ""),
-    ("boot", "boot", ""),
-    ("pid", "pid", 0),
-    ("born", "born", 0.0),
-    ("daemon", "daemon", False),
-    ("job", "attempt_pid", 0),
-    ("job_born", "attempt_born", 0.0),
-    ("began", "began", 0.0),
-    ("alive", "alive", 0.0),
-    ("attempts", "attempts", 0),
-    ("failures", "failures", 0),
-    ("status", "status", 0),
-    ("note", "note", ""),
-    ("due", "due", 0.0),
-    ("input", "input", ""),
-    ("input_size", "input_size", 0),
-    ("input_read", "input_read", 0),
-    ("stamps", "stamps", ()),
-    ("piped", "has_reader", False),
-    ("wrote", "wrote", 0.0),
-    ("holder", "fleet_host", ""),
-    ("trouble", "trouble", ""),
-    ("held", "held", ""),
-    ("vouched", "forced", False),
-    ("cursor", "cursor", 0),
-    ("stopped", "stopped", False),
-    ("reboots", "reboots", 0),
-    ("leftover", "leftover", 0),
-    ("first_call", "first_call", 0),
-    ("got_yes", "got_yes", False),
-    ("interrupted", "interrupted", False),
-    ("by_daemon", "by_daemon", False),
-    ("parked", "parked", False),
-    ("owes_rest", "owes_rest", False),
-    ("queue", "queue", ""),
-    ("outcome", "outcome", ""),
-)
-ENTRY_CODEC = Codec(
-    Entry,
-    ("id", "id", ""),
-    ("started", "started", 0.0),
-    ("fired", "cron_started", 0.0),
-    ("cwd", "cwd", ""),
-    ("pwd", "pwd", ""),
-    ("line", "line", ""),
-    ("claim", "launch", ""),
-    ("inherited", "inherited", False),
-    ("interrupted", "interrupted", False),
-    ("by_daemon", "by_daemon", False),
-    ("attempt", "attempt", 0),
-    ("scheduled", "scheduled", 0),
-    ("written", "written", 0.0),
-    ("machine", "machine", ""),
-    ("boot", "boot", ""),
-    ("pid", "pid", 0),
-    ("mirrored", "mirrored", False),
-    ("took", "took", 0.0),
-    ("previous", "previous", 0.0),
-    ("once_name", "once_name", ""),
-    ("reason", "reason", ""),
-    ("by", "by", ""),
-    ("output", "output", ()),
-    ("event", "event", ""),  # last, so that a line which ends in a known event is whole
-)
-SCHEDULER_CODEC = Codec(
-    SchedulerNote,
-    ("crontab", "crontab", ""),
-    ("host", "host", ""),
-    ("folder", "folder", ""),
-    ("config", "config", ""),
-    ("zone", "zone", ""),
-    ("path", "path", ""),
-    ("socket", "socket", ""),
-    ("secret", "secret", ""),
-    ("streams", "streams", ()),
-    ("pid", "pid", 0),
-    ("born", "born", 0.0),
-    ("boot", "boot", ""),
-)
-CURSOR_CODEC = Codec(
-    Cursor,
-    ("key", "key", ""),
-    ("instant", "instant", 0),
-    ("passed", "passed", 0),
-    ("unsettled", "unsettled", ()),
-    ("retired", "is_retired", False),
-    ("source", "source", ""),
-    ("number", "number", 0),
-    ("when", "when", ""),
-    ("zone", "zone", ""),
-    ("guarded", "is_guarded", False),
-    ("halfway", "halfway", ()),
-)
-FLEET_CODEC = Codec(
-    FleetRecord,
-    ("state", "stage", ""),
-    ("holder", "holder", ""),
-    ("serial", "serial", 0),
-    ("patience", "patience", 0.0),
-    ("attempts", "attempts", 0),
-    ("failures", "failures", 0),
-    ("tried", "tried", ()),
-    ("ended", "ended", 0),
-    ("expires", "expires", 0),
-)
+FIXED_CODEC = Codec(Claim, fields_of(Controls, Start, Recipe, ClaimRecipe))
+PROGRESS_CODEC = Codec(Claim, fields_of(Progress, Handoff, ClaimProgress))
+# The event comes last, so that a line which ends in a known event is whole.
+ENTRY_CODEC = Codec(Entry, dict.fromkeys(["id", *fields_of(Start, Handoff, EntryFields)]))
+SCHEDULER_CODEC = Codec(SchedulerNote, fields_of(SchedulerNote))
+CURSOR_CODEC = Codec(Cursor, fields_of(Cursor))
+FLEET_CODEC = Codec(FleetRecord, fields_of(FleetRecord))
 
 # A state file is this header, a request, two slots and the fixed fields, a line each. Progress is
 # written to the slots in turn, in place: a torn write leaves the other slot, a full disk can't
@@ -2454,8 +2366,9 @@ def decode_run(data: bytes) -> Run:
         if runs and data.startswith(STATE_HEADER):
             run = max(runs, key=lambda run: run.serial)
             FIXED_CODEC.unpack(run, fixed)
-            if run.args and all(is_number(word) and len(word) < 12 for word in run.minutes):
-                return run
+            minutes = vars(run).get("minutes", ())
+            if run.args and all(is_number(word) and len(word) < 12 for word in minutes):
+                return Claim(**vars(run)) if minutes else run
     raise Failure("damaged state file")
 
 
@@ -2482,7 +2395,7 @@ def decode_perl_run(data: bytes, written: float, home: str) -> Run:
 
 def entry_for(run: Run, user: str, event: str) -> Entry:
     """Describe an event in the life of a run."""
-    shared = {name: getattr(run, name) for name in Start.__annotations__}
+    shared = {name: getattr(run, name) for name in fields_of(Start, Handoff)}
     entry = Entry(
         **shared,
         id=run.id,
@@ -2501,14 +2414,14 @@ def entry_for(run: Run, user: str, event: str) -> Entry:
     )
     if not run.status and event not in ("succeeded", "failed", "recovered", "unreached"):
         entry.rc = NOT_STARTED  # whoever greps for rc=0 wants successes
-    if run.is_claim():
+    if isinstance(run, Claim):
         entry.launch = run.tag()
     return entry
 
 
 def for_each_minute(entry: Entry, run: Run) -> list[Entry]:
     """Repeat an entry about a claim for each of its minutes that is left."""
-    if not run.is_claim():
+    if not isinstance(run, Claim):
         return [entry]
     return [
         replace(entry, launch=f"{run.launch}-{cursor}", scheduled=int(minute))
@@ -2720,6 +2633,10 @@ class StateFile:
         if self.fd >= 0:
             os.close(self.fd)
         self.fd = -1
+
+    def is_claim(self) -> bool:
+        """Tell whether it holds a Claim."""
+        return isinstance(self.run, Claim)
 
     def phase(self) -> str:
         """Return the run's Phase, as of the last look() or as our own."""
@@ -3292,7 +3209,7 @@ class Index:
 
     def add(self, state: StateFile) -> None:
         """Make a run's marker. A claim has none."""
-        if state.run.is_claim() or state.perl:
+        if state.is_claim() or state.perl:
             return
         if place := self.place(os.path.dirname(state.path), state.run, make=True):
             with ignoring(OSError):
@@ -3543,7 +3460,7 @@ class Mirror:
 class Account:
     """A user, with their settings and the folders that hold their files, under one host name.
 
-    Root opens those files inside `with account.acting()`, and does all else through call().
+    Root opens those files inside `with account.acting()`, and does all else through as_user().
     """
 
     def __init__(
@@ -3581,12 +3498,8 @@ class Account:
         """Have only this user's rights to files during a block."""
         return acting_as(self.user)
 
-    def call(self, work: Callable[[], T], patience: float) -> T:
-        """Do work wholly as this user, in a child that can't hold us up longer than patience."""
-        return as_user(self.user.pw_uid, patience, work)
-
     def mirror(self) -> Mirror:
-        """Return the mirror, which must be used through call() only."""
+        """Return the mirror, which may hang, and so must be used in a helper only."""
         return Mirror(self.spool, self.config)
 
     def catch_up_mirror(self, own: Run | None = None, largest: int = SMALL_INPUT) -> dict[str, str]:
@@ -3764,7 +3677,7 @@ class KnownRun:
     def is_claim(self) -> bool:
         """Tell whether it is a claim's own record of a launch."""
         if self.state:
-            return self.state.run.is_claim()
+            return self.state.is_claim()
         return self.last.event == "recovered" or self.last.launch.startswith(f"{self.last.id}-")
 
     def has_succeeded_at_once(self) -> bool:
@@ -3816,7 +3729,7 @@ class History:
                 entries.append(decode_entry(lines.pop()))
         history.add_log(entries)
         for state in states:
-            if state.run.host == spool.host and (claims or not state.run.is_claim()):
+            if state.run.host == spool.host and (claims or not state.is_claim()):
                 history.add_state(state, spool.user)
         return history
 
@@ -5588,7 +5501,7 @@ class Input:
     def for_retry(self) -> int:
         """Open the input again."""
         run = self.state.run
-        if run.is_claim():  # a line's % input comes through a pipe, as from cron
+        if isinstance(run, Claim):  # a line's % input comes through a pipe, as from cron
             return pipe_with(run.text)
         if run.input == "file":
             fd = os.open(run.stdin_path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -7076,7 +6989,7 @@ def program_of(run: Run) -> str:
 
 def title_of(run: Run) -> str:
     """Name a run's owner for ps."""
-    return f"noexcuses: {'-R' if run.is_claim() else program_of(run)} ({run.id})"
+    return f"noexcuses: {'-R' if isinstance(run, Claim) else program_of(run)} ({run.id})"
 
 
 def ids_of_daemons() -> set[str]:
@@ -7359,7 +7272,7 @@ class Books:
             return
         facts: dict[str, Any] = {"event": event, "key": run.line, "launch": run.launch}
         facts |= {"id": run.id, "scheduled": run.scheduled_text, "message": reason or None}
-        if not run.is_claim():
+        if not isinstance(run, Claim):
             facts["attempt"], facts["program"] = run.attempts, program_of(run)
         if event in ("succeeded", "failed", "unreached"):
             facts["status"] = run.status and failure_status(run.status)
@@ -7381,7 +7294,7 @@ class Books:
         linux_call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
         run, me = self.run, Process(os.getpid()).id()
         if run.boot != me.boot:
-            run.attempt_pid = run.leftover = 0
+            run.forget_processes()
         run.pid, run.born, run.boot = me.pid, me.born, me.boot
         run.machine, run.daemon, run.parked = this_machine(), daemon, False
         self.state.commit()
@@ -7404,7 +7317,7 @@ class Books:
             return True
         if run.outcome == "succeeded" and (problem := self.output.deliver(again)):
             self.log("undelivered", problem)
-        if run.outcome == "cancelled" and run.is_claim():
+        if run.outcome == "cancelled" and isinstance(run, Claim):
             # With it goes the run that it is launching.
             for state in self.spool.under(run.host).states():
                 if state.run.launch == run.launch_tag():
@@ -7461,8 +7374,8 @@ class Books:
     def hold_launch(self, reason: str, **changes: Any) -> None:
         """Save a held claim for our scheduled time, with our fields apart from some changes."""
         run = self.run
-        names = (*Start.__annotations__, *Recipe.__annotations__, "config", "delay", "mindelay")
-        held = Run(**{name: getattr(run, name) for name in names} | changes)
+        names = (*fields_of(Start, Recipe), "config", "delay", "mindelay")
+        held = Claim(**{name: getattr(run, name) for name in names} | changes)
         held.id = held.launch = new_id()
         held.host, held.machine, held.held = run.host, run.machine, reason
         held.scheduled, held.scheduled_text = run.scheduled, run.scheduled_text
@@ -7510,8 +7423,8 @@ class Books:
 def held_message(run: Run) -> str:
     """Return why a run is held, and how to start it. A scheduler's log must show no argument."""
     name = f"the run of {run.scheduled_text}" if run.scheduler else quote_all(run.args)
-    if run.scheduler and (more := len(run.minutes) - run.cursor - 1) > 0:
-        name += f", with {more} later one(s),"
+    if run.scheduler and isinstance(run, Claim) and run.minutes_left() > 1:
+        name += f", with {run.minutes_left() - 1} later one(s),"
     remedy = f"to start it anyway: noexcuses -x {run.id}"
     return f"{name} is held, as {run.hold_reason()}; {remedy}"
 
@@ -7947,9 +7860,7 @@ class Handover(Record):
     mirror_down: bool = False
 
 
-HANDOVER_CODEC = Codec(
-    Handover, *((name, name, getattr(Handover, name)) for name in Handover.__annotations__)
-)
+HANDOVER_CODEC = Codec(Handover, fields_of(Handover))
 
 
 class Owner:
@@ -8006,7 +7917,7 @@ class Owner:
             run.held = run.hold_reason()
             self.state.commit()
             raise Failure(held_message(run))
-        if not (run.failures or run.is_claim() or run.once or run.queue):
+        if not (run.failures or isinstance(run, Claim) or run.once or run.queue):
             run.note = "cut short"
         run.due = time.time() + handover.pause
         waiter.due.reset(handover.pause)
@@ -9570,7 +9481,7 @@ class Starter:
 
 def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     """Put claims after runs. A claim waits for its line's earlier runs only once they are owned."""
-    return sorted(states, key=lambda state: state.run.is_claim())
+    return sorted(states, key=lambda state: state.is_claim())
 
 
 def start_sweep(account: Account) -> None:
@@ -9630,7 +9541,7 @@ def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
         spool.index.add(state)
     programs: dict[str, list[StateFile]] = {}
     for state in states:
-        is_special = state.perl or state.run.is_claim() or state.run.outcome
+        is_special = state.perl or state.is_claim() or state.run.outcome
         if not is_special and state.phase() != Phase.HELD:
             programs.setdefault(without_numbers(state.run.program()), []).append(state)
     left_alone = set()
@@ -10032,7 +9943,7 @@ class Line(Record):
     problem: str = ""  # why its runs can't be judged
     doubt: str = ""  # why its environment is not known
     late_problem: str = ""  # under a scheduler: why a run can't be made up long after its time
-    got_yes: bool = False  # under a scheduler: an owed start has failed behind its condition
+    condition_passed: bool = False  # under a scheduler: an owed start has failed behind its test
     folder: str = ""  # where a scheduler starts it; cron does in HOME
     unsettled: Sequence[range] | None = None  # under a scheduler: when a run can still be owed
 
@@ -11217,7 +11128,7 @@ class CrontabReader:
 
 def stuck_lines(states: Iterable[StateFile]) -> set[str]:
     """Return the keys of the lines that have a claim whose launch keeps failing."""
-    return {state.run.line for state in states if state.run.is_claim() and state.run.note}
+    return {state.run.line for state in states if state.is_claim() and state.run.note}
 
 
 class SchedulerReader(CrontabReader):
@@ -12320,7 +12231,7 @@ def save_claim(
     """
     line, remainder = verdicts[0].line, verdicts[0].remainder or Remainder(runs=())
     env, claim_id, minutes = line.env, new_id(), [verdict.instant for verdict in verdicts]
-    claim = Run(
+    claim = Claim(
         id=claim_id,
         launch=claim_id,
         host=account.host,
@@ -12339,7 +12250,7 @@ def save_claim(
         scheduled_text=iso_time(minutes[0]),
         after=(*after, *(known.last.id for known in remainder.runs if known.state)),
         first_call=remainder.first_call,
-        got_yes=line.got_yes,
+        condition_passed=line.condition_passed,
         held=held,
     )
     if line.dialect is SCHEDULER:
@@ -12427,8 +12338,8 @@ class Trail:
 class LineRuns:
     """What a claim can see of its line's runs: of those that it must wait for, or has made."""
 
-    def __init__(self, owner: Owner) -> None:
-        self.account, self.claim = owner.account, owner.run
+    def __init__(self, owner: Owner, claim: Claim) -> None:
+        self.account, self.claim = owner.account, claim
         self.irrelevant = {owner.state.path}  # the state files that need not be read again
         self.accounts: dict[object, Account] = {}  # for other_states()
         command, env = self.claim.args[-1], self.claim.environment()
@@ -12521,7 +12432,7 @@ class LineRuns:
         """Tell whether a run comes from the start of a line whose remainder we are to launch."""
         claim = self.claim
         is_same_line = run.line in (claim.line, claim.line.partition(".")[0])
-        is_then = run.scheduled == claim.scheduled and not run.is_claim()
+        is_then = run.scheduled == claim.scheduled and not isinstance(run, Claim)
         return bool(claim.first_call) and is_same_line and is_then
 
     def is_launched(self, entry: Entry, call: Call) -> bool:
@@ -12557,10 +12468,10 @@ class Launch:
     wrapper leaves its minute missed, and one that is cut off between two goes on from there.
     """
 
-    def __init__(self, owner: Owner) -> None:
-        self.owner, self.claim = owner, owner.run
+    def __init__(self, owner: Owner, claim: Claim) -> None:
+        self.owner, self.claim = owner, claim
         self.books, self.waiter = owner.books, owner.waiter
-        self.line = LineRuns(owner)
+        self.line = LineRuns(owner, claim)
         self.form = Form(self.claim.args[-1], self.claim.environment(), self.line.calls)
         self.trail = Trail()  # of the last launch
         self.pauses = self.new_pauses()
@@ -12656,10 +12567,10 @@ class Launch:
         has_failed = was_killed(status) or len(runs) < trail.due_runs()
         if runs:
             return has_failed and self.take_up(runs)
-        claim.got_yes |= trail.has_failed_after_yes(0)
+        claim.condition_passed |= trail.has_failed_after_yes(0)
         if has_failed or trail.was_cut_off(status):
             return True
-        if claim.got_yes and not claim.forced:  # the run may be owed still, or no longer
+        if claim.condition_passed and not claim.forced:  # the run may be owed still, or no longer
             self.hold_all(Trail.NO_AFTER_YES)
         return False
 
@@ -12727,7 +12638,8 @@ class Launch:
 
     def hold_minute(self, reason: str, first_call: int = 0) -> None:
         """Put the present minute into a held claim of its own, so that the later ones can go on."""
-        self.books.hold_launch(reason, first_call=first_call)
+        claim = self.claim
+        self.books.hold_launch(reason, first_call=first_call, text=claim.text, after=claim.after)
 
     def await_runs(self, was_cut: bool) -> list[KnownRun]:
         """Find those runs, waiting up to an hour for what the launch has left in the background."""
@@ -13050,7 +12962,7 @@ def list_runs(admin: Admin) -> None:
             foreign = state.uid != admin.me.pw_uid or run.host != admin.host
             prefix = f"{name_of(state)}@{run.host} " if foreign else ""
             command = quote_all(invocation(admin, run))
-            comment = f"  # {run.result()}" if run.is_claim() else ""
+            comment = f"  # {run.result()}" if isinstance(run, Claim) else ""
             is_pidless = (run.queue or not run.pid) and not state.owned
             name = f"{state.phase()} {run.id}" if is_pidless else f"pid {run.pid}"
             admin.console.show(f"{prefix}{name}: noexcuses {command}{comment}")
@@ -13117,11 +13029,11 @@ def cancel_run(state: StateFile, everywhere: bool, wait: bool) -> None:
 def cancel(admin: Admin) -> None:
     """-k"""
     states, is_all = admin.pick(), admin.value.lower() == "all"
-    if is_all and (claims := [state for state in states if state.run.is_claim()]):
+    if is_all and (claims := [state for state in states if state.is_claim()]):
         cancel_each(admin, claims)  # first, as they may have made more runs meanwhile
         states = [s for s in admin.states() if admin.is_ours(s) and is_among_all(s)]
     cancel_each(admin, states)
-    if tags := {state.run.launch_tag() for state in states if state.run.is_claim()}:
+    if tags := {state.run.launch_tag() for state in states if state.is_claim()}:
         # A claim cancels the run that it is launching, unless that is another user's.
         cancel_each(admin, [state for state in admin.states() if state.run.launch in tags])
 
@@ -13177,8 +13089,8 @@ def resume(text: str, console: Console) -> int:
     account = Account.of_saved_run(state, console)
     account.mirror_down = handover.mirror_down
     owner = Owner(state, account, Signals(), has_caller=False)
-    if state.run.is_claim():
-        return owner.serve(lambda: Launch(owner).resume(handover))
+    if isinstance(claim := state.run, Claim):
+        return owner.serve(lambda: Launch(owner, claim).resume(handover))
     return guard_run(owner, None, handover)
 
 
@@ -13431,7 +13343,7 @@ def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Sta
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
     console, states = audit.console, audit.evidence.states.values()
     cut_short = {verdict.run_id for verdict in missed}
-    claims = [state for state in states if state.run.is_claim() and not state.run.held]
+    claims = [state for state in states if state.is_claim() and not state.run.held]
     claims = [state for state in claims if admin.wants_job(state.run.args)]
     starting = [s for s in states if not s.owned and (s.run.id in cut_short or s in claims)]
     for line, verdicts in by_line(missed).items():
@@ -14169,7 +14081,7 @@ class Health:
         held = [state for state in stuck if state.phase() == Phase.HELD]
         served = {state.run.queue for state in stuck if state.owned and state.run.queue}
         stopped = [state for state in stuck if not state.owned and state.run.queue not in served]
-        failing = [state for state in stuck if not state.run.is_claim() or state.run.note]
+        failing = [state for state in stuck if not state.is_claim() or state.run.note]
         if failing:
             run = max(failing, key=lambda state: state.run.began).run
             self.error = ": ".join(filter(None, (run.result(), self.last_error(run.id, run.host))))
@@ -14187,7 +14099,7 @@ class Health:
         for state in self.saved:
             took = self.now - state.run.began
             is_slow = self.times and took > max(3 * max(self.times), MINUTE)
-            is_attempt = state.phase() in Phase.ATTEMPTING and not state.run.is_claim()
+            is_attempt = state.phase() in Phase.ATTEMPTING and not state.is_claim()
             if is_slow and is_attempt and not self.state:
                 longest = short_period(max(self.times))
                 reason = f"an attempt has taken {format_period(took)}, against {longest} at most"
@@ -14279,7 +14191,7 @@ def mark_of(known: KnownRun) -> str:
     """Return a run's letter in --status."""
     state = known.state
     if state and state.phase() in Phase.OUTSTANDING:
-        return "m" if state.run.is_claim() else "x"
+        return "m" if state.is_claim() else "x"
     return MARKS.get(known.last.event, "-")
 
 
@@ -14357,7 +14269,7 @@ def healths(admin: Admin) -> list[Health]:
     jobs: dict[object, History] = {}
     keys = {row.line.key for row in rows if row.line}
     for state in admin.states():
-        if state.run.is_claim() and state.owned and state.run.line in keys:
+        if state.is_claim() and state.owned and state.run.line in keys:
             continue  # its line's row shows what it has launched
         if state.path not in placed and state.phase() in Phase.OUTSTANDING and admin.is_ours(state):
             job = (state.uid, state.run.queue or (state.run.args, state.run.folder()))
@@ -14544,7 +14456,7 @@ class Task(Cursor):
     # Each run up to passed has been started, or is in one of these:
     owed: Sequence[range] = ()  # the times whose runs a Recovery must see to
     recovering: Sequence[range] = ()  # and those which one is seeing to
-    got_yes: bool = False  # as Line.got_yes
+    condition_passed: bool = False  # as Line.condition_passed
     # The starts for which a Recovery must save a claim, each with the reason to hold that or ""
     failed_starts: Mapping[int, str] = {}
 
@@ -14610,7 +14522,7 @@ class Shell(Record):
     def note_failed_start(self) -> None:
         """Tell the next Recovery what the log can't show of a start that lacks a run."""
         task, trail, status = self.task, self.trail, self.status or 0
-        task.got_yes |= trail.has_failed_after_yes(self.runs)
+        task.condition_passed |= trail.has_failed_after_yes(self.runs)
         if task.may_be_mute or self.runs >= trail.due_runs():
             return
         reason = trail.hold_reason(self.runs, status)
@@ -15140,9 +15052,9 @@ class Recovery:
             with self.console.carrying_on(where):
                 (line,) = read_lines(admin, table.note, os.fsencode(task.source))
                 self.lines.append(replace(line, key=task.key, where=where))
-        failed_after_yes = {task.key for task in table.all_tasks() if task.got_yes}
+        failed_after_yes = {task.key for task in table.all_tasks() if task.condition_passed}
         for line in self.lines:
-            line.got_yes = line.key in failed_after_yes
+            line.condition_passed = line.key in failed_after_yes
         self.starter = Starter(admin.config.stagger, admin.console)
         self.starter.try_all = True
 
@@ -15300,7 +15212,7 @@ class Recoveries:
         for task in tasks:
             if task.key in left:
                 task.owe(*task.recovering)
-            task.recovering, task.got_yes = (), task.got_yes and bool(task.owed)
+            task.recovering, task.condition_passed = (), task.condition_passed and bool(task.owed)
         if not (left or status):
             self.pauses = growing_pauses(MINUTE, first=1)
         self.left, self.must_restart = left, self.must_restart and bool(status)
@@ -15471,7 +15383,7 @@ class Scheduler:
     def is_file_busy(self, task: Task) -> bool:
         """Tell whether a run that is made up has the `>` file which a line's shell would empty."""
         if task.can_wait_for_file and task.has_late_run:
-            claims = (state for state in self.admin.account.spool.states() if state.run.is_claim())
+            claims = (state for state in self.admin.account.spool.states() if state.is_claim())
             launching = (state.run.line for state in claims if state.run.attempt().is_alive())
             task.has_late_run = task.key in launching
             return task.has_late_run
