@@ -18,11 +18,14 @@ Glossary:
     account  A user, with their settings and folders.
     call     One use of noexcuses in a line. If a start of the line is cut off between two calls,
              what is left of it is its remainder.
+    head     The tests and preparations, such as `cd`, in front of a line's first call.
+    tail     The steps behind a call that wait for its success, as `| gzip > f && upload` does.
+    verdict  What has become of one scheduled run of a line: it ran, is missed, is unsure, ...
     trail    What a scheduler's shell notes of its way to the calls, through marks in its text.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
 The life cycle. Phase names the phases, REACTIONS says what each signal and other event does in
-each, Guard.loop() has the transitions, and Books the order of the records:
+each, Guard.loop() has the transitions, and RunRecords the order of the records:
 
     STARTING or STANDBY --turn--> RUNNING --success--> ENDING --logged--> no file
                                      | failure           ^
@@ -33,7 +36,14 @@ each, Guard.loop() has the transitions, and Books the order of the records:
     Without its owner it is CUT_SHORT, STOPPED, QUEUED or HELD. Then -x, a sweep or a Backlog gives
     it a new owner, for whom it is ORPHANED as long as the old owner's attempt lives on.
 
-Each section says what it owns, and uses only those above it. A new control begins in Controls.
+Each section says what it owns, and uses only those above it:
+
+    Foundations   Messages, System calls, Settings, Formats, Storage
+    One line      Shell syntax, Forms
+    One run       Streams, Turns, Job processes, Records, Attempts, Tails, The retry loop,
+                  Restarting, Backlogs
+    Missed runs   Crontabs, Crons, Verdicts, Evidence, Launching
+    Interfaces    Admin actions, Converting, Checking, Reports, Scheduler, Manual, Command line
 
 Every guarded job pays for the imports at the top, so the costly ones (re, json, subprocess and the
 third-party packages) are made in the functions that need them.
@@ -110,7 +120,7 @@ class UsageError(Failure):
     """The command line is wrong."""
 
 
-class Leave(Exception):
+class ExitProcess(Exception):
     """This process has no more to do. A negative status means: die of that signal."""
 
     def __init__(self, status: int) -> None:
@@ -1402,7 +1412,7 @@ SETTINGS: dict[str, Setting] = {}  # filled as the two classes are defined
 class Controls(Record):
     """The settings that decide how a run is carried out. They are saved with the run.
 
-    A new control needs a line here, an item in the manual, and its effect: in Admission if it
+    A new control needs a line here, an item in the manual, and its effect: in AttemptGate if it
     decides when an attempt may start, in Attempt if it acts during one, and in
     Guard.record_failure if it decides what follows.
     """
@@ -3418,7 +3428,7 @@ class Mirror:
                 os.rename(copy.path, f"{self.folder}/{name}")
                 sync_folder(copy.path)
 
-    def bring_home(self) -> list[tuple[str, ...]]:
+    def finish_adoption(self) -> list[tuple[str, ...]]:
         """Finish the adoption of each renamed run, and list their commands.
 
         Every step may be repeated. The last one, which writes the new name into the mirror's copy,
@@ -3767,8 +3777,9 @@ class History:
 # ==================================================================================================
 # Shell syntax
 #
-# Reads a shell command without running anything: what the shell would expand becomes a wildcard. It
-# finds the calls of noexcuses in a line, what follows each, and the pipelines in a job's text.
+# Reads shell text without running anything: what the shell would expand becomes a wildcard. The
+# Lexer gives Words, read_steps() gives Steps, and find_calls() finds each use of noexcuses among
+# them.
 # ==================================================================================================
 
 ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see Word
@@ -4057,33 +4068,6 @@ def is_wrapper(word: Word) -> bool:
     return os.path.basename(word.text) in ("noexcuses", "noexcuses.py")
 
 
-class Rest(Record):
-    """What a line's shell has left undone at its wrapper's failure, and is owed after a retry.
-
-    That is the wrapper's pipeline and && chain; or all that follows, if the shell has exited.
-    """
-
-    text: str
-    stages: int = 0  # of the wrapper's own pipeline, after it
-    has_chain: bool = True  # more than that pipeline waits for the success
-    ends_line: bool = False
-    has_wrapper: bool
-    own_variables: set[str]  # those that the line sets for the wrapper alone
-    has_own_host: bool  # it has -H
-    changes_user: bool  # it has -U, and a later wrapper is meant for another user
-    shares_input: bool  # the job reads the line's own input, and leaves it what is unread
-    is_fleets: bool  # it begins with another --once job, so every host may run it
-
-
-def excuse_filter(rest: Rest) -> str:
-    """Return a rest's text, changed to exit 0 if its pipeline ends in a grep that finds nothing."""
-    steps = read_steps(rest.text, {})
-    if not (rest.stages and is_filter(steps[rest.stages - 1].words())):
-        return rest.text
-    chain = rest.text[steps[rest.stages].start :] if rest.has_chain else ""
-    return f"{rest.text[: steps[rest.stages - 1].end]} || exit $(($? == 1 ? 0 : $?)); {chain}"
-
-
 def is_exit(step: Step) -> bool:
     """Tell whether a step is sure to end its shell: it is `exit`, or `{ ...; exit; }`."""
     if not step.is_compound():
@@ -4109,139 +4093,6 @@ def has_errexit(commands: Iterable[list[Word]]) -> bool:
         if word == "errexit" or (is_bundle and "e" in word):
             is_on = sign == "-"
     return is_on
-
-
-class RestFinder:
-    """Reads what follows a wrapper, which is one of a line's steps."""
-
-    def __init__(self, command: str, env: dict[str, str], steps: list[Step], at: int) -> None:
-        self.command, self.env = command, env
-        self.earlier, (self.own, *later) = steps[:at], steps[at:]
-        self.chain: list[Step] = []
-        self.operator = self.own.operator  # that follows the chain
-        while self.operator in ("&&", *PIPES):
-            self.chain.append(later.pop(0))
-            self.operator = self.chain[-1].operator
-        self.later = later
-
-    def is_later_stage(self) -> bool:
-        """Tell whether a pipe leads to the wrapper."""
-        return bool(self.earlier) and self.earlier[-1].operator in PIPES
-
-    def chain_rest(self) -> Rest | None:
-        """Return its pipeline and && chain, or raise Failure."""
-        if not self.chain:
-            return None
-        options = self.shell_options(step for step in self.earlier if not step.is_compound())
-        if self.operator == "&" or (options and self.own.operator in PIPES):
-            raise Failure("the line changes its shell, or goes into the background")
-        rest = self.rest_of(self.chain)
-        rest.text = options + rest.text
-        operators = [step.operator for step in (self.own, *self.chain[:-1])]
-        rest.stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
-        rest.has_chain = "&&" in operators
-        return rest
-
-    def line_rest(self) -> Rest | None:
-        """Return all the rest of the line, if the wrapper's failure is sure to end the shell."""
-        with ignoring(Failure):
-            if skipped := self.steps_behind_exit():
-                rest = self.rest_of(skipped)
-                rest.text = self.shell_options(filter(prepares, self.earlier)) + rest.text
-                rest.ends_line = True
-                return rest
-        return None
-
-    def steps_behind_exit(self) -> list[Step]:
-        """List the steps that `|| exit` or `set -e` skips, if more than a chain."""
-        if self.own.operator in PIPES or not self.later:
-            return []
-        if self.is_later_stage() and "!" in names_in(self.earlier):
-            return []
-        handler, *others = self.later
-        has_source = commands_in(self.earlier) & {*SOURCES}  # which may set -e, or +e
-        if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
-            inner_lists = split_after(others, ";", "&", "\n")[:-1]
-            if has_source and not all(is_exit(steps[-1]) for steps in inner_lists):
-                return []
-            return [*self.chain, *self.later] if self.chain and others else others
-        is_fatal = has_errexit(map(Step.words, self.earlier)) and not has_source
-        if self.own.operator in (";", "\n") and is_fatal:
-            return self.later
-        return []
-
-    def shell_options(self, steps: Iterable[Step]) -> str:
-        """Return text that sets the options which some earlier steps have, or raise Failure."""
-        import re
-
-        text, firsts = "", [each[0] for each in split_after(self.earlier, ";", "&", "\n")]
-        for step in steps:
-            if commands_in([step]) & {"exec", "set", "trap", "eval"}:
-                written = self.command[step.start : step.end]
-                is_sure = step in firsts and step.operator in (";", "\n", "&&")
-                if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", written)):
-                    raise Failure("the line changes its shell")
-                text += f"{written}; "
-        return text
-
-    def check_variables(self, text: str) -> None:
-        """Raise Failure if some text uses a variable that only the first shell has."""
-        import re
-
-        earlier = self.earlier
-        assigned = {name for step in earlier for name in step.assigns()}
-        exported = {name for step in earlier if step.name() == "export" for name in step.assigns()}
-        has_source = any(step.name() in (*SOURCES, "read") for step in earlier)
-        for name in re.findall(r"\$\{?(\w+|[?$!])", text):
-            is_lost = name not in (*self.env, *exported) and (name in assigned or has_source)
-            if is_lost or name in ("?", "$", "!") or name in assigned & self.own.assigns():
-                raise Failure(f"it uses ${name}, which is not exported")
-
-    def is_fleet_job(self, step: Step) -> bool:
-        """Tell whether a step is a wrapper with --once."""
-        words = step.words()
-        calls = wrapper_call(words, Call(env=self.env)) if any(map(is_wrapper, words[:1])) else []
-        return any("--once" in call.options.given for call in calls)
-
-    def rest_of(self, steps: list[Step]) -> Rest:
-        """Describe some later steps, or raise Failure."""
-        text = self.command[steps[0].start : steps[-1].end]
-        self.check_variables(text)
-        prefix = itertools.takewhile(is_assignment, self.own.parts[0][0])
-        is_fed = self.is_later_stage() or any("<" in each.operator for each in self.own.redirects)
-        (own,) = wrapper_call(self.own.words(), Call(env=self.env))
-        users = {call.user for call in find_calls(text, Call(env=self.env))}
-        return Rest(
-            has_wrapper=bool(users),
-            changes_user=bool(own.user and users - {own.user}),
-            shares_input=not (is_fed or self.own.operator in PIPES),
-            text=text + (" &" if steps[-1].operator == "&" else ""),
-            own_variables={word.text.partition("=")[0] for word in prefix},
-            has_own_host="-H" in own.options.given,
-            is_fleets=self.own.operator not in PIPES and self.is_fleet_job(steps[0]),
-        )
-
-
-def find_rest(command: str, env: dict[str, str], args: Sequence[str]) -> Rest | None:
-    """Return what follows a job in a line, if anything. Raise Failure if a retry can't do that.
-
-    env has the variables that the line's shell exports.
-    """
-    steps = read_steps(command, env)
-    calls = [call for call in find_calls(command, Call(env=env)) if fits(call.pattern, args)]
-    direct = []
-    for at, step in enumerate(steps):
-        if any(map(is_wrapper, step.words()[:1])):
-            own_calls = wrapper_call(step.words(), Call(env=env))
-            direct += [at for call in own_calls if fits(call.pattern, args)]
-    if len(calls) == 1 and direct:
-        finder = RestFinder(command, env, steps, direct[0])
-        return finder.line_rest() or finder.chain_rest()
-    if not any(call.follows in ("&&", *PIPES) for call in calls):
-        return None
-    if len(calls) > 1:
-        raise Failure("the line has that job more than once")
-    raise Failure("noexcuses is in a group, or behind another program")
 
 
 CONDITIONS = (
@@ -4327,24 +4178,6 @@ def commands_in(steps: list[Step]) -> set[str]:
     return {command_name(words) for step in steps for words, _ in step.parts}
 
 
-def busy_lock_skips(step: Step) -> bool:
-    """Tell whether a step has a flock that gives up on a busy lock."""
-    words = list(itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", step.words()))
-    options = take_options(words[1:], PREFIXES["flock"][0].split()).keys()
-    if options & {"-E", "--conflict-exit-code"}:
-        raise Failure("with flock -E, a retry that meets a busy lock could pass for a success")
-    return bool(options & {"-n", "--nonblock", "--nb", "-w", "--wait", "--timeout"})
-
-
-def stops_early(step: Step) -> bool:
-    """Tell whether a stage may leave its input unread, which kills the stage before it."""
-    options = [word.text for word in step.words() if word.text.startswith("-")]
-    is_grep = step.name() in FILTERS[:-1]
-    return (
-        any(set(option) & set("qml") for option in options) if is_grep else is_filter(step.words())
-    )
-
-
 def split_after(steps: list[Step], *operators: str) -> list[list[Step]]:
     """Split steps into groups that end with one of some operators."""
     groups: list[list[Step]] = [[]]
@@ -4353,266 +4186,6 @@ def split_after(steps: list[Step], *operators: str) -> list[list[Step]]:
         if step.operator in operators:
             groups.append([])
     return list(filter(None, groups))
-
-
-def work_in(steps: list[Step]) -> list[list[Step]]:
-    """List the pipelines of a list whose failure is that of a job, and not of a test or trifle."""
-    found = []
-    for pipeline in split_after(steps, "&&", "||"):
-        first = pipeline[0]
-        is_minor = is_idle(first) or first.name() in (*QUICK_COMMANDS, *TIDIERS)
-        if (first.is_compound() or not is_minor) and not is_condition(pipeline[-1]):
-            found.append(pipeline)
-    return found
-
-
-def writes_input_of(steps: list[Step], later: list[Step]) -> bool:
-    """Tell whether some steps have a `>` into a file that later ones name, other than to tidy."""
-    redirects = (each for step in steps for each in step.redirects if each.has_file())
-    files = {each.target for each in redirects if each.operator in (">", "1>", ">|")}
-    readers = [step for step in later if step.name() != "rm"]
-    names = [word.text for step in readers for words, _ in step.parts for word in words[1:]]
-    names += [each.target for step in readers for each in step.redirects if each.operator == "<"]
-    return any(name.rpartition("@")[2] in files for name in names)  # as curl -d @file
-
-
-class Converter:
-    """Works out the edits that guard a command. Raise Failure where that can't be done safely.
-
-    Each list of the line (what lies between two ; or &) is taken by itself. Conditions in front
-    stay outside, and so do what follows || and a filter at the end. The work between them gets the
-    wrapper in front if it is a plain command, and else goes into quotes as a whole.
-    """
-
-    def __init__(self, command: str, env: dict[str, str], wrapper: str) -> None:
-        self.command, self.env, self.wrapper = command, env, wrapper
-        self.shell = os.path.basename(env.get("SHELL", "sh"))
-        self.insertions: list[tuple[int, str]] = []
-        self.quoted: list[range] = []  # the parts that go between single quotes
-        self.probed: list[Step] = []  # the calls of flock that have a condition in front
-
-    def plan(self) -> None:
-        """Fill in the edits."""
-        if self.shell not in SHELLS:
-            raise Failure(f"its SHELL, {self.shell}, is not of the Bourne type")
-        steps = read_steps(self.command, self.env)
-        if self.shell in ("sh", "dash") and uses_bash_redirect(steps):
-            raise Failure("/bin/sh may read &> as &; write > file 2>&1")
-        self.guard_lists(split_after(steps, ";", "&", "\n"))
-        if not self.insertions:
-            raise Failure("it starts no job")
-        uses = [at for at in range(len(self.command)) if self.command.startswith("$$", at)]
-        if any(0 < sum(at in part for at in uses) < len(uses) for part in self.quoted):
-            raise Failure("its parts would differ in their $$")
-
-    def guard_lists(self, lists: list[list[Step]]) -> None:
-        """Guard each list by itself, as far as they are independent."""
-        if "$!" in self.command or any("wait" in names_in(steps) for steps in lists):
-            raise Failure("it waits for background jobs, but would not wait for their retries")
-        for at, steps in enumerate(lists):
-            if at and "$?" in self.command[steps[0].start : steps[0].end]:
-                return  # it asks how the job ended, as || does
-            later = [step for each in lists[at + 1 :] for step in each]
-            if all(map(is_idle, steps)):
-                continue
-            in_background = steps[-1].operator == "&"
-            may_exit = "exit" in commands_in(steps) and not all(map(is_idle, later))
-            is_needed = may_exit or any(map(prepares, steps)) or writes_input_of(steps, later)
-            if later and is_needed and not in_background:
-                self.guard_whole(steps + later)  # as what follows depends on it
-                return
-            if later:
-                self.check_no_pause(steps)
-            is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
-            if is_daemon or (steps[0].name() in ("pgrep", "pidof") and steps[0].operator == "||"):
-                raise Failure("it seems to start a daemon, which a retry could start twice")
-            self.guard_list(steps)
-
-    def check_no_hidden_failure(self, lists: list[list[Step]]) -> None:
-        """Refuse to quote lists in which a `;` or an `||` would hide a failure of their work."""
-        is_strict = has_errexit(step.words() for steps in lists for step in steps)
-        for steps in lists:
-            work, is_last = work_in(steps), steps is lists[-1]
-            if any(step.operator == "||" and not is_condition(step) for step in steps[:-1]):
-                is_waived = steps[-1].name() in ("true", ":") and not is_last
-                has_fallback = any(each[-1] is not steps[-1] for each in work)
-                if has_fallback and not (is_waived or exits_with_failure(steps[-1])):
-                    raise Failure("what follows its || would hide the failure; use a script")
-            elif work and not (is_last or is_strict):
-                raise Failure("what follows its ; would hide the failure; write && or use a script")
-
-    def check_no_pause(self, steps: list[Step]) -> None:
-        """Refuse steps that stop something, which a later part of the line is likely to undo."""
-        if pauses := sorted(names_in(steps).intersection(PAUSES)):
-            raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
-
-    def guard_list(self, steps: list[Step]) -> None:
-        """Guard one list of pipelines that && and || join."""
-        pipelines = split_after(steps, "&&", "||")
-        after_or = False
-        while pipelines[1:] and (
-            is_condition(pipelines[0][-1]) or pipelines[0][0].name() == "sleep"
-        ):
-            has_later_and = any(pipeline[-1].operator == "&&" for pipeline in pipelines[1:])
-            if pipelines[0][-1].operator == "||" and has_later_and:
-                break  # then what follows the && is owed in either case
-            after_or = pipelines.pop(0)[-1].operator == "||"
-        work: list[Step] = []
-        for pipeline in pipelines:
-            work += pipeline
-            if pipeline[-1].operator == "||" and not is_condition(pipeline[-1]):
-                break
-            if after_or and pipeline[-1].operator == "&&":
-                raise Failure("its || and && can't be told apart from its work")
-        follows_condition = work[0] is not steps[0] and not after_or
-        if follows_condition and any(step.operator == "||" for step in work[:-1]):
-            raise Failure("its || and && can't be told apart from its work")
-        self.guard_work(self.before_fallback(work, steps[steps.index(work[-1]) + 1 :]))
-
-    def before_fallback(self, work: list[Step], fallback: list[Step]) -> list[Step]:
-        """Return the work without the cd, or the like, that what follows its || needs too."""
-        if fallback and any(is_condition(step) and step.operator == "&&" for step in work):
-            raise Failure("what follows its || also answers a condition")
-        if all(map(self.works_anywhere, fallback)):
-            return work
-        while work[1:] and work[0].operator == "&&" and prepares(work[0]):
-            work = work[1:]
-        if any(map(prepares, work)):
-            raise Failure("what follows its || depends on its folder or variables")
-        return work
-
-    def works_anywhere(self, step: Step) -> bool:
-        """Tell whether a step only reports, and needs no folder and no variable for that."""
-        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
-        expands = set(self.command[step.start : step.end]) & set("$`*")
-        return step.name() in ("echo", *HARMLESS, *SINKS) and not (is_relative or expands)
-
-    def guard_work(self, steps: list[Step]) -> None:
-        """Guard the steps that are to succeed, leaving a filter at their end outside."""
-        silent = (*PREPARATIONS, *SHELL_ONLY)
-
-        def is_setup(step: Step) -> bool:
-            return step.name() in silent and step.operator == "&&" and not step.is_compound()
-
-        setup = list(itertools.takewhile(is_setup, steps[:-1]))
-        pipeline = steps[len(setup) :]
-        if all(step.operator in PIPES for step in pipeline[:-1]):
-            while pipeline[1:] and self.can_stay_outside(pipeline[-1], has_setup=bool(setup)):
-                pipeline.pop()
-            steps = setup + pipeline
-        if len(steps) == 1 and self.is_plain(steps[0]):
-            self.lock_first(steps)
-            self.guard_plain(steps[0])
-            return
-        self.lock_first(steps[: len(setup) + 1])
-        # Outside the quotes, /dev/null hides nothing from us. It would silence a sourced file.
-        last, end = steps[-1], steps[-1].end
-        if len(pipeline) == 1 and last.words() and not any(r.has_file() for r in last.redirects):
-            starts = [r.start for r in last.redirects if r.start > last.words()[-1].start]
-            is_sourced = any(step.name() in SOURCES for step in setup)
-            if len(starts) == len(last.redirects) and starts and not is_sourced:
-                end = last.words()[-1].end
-        self.guard_whole(steps, end)
-
-    def can_stay_outside(self, step: Step, has_setup: bool) -> bool:
-        """Tell whether a pipeline's last stage is a filter that works outside the quotes."""
-        text = self.command[step.start : step.end]
-        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
-        needs_setup = has_setup and ("$" in text or is_relative)
-        return step.name() in (*FILTERS[:-1], *SINKS) and not (needs_setup or stops_early(step))
-
-    def is_plain(self, step: Step) -> bool:
-        """Tell whether a step means the same with the wrapper in front, and opens no file."""
-        words = step.words()
-        needs_shell = step.name() in (*BUILTINS, *SHELL_VERSIONS)
-        if not words or needs_shell or words[0].text.startswith("-"):
-            return False
-        assignments = step.parts[0][0][: -len(words)]
-        is_literal = all(is_known(word.pattern) for word in assignments)
-        begins_with_word = step.start == step.parts[0][0][0].start
-        return is_literal and begins_with_word and not any(r.has_file() for r in step.redirects)
-
-    def guard_plain(self, step: Step) -> None:
-        """Put the wrapper in front of a step."""
-        self.check_work([step])
-        if hides_failure([word.text for word in step.words()]):
-            raise Failure(f"{step.name()} -c hides a failure inside its pipeline; leave that out")
-        self.insertions.append((step.start, f"{self.wrapper} "))
-
-    def lock_first(self, steps: list[Step]) -> None:
-        """Keep the skip of `flock -n FILE` as a condition. In a retry, a busy lock is a failure.
-
-        steps are the work's first command, and the preparations in front of it.
-        """
-        first, flock = steps[0], steps[-1]
-        if flock.name() != "flock" or not busy_lock_skips(flock):
-            return
-        words = flock.words()[1:]
-        take_options(words, PREFIXES["flock"][0].split())
-        is_found = words and (first is flock or words[0].pattern.startswith("/"))
-        if not is_found or self.command[: first.start].rstrip().endswith("||"):
-            return
-        probe = self.command[flock.words()[0].start : words[0].end]
-        self.probed.append(flock)
-        self.insertions.append((first.start, f"{probe} true && "))
-
-    def guard_whole(self, steps: list[Step], end: int = 0) -> None:
-        """Put steps into quotes behind the wrapper, so that nothing in them fails harmlessly."""
-        self.check_work(steps)
-        if any(step.operator == "&" for step in steps[:-1]):
-            raise Failure("the status of what it starts in the background would be lost")
-        last_list = split_after(steps, ";", "&", "\n")[-1]
-        if is_condition(steps[0]) and steps[0].operator == "&&" and steps[0] not in last_list:
-            raise Failure("what follows its condition depends on what that guards")
-        self.insertions.append((steps[0].start, f"{self.wrapper} '"))
-        for pipeline in split_after(steps, "&&", "||", ";", "&", "\n"):
-            asks = is_condition(pipeline[-1]) and pipeline[-1].operator in ("&&", "||")
-            if asks and pipeline[-1].operator == "&&" and pipeline[-1] in last_list[:-1]:
-                if any(s.operator == "||" for s in last_list[last_list.index(pipeline[-1]) : -1]):
-                    raise Failure("what follows its || also answers a condition")
-                self.surround(pipeline[0].start, pipeline[-1].end, "exit 0")
-            elif not asks:
-                if pipeline[1:] and pipeline[0].name() in FILTERS[:-1]:
-                    self.surround(pipeline[0].start, pipeline[0].end, "true")
-                for step in pipeline[1:]:
-                    if stops_early(step):
-                        raise Failure(
-                            f"{step.name()} may stop reading, so a failure before it can't be seen"
-                        )
-                    if step.name() in (*FILTERS, *SINKS):
-                        self.surround(step.start, step.end, "true")
-        self.check_no_hidden_failure(split_after(steps, ";", "&", "\n"))
-        self.insertions.append((end or steps[-1].end, "'"))
-        self.quoted.append(range(steps[0].start, end or steps[-1].end))
-
-    def surround(self, start: int, end: int, otherwise: str) -> None:
-        """Say what is to happen if a part of the quoted text fails."""
-        self.insertions += [(start, "{ "), (end, f" || {otherwise}; }}")]
-
-    def check_work(self, steps: list[Step]) -> None:
-        """Refuse work that may fail when all is well, as it would be retried for ever."""
-        last = steps[-1]
-        is_piped = len(steps) > 1 and steps[-2].operator in PIPES
-        only_looks = last.name() in (*FILTERS[:-1], "diff", "cmp", "pkill", "killall")
-        if is_condition(last) or (only_looks and not is_piped):
-            raise Failure(f"the status of {last.name()} doesn't say that it has failed")
-        if any(busy_lock_skips(step) and step not in self.probed for step in steps):
-            raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
-        if names_in(steps).intersection(SHUTDOWNS):
-            raise Failure("a shutdown could cut it short, and it would then run again at boot")
-        for step in filter(Step.is_compound, steps):
-            previous, in_test = "", False
-            for words, operator in step.parts:
-                texts = [word.text for word in words]
-                if {"then", "do"} & set(texts[:1]):
-                    in_test = False
-                if {"if", "elif", "while", "until"} & set(texts[:2]):
-                    in_test = True
-                name = next((text for text in texts if text not in KEYWORDS), "")
-                asks = name == "flock" or (name in (*CONDITIONS, "command") and operator == "&&")
-                if not in_test and (asks or (previous in PIPES and name in FILTERS)):
-                    raise Failure(f"{name} inside a group can fail when all is well")
-                previous = operator
 
 
 def uses_bash_redirect(steps: list[Step]) -> bool:
@@ -4758,14 +4331,14 @@ class Call(Record):
     loops: int = 0  # how many it is inside
     is_placed_late: bool = False  # a -C, -H or HOME that is not known has been left out
 
-    def may_lose_variables(self) -> bool:
+    def may_lose_environment(self) -> bool:
         """Tell whether a program in front may keep its line's variables from the wrapper."""
         names = map(os.path.basename, self.prefixes)
         return not {"env", "sudo", "su", "runuser", "setpriv"}.isdisjoint(names)
 
     def is_silent_on_place(self) -> bool:
         """Tell whether its wrapper may be unable to tell a scheduler where it files its run."""
-        return bool(self.user) or self.may_lose_variables()
+        return bool(self.user) or self.may_lose_environment()
 
     def may_log_elsewhere(self) -> bool:
         """Tell whether its runs may be in another log than its line's, or lack the line's tag."""
@@ -4978,6 +4551,175 @@ def with_known_place(call: Call, env: dict[str, str]) -> Call:
     return call
 
 
+# ==================================================================================================
+# Forms
+#
+# How a line is understood. Form parses it once, into a head of tests and preparations, the calls,
+# and the Tail behind each; or says why it is of no form that we know. Marks shows a scheduler how
+# far the line's shell has got.
+# ==================================================================================================
+
+
+class Tail(Record):
+    """What a line's shell has left undone at its wrapper's failure, and is owed after a retry.
+
+    That is the wrapper's pipeline and && chain; or all that follows, if the shell has exited.
+    """
+
+    text: str
+    stages: int = 0  # of the wrapper's own pipeline, after it
+    has_chain: bool = True  # more than that pipeline waits for the success
+    ends_line: bool = False
+    has_wrapper: bool
+    own_variables: set[str]  # those that the line sets for the wrapper alone
+    has_own_host: bool  # it has -H
+    changes_user: bool  # it has -U, and a later wrapper is meant for another user
+    shares_input: bool  # the job reads the line's own input, and leaves it what is unread
+    is_fleets: bool  # it begins with another --once job, so every host may run it
+
+
+def excuse_filter(tail: Tail) -> str:
+    """Return a rest's text, changed to exit 0 if its pipeline ends in a grep that finds nothing."""
+    steps = read_steps(tail.text, {})
+    if not (tail.stages and is_filter(steps[tail.stages - 1].words())):
+        return tail.text
+    chain = tail.text[steps[tail.stages].start :] if tail.has_chain else ""
+    return f"{tail.text[: steps[tail.stages - 1].end]} || exit $(($? == 1 ? 0 : $?)); {chain}"
+
+
+class TailFinder:
+    """Reads what follows a wrapper, which is one of a line's steps."""
+
+    def __init__(self, command: str, env: dict[str, str], steps: list[Step], at: int) -> None:
+        self.command, self.env = command, env
+        self.earlier, (self.own, *later) = steps[:at], steps[at:]
+        self.chain: list[Step] = []
+        self.operator = self.own.operator  # that follows the chain
+        while self.operator in ("&&", *PIPES):
+            self.chain.append(later.pop(0))
+            self.operator = self.chain[-1].operator
+        self.later = later
+
+    def is_later_stage(self) -> bool:
+        """Tell whether a pipe leads to the wrapper."""
+        return bool(self.earlier) and self.earlier[-1].operator in PIPES
+
+    def chain_tail(self) -> Tail | None:
+        """Return its pipeline and && chain, or raise Failure."""
+        if not self.chain:
+            return None
+        options = self.shell_options(step for step in self.earlier if not step.is_compound())
+        if self.operator == "&" or (options and self.own.operator in PIPES):
+            raise Failure("the line changes its shell, or goes into the background")
+        tail = self.tail_of(self.chain)
+        tail.text = options + tail.text
+        operators = [step.operator for step in (self.own, *self.chain[:-1])]
+        tail.stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
+        tail.has_chain = "&&" in operators
+        return tail
+
+    def line_tail(self) -> Tail | None:
+        """Return all the rest of the line, if the wrapper's failure is sure to end the shell."""
+        with ignoring(Failure):
+            if skipped := self.steps_behind_exit():
+                tail = self.tail_of(skipped)
+                tail.text = self.shell_options(filter(prepares, self.earlier)) + tail.text
+                tail.ends_line = True
+                return tail
+        return None
+
+    def steps_behind_exit(self) -> list[Step]:
+        """List the steps that `|| exit` or `set -e` skips, if more than a chain."""
+        if self.own.operator in PIPES or not self.later:
+            return []
+        if self.is_later_stage() and "!" in names_in(self.earlier):
+            return []
+        handler, *others = self.later
+        has_source = commands_in(self.earlier) & {*SOURCES}  # which may set -e, or +e
+        if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
+            inner_lists = split_after(others, ";", "&", "\n")[:-1]
+            if has_source and not all(is_exit(steps[-1]) for steps in inner_lists):
+                return []
+            return [*self.chain, *self.later] if self.chain and others else others
+        is_fatal = has_errexit(map(Step.words, self.earlier)) and not has_source
+        if self.own.operator in (";", "\n") and is_fatal:
+            return self.later
+        return []
+
+    def shell_options(self, steps: Iterable[Step]) -> str:
+        """Return text that sets the options which some earlier steps have, or raise Failure."""
+        import re
+
+        text, firsts = "", [each[0] for each in split_after(self.earlier, ";", "&", "\n")]
+        for step in steps:
+            if commands_in([step]) & {"exec", "set", "trap", "eval"}:
+                written = self.command[step.start : step.end]
+                is_sure = step in firsts and step.operator in (";", "\n", "&&")
+                if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", written)):
+                    raise Failure("the line changes its shell")
+                text += f"{written}; "
+        return text
+
+    def check_variables(self, text: str) -> None:
+        """Raise Failure if some text uses a variable that only the first shell has."""
+        import re
+
+        earlier = self.earlier
+        assigned = {name for step in earlier for name in step.assigns()}
+        exported = {name for step in earlier if step.name() == "export" for name in step.assigns()}
+        has_source = any(step.name() in (*SOURCES, "read") for step in earlier)
+        for name in re.findall(r"\$\{?(\w+|[?$!])", text):
+            is_lost = name not in (*self.env, *exported) and (name in assigned or has_source)
+            if is_lost or name in ("?", "$", "!") or name in assigned & self.own.assigns():
+                raise Failure(f"it uses ${name}, which is not exported")
+
+    def is_fleet_job(self, step: Step) -> bool:
+        """Tell whether a step is a wrapper with --once."""
+        words = step.words()
+        calls = wrapper_call(words, Call(env=self.env)) if any(map(is_wrapper, words[:1])) else []
+        return any("--once" in call.options.given for call in calls)
+
+    def tail_of(self, steps: list[Step]) -> Tail:
+        """Describe some later steps, or raise Failure."""
+        text = self.command[steps[0].start : steps[-1].end]
+        self.check_variables(text)
+        prefix = itertools.takewhile(is_assignment, self.own.parts[0][0])
+        is_fed = self.is_later_stage() or any("<" in each.operator for each in self.own.redirects)
+        (own,) = wrapper_call(self.own.words(), Call(env=self.env))
+        users = {call.user for call in find_calls(text, Call(env=self.env))}
+        return Tail(
+            has_wrapper=bool(users),
+            changes_user=bool(own.user and users - {own.user}),
+            shares_input=not (is_fed or self.own.operator in PIPES),
+            text=text + (" &" if steps[-1].operator == "&" else ""),
+            own_variables={word.text.partition("=")[0] for word in prefix},
+            has_own_host="-H" in own.options.given,
+            is_fleets=self.own.operator not in PIPES and self.is_fleet_job(steps[0]),
+        )
+
+
+def find_tail(command: str, env: dict[str, str], args: Sequence[str]) -> Tail | None:
+    """Return what follows a job in a line, if anything. Raise Failure if a retry can't do that.
+
+    env has the variables that the line's shell exports.
+    """
+    steps = read_steps(command, env)
+    calls = [call for call in find_calls(command, Call(env=env)) if fits(call.pattern, args)]
+    direct = []
+    for at, step in enumerate(steps):
+        if any(map(is_wrapper, step.words()[:1])):
+            own_calls = wrapper_call(step.words(), Call(env=env))
+            direct += [at for call in own_calls if fits(call.pattern, args)]
+    if len(calls) == 1 and direct:
+        finder = TailFinder(command, env, steps, direct[0])
+        return finder.line_tail() or finder.chain_tail()
+    if not any(call.follows in ("&&", *PIPES) for call in calls):
+        return None
+    if len(calls) > 1:
+        raise Failure("the line has that job more than once")
+    raise Failure("noexcuses is in a group, or behind another program")
+
+
 def can_prepare_again(step: Step) -> bool:
     """Tell whether a step does no work, and leaves a second shell as it has left the first."""
     if step.is_compound() or any(redirect.has_file() for redirect in step.redirects):
@@ -5016,7 +4758,7 @@ def may_fail_on_the_way(text: str) -> bool:
 class Form:
     """A guarded line, parsed once. A call goes by its index.
 
-    We understand a job with a head of tests and preparations, and a tail behind it (Rest); and a
+    We understand a job with a head of tests and preparations, and a tail behind it (Tail); and a
     list of such jobs. Of any other line we only say what may go wrong.
     """
 
@@ -5080,23 +4822,23 @@ class Form:
 
     # The tail
 
-    def tail(self, index: int) -> Rest | None:
+    def tail(self, index: int) -> Tail | None:
         """Return what follows a call's retry, if anything does."""
         try:
-            return find_rest(self.command, self.env, self.calls[index].args)
+            return find_tail(self.command, self.env, self.calls[index].args)
         except Failure:
             return None
 
     def tail_ends_line(self, index: int) -> bool:
         """Tell whether a call's failure ends its shell, and a retry runs all that follows."""
-        rest = self.tail(index)
-        return bool(rest and rest.ends_line)
+        tail = self.tail(index)
+        return bool(tail and tail.ends_line)
 
     def calls_in_tail(self, index: int) -> range:
         """Return the calls that wait for a call's success, and then follow its retry."""
-        rest = self.tail(index)
-        count = len(find_calls(rest.text, Call(env=self.env))) if rest else 0
-        return range(index + 1, len(self.calls) if rest and rest.ends_line else index + 1 + count)
+        tail = self.tail(index)
+        count = len(find_calls(tail.text, Call(env=self.env))) if tail else 0
+        return range(index + 1, len(self.calls) if tail and tail.ends_line else index + 1 + count)
 
     def commands_from(self, start: int) -> list[tuple[list[Word], str]]:
         """List the simple commands from a place in the line on, with their operators."""
@@ -5110,7 +4852,7 @@ class Form:
         has_own_shell = not any(map(is_wrapper, words))  # which runs its own part of the tail
         try:
             if not has_own_shell or {operator, step.operator} & {"&&", *PIPES}:
-                find_rest(self.command, self.env, call.args)
+                find_tail(self.command, self.env, call.args)
         except Failure as error:
             return str(error)
         if words[0].text in ("if", "elif", "while", "until"):
@@ -5170,7 +4912,7 @@ class Form:
         if may_exit and not (is_plain and self.tail_ends_line(index - 1)):
             raise Failure("its later jobs depend on the status of an earlier step")
         if previous in steps:
-            find_rest(self.command, self.env, self.calls[index - 1].args)
+            find_tail(self.command, self.env, self.calls[index - 1].args)
 
     def text_from(self, index: int) -> str:
         """Return shell text that goes on with a list from a call, or raise Failure.
@@ -5523,7 +5265,7 @@ class Input:
             self.reader = -1
             return os.lseek(fd, 0, os.SEEK_CUR)
 
-    def for_rest(self) -> int:
+    def for_tail(self) -> int:
         """Open the input again, from where the successful retry has left it."""
         fd = self.for_retry()
         self.close_reader()
@@ -5786,7 +5528,7 @@ class Output:
             sleep(GRACE / 2)  # our container is being killed, which can take a busy kernel a moment
         return {}
 
-    def open_for_rest(self, is_piped: bool) -> dict[int, int]:
+    def open_for_tail(self, is_piped: bool) -> dict[int, int]:
         """Return the descriptors for the rest of a line. Its input may be the job's output."""
         self.drop("rest")
         self.files["rest"], self.paths["rest"] = scratch_file(self.spool, "rest", self.run.tag())
@@ -6161,7 +5903,7 @@ class ErrorFiles:
 # Turns
 #
 # Which run may make an attempt now. A Ticket settles that on one host, and a Lease, through Redis
-# or Consul, for a fleet.
+# or Consul, for a fleet. backlog_key() says whether a run is one of too many, and must be queued.
 # ==================================================================================================
 
 STORE_TIME = 5  # seconds for one exchange with the store
@@ -6216,7 +5958,7 @@ class Turn:
         raise NotImplementedError
 
 
-class Place(Record):
+class TicketPlace(Record):
     """What a ticket's file says."""
 
     number: int = 0  # 0 while its waiter is choosing one
@@ -6245,7 +5987,7 @@ class Ticket(Turn):
             if is_linked(self.fd, path):  # else another waiter took it for a dead one's
                 break
             os.close(self.fd)
-        self.place = Place(path=path)
+        self.place = TicketPlace(path=path)
         self.holder = self.place.process  # the first in the queue, when we last read all of it
         try:
             self.place.number = 1 + max((other.number for other in self.others()), default=0)
@@ -6267,7 +6009,7 @@ class Ticket(Turn):
                 Ticket.read(path)
 
     @staticmethod
-    def read(path: str) -> Place | None:
+    def read(path: str) -> TicketPlace | None:
         """Return another ticket's place, or clear the ticket away if it is dead.
 
         An attempt that has outlived its owner still has the turn.
@@ -6276,7 +6018,7 @@ class Ticket(Turn):
         with ignoring(*gone), auto_close(open_own(path, os.O_RDONLY)) as fd:
             is_ownerless = try_lock(fd, fcntl.LOCK_SH)
             number, *process = os.pread(fd, 100, 0).decode().split() or ["0"]
-            place = Place(number=int(number), path=path)
+            place = TicketPlace(number=int(number), path=path)
             if len(process) == 3:
                 place.process = ProcessId(int(process[0]), float(process[1]), process[2])
             if not is_ownerless or place.process.is_alive():
@@ -6284,20 +6026,20 @@ class Ticket(Turn):
             remove(path)
         return None
 
-    def others(self) -> list[Place]:
+    def others(self) -> list[TicketPlace]:
         """List the other live tickets, in their order."""
         paths, ours = self.spool.files("lock", self.name), self.place.path
         if ours not in paths and os.path.lexists(ours):
             raise OSError(errno.EIO, "the queue for its lock can't be listed")
         places = (self.read(path) for path in paths if path != ours)
-        return sorted(filter(None, places), key=Place.order)
+        return sorted(filter(None, places), key=TicketPlace.order)
 
     def acquire(self) -> bool:
         # While the one just ahead lives, only that one is read.
         previous = self.read(self.ahead) if self.ahead else None
         if previous and previous.order() < self.place.order():
             return False
-        queue: list[Place] = []
+        queue: list[TicketPlace] = []
 
         def all_have_chosen() -> bool:
             queue[:] = self.others()
@@ -6692,12 +6434,114 @@ def run_lease(config: Config, run: Run) -> Lease:
     return Lease(config, run, run_key(config, effective_user().pw_name, run))
 
 
+FEW = (5, 8, 10)  # how many runs with each of a Marker's keys may have daemons of their own
+MOST_BACKLOGS = 8  # for one program; beyond that, its runs share one more
+
+
+class QueueFile:
+    """The file through which a backlog's daemon is found: it is locked, and names that process.
+
+    Its first byte is a request to the daemon.
+    """
+
+    # Each includes those before it: none; runs have failed; runs have had no attempt; -x all.
+    REQUESTS = NOTHING, NEW_RUNS, TRY_NEW, TRY_ALL = b" ", b"+", b"1", b"!"
+
+    def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
+        places = (spool.index.place(folder, run, make) for folder in spool.folders)
+        self.place = next(filter(None, places), "")
+        self.path = self.place and f"{self.place}/queue.{key}"
+        self.fd = -1  # while we are its daemon
+
+    def mutex(self) -> auto_close:
+        """Keep others, during a block, from queueing a run and from leaving the backlog."""
+        fd = os.open(self.place, os.O_RDONLY)
+        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 10)  # failing that, a sweep revives it
+        return auto_close(fd)
+
+    def is_served(self) -> bool:
+        """Tell whether it has a daemon."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDONLY)) as fd:
+            return is_locked(fd)
+        return False
+
+    def lock(self) -> bool:
+        """Become its daemon, and return True; unless it has one. Call this in mutex()."""
+        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        os.fchmod(fd, 0o600)
+        if take_lock(fd):
+            self.fd = fd
+        else:
+            os.close(fd)
+        return self.fd >= 0
+
+    def sign(self) -> None:
+        """Put this process into the file."""
+        me = Process(os.getpid()).id()
+        with ignoring(OSError):
+            os.pwrite(self.fd, f" {me.pid} {me.born:.3f} {me.boot}".ljust(60).encode(), 1)
+
+    def release(self) -> None:
+        """Stop being its daemon. Call this in mutex()."""
+        remove(self.path)
+        os.close(self.fd)
+        self.fd = -1
+
+    def swap_request(self, old: bytes, new: bytes) -> bool:
+        """Replace the request if it is one of old, and return whether it was."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
+            if os.pread(fd, 1, 0).strip(b"\0") in old:
+                return bool(os.pwrite(fd, new, 0))
+        return False
+
+    def wake(self, number: int = signal.SIGHUP) -> None:
+        """Tell its daemon to try now; or with SIGCHLD, only to look at its runs."""
+        with (
+            ignoring(Failure, OSError, ValueError),
+            auto_close(os.open(self.path, os.O_RDONLY)) as fd,
+        ):
+            pid, born, boot = os.pread(fd, 60, 1).decode().split()
+            ProcessId(int(pid), float(born), boot).send(number)
+
+
+def starts_by_key(markers: Iterable[Marker]) -> dict[str, set[str]]:
+    """Map each key to the starts of the runs that have it."""
+    starts: dict[str, set[str]] = {}
+    for marker in markers:
+        for key in marker.keys:
+            starts.setdefault(key, set()).add(marker.start)
+    return starts
+
+
+def backlog_key(marker: Marker, starts: dict[str, set[str]], served: set[str]) -> str:
+    """Return the key of the backlog in which a run must wait, or nothing if it has few like it.
+
+    starts is the census of the runs that count, and served has the keys of the program's backlogs.
+    """
+    job, _, widest = marker.keys
+    pairs = zip(marker.keys, FEW, strict=True)
+    joinable = served - {widest}
+    crowded = [key for key, few in pairs if len(starts[key]) > few or key in joinable]
+    if not crowded:
+        return ""
+    # Arguments that come again are a job of their own, which must not wait behind another's runs.
+    choices = [job, *crowded] if len(starts[job]) > 1 else crowded
+    has_room = len(served) < MOST_BACKLOGS
+    return next((key for key in choices if has_room or key in served), widest)
+
+
+def served_keys(spool: Spool, run: Run) -> set[str]:
+    """Return the keys of the backlogs of a run's program that have a daemon."""
+    place = QueueFile(spool, run, "").place
+    keys = [name[6:] for name in list_folder(place) if name.startswith("queue.")]
+    return {key for key in keys if QueueFile(spool, run, key).is_served()}
+
+
 # ==================================================================================================
-# Guarding
+# Job processes
 #
-# Takes a run through its phases. Guard has the retry loop. It works through an Owner, whose Books
-# keep the records and whose Waiter does all the waiting. Each Attempt passes an Admission, and has
-# a JobProcess. Starter gives a run that has no owner a new one.
+# What a job inherits from its caller, and how a retry gets the same again. A JobProcess is one
+# attempt's process, and a Watchdog ends it if its fleet's lease runs out.
 # ==================================================================================================
 
 LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
@@ -6705,8 +6549,6 @@ SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all tha
 HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 HEARTBEAT = 5  # seconds
 CANCEL_GRACE = 5
-FEW = (5, 8, 10)  # how many runs with each of a Marker's keys may have daemons of their own
-MOST_BACKLOGS = 8  # for one program; beyond that, its runs share one more
 PROBES = 3  # the failed attempts after which a backlog waits for its delay
 HUNG = 3  # seconds after which a lock's holder is worth queueing behind
 UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
@@ -6726,22 +6568,19 @@ NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
 
-class Ended(Exception):
+class RunEnded(Exception):
     """The run is over, without a successful attempt here."""
 
     def __init__(self, outcome: str) -> None:
         self.outcome = outcome
 
 
-class Crowded(Exception):
+class MustQueue(Exception):
     """A run would have to wait, and is to do that in a backlog, with no process of its own."""
 
 
-class Displaced(Exception):
+class TurnLost(Exception):
     """A fleet lease was lost before the attempt could start."""
-
-
-# A job's process
 
 
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
@@ -6796,19 +6635,19 @@ def note_callers(run: Run) -> None:
     run.callers = tuple(rows.values())
 
 
-def rest_of(run: Run) -> Rest | None:
+def tail_of(run: Run) -> Tail | None:
     """Return the rest of a run's line, if it has one that can be reproduced."""
     if len(run.shell) != 2:
         return None
     with ignoring(Failure):
-        return find_rest(run.shell[1], run.environment(), run.args)
+        return find_tail(run.shell[1], run.environment(), run.args)
     return None
 
 
 def is_piped(run: Run) -> bool:
     """Tell whether a run's stdout was meant for another program of its line."""
-    rest = rest_of(run)
-    return run.has_reader or bool(rest and rest.stages)
+    tail = tail_of(run)
+    return run.has_reader or bool(tail and tail.stages)
 
 
 def stdout_has_reader() -> bool:
@@ -6841,8 +6680,8 @@ def stdout_state(pid: int) -> tuple[int, int]:
 
 def last_stage(run: Run) -> int:
     """Return the pid of the process whose stdout is that of our pipeline, which may be ours."""
-    rest = rest_of(run)
-    return [Process(os.getpid()), *later_stages(rest.stages if rest else 0)][-1].pid
+    tail = tail_of(run)
+    return [Process(os.getpid()), *later_stages(tail.stages if tail else 0)][-1].pid
 
 
 def writers_beside(pid: int) -> Iterator[Process]:
@@ -6860,7 +6699,7 @@ def has_replaced_file(pid: int) -> bool:
     return False
 
 
-def cut_off_foreign_tail(run: Run) -> None:
+def drop_foreign_output(run: Run) -> None:
     """Drop what an older run has written into our line's `>` file while we waited for our turn.
 
     Our shell emptied the file before that wait, so the end of a longer output would stay in it.
@@ -6889,8 +6728,8 @@ def break_pipeline(run: Run) -> None:
         found[:] = [process.id() for process in later_stages(stages)]
         return bool(found)
 
-    rest, found = rest_of(run), list[ProcessId]()
-    stages = rest.stages if rest and rest.has_chain else 0
+    tail, found = tail_of(run), list[ProcessId]()
+    stages = tail.stages if tail and tail.has_chain else 0
     if stages and is_stream(1):
         poll_until(lambda: find_stages() and not unread(1), 2)
     if found:
@@ -6899,7 +6738,7 @@ def break_pipeline(run: Run) -> None:
             poll_until(lambda: not found[-1].is_alive(), 0.5)
 
 
-def merely_waits(process: Process, others: Iterable[Process]) -> bool:
+def is_waiting_shell(process: Process, others: Iterable[Process]) -> bool:
     """Tell whether a process is a shell or a flock that only waits to pass a job's status on.
 
     Were it ended with that job, a job that finishes its work on TERM would seem to have failed.
@@ -7113,7 +6952,12 @@ class Watchdog:
         self.child.close()
 
 
-# Records and messages
+# ==================================================================================================
+# Records
+#
+# What a run's owner writes down and sends out. RunRecords has the order in which an ending becomes
+# durable. end_run() takes those steps for a run that is not ours.
+# ==================================================================================================
 
 LARGEST_MAIL = MIB
 FEW_MAILS = 3  # from a process that ends many runs in a row
@@ -7207,19 +7051,21 @@ class Outbox:
     def __init__(self) -> None:
         self.sent = 0
         self.rows: list[str] = []  # one for each mail that is withheld
-        self.books: Books | None = None  # of the last of those
+        self.records: RunRecords | None = None  # of the last of those
 
     def send_summary(self) -> None:
         """Mail the list of what has been withheld, if anything has, and begin to count anew."""
         rows, self.rows, self.sent = self.rows, [], 0
-        if rows and self.books:
+        if rows and self.records:
             text = "These runs would each have sent a mail. Their output is kept in these files:"
             body = os.fsencode("\n".join((text, "", *rows, "")))
-            self.books.mail(f"{len(rows)} more run(s): {quote_all(self.books.run.args)}", [body])
+            self.records.mail(
+                f"{len(rows)} more run(s): {quote_all(self.records.run.args)}", [body]
+            )
         self.sent = 0
 
 
-class Books:
+class RunRecords:
     """The records that a run's owner keeps: the state file, the log and the mirror.
 
     A success becomes durable in this order, so that a crash between two steps loses nothing:
@@ -7227,12 +7073,12 @@ class Books:
     1. The attempt's output and files are synced, and then the outcome in the state file:
        record_success(). From here on the job is never started again.
     2. A fleet's store is told: FleetRun.report().
-    3. The output is copied into its `>` file, the rest of the line runs (RestOfLine), and
+    3. The output is copied into its `>` file, the rest of the line runs (TailRunner), and
        then the log gets its entry: log_ending().
     4. Mail and the notify command go out: tell_ending().
     5. The mirror gets the entry and loses its copy, and last the state file goes: remove().
 
-    Closing takes steps 2 to 5, for other endings too. end_run() takes 3 to 5 for a run that
+    RunFinisher takes steps 2 to 5, for other endings too. end_run() takes 3 to 5 for a run that
     has no owner.
     """
 
@@ -7362,7 +7208,7 @@ class Books:
         if outbox.sent > FEW_MAILS:
             words = (self.run.scheduled_text, subject[:80], *self.output.paths.values())
             outbox.rows.append(printable("  ".join(words)))
-            outbox.books = self
+            outbox.records = self
             return
         try:
             problem = mail(self.run, self.spool.user, subject, body)
@@ -7385,7 +7231,7 @@ class Books:
         state.release()
         self.report("notice", held_message(held))
 
-    def report_rest(self, problem: str, text: str) -> None:
+    def report_tail(self, problem: str, text: str) -> None:
         """Log and mail that the job has succeeded, but not the rest of its line, which is text."""
         reason = f"{REST_OF_LINE} {problem}"
         self.log("undelivered", reason, self.output.kept())
@@ -7467,18 +7313,18 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
             return
         if run.attempt().is_alive():
             Family(run.attempt()).end(CANCEL_GRACE)
-        books = Books(state, Account.of_saved_run(state))
+        records = RunRecords(state, Account.of_saved_run(state))
         if state.perl:
-            books.spool.convert(state)
-        books.output.load()
+            records.spool.convert(state)
+        records.output.load()
         run.boot = this_boot()
-        books.record_outcome(run.outcome or outcome)
-        if not books.log_ending(again=True):
+        records.record_outcome(run.outcome or outcome)
+        if not records.log_ending(again=True):
             raise Failure("cannot write the log")
-        books.tell_ending()
-        books.remove()
-        books.output.close()
-        clear_tickets(run, books.spool)
+        records.tell_ending()
+        records.remove()
+        records.output.close()
+        clear_tickets(run, records.spool)
     finally:
         state.release()
 
@@ -7493,7 +7339,12 @@ def clear_tickets(run: Run, spool: Spool) -> None:
         Ticket.clear_dead(spool, "file", run.folder(), *run.args)
 
 
-# Waiting and attempting
+# ==================================================================================================
+# Attempts
+#
+# An Owner is this process in charge of a run. Its Waiter does all the waiting, and REACTIONS says
+# what each event means meanwhile. An Attempt watches one start of the command.
+# ==================================================================================================
 
 
 class Event:
@@ -7573,7 +7424,7 @@ class Waiter:
         wakes = self.wakes
         self.until(lambda: self.wakes > wakes, Deadline(seconds))
 
-    def outlive_orphan(self) -> None:
+    def wait_for_orphan(self) -> None:
         """Wait for an attempt that an earlier owner's death has left running, or time it out."""
         run, orphan = self.run, self.run.attempt()
         if (run.outcome and not run.owes_rest) or not orphan.is_alive():
@@ -7659,11 +7510,11 @@ class Waiter:
         attempt = self.attempt
         match self.reaction(event):
             case "leave":
-                raise Leave(-signal.SIGTERM)
+                raise ExitProcess(-signal.SIGTERM)
             case "end":
-                raise Ended(ending)
+                raise RunEnded(ending)
             case "requeue":
-                raise Displaced
+                raise TurnLost
             case "wake":
                 self.wakes += 1
                 self.due.reset(0)
@@ -7700,7 +7551,7 @@ class Attempt:
 
     def __init__(self, owner: Owner, job: JobProcess, errors: ErrorTail | None = None) -> None:
         self.state, self.run, self.waiter = owner.state, owner.run, owner.waiter
-        self.output, self.lease_time = owner.books.output, owner.account.config.lease
+        self.output, self.lease_time = owner.records.output, owner.account.config.lease
         self.deadline, self.why_ended = Deadline(), ""  # when it is ended, and what that means
         # Should we die, the last sign of life tells who has changed a `>` file since.
         has_heartbeat = owner.has_caller and self.run.replaces_output()
@@ -7787,7 +7638,7 @@ class Attempt:
         self.is_signalled = True
         if number == signal.SIGTERM:
             members = self.family.members()
-            for process in [each for each in members if not merely_waits(each, members)]:
+            for process in [each for each in members if not is_waiting_shell(each, members)]:
                 process.id().send(number)
         else:
             self.family.members()  # to know them while the job lives
@@ -7850,7 +7701,7 @@ class LaunchNote:
 
 
 class Handover(Record):
-    """What Starter tells the process that it starts, through HANDOVER_VARIABLE."""
+    """What DaemonStarter tells the process that it starts, through HANDOVER_VARIABLE."""
 
     fd: int = 0  # of the state file, which is locked already
     path: str = ""
@@ -7875,7 +7726,7 @@ class Owner:
         self.state, self.run, self.account = state, state.run, account
         self.console, self.signals = account.spool.console, signals
         self.has_caller = has_caller  # the next attempt gets the caller's descriptors and terminal
-        self.books = Books(state, account)
+        self.records = RunRecords(state, account)
         self.input = Input(state, account.spool)
         self.waiter = Waiter(state, signals, self.input)
         self.keeps: list[int] = []  # further descriptors that its daemon needs
@@ -7892,11 +7743,11 @@ class Owner:
         note_shell(run)
         note_callers(run)
         self.input.capture(stdin)
-        self.books.record_owner(daemon=False)
+        self.records.record_owner(daemon=False)
         self.ensure_saved()
-        self.books.report("saved")
+        self.records.report("saved")
         set_title(title_of(run))  # until the run was saved, -R could know it only by its arguments
-        self.books.sync_mirror()
+        self.records.sync_mirror()
 
     def resume(self, handover: Handover, is_daemon: bool = False) -> None:
         """Become the daemon of a run that has no owner, or of a claim that -R has saved."""
@@ -7907,7 +7758,7 @@ class Owner:
         if self.state.perl:
             self.account.spool.convert(self.state)
         self.input.load()
-        self.books.output.load()
+        self.records.output.load()
         if handover.named and run.hold_reason():
             run.held, run.forced, run.reboots = "", True, 0
             self.state.commit()
@@ -7924,9 +7775,9 @@ class Owner:
         waiter.wakes, waiter.has_waited = 1, True
         self.detach(0)
         if is_daemon or not run.daemon:  # detach() has not recorded us
-            self.books.record_owner(is_daemon)
+            self.records.record_owner(is_daemon)
         if not run.outcome and (ending := self.account.spool.log.ending(run)):
-            self.books.record_outcome(ending)  # the state could not be written when it ended
+            self.records.record_outcome(ending)  # the state could not be written when it ended
             self.was_ending = True
 
     def ensure_saved(self) -> None:
@@ -7979,7 +7830,7 @@ class Owner:
 
     def open_streams(self) -> dict[int, int]:
         """Return the descriptors that the next attempt gets in the place of 0, 1 and 2."""
-        streams = self.books.output.open(
+        streams = self.records.output.open(
             self.has_caller, not self.has_caller and is_piped(self.run)
         )
         try:
@@ -8044,9 +7895,9 @@ class Owner:
         """Exit, and leave the run HELD."""
         self.run.held = reason
         self.state.commit()
-        self.books.sync_mirror()
+        self.records.sync_mirror()
         self.console.error(held_message(self.run))
-        raise Leave(EXIT_RETRYING)
+        raise ExitProcess(EXIT_RETRYING)
 
     def leave_caller(self) -> None:
         """Take from the caller's descriptors all that a retry needs, and let go of them."""
@@ -8067,7 +7918,7 @@ class Owner:
     def detach(self, status: int) -> None:
         """Go on as a daemon: the only way out of the foreground.
 
-        This returns in the daemon, or if none could be made. The parent raises Leave with status,
+        This returns in the daemon, or if none could be made. The parent exits with status,
         once -l shows that daemon.
         """
         if self.run.daemon:
@@ -8087,7 +7938,7 @@ class Owner:
             is_up = os.read(source, 1)
         os.waitpid(child, 0)
         if is_up:
-            raise Leave(status)
+            raise ExitProcess(status)
         self.console.warn("the daemon did not start, so retrying in the foreground")
 
     def become_daemon(self, sink: int, status: int) -> None:
@@ -8098,7 +7949,7 @@ class Owner:
             self.state.fd,
             self.input.copy,
             self.input.source,
-            *self.books.output.files.values(),
+            *self.records.output.files.values(),
         ]
         try:
             with auto_close(os.dup(2)) as stderr:
@@ -8116,12 +7967,12 @@ class Owner:
             self.console.error(f"cannot detach: {explain(error)}")
             os._exit(EXIT_FAILED)
         self.waiter.has_waited = True
-        self.books.record_owner(daemon=True)
+        self.records.record_owner(daemon=True)
         with auto_close(sink), ignoring(BrokenPipeError):
             os.write(sink, b".")
 
     def check_crowding(self) -> None:
-        """Raise Crowded if the run, which is about to wait, is one of too many."""
+        """Raise MustQueue if the run, which is about to wait, is one of too many."""
         run, spool = self.run, self.account.spool
         if not run.queue and self.state.is_saved() and not self.input.is_awaited():
             with ignoring(OSError):
@@ -8129,9 +7980,11 @@ class Owner:
                 markers = spool.index.markers(run)
                 older = [marker for marker in markers if marker.name < own.name]
                 if len(markers) > 1:
-                    run.queue = backlog_key(own, census([*older, own]), served_keys(spool, run))
+                    run.queue = backlog_key(
+                        own, starts_by_key([*older, own]), served_keys(spool, run)
+                    )
         if run.queue:
-            raise Crowded
+            raise MustQueue
 
     def go_to_background(self) -> None:
         """Get ready for a long wait: as a daemon, or in a backlog."""
@@ -8148,14 +8001,14 @@ class Owner:
         with ignoring(OSError, ValueError):  # our parent may not have exited yet, and shares it
             fcntl.flock(self.state.fd, fcntl.LOCK_UN)
         self.state.release()
-        self.books.output.close()
+        self.records.output.close()
         self.input.close()
 
     def serve(self, work: Callable[[], T]) -> T:
         """Return the result of work. An unexpected error is logged: a daemon has no stderr."""
         try:
             return work()
-        except Leave as leave:
+        except ExitProcess as leave:
             if leave.status < 0:
                 self.park()
                 if self.has_caller and not self.run.outcome:
@@ -8165,7 +8018,7 @@ class Owner:
         except Exception as error:
             is_told = isinstance(error, Failure) and (self.run.queue or not self.run.daemon)
             if not is_told:
-                self.books.log("crashed", describe_crash(error))
+                self.records.log("crashed", describe_crash(error))
                 self.park()
             raise
         finally:
@@ -8182,6 +8035,14 @@ class Owner:
         self.state.commit()
 
 
+# ==================================================================================================
+# Tails
+#
+# What is left of a line. After a retry's success, a TailRunner runs the steps that have waited for
+# it. find_remainder() says which calls a start that was cut off has not reached.
+# ==================================================================================================
+
+
 class Remainder(Record):
     """What is left of a start of a line that has reached only some of its wrappers."""
 
@@ -8191,10 +8052,10 @@ class Remainder(Record):
     text: str = ""  # for the shell
     is_owed: bool = False  # no test can have kept the shell from the rest
     may_have_failed: bool = False  # on its way to a later wrapper
-    is_muddled: bool = False  # no shell can have made just these runs
+    runs_out_of_order: bool = False  # no shell can have made just these runs
 
     def own_runs(self) -> list[KnownRun]:
-        """List the runs that its shell has made, without those of a RestOfLine."""
+        """List the runs that its shell has made, without those of a TailRunner."""
         ids = {known.last.id for known in self.runs}
         return [known for known in self.runs if known.last.launch not in ids]
 
@@ -8241,7 +8102,7 @@ def find_remainder(form: Form, runs: Sequence[KnownRun], first_call: int = 0) ->
         return None
     left = Remainder(runs=runs, is_owed=True)
     if lacking[0] < max(placed):
-        left.is_muddled, left.problem = True, "a job is logged, but not the one before it"
+        left.runs_out_of_order, left.problem = True, "a job is logged, but not the one before it"
     elif retried and form.calls[lacking[0]].sourced and not left.was_interrupted():
         left.problem = "a sourced file may have had it end at the failure of a job"
     else:
@@ -8249,12 +8110,12 @@ def find_remainder(form: Form, runs: Sequence[KnownRun], first_call: int = 0) ->
     return left
 
 
-class RestOfLine:
+class TailRunner:
     """Runs what follows the wrapper in its line, after a retry's success."""
 
-    def __init__(self, owner: Owner, rest: Rest) -> None:
-        self.owner, self.rest = owner, rest
-        self.run, self.books, self.output = owner.run, owner.books, owner.books.output
+    def __init__(self, owner: Owner, tail: Tail) -> None:
+        self.owner, self.tail = owner, tail
+        self.run, self.records, self.output = owner.run, owner.records, owner.records.output
 
     def finish(self) -> None:
         """Run it once. If it fails, say so and keep the job's output, but repeat nothing."""
@@ -8265,7 +8126,7 @@ class RestOfLine:
         lacks_file = has_output and self.output.is_undelivered()
         if lacks_file:
             problem = "was not run, as its `>` file has been touched, or can't be written"
-        elif self.rest.changes_user:
+        elif self.tail.changes_user:
             problem = f"was not run, as {WRONG_USER}"
         else:
             self.run.silent = is_silent
@@ -8277,21 +8138,21 @@ class RestOfLine:
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
         if problem:
-            self.books.report_rest(problem, self.rest.text)
-        elif self.rest.stages and self.run.stdout == ("keep",):
+            self.records.report_tail(problem, self.tail.text)
+        elif self.tail.stages and self.run.stdout == ("keep",):
             self.output.drop("output")
 
     def hold_if_unreached(self, reason: str) -> None:
         """Keep it as a held claim if it has failed before its guarded jobs. No mail would tell."""
-        run, rest, env = self.run, self.rest, self.environment()
+        run, tail, env = self.run, self.tail, self.environment()
         calls = self.form().calls
-        is_unseen = rest.changes_user or any(map(Call.is_silent_on_place, calls))
-        if not calls or is_unseen or rest.stages or self.later_runs():
+        is_unseen = tail.changes_user or any(map(Call.is_silent_on_place, calls))
+        if not calls or is_unseen or tail.stages or self.later_runs():
             return
         env.pop(LAUNCH_VARIABLE, None)
-        self.books.hold_launch(
+        self.records.hold_launch(
             reason,
-            args=(run.shell[0], "-c", rest.text),
+            args=(run.shell[0], "-c", tail.text),
             env=tuple(map("=".join, env.items())),
             shell=(),
             stdout=("scheduler", "1"),
@@ -8300,16 +8161,16 @@ class RestOfLine:
 
     def resume(self) -> str:
         """Carry it out after a crash, but for the wrappers that have made their runs already."""
-        rest, form = self.rest, self.form()
+        tail, form = self.tail, self.form()
         # A run that reads the job's output may have had its input cut off.
-        if not form.calls or len(form.head) < rest.stages:
+        if not form.calls or len(form.head) < tail.stages:
             return self.persist()
         placed = place_runs(form.calls, self.later_runs())
         unplaced = (call for index, call in enumerate(form.calls) if index not in placed)
         if readable_note(self.run):
             is_hidden = any(map(Call.is_silent_on_place, unplaced))
         else:
-            is_hidden = rest.has_own_host or any(map(Call.may_log_elsewhere, unplaced))
+            is_hidden = tail.has_own_host or any(map(Call.may_log_elsewhere, unplaced))
         if is_hidden:
             return REPEATS_GUARDED
         if not placed:
@@ -8317,7 +8178,7 @@ class RestOfLine:
         if left := find_remainder(form, list(placed.values())):
             if left.problem:
                 return REPEATS_GUARDED
-            self.rest = replace(rest, text=left.text, stages=0)
+            self.tail = replace(tail, text=left.text, stages=0)
             return self.persist()
         retried = (index for index, known in placed.items() if known.was_retried())
         is_chained = any(form.list_of[index] is form.lists[-1] for index in retried)
@@ -8326,7 +8187,7 @@ class RestOfLine:
 
     def form(self) -> Form:
         """Parse what is left to run."""
-        return Form.parse(self.rest.text, self.run.environment(), self.run.folder())
+        return Form.parse(self.tail.text, self.run.environment(), self.run.folder())
 
     def later_runs(self) -> list[KnownRun]:
         """List the runs that this start of the line has made after ours."""
@@ -8346,27 +8207,27 @@ class RestOfLine:
 
     def environment(self) -> dict[str, str]:
         """Return the shell's variables: the job's, without those that were set for it alone."""
-        env, names = self.run.environment(), self.rest.own_variables
+        env, names = self.run.environment(), self.tail.own_variables
         originals = (item.split("=", 1) for item in self.run.shell_env if "=" in item)
         kept = {name: value for name, value in env.items() if name not in names}
         # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
-        if self.rest.has_wrapper:
+        if self.tail.has_wrapper:
             start = replace(self.run, forced=False, line=self.run.line or digest(self.run.shell[1]))
-            start.host = LaunchNote.NO_HOST if self.rest.has_own_host else self.run.host
+            start.host = LaunchNote.NO_HOST if self.tail.has_own_host else self.run.host
             kept[LAUNCH_VARIABLE] = LaunchNote.encode(start, mirror_down=False)
         return kept | {name: value for name, value in originals if name in names}
 
     def carry_out(self) -> str:
         """Run it as the line's shell would have, and return what went wrong."""
-        run, rest, began = self.run, self.rest, self.run.began
+        run, tail, began = self.run, self.tail, self.run.began
         # If it has been cut short, the file may be its own unfinished work.
         may_be_ours = self.owner.was_ending and not self.output.has_spared_file()
         has_other_file = replacing_redirects(shell_text_in(run.args))  # they may belong together
-        since = FOREVER if may_be_ours or has_other_file else overtaken_at(run, self.books.spool)
-        text = self.output.divert(excuse_filter(rest), since)
-        streams = self.output.open_for_rest(is_piped=bool(rest.stages))
-        if rest.shares_input and run.input == "saved":
-            with auto_close(self.owner.input.for_rest()) as stdin:
+        since = FOREVER if may_be_ours or has_other_file else overtaken_at(run, self.records.spool)
+        text = self.output.divert(excuse_filter(tail), since)
+        streams = self.output.open_for_tail(is_piped=bool(tail.stages))
+        if tail.shares_input and run.input == "saved":
+            with auto_close(self.owner.input.for_tail()) as stdin:
                 os.dup2(stdin, streams[0], inheritable=False)
         shell = self.owner.spawn((run.shell[0], "-c", text), self.environment(), streams)
         result = Attempt(self.owner, shell).carry_out()
@@ -8376,14 +8237,14 @@ class RestOfLine:
         if result.status == NOT_STARTED:
             raise Failure(result.problem)
         try:
-            files = written_files(rest.text, run.environment(), run.folder())
+            files = written_files(tail.text, run.environment(), run.folder())
             self.owner.sync_files([path for path, _, _ in files])
         except OSError as error:
             return f"failed: its output could not be saved: {explain(error)}"
         fine = [0]
-        if has_only_conditions_and_wrappers(read_steps(rest.text, {})):  # one has said "not now"
+        if has_only_conditions_and_wrappers(read_steps(tail.text, {})):  # one has said "not now"
             fine.append(1 << 8)
-        if rest.has_wrapper:  # another wrapper has taken over
+        if tail.has_wrapper:  # another wrapper has taken over
             fine.append(EXIT_RETRYING << 8)
         if not result.problem and (result.status in fine or self.is_handed_on()):
             return ""
@@ -8414,51 +8275,59 @@ def runs_after(run: Run, account: Account, word: str = "") -> list[KnownRun]:
     return [k for k in found.values() if k.last.id != run.id and k.last.started > run.started]
 
 
-def report_lost_steps(books: Books) -> None:
+def report_lost_steps(records: RunRecords) -> None:
     """After a retry's success, log and mail it if the line has steps that may not have run."""
-    run = books.run
+    run = records.run
     for row in run.callers:
         form = Form.parse(row.split(" ", 2)[2], run.environment())
         for index, call in enumerate(form.calls):
             reason = form.why_steps_may_be_lost(index)
-            if form.tail(index) and not rest_of(run):
+            if form.tail(index) and not tail_of(run):
                 reason = "its shell has options"
             if reason and fits(call.pattern, run.args):
-                books.report_rest(f"{NOT_RUN}, as {reason}", form.command)
+                records.report_tail(f"{NOT_RUN}, as {reason}", form.command)
                 return
 
 
-class Closing:
+# ==================================================================================================
+# The retry loop
+#
+# The life of a run. Guard.loop() makes attempts until there is an outcome. Each attempt passes an
+# AttemptGate, a FleetRun deals with the other hosts, and a RunFinisher has the ending recorded.
+# ==================================================================================================
+
+
+class RunFinisher:
     """The last that the owner of a run with an outcome does."""
 
     def __init__(self, owner: Owner) -> None:
         self.owner, self.state, self.run = owner, owner.state, owner.run
-        self.books, self.waiter = owner.books, owner.waiter
+        self.records, self.waiter = owner.records, owner.waiter
 
     def close(self, status: int, report: Callable[[], bool] = lambda: True) -> int:
-        """Make the records of the run's end, and return the exit status. See Books.
+        """Make the records of the run's end, and return the exit status. See RunRecords.
 
         report() tells the fleet, and returns whether that is done.
         """
-        books = self.books
+        records = self.records
         is_reported = report()
         owes_rest = self.run.owes_rest and self.run.outcome in ("succeeded", "elsewhere")
-        if owes_rest and (rest := rest_of(self.run)):
-            RestOfLine(self.owner, rest).finish()
-        if self.run.outcome == "succeeded" and self.run.by_daemon and not books.has_mailed:
-            report_lost_steps(books)
-        is_logged = books.log_ending(again=self.owner.was_ending)
+        if owes_rest and (tail := tail_of(self.run)):
+            TailRunner(self.owner, tail).finish()
+        if self.run.outcome == "succeeded" and self.run.by_daemon and not records.has_mailed:
+            report_lost_steps(records)
+        is_logged = records.log_ending(again=self.owner.was_ending)
         self.waiter.release_turns()
-        books.tell_ending()
+        records.tell_ending()
         # Stay as long as leaving could make the run happen again: on another host, or here if the
         # state file is found without its outcome and the log lacks that too.
         while not (is_reported and (is_logged or self.state.fd < 0 or self.state.commit())):
             self.owner.detach(status)
             self.await_another_try(is_reported)
             is_reported = is_reported or self.state.request() == "cancelled" or report()
-            is_logged = is_logged or books.log_ending(again=True)
+            is_logged = is_logged or records.log_ending(again=True)
         if is_logged:
-            books.remove()
+            records.remove()
         return -signal.SIGINT if self.waiter.interrupted else status
 
     def await_another_try(self, is_reported: bool) -> None:
@@ -8561,10 +8430,7 @@ class FleetRun:
         return bool(is_new and lease and lease.record.holder != lease.me)
 
 
-# The retry loop
-
-
-def saved_twins(run: Run, spool: Spool, most: int = MOST_RUNS) -> list[StateFile]:
+def saved_runs_of_job(run: Run, spool: Spool, most: int = MOST_RUNS) -> list[StateFile]:
     """List the other saved runs of a run's job, or at least the newest so many."""
     spool, args = spool.under(run.host), digest(*run.args)
     if spool.index.is_complete():
@@ -8581,7 +8447,7 @@ def has_newer(run: Run, spool: Spool) -> bool:
     """Tell whether a later run of the same job has been, or will be, attempted here."""
     if not is_plausible(run.started):
         return False
-    twins = (state.run for state in saved_twins(run, spool))
+    twins = (state.run for state in saved_runs_of_job(run, spool))
     others: list[Run | Entry] = [twin for twin in twins if twin.attempts or not twin.skip_if_busy]
     history = History()
     history.add_log(list(spool.log.entries(run.scheduled, logged_command(run.args)))[::-1])
@@ -8600,18 +8466,18 @@ def has_own_redirect(run: Run) -> bool:
     return ">" in shell_text_in(run.args)
 
 
-def needs_file_of(text: str, rest: Rest) -> bool:
+def needs_file_of(text: str, tail: Tail) -> bool:
     """Tell whether a line's rest may read the `>` file of a job's text, or writes one beside it."""
-    redirects = replacing_redirects(f"{text}\n{rest.text}") if rest.has_chain else []
-    return any(may_be_read for _, may_be_read in redirects) or bool(replacing_redirects(rest.text))
+    redirects = replacing_redirects(f"{text}\n{tail.text}") if tail.has_chain else []
+    return any(may_be_read for _, may_be_read in redirects) or bool(replacing_redirects(tail.text))
 
 
-class Admission:
+class AttemptGate:
     """All that an attempt waits for: its time, its input, its turns and the job's other runs."""
 
     def __init__(self, owner: Owner, fleet: FleetRun | None) -> None:
         self.owner, self.run, self.fleet = owner, owner.run, fleet
-        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.records, self.waiter, self.spool = owner.records, owner.waiter, owner.account.spool
         self.has_counted = False  # the runs like it, while waiting for a turn
         self.has_met_other = False  # a run that had a turn or an attempt before ours
         self.has_file_turn = False  # it has had to take turns for a `>` file
@@ -8642,13 +8508,13 @@ class Admission:
             self.take_fleet_lock(self.fleet)
         if run.latest:
             self.supersede(patiently=True)
-        if owner.has_caller and self.may_have_tail():
-            cut_off_foreign_tail(run)
-        if self.waiter.has_waited and not self.fleet and (ending := self.books.sync_mirror()):
-            raise Ended(ending)
+        if owner.has_caller and self.may_have_foreign_output():
+            drop_foreign_output(run)
+        if self.waiter.has_waited and not self.fleet and (ending := self.records.sync_mirror()):
+            raise RunEnded(ending)
         self.waiter.handle_events()
 
-    def may_have_tail(self) -> bool:
+    def may_have_foreign_output(self) -> bool:
         """Tell whether another run may have written our `>` file, even just before we looked."""
         run = self.run
         may_share_file = run.latest and (run.replaces_output() or ">" in "".join(run.shell))
@@ -8667,7 +8533,7 @@ class Admission:
         while not turn.acquire():
             self.has_met_other = True
             if may_skip and not self.run.attempts and turn.is_busy():
-                raise Ended("skipped")
+                raise RunEnded("skipped")
             # In a backlog it is the only waiter already.
             if turn.busy_for() > HUNG and not self.run.queue and not self.has_counted:
                 self.has_counted = True
@@ -8682,29 +8548,31 @@ class Admission:
             self.take(lock, run.skip_if_busy)
         except Failure as error:
             fleet.await_remedy(str(error), lock.interval())
-            raise Displaced from None
+            raise TurnLost from None
         run.trouble = ""
 
     def take_file_turn(self) -> None:
         """Keep a retry that opens a `>` file apart from its job's other attempts, which do too."""
         run = self.run
         if self.owner.has_caller and run.stdout[0] == "replace":
-            self.outlive_made_up_twins()
+            self.wait_for_recovered_runs()
         if not (has_own_redirect(run) or ">" in "".join(run.shell)):
             return
         if self.owner.has_caller and len(self.spool.index.markers(run)) < 2:
             return
-        rest, twins = rest_of(run), saved_twins(run, self.spool, most=20)
-        texts = (shell_text_in(run.args), rest.text if rest else "")
+        tail, twins = tail_of(run), saved_runs_of_job(run, self.spool, most=20)
+        texts = (shell_text_in(run.args), tail.text if tail else "")
         is_late = not self.owner.has_caller or run.launch
         has_late_twin = any(twin.run.daemon or twin.run.launch or not twin.owned for twin in twins)
         if any(map(replacing_redirects, texts)) and (is_late or has_late_twin):
             self.take(Ticket(self.spool, "file", run.folder(), *run.args), may_skip=False)
             self.has_file_turn = True
-            for twin in saved_twins(run, self.spool, most=20):  # a punctual one may have no turn
-                self.outlive(twin)
+            for twin in saved_runs_of_job(
+                run, self.spool, most=20
+            ):  # a punctual one may have no turn
+                self.wait_for_attempt(twin)
             if not self.owner.has_caller:
-                self.outlive_chains()
+                self.wait_for_tails()
 
     def chain_ticket(self) -> Ticket:
         """Join the list of the job's lines that have gone on behind their &&."""
@@ -8712,12 +8580,12 @@ class Admission:
 
     def announce_chain(self) -> None:
         """After a success, list our line's shell there: it may be about to read the `>` file."""
-        rest = rest_of(self.run) if self.has_file_turn else None
+        tail = tail_of(self.run) if self.has_file_turn else None
         with ignoring(Failure, OSError):
-            if rest and rest.has_chain and saved_twins(self.run, self.spool, most=20):
+            if tail and tail.has_chain and saved_runs_of_job(self.run, self.spool, most=20):
                 self.chain_ticket().leave_to(Process(os.getppid()).id())
 
-    def outlive_chains(self) -> None:
+    def wait_for_tails(self) -> None:
         """Wait for the listed shells. Keep no turn meanwhile, as their later jobs may need it."""
         ticket = self.chain_ticket()
         try:
@@ -8727,32 +8595,32 @@ class Admission:
         if shells:
             self.waiter.release_turns()
             self.waiter.until(lambda: not any(shell.is_alive() for shell in shells), poll=1)
-            raise Displaced
+            raise TurnLost
 
-    def outlive_made_up_twins(self) -> None:
+    def wait_for_recovered_runs(self) -> None:
         """Wait for the job's late first attempts that are writing our own `>` file."""
         if len(self.spool.index.markers(self.run)) < 2:
             return
-        for twin in saved_twins(self.run, self.spool, most=20):
+        for twin in saved_runs_of_job(self.run, self.spool, most=20):
             has_our_file = twin.run.stdout[:2] == self.run.stdout[:2]
             if is_claims_tag(twin.run.launch) and has_our_file and twin.run.is_with_caller():
-                self.outlive(twin)
+                self.wait_for_attempt(twin)
 
     def supersede(self, patiently: bool) -> None:
         """Under --latest, give way to a newer run, or else end the older ones."""
         run = self.run
         if has_newer(run, self.spool):
-            raise Ended("superseded")
-        for twin in saved_twins(run, self.spool):
+            raise RunEnded("superseded")
+        for twin in saved_runs_of_job(run, self.spool):
             # A run from the future that is already saved is older than one that begins now.
             is_misdated = not (self.waiter.has_waited or is_plausible(twin.run.started))
             if is_misdated or (is_plausible(run.started) and is_newer(run, twin.run)):
                 if patiently:
-                    self.outlive(twin)
+                    self.wait_for_attempt(twin)
                 with ignoring(Failure, OSError):
                     end_run(twin, "superseded", wait=False)
 
-    def outlive(self, other: StateFile) -> None:
+    def wait_for_attempt(self, other: StateFile) -> None:
         """Wait for the end of another run's attempt."""
         self.has_met_other = True
         self.waiter.until(lambda: not (other.look() and other.run.attempt().is_alive()), poll=1)
@@ -8763,10 +8631,10 @@ class Guard:
 
     def __init__(self, owner: Owner) -> None:
         self.owner, self.run = owner, owner.run
-        self.books, self.waiter, self.spool = owner.books, owner.waiter, owner.account.spool
+        self.records, self.waiter, self.spool = owner.records, owner.waiter, owner.account.spool
         self.fleet = FleetRun(owner) if self.run.once else None
         self.env = self.run.environment()
-        self.admission = Admission(owner, self.fleet)
+        self.gate = AttemptGate(owner, self.fleet)
         self.errors: ErrorTail | None = None  # of the attempt that has yet to be recorded
         self.error_files: ErrorFiles | None = None
 
@@ -8780,9 +8648,9 @@ class Guard:
         run, config = self.run, self.owner.account.config
         self.env.setdefault("PATH", config.path if os.geteuid() else config.supath)
         self.owner.resume(handover, is_daemon)
-        self.waiter.outlive_orphan()
+        self.waiter.wait_for_orphan()
         run.attempt_pid = 0
-        is_unrecorded = run.began > run.wrote and not self.books.output.has_spared_file()
+        is_unrecorded = run.began > run.wrote and not self.records.output.has_spared_file()
         if is_unrecorded and has_own_redirect(run):  # that attempt was cut short
             run.wrote = time.time()
         if run.replaces_output() and not (run.stamps or run.outcome):
@@ -8794,7 +8662,7 @@ class Guard:
     def loop(self) -> int:
         """Make attempts until the run has an outcome, and return the exit status.
 
-        Where it would wait, one of many runs raises Crowded instead: -> QUEUED.
+        Where it would wait, one of many runs raises MustQueue instead: -> QUEUED.
         """
         while not self.run.outcome:
             try:
@@ -8803,53 +8671,53 @@ class Guard:
                     self.record_failure(result)  # -> WAITING
                     self.owner.go_to_background()
                     self.mirror_large_input()
-            except Ended as ended:  # -> ENDING
+            except RunEnded as ended:  # -> ENDING
                 self.run.owes_rest = ended.outcome == "elsewhere" and self.must_follow_fleet()
-                self.books.record_outcome(ended.outcome)
-            except Displaced:  # back to the end of the queues
+                self.records.record_outcome(ended.outcome)
+            except TurnLost:  # back to the end of the queues
                 self.waiter.release_turns()
         status = EXIT_STATUSES.get(self.run.outcome, 0)
         if self.fleet and self.fleet.had_ended_already():
             status = 0
         if self.owner.has_caller and not status:
-            spoilt = self.spoilt_rest()
-            if spoilt or self.must_stop_chain():
+            emptied = self.tail_with_emptied_file()
+            if emptied or self.must_stop_chain():
                 break_pipeline(self.run)
                 status = EXIT_RETRYING
             else:
-                self.admission.announce_chain()
-            if spoilt:
-                self.books.report_rest(FILE_EMPTIED, spoilt.text)
+                self.gate.announce_chain()
+            if emptied:
+                self.records.report_tail(FILE_EMPTIED, emptied.text)
         if not self.fleet:
-            return Closing(self.owner).close(status)
-        return Closing(self.owner).close(status, self.fleet.report)
+            return RunFinisher(self.owner).close(status)
+        return RunFinisher(self.owner).close(status, self.fleet.report)
 
     def must_follow_fleet(self) -> bool:
         """Tell whether a standby is to stand by for the next job of its line too."""
-        rest = rest_of(self.run)
+        tail = tail_of(self.run)
         # Without its line, that job would go by the present minute, which differs between hosts.
-        return bool(rest and rest.is_fleets and self.run.line and not self.owner.has_caller)
+        return bool(tail and tail.is_fleets and self.run.line and not self.owner.has_caller)
 
     def must_stop_chain(self) -> bool:
         """Tell whether an && follows that is another's: a newer run's, or another host's."""
-        rest = rest_of(self.run) if self.run.outcome == "superseded" else None
-        if rest and rest.has_chain and not rest.has_wrapper:  # a guarded job is still owed
+        tail = tail_of(self.run) if self.run.outcome == "superseded" else None
+        if tail and tail.has_chain and not tail.has_wrapper:  # a guarded job is still owed
             return True
         is_done = self.run.outcome == "elsewhere"
         is_over = is_done or (self.fleet and self.fleet.had_ended_already())
-        rest = rest_of(self.run) if is_over else None
-        return bool(rest and rest.has_chain and not (is_done and rest.is_fleets))
+        tail = tail_of(self.run) if is_over else None
+        return bool(tail and tail.has_chain and not (is_done and tail.is_fleets))
 
-    def spoilt_rest(self) -> Rest | None:
+    def tail_with_emptied_file(self) -> Tail | None:
         """Return the && chain of a run that is made up, if it would read a spoilt `>` file."""
         run = self.run
-        rest = rest_of(run) if run.outcome == "succeeded" and is_claims_tag(run.launch) else None
-        if not (rest and rest.has_chain):
+        tail = tail_of(run) if run.outcome == "succeeded" and is_claims_tag(run.launch) else None
+        if not (tail and tail.has_chain):
             return None
         may_be_read = any(is_read for _, is_read in replacing_redirects(run.shell[1]))
         with ignoring(Failure, OSError):
             if may_be_read and self.has_lost_file():
-                return rest
+                return tail
         return None
 
     def has_lost_file(self) -> bool:
@@ -8867,14 +8735,14 @@ class Guard:
         """Make the next attempt, when it is allowed. A lack of files or memory is a failure too."""
         run, owner = self.run, self.owner
         try:
-            self.admission.wait_until_allowed()
+            self.gate.wait_until_allowed()
             run.attempts += 1
             args, streams = self.arguments(), owner.open_streams()
             self.error_files = ErrorFiles(run)
             self.errors = ErrorTail(
                 streams, is_shared="scheduler" in (run.stdout[0], run.stderr[0])
             )
-            self.books.report("started" if run.attempts == 1 else "retrying")
+            self.records.report("started" if run.attempts == 1 else "retrying")
             job = owner.spawn(args, self.env | {"NOEXCUSES_ATTEMPT": str(run.attempts)}, streams)
             result = Attempt(owner, job, self.errors).carry_out()
         except (Failure, OSError) as error:
@@ -8888,12 +8756,12 @@ class Guard:
         run = self.run
         if (self.owner.has_caller and not run.launch) or not has_own_redirect(run):
             return run.args
-        rest = rest_of(run)
-        if rest and needs_file_of(run.args[-1], rest):
+        tail = tail_of(run)
+        if tail and needs_file_of(run.args[-1], tail):
             return run.args
         return (
             *run.args[:-1],
-            self.books.output.divert(run.args[-1], overtaken_at(run, self.spool)),
+            self.records.output.divert(run.args[-1], overtaken_at(run, self.spool)),
         )
 
     def finish_errors(self) -> bytes:
@@ -8923,9 +8791,9 @@ class Guard:
                 self.owner.sync_files(self.written_paths())
                 self.run.input_read = input_read
                 self.run.by_daemon = not self.owner.has_caller
-                self.run.owes_rest = self.run.by_daemon and bool(rest_of(self.run))
+                self.run.owes_rest = self.run.by_daemon and bool(tail_of(self.run))
                 self.run.interrupted |= self.owner.has_caller and self.waiter.stopping
-                self.books.record_success(result.status)
+                self.records.record_success(result.status)
             except OSError as error:
                 result.problem = f"its output could not be saved: {explain(error)}"
         if self.run.outcome:
@@ -8940,7 +8808,7 @@ class Guard:
         run.status, run.attempt_pid = result.status, 0
         error = self.finish_errors()
         if result.cancelled:
-            raise Ended("cancelled")
+            raise RunEnded("cancelled")
         pause = max(run.next_delay() - result.took, run.mindelay)
         is_asked_for = waiter.wakes and result.took  # -x came during the attempt
         waiter.due.reset(0 if is_asked_for else pause + self.jitter())
@@ -8952,412 +8820,35 @@ class Guard:
         if self.owner.has_caller:
             run.stamps = stamp_outputs(run)
         may_have_written = self.owner.has_caller or has_own_redirect(run)
-        if may_have_written and not self.books.output.has_spared_file():
+        if may_have_written and not self.records.output.has_spared_file():
             run.wrote = time.time()
         self.owner.state.commit()
-        self.books.output.replay(first=self.owner.has_caller)
-        self.books.output.shorten()  # before the log needs the room
+        self.records.output.replay(first=self.owner.has_caller)
+        self.records.output.shorten()  # before the log needs the room
         self.spool.keep_error(run.id, error)
-        self.books.log("failed", run.note)
+        self.records.log("failed", run.note)
         if waiter.lease:
             waiter.lease.pause_after = 0 if waiter.stopping else pause
         waiter.release_turns()
-        self.books.notify("failed")
-        if ending := self.books.sync_mirror():
-            raise Ended(ending)
+        self.records.notify("failed")
+        if ending := self.records.sync_mirror():
+            raise RunEnded(ending)
         if waiter.stopping:
-            raise Leave(-signal.SIGTERM)
+            raise ExitProcess(-signal.SIGTERM)
 
     def mirror_large_input(self) -> None:
         """Copy to the mirror what was too large to keep the caller waiting for."""
         if self.run.input_size > SMALL_INPUT:
-            self.books.sync_mirror(largest=self.run.input_size)
+            self.records.sync_mirror(largest=self.run.input_size)
         self.owner.account.mirror_down = False  # the next attempt asks it afresh
 
 
-# Backlogs
-
-
-class QueueFile:
-    """The file through which a backlog's daemon is found: it is locked, and names that process.
-
-    Its first byte is a request to the daemon.
-    """
-
-    # Each includes those before it: none; runs have failed; runs have had no attempt; -x all.
-    REQUESTS = NOTHING, NEW_RUNS, TRY_NEW, TRY_ALL = b" ", b"+", b"1", b"!"
-
-    def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
-        places = (spool.index.place(folder, run, make) for folder in spool.folders)
-        self.place = next(filter(None, places), "")
-        self.path = self.place and f"{self.place}/queue.{key}"
-        self.fd = -1  # while we are its daemon
-
-    def mutex(self) -> auto_close:
-        """Keep others, during a block, from queueing a run and from leaving the backlog."""
-        fd = os.open(self.place, os.O_RDONLY)
-        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 10)  # failing that, a sweep revives it
-        return auto_close(fd)
-
-    def is_served(self) -> bool:
-        """Tell whether it has a daemon."""
-        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDONLY)) as fd:
-            return is_locked(fd)
-        return False
-
-    def lock(self) -> bool:
-        """Become its daemon, and return True; unless it has one. Call this in mutex()."""
-        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        os.fchmod(fd, 0o600)
-        if take_lock(fd):
-            self.fd = fd
-        else:
-            os.close(fd)
-        return self.fd >= 0
-
-    def sign(self) -> None:
-        """Put this process into the file."""
-        me = Process(os.getpid()).id()
-        with ignoring(OSError):
-            os.pwrite(self.fd, f" {me.pid} {me.born:.3f} {me.boot}".ljust(60).encode(), 1)
-
-    def release(self) -> None:
-        """Stop being its daemon. Call this in mutex()."""
-        remove(self.path)
-        os.close(self.fd)
-        self.fd = -1
-
-    def swap_request(self, old: bytes, new: bytes) -> bool:
-        """Replace the request if it is one of old, and return whether it was."""
-        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
-            if os.pread(fd, 1, 0).strip(b"\0") in old:
-                return bool(os.pwrite(fd, new, 0))
-        return False
-
-    def wake(self, number: int = signal.SIGHUP) -> None:
-        """Tell its daemon to try now; or with SIGCHLD, only to look at its runs."""
-        with (
-            ignoring(Failure, OSError, ValueError),
-            auto_close(os.open(self.path, os.O_RDONLY)) as fd,
-        ):
-            pid, born, boot = os.pread(fd, 60, 1).decode().split()
-            ProcessId(int(pid), float(born), boot).send(number)
-
-
-def census(markers: Iterable[Marker]) -> dict[str, set[str]]:
-    """Map each key to the starts of the runs that have it."""
-    starts: dict[str, set[str]] = {}
-    for marker in markers:
-        for key in marker.keys:
-            starts.setdefault(key, set()).add(marker.start)
-    return starts
-
-
-def backlog_key(marker: Marker, starts: dict[str, set[str]], served: set[str]) -> str:
-    """Return the key of the backlog in which a run must wait, or nothing if it has few like it.
-
-    starts is the census of the runs that count, and served has the keys of the program's backlogs.
-    """
-    job, _, widest = marker.keys
-    pairs = zip(marker.keys, FEW, strict=True)
-    joinable = served - {widest}
-    crowded = [key for key, few in pairs if len(starts[key]) > few or key in joinable]
-    if not crowded:
-        return ""
-    # Arguments that come again are a job of their own, which must not wait behind another's runs.
-    choices = [job, *crowded] if len(starts[job]) > 1 else crowded
-    has_room = len(served) < MOST_BACKLOGS
-    return next((key for key in choices if has_room or key in served), widest)
-
-
-def served_keys(spool: Spool, run: Run) -> set[str]:
-    """Return the keys of the backlogs of a run's program that have a daemon."""
-    place = QueueFile(spool, run, "").place
-    keys = [name[6:] for name in list_folder(place) if name.startswith("queue.")]
-    return {key for key in keys if QueueFile(spool, run, key).is_served()}
-
-
-class Backlog:
-    """The queued runs of one job, and the one daemon that takes them in turn.
-
-    It makes a pass after each delay: the oldest run, and then others in rotation, so that one which
-    always fails blocks none. PROBES failures end the pass. After a success, or for -x all, every
-    run gets an attempt, oldest first. Between passes it owns the oldest run, like any daemon.
-    """
-
-    def __init__(self, owner: Owner) -> None:
-        self.run, self.key = owner.run, owner.run.queue
-        self.account, self.signals = owner.account, owner.signals
-        self.spool = owner.account.spool.under(owner.run.host)
-        self.file = QueueFile(self.spool, self.run, self.key, make=True)
-        self.due = Deadline(0, time.CLOCK_BOOTTIME)  # of the next pass
-        self.cursor = ""  # the marker of the last run that was tried in rotation
-        self.pause = 0.0  # what the runs that were tried in this pass have asked for
-        self.tries_all = self.is_eager = False  # in this pass; is_eager skips the fleet's delays
-        self.leases: dict[str, Lease] = {}  # by run id: a takeover must watch a record for a while
-        self.saved_ids: set[str] = set()  # of its runs, when we last looked
-        self.looked = time.time()
-        self.outbox = Outbox()
-
-    def join(self, owner: Owner, status: int, try_all: bool = False) -> bool:
-        """Queue a run, and become the backlog's daemon if it has none. Then return True.
-
-        If it has one, raise Leave with status. False means that it can't be used.
-        """
-        owner.waiter.release_turns()
-        owner.leave_caller()
-        request = QueueFile.NEW_RUNS if self.run.attempts or self.run.once else QueueFile.TRY_NEW
-        request = QueueFile.TRY_ALL if try_all else request
-        try:
-            with self.file.mutex():
-                if not owner.state.commit():
-                    return False
-                is_ours = self.file.lock()
-                weaker = QueueFile.REQUESTS[: QueueFile.REQUESTS.index(request)]
-                self.file.swap_request(b"".join(weaker), request)
-                if not is_ours:
-                    owner.release()
-        except OSError:
-            return False
-        if not is_ours:
-            self.file.wake(signal.SIGCHLD if request == QueueFile.NEW_RUNS else signal.SIGHUP)
-            raise Leave(status)
-        owner.keeps.append(self.file.fd)
-        owner.detach(status)
-        self.file.sign()
-        self.due.reset(owner.waiter.due.left() if owner.run.failures else 0)
-        owner.release()
-        return True
-
-    def serve(self) -> int:
-        """Make passes until no run is left, and return the exit status."""
-        while True:
-            try:
-                oldest = self.take_oldest()
-                if not oldest:
-                    self.report()
-                    return 0
-                if self.attend(oldest, self.wait_with):
-                    self.make_pass()
-                    start_sweep(self.account)
-            except OSError:
-                self.idle_waiter().sleep(1)
-
-    def take_oldest(self) -> Owner | None:
-        """Become the owner of the oldest run. If there is none, stop being the backlog's daemon."""
-        if not self.keep_file():
-            return None
-        with self.file.mutex():  # or a run that is queued just now would be stranded
-            oldest = next(filter(None, map(self.take, self.markers())), None)
-            if not oldest:
-                self.file.release()
-            return oldest
-
-    def keep_file(self) -> bool:
-        """Make our QueueFile again if it has been deleted. Return whether we have one."""
-        if not is_linked(self.file.fd, self.file.path):
-            self.file = QueueFile(self.spool, self.run, self.key, make=True)
-            with ignoring(FileNotFoundError), self.file.mutex():
-                if self.file.lock():
-                    self.file.sign()
-        return self.file.fd >= 0
-
-    def look_after(self) -> None:
-        """Do the chores of a wait between two passes."""
-        with ignoring(OSError):
-            self.keep_file()
-        self.report()
-
-    def report(self) -> None:
-        """Send the summary of withheld mails, and tell of runs whose files have been deleted."""
-        self.outbox.send_summary()
-        with ignoring(OSError):
-            if count := self.count_vanished():
-                books = Books(StateFile(self.run), self.account)
-                text = f"{count} queued run(s) have vanished from the spool, and can't be retried"
-                books.report("notice", text)
-                hint = "To list the runs that the log doesn't account for: noexcuses --unsure -M 7d"
-                books.mail(f"lost: {quote_all(self.run.args)}", [f"{text}.\n{hint}\n".encode()])
-
-    def count_vanished(self) -> int:
-        """Count the runs that have gone without an ending since the last look."""
-        now = time.time()
-        saved = Spool(self.spool.folders, self.spool.host, self.spool.user).state_ids()
-        gone = self.saved_ids - saved
-        if gone:
-            gone -= ids_of_daemons()  # they save their runs again
-            gone -= {e.id for e in self.spool.log.entries(self.looked) if e.event in ENDINGS}
-        self.saved_ids, self.looked = saved & {marker.id for marker in self.markers()}, now
-        return len(gone)
-
-    def markers(self) -> list[Marker]:
-        """List the runs that may be in this backlog, oldest first."""
-        return [marker for marker in self.spool.index.markers(self.run) if self.key in marker.keys]
-
-    def take(self, marker: Marker) -> Owner | None:
-        """Become the owner of a run, if it is queued here."""
-        for state in self.spool.states_of([marker.id]):
-            if state.run.queue != self.key or state.phase() not in (Phase.QUEUED, Phase.STOPPED):
-                continue
-            with ignoring(Failure):
-                if state.take():
-                    count_reboot(state)
-                    return Owner(state, Account.of_saved_run(state), self.signals, has_caller=False)
-        return None
-
-    def attend(self, owner: Owner, work: Callable[[Guard], bool]) -> bool:
-        """Resume a run that we have taken, do work with it, and let go of it again."""
-
-        def resume_and_work() -> bool:
-            guard.resume(Handover(), is_daemon=True)
-            return work(guard)
-
-        guard, owner.books.outbox = Guard(owner), self.outbox
-        try:
-            return owner.serve(resume_and_work)
-        except Leave as leave:
-            if leave.status < 0:
-                raise
-            return False  # it is held now
-        except Failure as error:  # it is held, or its input has changed owner
-            owner.run.held = owner.run.held or str(error)[:150]
-            return False
-        finally:
-            owner.release()
-
-    def wait_with(self, guard: Guard) -> bool:
-        """Wait with a run until the next pass is due. Return False if the run ends first."""
-        run, guard.waiter.due = guard.run, self.due
-        run.due = time.time() + max(self.due.left(), 0)
-        guard.owner.state.commit()
-        try:
-            if not run.outcome:
-                guard.owner.await_due(self.look_after)
-                return True
-        except Ended as ended:
-            guard.books.record_outcome(ended.outcome)
-        guard.loop()
-        return False
-
-    def try_once(self, guard: Guard) -> bool:
-        """Give a run one attempt, or one look at the fleet's store. Return whether it has ended."""
-        run, waiter = guard.run, guard.waiter
-        began = run.began
-        waiter.lease, waiter.wakes = self.leases.pop(run.id, None), self.is_eager
-        if waiter.lease:
-            waiter.lease.run = run
-        try:
-            guard.loop()
-        except Crowded:
-            if waiter.lease and len(self.leases) < 100:
-                self.leases[run.id] = waiter.lease
-            if run.began != began or not run.once:
-                self.pause = max(self.pause, waiter.due.left(), 0.01)
-            else:
-                self.pause = max(self.pause, run_lease(guard.owner.account.config, run).interval())
-            return False
-        self.tries_all = self.tries_all or run.outcome == "succeeded"
-        return True
-
-    def make_pass(self) -> None:
-        """Give some of the runs an attempt, or all of them; and plan the next pass."""
-        self.pause, self.tries_all, self.is_eager = 0.0, False, False
-        left, failures = self.markers(), 0
-        while left and (self.tries_all or failures < PROBES):
-            if self.file.swap_request(QueueFile.TRY_ALL, QueueFile.NOTHING):
-                left, self.tries_all, self.is_eager = self.markers(), True, True
-                continue
-            marker = left[0]
-            if failures and not self.tries_all:
-                marker = next((each for each in left if each.name > self.cursor), marker)
-                self.cursor = marker.name
-            left.remove(marker)
-            owner = self.take(marker)
-            has_ended = self.attend(owner, self.try_once) if owner else self.wake_own_daemon(marker)
-            failures += 0 if has_ended else 1
-        while self.file.swap_request(QueueFile.TRY_NEW, QueueFile.NEW_RUNS):
-            self.make_first_attempts()
-        self.due.reset(self.pause)
-
-    def make_first_attempts(self) -> None:
-        """Give an attempt to each run that has had none, as it was queued behind a lock."""
-        for marker in self.markers():
-            is_new = any(not state.run.attempts for state in self.spool.states_of([marker.id]))
-            if is_new and (owner := self.take(marker)):
-                self.attend(owner, self.try_once)
-
-    def wake_own_daemon(self, marker: Marker) -> bool:
-        """Have one of the job's first few runs tried, in its place. Return False if that fails.
-
-        After a failure its daemon queues it here.
-        """
-        states = self.spool.states_of([marker.id]) if self.key != marker.keys[-1] else []
-        state = next((each for each in states if each.phase() == Phase.WAITING), None)
-        if not state or not state.run.daemon or state.run.queue or state.run.once:
-            return True
-        failures, is_gone = state.run.failures, False
-
-        def has_been_tried() -> bool:
-            nonlocal is_gone
-            is_gone = not state.look()
-            return is_gone or state.run.failures > failures or not state.owned
-
-        state.owner().send(signal.SIGHUP)
-        self.idle_waiter().until(has_been_tried, Deadline(max(state.run.delay, MINUTE)), poll=1)
-        self.tries_all = self.tries_all or is_gone
-        self.pause = max(self.pause, 0 if is_gone else state.run.due - time.time())
-        return is_gone
-
-    def idle_waiter(self) -> Waiter:
-        """Return a waiter for the moments in which we own no run."""
-        nothing = StateFile(Run(daemon=True))
-        return Waiter(nothing, self.signals, Input(nothing, self.spool))
-
-
-def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int:
-    """Guard a new run, or one that is handed over, and perhaps its backlog. Return the status."""
-    guard, run = Guard(owner), owner.run
-
-    def work() -> Backlog | int:
-        if stdin:
-            guard.begin(stdin)
-        else:
-            guard.resume(handover)
-        must_queue = bool(run.queue and not (handover.named or run.outcome))
-        try_all = must_queue and handover.try_all  # not if it has had its attempt by then
-        while True:
-            if must_queue:
-                try:
-                    backlog = Backlog(owner)
-                    if backlog.join(owner, EXIT_RETRYING if stdin else 0, try_all):
-                        return backlog
-                    run.queue = ""
-                    owner.detach(EXIT_RETRYING)
-                    owner.waiter.sleep(1)
-                except Ended as ended:
-                    guard.books.record_outcome(ended.outcome)
-            try:
-                return guard.loop()
-            except Crowded:
-                must_queue = True
-
-    result = owner.serve(work)
-    if isinstance(result, Backlog):
-        return result.serve()
-    if run.outcome == "succeeded":
-        wake_backlog(run, owner.account.spool)
-    return result
-
-
-def wake_backlog(run: Run, spool: Spool) -> None:
-    """Tell the backlog of a job that works again. Only once, as its runs may fail for good."""
-    for key in Marker.of(run).keys[:-1]:
-        file = QueueFile(spool, run, key)
-        if file.swap_request(QueueFile.NEW_RUNS, QueueFile.NOTHING):
-            file.wake()
-
-
+# ==================================================================================================
 # Restarting
+#
+# Gives a new owner to a run that has none: for -x and -R through a DaemonStarter, and after a
+# SIGKILL through the sweep that guarded jobs leave behind.
+# ==================================================================================================
 
 
 def count_reboot(state: StateFile) -> None:
@@ -9376,7 +8867,7 @@ def count_reboot(state: StateFile) -> None:
     state.commit()
 
 
-class Starter:
+class DaemonStarter:
     """Starts or wakes daemons for -x and -R, `stagger` apart, without waiting for that."""
 
     def __init__(self, stagger: int, console: Console) -> None:
@@ -9511,7 +9002,7 @@ def start_sweep(account: Account) -> None:
 
 def revive(states: list[StateFile], account: Account) -> None:
     """Give a new daemon to each run, and each backlog, whose owner was killed in this boot."""
-    starter, boot = Starter(0, Console(mute=True)), this_boot()
+    starter, boot = DaemonStarter(0, Console(mute=True)), this_boot()
     # One whose daemon was stopped on purpose has a parked run.
     parked = (state.run for state in states if state.run.parked and state.run.boot == boot)
     backlogs = {(run.program(), run.queue) for run in parked}
@@ -9547,7 +9038,7 @@ def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
     left_alone = set()
     for runs in programs.values():
         markers = {state: Marker.of(state.run) for state in runs}
-        starts, keys = census(markers.values()), {state.run.queue for state in runs} - {""}
+        starts, keys = starts_by_key(markers.values()), {state.run.queue for state in runs} - {""}
         for state, marker in markers.items():
             is_stopped = state.phase() in (Phase.CUT_SHORT, Phase.STOPPED)
             if is_stopped and (key := backlog_key(marker, starts, keys)) and state.take():
@@ -9566,10 +9057,298 @@ def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
 
 
 # ==================================================================================================
+# Backlogs
+#
+# A job's runs beyond the first few have no daemon of their own. A Backlog takes them in turn.
+# guard_run() is where every run begins, and joins one if it must.
+# ==================================================================================================
+
+
+class Backlog:
+    """The queued runs of one job, and the one daemon that takes them in turn.
+
+    It makes a pass after each delay: the oldest run, and then others in rotation, so that one which
+    always fails blocks none. PROBES failures end the pass. After a success, or for -x all, every
+    run gets an attempt, oldest first. Between passes it owns the oldest run, like any daemon.
+    """
+
+    def __init__(self, owner: Owner) -> None:
+        self.run, self.key = owner.run, owner.run.queue
+        self.account, self.signals = owner.account, owner.signals
+        self.spool = owner.account.spool.under(owner.run.host)
+        self.file = QueueFile(self.spool, self.run, self.key, make=True)
+        self.due = Deadline(0, time.CLOCK_BOOTTIME)  # of the next pass
+        self.cursor = ""  # the marker of the last run that was tried in rotation
+        self.pause = 0.0  # what the runs that were tried in this pass have asked for
+        self.tries_all = self.is_eager = False  # in this pass; is_eager skips the fleet's delays
+        self.leases: dict[str, Lease] = {}  # by run id: a takeover must watch a record for a while
+        self.saved_ids: set[str] = set()  # of its runs, when we last looked
+        self.looked = time.time()
+        self.outbox = Outbox()
+
+    def join(self, owner: Owner, status: int, try_all: bool = False) -> bool:
+        """Queue a run, and become the backlog's daemon if it has none. Then return True.
+
+        If it has one, raise ExitProcess with status. False means that it can't be used.
+        """
+        owner.waiter.release_turns()
+        owner.leave_caller()
+        request = QueueFile.NEW_RUNS if self.run.attempts or self.run.once else QueueFile.TRY_NEW
+        request = QueueFile.TRY_ALL if try_all else request
+        try:
+            with self.file.mutex():
+                if not owner.state.commit():
+                    return False
+                is_ours = self.file.lock()
+                weaker = QueueFile.REQUESTS[: QueueFile.REQUESTS.index(request)]
+                self.file.swap_request(b"".join(weaker), request)
+                if not is_ours:
+                    owner.release()
+        except OSError:
+            return False
+        if not is_ours:
+            self.file.wake(signal.SIGCHLD if request == QueueFile.NEW_RUNS else signal.SIGHUP)
+            raise ExitProcess(status)
+        owner.keeps.append(self.file.fd)
+        owner.detach(status)
+        self.file.sign()
+        self.due.reset(owner.waiter.due.left() if owner.run.failures else 0)
+        owner.release()
+        return True
+
+    def serve(self) -> int:
+        """Make passes until no run is left, and return the exit status."""
+        while True:
+            try:
+                oldest = self.take_oldest()
+                if not oldest:
+                    self.report()
+                    return 0
+                if self.attend(oldest, self.wait_with):
+                    self.make_pass()
+                    start_sweep(self.account)
+            except OSError:
+                self.idle_waiter().sleep(1)
+
+    def take_oldest(self) -> Owner | None:
+        """Become the owner of the oldest run. If there is none, stop being the backlog's daemon."""
+        if not self.keep_file():
+            return None
+        with self.file.mutex():  # or a run that is queued just now would be stranded
+            oldest = next(filter(None, map(self.take, self.markers())), None)
+            if not oldest:
+                self.file.release()
+            return oldest
+
+    def keep_file(self) -> bool:
+        """Make our QueueFile again if it has been deleted. Return whether we have one."""
+        if not is_linked(self.file.fd, self.file.path):
+            self.file = QueueFile(self.spool, self.run, self.key, make=True)
+            with ignoring(FileNotFoundError), self.file.mutex():
+                if self.file.lock():
+                    self.file.sign()
+        return self.file.fd >= 0
+
+    def look_after(self) -> None:
+        """Do the chores of a wait between two passes."""
+        with ignoring(OSError):
+            self.keep_file()
+        self.report()
+
+    def report(self) -> None:
+        """Send the summary of withheld mails, and tell of runs whose files have been deleted."""
+        self.outbox.send_summary()
+        with ignoring(OSError):
+            if count := self.count_vanished():
+                records = RunRecords(StateFile(self.run), self.account)
+                text = f"{count} queued run(s) have vanished from the spool, and can't be retried"
+                records.report("notice", text)
+                hint = "To list the runs that the log doesn't account for: noexcuses --unsure -M 7d"
+                records.mail(f"lost: {quote_all(self.run.args)}", [f"{text}.\n{hint}\n".encode()])
+
+    def count_vanished(self) -> int:
+        """Count the runs that have gone without an ending since the last look."""
+        now = time.time()
+        saved = Spool(self.spool.folders, self.spool.host, self.spool.user).state_ids()
+        gone = self.saved_ids - saved
+        if gone:
+            gone -= ids_of_daemons()  # they save their runs again
+            gone -= {e.id for e in self.spool.log.entries(self.looked) if e.event in ENDINGS}
+        self.saved_ids, self.looked = saved & {marker.id for marker in self.markers()}, now
+        return len(gone)
+
+    def markers(self) -> list[Marker]:
+        """List the runs that may be in this backlog, oldest first."""
+        return [marker for marker in self.spool.index.markers(self.run) if self.key in marker.keys]
+
+    def take(self, marker: Marker) -> Owner | None:
+        """Become the owner of a run, if it is queued here."""
+        for state in self.spool.states_of([marker.id]):
+            if state.run.queue != self.key or state.phase() not in (Phase.QUEUED, Phase.STOPPED):
+                continue
+            with ignoring(Failure):
+                if state.take():
+                    count_reboot(state)
+                    return Owner(state, Account.of_saved_run(state), self.signals, has_caller=False)
+        return None
+
+    def attend(self, owner: Owner, work: Callable[[Guard], bool]) -> bool:
+        """Resume a run that we have taken, do work with it, and let go of it again."""
+
+        def resume_and_work() -> bool:
+            guard.resume(Handover(), is_daemon=True)
+            return work(guard)
+
+        guard, owner.records.outbox = Guard(owner), self.outbox
+        try:
+            return owner.serve(resume_and_work)
+        except ExitProcess as leave:
+            if leave.status < 0:
+                raise
+            return False  # it is held now
+        except Failure as error:  # it is held, or its input has changed owner
+            owner.run.held = owner.run.held or str(error)[:150]
+            return False
+        finally:
+            owner.release()
+
+    def wait_with(self, guard: Guard) -> bool:
+        """Wait with a run until the next pass is due. Return False if the run ends first."""
+        run, guard.waiter.due = guard.run, self.due
+        run.due = time.time() + max(self.due.left(), 0)
+        guard.owner.state.commit()
+        try:
+            if not run.outcome:
+                guard.owner.await_due(self.look_after)
+                return True
+        except RunEnded as ended:
+            guard.records.record_outcome(ended.outcome)
+        guard.loop()
+        return False
+
+    def try_once(self, guard: Guard) -> bool:
+        """Give a run one attempt, or one look at the fleet's store. Return whether it has ended."""
+        run, waiter = guard.run, guard.waiter
+        began = run.began
+        waiter.lease, waiter.wakes = self.leases.pop(run.id, None), self.is_eager
+        if waiter.lease:
+            waiter.lease.run = run
+        try:
+            guard.loop()
+        except MustQueue:
+            if waiter.lease and len(self.leases) < 100:
+                self.leases[run.id] = waiter.lease
+            if run.began != began or not run.once:
+                self.pause = max(self.pause, waiter.due.left(), 0.01)
+            else:
+                self.pause = max(self.pause, run_lease(guard.owner.account.config, run).interval())
+            return False
+        self.tries_all = self.tries_all or run.outcome == "succeeded"
+        return True
+
+    def make_pass(self) -> None:
+        """Give some of the runs an attempt, or all of them; and plan the next pass."""
+        self.pause, self.tries_all, self.is_eager = 0.0, False, False
+        left, failures = self.markers(), 0
+        while left and (self.tries_all or failures < PROBES):
+            if self.file.swap_request(QueueFile.TRY_ALL, QueueFile.NOTHING):
+                left, self.tries_all, self.is_eager = self.markers(), True, True
+                continue
+            marker = left[0]
+            if failures and not self.tries_all:
+                marker = next((each for each in left if each.name > self.cursor), marker)
+                self.cursor = marker.name
+            left.remove(marker)
+            owner = self.take(marker)
+            has_ended = self.attend(owner, self.try_once) if owner else self.wake_own_daemon(marker)
+            failures += 0 if has_ended else 1
+        while self.file.swap_request(QueueFile.TRY_NEW, QueueFile.NEW_RUNS):
+            self.make_first_attempts()
+        self.due.reset(self.pause)
+
+    def make_first_attempts(self) -> None:
+        """Give an attempt to each run that has had none, as it was queued behind a lock."""
+        for marker in self.markers():
+            is_new = any(not state.run.attempts for state in self.spool.states_of([marker.id]))
+            if is_new and (owner := self.take(marker)):
+                self.attend(owner, self.try_once)
+
+    def wake_own_daemon(self, marker: Marker) -> bool:
+        """Have one of the job's first few runs tried, in its place. Return False if that fails.
+
+        After a failure its daemon queues it here.
+        """
+        states = self.spool.states_of([marker.id]) if self.key != marker.keys[-1] else []
+        state = next((each for each in states if each.phase() == Phase.WAITING), None)
+        if not state or not state.run.daemon or state.run.queue or state.run.once:
+            return True
+        failures, is_gone = state.run.failures, False
+
+        def has_been_tried() -> bool:
+            nonlocal is_gone
+            is_gone = not state.look()
+            return is_gone or state.run.failures > failures or not state.owned
+
+        state.owner().send(signal.SIGHUP)
+        self.idle_waiter().until(has_been_tried, Deadline(max(state.run.delay, MINUTE)), poll=1)
+        self.tries_all = self.tries_all or is_gone
+        self.pause = max(self.pause, 0 if is_gone else state.run.due - time.time())
+        return is_gone
+
+    def idle_waiter(self) -> Waiter:
+        """Return a waiter for the moments in which we own no run."""
+        nothing = StateFile(Run(daemon=True))
+        return Waiter(nothing, self.signals, Input(nothing, self.spool))
+
+
+def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int:
+    """Guard a new run, or one that is handed over, and perhaps its backlog. Return the status."""
+    guard, run = Guard(owner), owner.run
+
+    def work() -> Backlog | int:
+        if stdin:
+            guard.begin(stdin)
+        else:
+            guard.resume(handover)
+        must_queue = bool(run.queue and not (handover.named or run.outcome))
+        try_all = must_queue and handover.try_all  # not if it has had its attempt by then
+        while True:
+            if must_queue:
+                try:
+                    backlog = Backlog(owner)
+                    if backlog.join(owner, EXIT_RETRYING if stdin else 0, try_all):
+                        return backlog
+                    run.queue = ""
+                    owner.detach(EXIT_RETRYING)
+                    owner.waiter.sleep(1)
+                except RunEnded as ended:
+                    guard.records.record_outcome(ended.outcome)
+            try:
+                return guard.loop()
+            except MustQueue:
+                must_queue = True
+
+    result = owner.serve(work)
+    if isinstance(result, Backlog):
+        return result.serve()
+    if run.outcome == "succeeded":
+        wake_backlog(run, owner.account.spool)
+    return result
+
+
+def wake_backlog(run: Run, spool: Spool) -> None:
+    """Tell the backlog of a job that works again. Only once, as its runs may fail for good."""
+    for key in Marker.of(run).keys[:-1]:
+        file = QueueFile(spool, run, key)
+        if file.swap_request(QueueFile.NEW_RUNS, QueueFile.NOTHING):
+            file.wake()
+
+
+# ==================================================================================================
 # Crontabs
 #
-# Schedules, the lines of a crontab, and the Ledger that matches log entries to scheduled runs. All
-# of it works on values that it is given.
+# Schedules, the lines of a crontab, and the RunMatcher, which gives log entries to scheduled runs.
+# All of it works on values that it is given.
 # ==================================================================================================
 
 
@@ -10071,28 +9850,6 @@ def hidden_failure_advice(line: Line) -> str:
     )
 
 
-def convert_command(line: Line, written: str, wrapper: str) -> str:
-    """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
-    dialect = line.dialect
-    spelling = dialect.spelling(written)
-    converter = Converter(dialect.split_input(written)[0], line.env, wrapper)
-    converter.plan()
-    insertions: dict[int, str] = {}
-    for at, text in converter.insertions:
-        insertions[at] = insertions.get(at, "") + dialect.escape(text)
-    pieces = [line.options()]
-    for at, piece in enumerate(spelling):
-        if piece == "'" and any(at in part for part in converter.quoted):
-            piece = "'\\''"
-        pieces += [insertions.get(at, ""), piece]
-    converted = "".join(pieces) + insertions.get(len(spelling), "") + dialect.input_part(written)
-    if len(os.fsencode(converted)) > dialect.longest_command:
-        raise Failure(
-            f"it would be longer than cron's {dialect.longest_command} bytes; use a script"
-        )
-    return converted
-
-
 def parse_variable(text: str) -> tuple[str, str] | None:
     """Read a NAME=value line of a crontab. Nothing in it is expanded."""
     import re
@@ -10368,7 +10125,7 @@ class Fit(Record):
     line: Line
     call_index: int = 0
     line_match: int = 0  # 1 if the entry names the line's command, 2 if also all else of the line
-    folder_match: int = 2  # see Ledger.folder_match
+    folder_match: int = 2  # see RunMatcher.folder_match
     same_args: bool = False  # with no expansion to allow for
     same_config: bool = False
 
@@ -10381,7 +10138,7 @@ class Choice(Record):
     rank: tuple[int, ...]  # the highest wins
 
 
-class Ledger:
+class RunMatcher:
     """One user's lines, the runs that cron owed them, and the entries that account for those.
 
     A line with several calls has a place for each at every instant. If any is taken it has been
@@ -10584,10 +10341,10 @@ class Ledger:
 
 
 # ==================================================================================================
-# Missed runs
+# Crons
 #
-# Reads the crontabs and the evidence, and finds the runs that cron owed and didn't start. A claim
-# is the promise to start them, and a Launch keeps it.
+# Finds out which cron serves this host, and reads the crontabs as it does, with the environment
+# that it gives to each line.
 # ==================================================================================================
 
 
@@ -10602,10 +10359,6 @@ CRON_SERVICES = (  # where its options are set
 LATEST_START = 5 * MINUTE  # a scheduler that is later than this makes a run up, as -R does
 CRON_SLACK = 10  # seconds that cron has to start a run
 BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-new", "save")
-UNSEEN = "it may have run unseen ({})"
-CUT_OFF = "it may have been cut off between its jobs, and can only be started anew ({})"
-LOG_LOST = "that part of the log is lost, or could not be written"
-RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
 def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
@@ -10694,24 +10447,6 @@ def environment_of(process: Process | None) -> dict[str, str]:
     """Return a process's variables, as far as we may read them."""
     text = os.fsdecode(read_proc(f"{process.pid}/environ")) if process else ""
     return dict(item.split("=", 1) for item in text.split("\0") if "=" in item)
-
-
-def describe_host(account: Account, now: float) -> Host:
-    """Return what can be seen of the host for which an account acts."""
-    host = Host(name=account.host, now=now, is_standby=account.is_standby())
-    host.has_log_zone = "TZ" not in os.environ
-    if host.is_standby:
-        return host
-    host.boot_names, host.boot_time = uptime_names(this_boot()), instant_of(Process(1).born)
-    if cron := running_cron():
-        host.cron_since = instant_of(cron.born)
-        # Its pid file has the time of its start by the clock as that was then.
-        for root in (f"/proc/{cron.pid}/root", ""):
-            with ignoring(Failure, OSError):
-                text, status = read_text_file(f"{root}/run/crond.pid")
-                if text.strip() == b"%d" % cron.pid:
-                    host.step = host.cron_since - status.st_mtime
-    return host
 
 
 def account_expiry(user: str) -> float:
@@ -10925,6 +10660,88 @@ def alters_variables(line: Line, call: Call) -> bool:
     """Tell whether a line may change the environment on the way to a wrapper."""
     has_setter = any(os.path.basename(name) in ("env", *SHELLS) for name in call.prefixes)
     return bool(has_setter or call.sourced or call.user or call.env != line.env)
+
+
+class UnderWay(Record):
+    """A process that may be cron's, on its way to a wrapper."""
+
+    uid: int = 0
+    started: float = 0.0
+    command: str = ""  # if it is cron's shell
+    calls: Sequence[Call] = ()  # if it is a command that has outlived that shell
+    key: str = ""  # of its line, if a scheduler has started it
+
+    def runs(self, line: Line) -> bool:
+        """Tell whether it is running this line."""
+        pairs = itertools.product(line.calls, self.calls)
+        is_named = self.command == line.command or self.key == line.key
+        return is_named or any(fits(a.pattern, b.args) for a, b in pairs)
+
+
+def settled_arguments(process: psutil.Process, patience: Deadline) -> list[str]:
+    """Return a process's arguments. It has none in the middle of an exec, or as it exits."""
+    # A kernel thread has no session.
+    while not (words := process.cmdline()) and os.getsid(process.pid):
+        if patience.has_passed():
+            break
+        sleep(0.001)
+    return words
+
+
+def is_of_launch(process: psutil.Process) -> bool:
+    """Tell whether we have started a process's line. Raise psutil.Error if it has ended."""
+    patience = Deadline(2)
+    while True:  # its variables vanish whenever its arguments do
+        words = settled_arguments(process, patience)
+        env = environment_of(Process(process.pid))
+        if env or process.cmdline() == words or patience.has_passed():
+            return LAUNCH_VARIABLE in env
+
+
+def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
+    """List the processes with their arguments, also those that fork or exec as we look."""
+    import psutil
+
+    looked = set[int]()
+    patience = Deadline(2)
+    for _ in range(2):
+        for pid in sorted(set(psutil.pids()) - looked):
+            looked.add(pid)
+            with ignoring(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                yield process, settled_arguments(process, patience)
+
+
+def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> bool:
+    """Tell whether cron's shell may have become this process, or left it behind as with &."""
+    session = os.getsid(process.pid)
+    if parent and os.getsid(parent.pid) == session:
+        return is_cron(parent.pid) and os.getpgid(process.pid) == process.pid  # BusyBox's way
+    from_cron = session == process.pid and (not parent or is_cron(parent.pid))
+    may_be_daemon = process.name().startswith(("noexcuses", "python", "perl"))
+    return from_cron or not (may_be_daemon and process.cwd() == "/")
+
+
+def lines_under_way(commands: set[str]) -> list[UnderWay]:
+    """List the processes that may be running one of these crontab commands, other than for -R."""
+    import psutil
+
+    found = []
+    for process, words in command_lines():
+        with ignoring(psutil.Error, OSError):
+            parent = parent_of(process)
+            is_shell = words[1:-1] == ["-c"] and words[2] in commands
+            if is_shell and not (parent and parent.cmdline() == words):
+                seen = UnderWay(command=words[2])
+            elif stands_for_shell(process, parent):
+                seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
+            else:
+                continue
+            seen.uid = process.uids().real
+            seen.started = instant_of(Process(process.pid).born) + 0.5
+            if (seen.command or seen.calls) and not is_of_launch(process):
+                found.append(seen)
+    return found
 
 
 class CrontabReader:
@@ -11249,34 +11066,18 @@ def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Acco
     return account
 
 
-def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
-    """Yield the mirror's saved runs of a host, and the runs that stand-ins made in its place."""
-    remote, states = mirror.remote, mirror.remote.states()
-    saved, host = History(), remote.host
-    for state in states:
-        saved.add_state(state, remote.user)
-    for known in saved.runs.values():
-        copy = known.state
-        if copy and host in (copy.run.host, *copy.run.adopted_from[:1], *copy.pending[:1]):
-            yield known.last
-    for notice in remote.log.entries(mirror.last_heard(host, before=since), " event=takeover"):
-        # The stand-in's own cron counts until this host is seen to start a run again.
-        own = remote.log.entries(notice.written, f" machine={escape(host)} ")
-        starts = [entry.started for entry in own if not entry.launch]
-        back = min((t for t in starts if notice.written < t < time.time()), default=FOREVER)
-        for known in History.read(remote.under(notice.by), since, claims=True).runs.values():
-            if notice.written <= known.last.started < back and not known.last.wall:
-                yield known.last
+# ==================================================================================================
+# Verdicts
+#
+# How a verdict is reached. judge() gives one to each scheduled run that no log entry accounts for,
+# from the LineEvidence of its line and the Timeline of its host. Nothing here reads a file.
+# ==================================================================================================
 
 
-def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]], list[bytes]]:
-    """Read a host's logs in a mirror, and make log lines of all else that it knows of that host."""
-    log, others = mirror.remote.log, []
-    for entry in stand_in_entries(mirror, since):
-        entry.event = entry.event or "failed"  # a saved run has none
-        others.append(encode_entry(entry).rstrip(b"\n"))
-    paths = filter(is_own, log.paths())
-    return {path: at_most(log.lines_of(path, since)) for path in paths}, others
+UNSEEN = "it may have run unseen ({})"
+CUT_OFF = "it may have been cut off between its jobs, and can only be started anew ({})"
+LOG_LOST = "that part of the log is lost, or could not be written"
+RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
 class Host(Record):
@@ -11292,7 +11093,7 @@ class Host(Record):
     has_log_zone: bool = True  # cron follows the zone of the log's local times
 
 
-class Stretch(Record):
+class TimeSpan(Record):
     """A time for which a log proves nothing."""
 
     start: float
@@ -11300,9 +11101,9 @@ class Stretch(Record):
     entries: Sequence[Entry] = ()  # those that were written in it, if the clock was wrong
 
 
-def wrong_clock_stretches(log: list[Entry], now: float) -> list[Stretch]:
+def wrong_clock_spans(log: list[Entry], now: float) -> list[TimeSpan]:
     """Find the entries of one file whose times are impossible, and when they were written."""
-    stretches: list[Stretch] = []
+    stretches: list[TimeSpan] = []
     wrong: list[Entry] = []
     ceiling = now  # nothing above an entry can be later than that entry
     for entry in reversed(log):
@@ -11310,9 +11111,9 @@ def wrong_clock_stretches(log: list[Entry], now: float) -> list[Stretch]:
             wrong.append(entry)
             continue
         if wrong:
-            stretches.append(Stretch(start=entry.written, end=ceiling, entries=wrong))
+            stretches.append(TimeSpan(start=entry.written, end=ceiling, entries=wrong))
         ceiling, wrong = min(ceiling, entry.written), []
-    return stretches + ([Stretch(start=0, end=ceiling, entries=wrong)] if wrong else [])
+    return stretches + ([TimeSpan(start=0, end=ceiling, entries=wrong)] if wrong else [])
 
 
 class Timeline:
@@ -11324,14 +11125,14 @@ class Timeline:
 
     def __init__(self, host: Host, logs: list[list[Entry]], last_written: float) -> None:
         self.host = host
-        self.misdated = [each for log in logs for each in wrong_clock_stretches(log, host.now)]
+        self.misdated = [each for log in logs for each in wrong_clock_spans(log, host.now)]
         wrong = {entry for stretch in self.misdated for entry in stretch.entries}
         everything = [entry for log in logs for entry in log if entry.host == host.name]
         # What a standby has done for the host says nothing of the host itself.
         own = (e for e in everything if not (host.is_standby and e.launch and e.machine != e.host))
         self.entries = sorted(set(own) - wrong, key=lambda entry: entry.written)
         self.times = [entry.written for entry in self.entries]
-        self.boots: dict[str, Stretch] = {}  # by the name that entries have for them
+        self.boots: dict[str, TimeSpan] = {}  # by the name that entries have for them
         self.uptimes = self.find_uptimes()
         self.lost_until = 0.0  # up to then, a part of the log is missing
         written = {entry.written for entry in everything}
@@ -11346,16 +11147,16 @@ class Timeline:
             elif self.entry_before(following):  # then the end of the missing part is not known
                 self.lost_until = max(self.lost_until, following)
 
-    def find_uptimes(self) -> list[Stretch]:
+    def find_uptimes(self) -> list[TimeSpan]:
         """List the stretches in which the host, and so cron, is known to have been up."""
         host, boots = self.host, self.boots
         for entry in self.entries:
             if entry.boot:
                 is_by_cron = entry.cron_started and entry.is_prompt()
                 start = minute_of(entry.cron_started) if is_by_cron else entry.written
-                stretch = boots.setdefault(entry.boot, Stretch(start=start, end=0))
+                stretch = boots.setdefault(entry.boot, TimeSpan(start=start, end=0))
                 stretch.end = host.now if entry.boot in host.boot_names else entry.written
-        return [*boots.values(), Stretch(start=host.cron_since, end=host.now)]
+        return [*boots.values(), TimeSpan(start=host.cron_since, end=host.now)]
 
     def is_guest(self, entry: Entry) -> bool:
         """Tell whether an entry comes from another machine than the one before it."""
@@ -11397,19 +11198,19 @@ class Timeline:
         return entry.local != local_time(entry.started - 0.001)  # the log may have rounded it up
 
 
-class Case:
+class LineEvidence:
     """All that bears on the verdicts for one line's runs. The caller fills in what applies."""
 
     def __init__(
-        self, line: Line, ledger: Ledger, timeline: Timeline, entries: Iterable[Entry]
+        self, line: Line, matcher: RunMatcher, timeline: Timeline, entries: Iterable[Entry]
     ) -> None:
         """entries has one for each run that may be the line's, however old."""
-        self.line, self.ledger, self.timeline = line, ledger, timeline
+        self.line, self.matcher, self.timeline = line, matcher, timeline
         self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
         self.vanished: set[int] = set()  # the runs that have failed, and have no state or ending
         self.remainders: dict[int, Remainder] = {}  # of the starts that may not be whole
         self.last_stray = 0  # the last minute with a later job's run that belongs to no start
-        self.alive: list[Stretch] = []  # when a start of the line by cron had yet to end
+        self.alive: list[TimeSpan] = []  # when a start of the line by cron had yet to end
         self.unseen = ""  # why its wrappers' logs can't be read
         self.has_home = True
         self.account_expiry = FOREVER
@@ -11427,7 +11228,7 @@ class Case:
         # The runs that are logged under another zone, by their local minute.
         self.rezoned = {entry.local[:16] for entry in past if timeline.has_other_zone(entry)}
         self.skipped: dict[int, bool] = {}  # what has_skipped() has found
-        self.misdated: list[Stretch] = []  # with the line's own runs only
+        self.misdated: list[TimeSpan] = []  # with the line's own runs only
         self.logged_anyway: set[int] = set()  # the runs that those account for
         for stretch in timeline.misdated:
             self.add_misdated(stretch)
@@ -11451,21 +11252,21 @@ class Case:
 
     def is_scheduled(self, entry: Entry) -> bool:
         """Tell whether an entry says something of this line's schedule, and not of a twin's."""
-        twins = [fit.line for fit in self.ledger.fitting(entry) if fit.line is not self.line]
-        if not twins or self.line.changed < self.ledger.start:  # then it is never asked
+        twins = [fit.line for fit in self.matcher.fitting(entry) if fit.line is not self.line]
+        if not twins or self.line.changed < self.matcher.start:  # then it is never asked
             return True
         return self.line.is_due_at(entry.began()) or not any(
             twin.is_due_at(entry.began()) for twin in twins
         )
 
-    def add_misdated(self, stretch: Stretch) -> None:
+    def add_misdated(self, stretch: TimeSpan) -> None:
         """Take a stretch with a wrong clock. It counts only if the line ran in it."""
-        own = {e.run_key(): e for e in stretch.entries if self.line in self.ledger.lines_of(e)}
+        own = {e.run_key(): e for e in stretch.entries if self.line in self.matcher.lines_of(e)}
         if not own:
             return
         self.misdated.append(stretch)
         unlogged = [
-            t for t in self.ledger.unaccounted(self.line) if stretch.start < t < stretch.end
+            t for t in self.matcher.unaccounted(self.line) if stretch.start < t < stretch.end
         ]
         unplaced = sum(not self.is_plausible(entry) for entry in own.values())
         if stretch.start and unplaced >= len(unlogged):
@@ -11498,56 +11299,56 @@ class Verdict(Record):
         return self.line.dialect.escape(text) or self.line.written
 
 
-def judge(case: Case, instant: int) -> tuple[str, str]:
+def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
     """Return the kind of Verdict, and the reason, for a run that lacks an entry."""
-    line, host, remainder = case.line, case.timeline.host, case.remainders.get(instant)
-    record = case.records.get(instant) if case.records else None
-    if instant in case.under_way or cron_will_make_up(line, host, instant):
+    line, host, remainder = evidence.line, evidence.timeline.host, evidence.remainders.get(instant)
+    record = evidence.records.get(instant) if evidence.records else None
+    if instant in evidence.under_way or cron_will_make_up(line, host, instant):
         return Verdict.UNDER_WAY, ""
     if remainder and any(known.has_caller() for known in remainder.own_runs()):
         return Verdict.UNDER_WAY, ""
-    if remainder and not may_be_cut_off(case, instant, remainder):
+    if remainder and not may_be_cut_off(evidence, instant, remainder):
         return Verdict.RAN, "as far as its conditions let it"
     if host.now < instant + line.delay() + MINUTE and line.delay() and not remainder:
         is_certain = host.cron_since <= instant
         return Verdict.UNDER_WAY, "" if is_certain else "left to cronie's RANDOM_DELAY for now"
-    if line.dialect.skips_overlap and case.overlaps(instant) and not remainder:
+    if line.dialect.skips_overlap and evidence.overlaps(instant) and not remainder:
         return Verdict.NOT_OWED, "the previous run was still alive"
-    if instant >= case.account_expiry:
+    if instant >= evidence.account_expiry:
         return Verdict.NOT_OWED, "the account has expired"
-    if instant <= host.now - case.expire:
+    if instant <= host.now - evidence.expire:
         return Verdict.NOT_OWED, "of --expire"
-    if case.latest and instant != case.ledger.newest(line):
+    if evidence.latest and instant != evidence.matcher.newest(line):
         return Verdict.NOT_OWED, "of --latest"
     if record and record.stage in FINISHED:
         return Verdict.RAN, "on another host"
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
-    if case.unseen:
-        return Verdict.UNSURE, UNSEEN.format(case.unseen)
-    if remainder and (doubt := remainder_doubt(case, instant, remainder)):
+    if evidence.unseen:
+        return Verdict.UNSURE, UNSEEN.format(evidence.unseen)
+    if remainder and (doubt := remainder_doubt(evidence, instant, remainder)):
         return Verdict.UNSURE, doubt
-    if line.late_problem and not is_timely(case, instant):
+    if line.late_problem and not is_timely(evidence, instant):
         return Verdict.UNSURE, line.late_problem
-    if line.unsettled is not None and instant <= case.timeline.lost_until:
+    if line.unsettled is not None and instant <= evidence.timeline.lost_until:
         return Verdict.UNSURE, LOG_LOST
     if line.unsettled is None and not remainder:  # else a record, or its first runs, are the proof
-        is_rezoned = case.rezoned and local_time(instant)[:16] in case.rezoned
-        if instant in case.logged_anyway or is_rezoned:
+        is_rezoned = evidence.rezoned and local_time(instant)[:16] in evidence.rezoned
+        if instant in evidence.logged_anyway or is_rezoned:
             return Verdict.RAN, "by another clock"
-        if doubt := find_doubt(case, instant):
+        if doubt := find_doubt(evidence, instant):
             return Verdict.UNSURE, doubt
     if record and host.now - instant >= RECORD_LIFE:
         return Verdict.FORGOTTEN, "unknown, as the store keeps 7 days"
-    if case.records is not None and not record:  # its wrapper will ask again, and wait
+    if evidence.records is not None and not record:  # its wrapper will ask again, and wait
         return Verdict.UNFINISHED, ""
     return Verdict.MISSED, ""
 
 
-def is_timely(case: Case, instant: int) -> bool:
+def is_timely(evidence: LineEvidence, instant: int) -> bool:
     """Tell whether a run's start now would be as good as a punctual one."""
-    is_newest = instant == case.ledger.newest(case.line)
-    return case.timeline.host.now - instant < (LATEST_START if is_newest else MINUTE)
+    is_newest = instant == evidence.matcher.newest(evidence.line)
+    return evidence.timeline.host.now - instant < (LATEST_START if is_newest else MINUTE)
 
 
 def is_start_of(line: Line, remainder: Remainder) -> bool:
@@ -11556,67 +11357,67 @@ def is_start_of(line: Line, remainder: Remainder) -> bool:
     return any(known.last.line.partition(".")[0] == name for known in remainder.runs)
 
 
-def may_be_cut_off(case: Case, instant: int, remainder: Remainder) -> bool:
+def may_be_cut_off(evidence: LineEvidence, instant: int, remainder: Remainder) -> bool:
     """Tell whether anything but a condition may have kept a start from its later wrappers."""
     from bisect import bisect_right
 
-    line, timeline = case.line, case.timeline
+    line, timeline = evidence.line, evidence.timeline
     if line.unsettled is not None:  # its scheduler has not seen it end
         return True
     if line.changed >= instant and not is_start_of(line, remainder):  # it had other text then
         return False
     if remainder.is_owed or remainder.may_have_failed or remainder.was_interrupted():
         return True
-    owed = case.ledger.owed[line]
+    owed = evidence.matcher.owed[line]
     at = bisect_right(owed, instant)
     next_due = owed[at] if at < len(owed) else FOREVER
     uptimes = (timeline.boots.get(known.first.boot) for known in remainder.runs)
     return all(uptime.end < min(next_due, timeline.host.now) for uptime in uptimes if uptime)
 
 
-def remainder_doubt(case: Case, instant: int, remainder: Remainder) -> str:
+def remainder_doubt(evidence: LineEvidence, instant: int, remainder: Remainder) -> str:
     """Return what is lacking of the proof that a start was cut off, and can go on; or ""."""
-    line = case.line
+    line = evidence.line
     if remainder.problem:
         return CUT_OFF.format(remainder.problem)
     if line.unsettled is not None:
         return ""
     if not is_start_of(line, remainder):
         return "only the first of its jobs are logged"
-    if not (remainder.was_interrupted() or line.calls[remainder.first_call] in case.seen_calls):
+    if not (remainder.was_interrupted() or line.calls[remainder.first_call] in evidence.seen_calls):
         return "no run of its later job has ever been logged"
-    if instant - LONGEST_STEP <= case.last_stray:
+    if instant - LONGEST_STEP <= evidence.last_stray:
         return "one of its later jobs is logged at another time"
-    return log_doubt(case, instant) or line.doubt
+    return log_doubt(evidence, instant) or line.doubt
 
 
-def log_doubt(case: Case, instant: int) -> str:
+def log_doubt(evidence: LineEvidence, instant: int) -> str:
     """Return why the log may not show a run that has happened, or nothing."""
-    timeline = case.timeline
+    timeline = evidence.timeline
     if instant <= timeline.lost_until:  # its recovery may be in that part too
         return LOG_LOST
-    if any(stretch.start < instant < stretch.end for stretch in case.misdated):
+    if any(stretch.start < instant < stretch.end for stretch in evidence.misdated):
         return "the clock was wrong"
     if any(timeline.has_other_zone(entry) for entry in timeline.entries_around(instant)):
         return "the time zone has changed"
     return ""
 
 
-def find_doubt(case: Case, instant: int) -> str:
+def find_doubt(evidence: LineEvidence, instant: int) -> str:
     """Return what is lacking of the proof that a run was owed and would have been seen; or ""."""
-    line, timeline = case.line, case.timeline
+    line, timeline = evidence.line, evidence.timeline
     before = timeline.entry_before(instant)
-    if other := case.ledger.ambiguous.get((line, instant)):
+    if other := evidence.matcher.ambiguous.get((line, instant)):
         return f"the log doesn't show which of this line and {other.where} ran"
     if line.is_copy and not before:
         return ""  # the admin vouches for it, as with the Perl tool
-    if instant in case.vanished:
-        return log_doubt(case, instant) or line.doubt
-    if doubt := dialect_doubt(case, instant) or log_doubt(case, instant):
+    if instant in evidence.vanished:
+        return log_doubt(evidence, instant) or line.doubt
+    if doubt := dialect_doubt(evidence, instant) or log_doubt(evidence, instant):
         return doubt
     if line.changed >= instant:
-        return "" if kept_its_schedule(case, instant) else "the crontab has changed since"
-    if case.first_seen < instant:
+        return "" if kept_its_schedule(evidence, instant) else "the crontab has changed since"
+    if evidence.first_seen < instant:
         return ""
     if not before:
         return "the log doesn't reach back that far"
@@ -11625,32 +11426,32 @@ def find_doubt(case: Case, instant: int) -> str:
     return ""  # a new line, whose every run so far has fallen into an outage
 
 
-def dialect_doubt(case: Case, instant: int) -> str:
+def dialect_doubt(evidence: LineEvidence, instant: int) -> str:
     """Return why this host's cron may not have owed a run, or why we can't start it alike."""
-    line = case.line
-    if not case.has_home:
+    line = evidence.line
+    if not evidence.has_home:
         return "its HOME is missing, and then cronie starts nothing"
     may_overlap = line.dialect.skips_overlap and any(call.follows for call in line.calls)
-    if may_overlap and case.timeline.last_up(instant) == instant:
+    if may_overlap and evidence.timeline.last_up(instant) == instant:
         return "BusyBox's crond may have skipped it, if the rest of the line was still running"
     return line.doubt
 
 
-def kept_its_schedule(case: Case, instant: int) -> bool:
+def kept_its_schedule(evidence: LineEvidence, instant: int) -> bool:
     """Tell whether a crontab that has changed since a run was due must have had the line then.
 
     That takes a change after the outage, and the line's last runs before it on this very schedule.
     """
     from bisect import bisect_left
 
-    line, timeline = case.line, case.timeline
-    end = bisect_left(case.minutes, instant)
-    minutes = case.minutes[max(0, end - RUNS_OF_PROOF) : end]
+    line, timeline = evidence.line, evidence.timeline
+    end = bisect_left(evidence.minutes, instant)
+    minutes = evidence.minutes[max(0, end - RUNS_OF_PROOF) : end]
     if not (minutes and line.schedule):
         return False
     if not (timeline.host.is_standby or timeline.is_in_this_boot(line.changed)):
         return False
-    if case.has_skipped(minutes[-1]):
+    if evidence.has_skipped(minutes[-1]):
         return False
     following = [line.schedule.first_after(minute) for minute in (minutes[0] - 1, *minutes)]
     next_due = following.pop()
@@ -11665,6 +11466,62 @@ def cron_will_make_up(line: Line, host: Host, instant: int) -> bool:
     longest = HOUR if line.dialect.follows_clock else 5 * MINUTE if is_wildcard else LONGEST_STEP
     skipped_from = max(host.cron_since, host.now - 2 * MINUTE) - host.step
     return MINUTE <= host.step <= longest and instant > skipped_from
+
+
+# ==================================================================================================
+# Evidence
+#
+# Gathers what judge() needs. An Audit reads one user's state files, logs, mirrors and processes,
+# has a RunMatcher match them to the lines, and returns the verdicts.
+# ==================================================================================================
+
+
+def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
+    """Yield the mirror's saved runs of a host, and the runs that stand-ins made in its place."""
+    remote, states = mirror.remote, mirror.remote.states()
+    saved, host = History(), remote.host
+    for state in states:
+        saved.add_state(state, remote.user)
+    for known in saved.runs.values():
+        copy = known.state
+        if copy and host in (copy.run.host, *copy.run.adopted_from[:1], *copy.pending[:1]):
+            yield known.last
+    for notice in remote.log.entries(mirror.last_heard(host, before=since), " event=takeover"):
+        # The stand-in's own cron counts until this host is seen to start a run again.
+        own = remote.log.entries(notice.written, f" machine={escape(host)} ")
+        starts = [entry.started for entry in own if not entry.launch]
+        back = min((t for t in starts if notice.written < t < time.time()), default=FOREVER)
+        for known in History.read(remote.under(notice.by), since, claims=True).runs.values():
+            if notice.written <= known.last.started < back and not known.last.wall:
+                yield known.last
+
+
+def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]], list[bytes]]:
+    """Read a host's logs in a mirror, and make log lines of all else that it knows of that host."""
+    log, others = mirror.remote.log, []
+    for entry in stand_in_entries(mirror, since):
+        entry.event = entry.event or "failed"  # a saved run has none
+        others.append(encode_entry(entry).rstrip(b"\n"))
+    paths = filter(is_own, log.paths())
+    return {path: at_most(log.lines_of(path, since)) for path in paths}, others
+
+
+def describe_host(account: Account, now: float) -> Host:
+    """Return what can be seen of the host for which an account acts."""
+    host = Host(name=account.host, now=now, is_standby=account.is_standby())
+    host.has_log_zone = "TZ" not in os.environ
+    if host.is_standby:
+        return host
+    host.boot_names, host.boot_time = uptime_names(this_boot()), instant_of(Process(1).born)
+    if cron := running_cron():
+        host.cron_since = instant_of(cron.born)
+        # Its pid file has the time of its start by the clock as that was then.
+        for root in (f"/proc/{cron.pid}/root", ""):
+            with ignoring(Failure, OSError):
+                text, status = read_text_file(f"{root}/run/crond.pid")
+                if text.strip() == b"%d" % cron.pid:
+                    host.step = host.cron_since - status.st_mtime
+    return host
 
 
 class Evidence:
@@ -11758,7 +11615,7 @@ class Evidence:
 
 
 def one_for_each_launch(history: list[KnownRun]) -> list[KnownRun]:
-    """List the runs that a Ledger must place. More of a launch could take a twin line's places."""
+    """List the runs to be matched. More of one launch could take the places of a twin line."""
     runs: dict[object, KnownRun] = {}
     for known in history:
         runs.setdefault(known.last.launch.partition(".")[0] or known, known)
@@ -11776,30 +11633,32 @@ def is_claim_for(line: Line, entry: Entry) -> bool:
     return is_ours or list(entry.args) == line.written.split()
 
 
-class Starts:
+class LineStarts:
     """The starts of a line that makes several runs, each with those that it has made."""
 
-    def __init__(self, line: Line, ledger: Ledger) -> None:
-        self.line, self.ledger = line, ledger
+    def __init__(self, line: Line, matcher: RunMatcher) -> None:
+        self.line, self.matcher = line, matcher
         self.runs: dict[int, list[KnownRun]] = {}  # by start_minute()
 
     @staticmethod
-    def gather(lines: list[Line], ledger: Ledger, history: list[KnownRun]) -> dict[Line, Starts]:
-        """Return the Starts of those lines that need them."""
-        found = {line: Starts(line, ledger) for line in lines if line.form().has_several_runs}
-        places = ledger.places() if found else {}
+    def gather(
+        lines: list[Line], matcher: RunMatcher, history: list[KnownRun]
+    ) -> dict[Line, LineStarts]:
+        """Return the LineStarts of those lines that need them."""
+        found = {line: LineStarts(line, matcher) for line in lines if line.form().has_several_runs}
+        places = matcher.places() if found else {}
         for known in history if found else ():
             entry = known.last
-            own = ledger.named.get(entry.line) or places.get(entry)
-            for line in found.keys() & ({own} if own else ledger.lines_of(entry)):
+            own = matcher.named.get(entry.line) or places.get(entry)
+            for line in found.keys() & ({own} if own else matcher.lines_of(entry)):
                 found[line].runs.setdefault(start_minute(entry), []).append(known)
         return found
 
     def remainders(self) -> dict[int, Remainder]:
         """Return what may be left of each start that could still be owed, by its instant."""
         found, line = {}, self.line
-        for instant in self.ledger.begun(line):
-            minutes = {instant, *(start_minute(e) for _, e in self.ledger.taken[line, instant])}
+        for instant in self.matcher.begun(line):
+            minutes = {instant, *(start_minute(e) for _, e in self.matcher.taken[line, instant])}
             runs = [known for minute in minutes for known in self.runs.get(minute, ())]
             is_claimed = any(is_claim_for(line, known.last) for known in runs)
             if not is_claimed and (remainder := find_remainder(line.form(), runs)):
@@ -11811,94 +11670,12 @@ class Starts:
         for minute in sorted(self.runs, reverse=True):
             by_others = [known for known in self.runs[minute] if not known.last.launch]
             remainder = find_remainder(self.line.form(), by_others)
-            if remainder and remainder.is_muddled:
+            if remainder and remainder.runs_out_of_order:
                 return minute
         return 0
 
 
-class UnderWay(Record):
-    """A process that may be cron's, on its way to a wrapper."""
-
-    uid: int = 0
-    started: float = 0.0
-    command: str = ""  # if it is cron's shell
-    calls: Sequence[Call] = ()  # if it is a command that has outlived that shell
-    key: str = ""  # of its line, if a scheduler has started it
-
-    def runs(self, line: Line) -> bool:
-        """Tell whether it is running this line."""
-        pairs = itertools.product(line.calls, self.calls)
-        is_named = self.command == line.command or self.key == line.key
-        return is_named or any(fits(a.pattern, b.args) for a, b in pairs)
-
-
-def settled_arguments(process: psutil.Process, patience: Deadline) -> list[str]:
-    """Return a process's arguments. It has none in the middle of an exec, or as it exits."""
-    # A kernel thread has no session.
-    while not (words := process.cmdline()) and os.getsid(process.pid):
-        if patience.has_passed():
-            break
-        sleep(0.001)
-    return words
-
-
-def is_of_launch(process: psutil.Process) -> bool:
-    """Tell whether we have started a process's line. Raise psutil.Error if it has ended."""
-    patience = Deadline(2)
-    while True:  # its variables vanish whenever its arguments do
-        words = settled_arguments(process, patience)
-        env = environment_of(Process(process.pid))
-        if env or process.cmdline() == words or patience.has_passed():
-            return LAUNCH_VARIABLE in env
-
-
-def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
-    """List the processes with their arguments, also those that fork or exec as we look."""
-    import psutil
-
-    looked = set[int]()
-    patience = Deadline(2)
-    for _ in range(2):
-        for pid in sorted(set(psutil.pids()) - looked):
-            looked.add(pid)
-            with ignoring(psutil.Error, OSError):
-                process = psutil.Process(pid)
-                yield process, settled_arguments(process, patience)
-
-
-def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> bool:
-    """Tell whether cron's shell may have become this process, or left it behind as with &."""
-    session = os.getsid(process.pid)
-    if parent and os.getsid(parent.pid) == session:
-        return is_cron(parent.pid) and os.getpgid(process.pid) == process.pid  # BusyBox's way
-    from_cron = session == process.pid and (not parent or is_cron(parent.pid))
-    may_be_daemon = process.name().startswith(("noexcuses", "python", "perl"))
-    return from_cron or not (may_be_daemon and process.cwd() == "/")
-
-
-def lines_under_way(commands: set[str]) -> list[UnderWay]:
-    """List the processes that may be running one of these crontab commands, other than for -R."""
-    import psutil
-
-    found = []
-    for process, words in command_lines():
-        with ignoring(psutil.Error, OSError):
-            parent = parent_of(process)
-            is_shell = words[1:-1] == ["-c"] and words[2] in commands
-            if is_shell and not (parent and parent.cmdline() == words):
-                seen = UnderWay(command=words[2])
-            elif stands_for_shell(process, parent):
-                seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
-            else:
-                continue
-            seen.uid = process.uids().real
-            seen.started = instant_of(Process(process.pid).born) + 0.5
-            if (seen.command or seen.calls) and not is_of_launch(process):
-                found.append(seen)
-    return found
-
-
-def older_lines(log: Log, path: str, ledger: Ledger, lines: set[Line]) -> Iterator[bytes]:
+def older_lines(log: Log, path: str, matcher: RunMatcher, lines: set[Line]) -> Iterator[bytes]:
     """Search one file, before the ledger's window, for its last line and some lines' last runs."""
     import re
 
@@ -11910,18 +11687,18 @@ def older_lines(log: Log, path: str, ledger: Ledger, lines: set[Line]) -> Iterat
 
     wanted = {line: set[float]() for line in lines}  # with the starts that have been found
     words = re.compile(b"")
-    for text in log.lines_of(path, ledger.start - LONGEST_WINDOW):
-        if not words.search(text) or not EARLIEST_TIME < written_at(text) < ledger.start:
+    for text in log.lines_of(path, matcher.start - LONGEST_WINDOW):
+        if not words.search(text) or not EARLIEST_TIME < written_at(text) < matcher.start:
             continue
         with ignoring(ValueError):
             entry = decode_entry(text)
-            matched = ledger.lines_of(entry) & wanted.keys()
+            matched = matcher.lines_of(entry) & wanted.keys()
             if matched or not words.pattern:
                 yield text
             for line in matched:
                 wanted[line].add(entry.started)
                 # A changed crontab takes a week of runs, to show a day that the line left out.
-                reach = 8 * DAY if line.changed >= ledger.start else 0
+                reach = 8 * DAY if line.changed >= matcher.start else 0
                 has_reached = max(wanted[line]) - entry.started >= reach
                 has_enough = len(wanted[line]) >= RUNS_OF_PROOF * len(line.calls)
                 if has_enough and has_reached and not entry.launch:
@@ -11944,7 +11721,7 @@ class Audit:
         self.wrappers: dict[Line, list[Account]] = {}
         self.accounts: dict[object, Account] = {}  # all that have been read
         self.runs: list[KnownRun] = []
-        self.starts: dict[Line, Starts] = {}
+        self.starts: dict[Line, LineStarts] = {}
         self.left_out: dict[Line, str] = {}  # and why
         for line in lines:
             try:
@@ -11971,7 +11748,7 @@ class Audit:
         # A line that is left out still takes its own entries, which another line might fit.
         folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
         real_names = ask_each(self.owner.pw_uid, os.path.realpath, folders if self.wrappers else ())
-        self.ledger = Ledger(lines, window.start, window.stop, real_names)
+        self.matcher = RunMatcher(lines, window.start, window.stop, real_names)
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
         margin = DAY if zoned and lines[0].dialect is not SCHEDULER else 0
@@ -12024,7 +11801,7 @@ class Audit:
             found: list[bytes] = []
             for path in log.paths():
                 with ignoring(Failure, OSError):
-                    found += older_lines(log, path, self.ledger, lines)
+                    found += older_lines(log, path, self.matcher, lines)
             return found
 
         searches: dict[object, tuple[int, Log]] = {}
@@ -12038,12 +11815,14 @@ class Audit:
                 texts.update(as_user(uid, HELPER_TIME, search, log))
         return list(map(decode_entry, texts))
 
-    def cases(self, lines: set[Line], entries: list[Entry], seen: list[UnderWay]) -> Iterator[Case]:
+    def cases(
+        self, lines: set[Line], entries: list[Entry], seen: list[UnderWay]
+    ) -> Iterator[LineEvidence]:
         """Prepare the lines that have runs without an entry for judge()."""
         older = self.read_older(lines)
         past: dict[Line, list[Entry]] = {line: [] for line in lines}
         for entry in (*entries, *(entry for entry in older if entry.event not in NO_RUN)):
-            for line in self.ledger.lines_of(entry) & lines:
+            for line in self.matcher.lines_of(entry) & lines:
                 past[line].append(entry)
         timelines: dict[str, Timeline] = {}
         homes = (line.env["HOME"] for line in lines if not (line.dialect.homeless or line.is_copy))
@@ -12057,31 +11836,34 @@ class Audit:
                 timelines[name] = self.evidence.timeline(
                     account, describe_host(account, time.time()), own
                 )
-            case = Case(line, self.ledger, timelines[name], past[line])
-            case.account_expiry = (
+            evidence = LineEvidence(line, self.matcher, timelines[name], past[line])
+            evidence.account_expiry = (
                 FOREVER if line.dialect is SCHEDULER else account_expiry(line.user)
             )
-            case.has_home, case.alive = has_home.get(line.env["HOME"], True), alive.get(line, [])
-            case.expire = max(config.expire or FOREVER for config in configs)
-            case.latest = all(config.latest for config in configs)
-            case.unseen = self.left_out.get(line, "")
+            evidence.has_home, evidence.alive = (
+                has_home.get(line.env["HOME"], True),
+                alive.get(line, []),
+            )
+            evidence.expire = max(config.expire or FOREVER for config in configs)
+            evidence.latest = all(config.latest for config in configs)
+            evidence.unseen = self.left_out.get(line, "")
             for process in seen:
                 if process.uid == self.owner.pw_uid and process.runs(line):
-                    owed = (t for t in self.ledger.owed[line] if t <= process.started)
-                    case.under_way.add(max(owed, default=0))
-                    case.alive.append(Stretch(start=process.started, end=FOREVER))
-            yield case
+                    owed = (t for t in self.matcher.owed[line] if t <= process.started)
+                    evidence.under_way.add(max(owed, default=0))
+                    evidence.alive.append(TimeSpan(start=process.started, end=FOREVER))
+            yield evidence
 
-    def first_attempts(self, lines: set[Line]) -> dict[Line, list[Stretch]]:
+    def first_attempts(self, lines: set[Line]) -> dict[Line, list[TimeSpan]]:
         """Return, for some lines, when cron was waiting for their wrappers."""
-        found: dict[Line, list[Stretch]] = {line: [] for line in lines}
+        found: dict[Line, list[TimeSpan]] = {line: [] for line in lines}
         for known in self.runs if lines else ():
             first, state = known.first, known.state
             is_running = not first.event and state and state.owned and not state.run.daemon
             if first.cron_started and not first.launch and (is_running or first.is_prompt()):
                 end = FOREVER if is_running else first.written
-                for line in self.ledger.lines_of(first) & lines:
-                    found[line].append(Stretch(start=first.cron_started, end=end))
+                for line in self.matcher.lines_of(first) & lines:
+                    found[line].append(TimeSpan(start=first.cron_started, end=end))
         return found
 
     def ask_fleet(
@@ -12101,17 +11883,17 @@ class Audit:
         rows = zip(instants, *columns, strict=True)
         return {instant: min(records, key=FleetRecord.progress) for instant, *records in rows}
 
-    def add_records(self, case: Case) -> None:
+    def add_records(self, evidence: LineEvidence) -> None:
         """Give a case the fleet's records of the wrappers that its runs have yet to reach."""
-        line = case.line
-        wanted = {0: self.ledger.unaccounted(line)}
-        for instant, remainder in case.remainders.items():
+        line = evidence.line
+        wanted = {0: self.matcher.unaccounted(line)}
+        for instant, remainder in evidence.remainders.items():
             if not remainder.problem:  # else it is not known which wrappers are left
                 wanted.setdefault(remainder.first_call, []).append(instant)
         for first, instants in wanted.items():
             indexes = [first] if line.form().problem else range(first, len(line.calls))
             if instants and (records := self.ask_fleet(line, instants, indexes)) is not None:
-                case.records = (case.records or {}) | records
+                evidence.records = (evidence.records or {}) | records
 
     def vanished_runs(self, history: list[KnownRun]) -> set[KnownRun]:
         """Find the runs that have a logged failure, but no daemon, no state file and no ending."""
@@ -12132,7 +11914,7 @@ class Audit:
         """Return the instants of some vanished runs, and have a scheduler's lines owe them."""
         found: dict[Line, set[int]] = {}
         for known in vanished:
-            for choice in self.ledger.choices(known.last)[:1]:
+            for choice in self.matcher.choices(known.last)[:1]:
                 line, instant = choice.fit.line, choice.instant
                 found.setdefault(line, set()).add(instant)
                 if line.unsettled is not None:
@@ -12150,22 +11932,25 @@ class Audit:
         stuck = {known for known in history if known.state and known.state.run.note}
         self.runs = [k for k in history if k in firsts or k in stuck or not k.is_claim()]
         entries = [known.last for known in firsts]
-        self.ledger.account(entries)
-        self.starts = Starts.gather(lines, self.ledger, history)
+        self.matcher.account(entries)
+        self.starts = LineStarts.gather(lines, self.matcher, history)
         remainders = {line: starts.remainders() for line, starts in self.starts.items()}
-        lacking = {line: self.ledger.unaccounted(line) for line in lines}
+        lacking = {line: self.matcher.unaccounted(line) for line in lines}
         for line, left in remainders.items():
             lacking[line] += left
-        for case in self.cases({line for line in lines if lacking[line]}, entries, seen):
-            line = case.line
-            case.vanished = owed_again.get(line, set())
+        for evidence in self.cases({line for line in lines if lacking[line]}, entries, seen):
+            line = evidence.line
+            evidence.vanished = owed_again.get(line, set())
             if remainders.get(line):
-                case.remainders, case.last_stray = remainders[line], self.starts[line].last_stray()
-            self.add_records(case)
+                evidence.remainders, evidence.last_stray = (
+                    remainders[line],
+                    self.starts[line].last_stray(),
+                )
+            self.add_records(evidence)
             for instant in lacking[line]:
-                kind, reason = judge(case, instant)
+                kind, reason = judge(evidence, instant)
                 found.append(Verdict(line=line, instant=instant, kind=kind, reason=reason))
-                found[-1].remainder = case.remainders.get(instant)
+                found[-1].remainder = evidence.remainders.get(instant)
         order = {line: at for at, line in enumerate(lines)}
         found += [verdict for verdict in self.cut_short() if verdict.line in order]
         return sorted(found, key=lambda v: (v.instant, order[v.line], v.kind != Verdict.CUT_SHORT))
@@ -12174,7 +11959,7 @@ class Audit:
         """Yield a verdict for each run whose wrapper or claim died before an attempt ended."""
         saved = (known for known in self.runs if not known.last.event)
         entries = {k.last for k in saved if k.state and k.state.phase() == Phase.CUT_SHORT}
-        for (line, instant), taken in self.ledger.taken.items():
+        for (line, instant), taken in self.matcher.taken.items():
             for index, entry in taken:
                 if entry not in entries or line not in self.wrappers:
                     continue
@@ -12194,7 +11979,7 @@ class Audit:
         # The shell may have begun in HOME by its real name, and older keys have only real names.
         home = call.env["HOME"]
         real_home = ask_each(account.user.pw_uid, os.path.realpath, [home]).get(home, home)
-        folders = {call.folder, self.ledger.real_names.get(call.folder, call.folder)}
+        folders = {call.folder, self.matcher.real_names.get(call.folder, call.folder)}
         if call.folder.startswith(f"{home}/"):
             folders.add(real_home + call.folder.removeprefix(home))
         job = Run(args=call.args, once_name=account.config.once_name)
@@ -12210,6 +11995,14 @@ class Audit:
         records = list(map(decode_record, keys, texts))
         groups = (records[at : at + len(folders)] for at in range(0, len(records), len(folders)))
         return [max(group, key=FleetRecord.progress) for group in groups]
+
+
+# ==================================================================================================
+# Launching
+#
+# Starts the runs that were missed. save_claim() makes the promise, and a Launch keeps it: it runs
+# the line's shell for each minute, and sees whether that has reached its wrappers.
+# ==================================================================================================
 
 
 def split_into_claims(verdicts: Iterable[Verdict]) -> list[list[Verdict]]:
@@ -12348,7 +12141,7 @@ class LineRuns:
             self.calls = [with_known_place(call, env) for call in self.calls]
         self.has_fixed_file = has_fixed_file(command)
 
-    def why_blind(self) -> str:
+    def why_log_unreadable(self) -> str:
         """Return why we can't see whether a launch has reached its wrappers, or nothing."""
         try:
             for call in self.calls if self.claim.scheduler else ():
@@ -12470,7 +12263,7 @@ class Launch:
 
     def __init__(self, owner: Owner, claim: Claim) -> None:
         self.owner, self.claim = owner, claim
-        self.books, self.waiter = owner.books, owner.waiter
+        self.records, self.waiter = owner.records, owner.waiter
         self.line = LineRuns(owner, claim)
         self.form = Form(self.claim.args[-1], self.claim.environment(), self.line.calls)
         self.trail = Trail()  # of the last launch
@@ -12485,34 +12278,34 @@ class Launch:
         """Make the claim's remaining launches, and return the exit status."""
         claim = self.claim
         self.owner.resume(handover)
-        self.waiter.outlive_orphan()
+        self.waiter.wait_for_orphan()
         claim.leftover, claim.attempt_pid = claim.attempt_pid or claim.leftover, 0
         while not claim.outcome:
             try:
                 self.launch_next()
-            except Ended as ended:
-                self.books.record_outcome(ended.outcome)
+            except RunEnded as ended:
+                self.records.record_outcome(ended.outcome)
             except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
                 claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
                 self.waiter.due.reset(next(self.pauses))
                 claim.due = time.time() + self.waiter.due.left()
                 self.owner.state.commit()
-        self.books.outbox.send_summary()
-        return Closing(self.owner).close(0)
+        self.records.outbox.send_summary()
+        return RunFinisher(self.owner).close(0)
 
     def launch_next(self) -> None:
         """Start the line for the claim's present minute, and turn to the next."""
-        claim, blindness = self.claim, self.line.why_blind()
+        claim, why_unseen_runs = self.claim, self.line.why_log_unreadable()
         if claim.note:
             self.owner.await_due()
         # A launch may have been made already, by an earlier owner or before an error.
-        if claim.began and blindness:
-            self.hold_minute(blindness, claim.first_call)
+        if claim.began and why_unseen_runs:
+            self.hold_minute(why_unseen_runs, claim.first_call)
             self.advance([])
         if claim.began and (runs := self.await_runs(was_cut=True)) and not self.take_up(runs):
             self.advance(runs)
         if claim.cursor >= len(claim.minutes):
-            raise Ended("closed")
+            raise RunEnded("closed")
         self.wait_until_allowed()
         if claim.first_call and self.form.problem:  # an earlier release could go on with it
             self.hold_minute(CUT_OFF.format(self.form.problem))
@@ -12523,13 +12316,15 @@ class Launch:
             self.advance([])
             return
         result = self.launch(self.form.text_from(claim.first_call))
-        runs = [] if blindness else self.await_runs(was_cut=False)
+        runs = [] if why_unseen_runs else self.await_runs(was_cut=False)
         self.trail.close()
-        if claim.scheduler and not runs and any(map(Call.may_lose_variables, self.line.calls)):
-            blindness = blindness or UNSEEN.format("its wrapper may not know of this start")
-        if blindness:
+        if claim.scheduler and not runs and any(map(Call.may_lose_environment, self.line.calls)):
+            why_unseen_runs = why_unseen_runs or UNSEEN.format(
+                "its wrapper may not know of this start"
+            )
+        if why_unseen_runs:
             if self.may_have_failed(result.status):
-                self.hold_minute(blindness, claim.first_call)
+                self.hold_minute(why_unseen_runs, claim.first_call)
             self.advance([], result.problem)
             return
         # No later -R would come back to a scheduler's run.
@@ -12540,18 +12335,18 @@ class Launch:
         self.advance(runs, result.problem, is_whole=bool(runs) and not (left and left.is_owed))
 
     def wait_until_allowed(self) -> None:
-        """Wait until a launch may be made. Raise Ended if there is to be none."""
+        """Wait until a launch may be made. Raise RunEnded if there is to be none."""
         self.waiter.until(self.line.is_free, poll=1)
         self.owner.await_due()
         if self.line.has_fixed_file:  # a punctual run may have begun meanwhile
             self.waiter.until(self.line.is_free, poll=1)
         self.owner.reread_config()
         self.owner.ensure_saved()
-        if ending := self.books.sync_mirror():
-            raise Ended(ending)
+        if ending := self.records.sync_mirror():
+            raise RunEnded(ending)
         self.waiter.handle_events()
         if self.line.is_superseded():  # its shell would empty a newer run's `>` file
-            raise Ended("superseded")
+            raise RunEnded("superseded")
 
     def may_have_failed(self, status: int) -> bool:
         """Tell whether a launch whose runs we can't see may have failed to reach a wrapper."""
@@ -12593,10 +12388,10 @@ class Launch:
         claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
         if self.waiter.stopping:
             owner.state.commit()
-            raise Leave(-signal.SIGTERM)
+            raise ExitProcess(-signal.SIGTERM)
         self.waiter.handle_events()
         if not result.succeeded:
-            self.books.output.shorten()
+            self.records.output.shorten()
         return result
 
     def run_shell(self, text: str, env: dict[str, str]) -> Result:
@@ -12633,13 +12428,13 @@ class Launch:
         claim = self.claim
         claim.held, claim.note = reason, ""
         claim.began, claim.leftover, claim.pid = 0.0, 0, 0
-        self.books.report("notice", held_message(claim))
+        self.records.report("notice", held_message(claim))
         self.owner.hold(reason)
 
     def hold_minute(self, reason: str, first_call: int = 0) -> None:
         """Put the present minute into a held claim of its own, so that the later ones can go on."""
         claim = self.claim
-        self.books.hold_launch(reason, first_call=first_call, text=claim.text, after=claim.after)
+        self.records.hold_launch(reason, first_call=first_call, text=claim.text, after=claim.after)
 
     def await_runs(self, was_cut: bool) -> list[KnownRun]:
         """Find those runs, waiting up to an hour for what the launch has left in the background."""
@@ -12657,14 +12452,14 @@ class Launch:
 
     def advance(self, runs: list[KnownRun], problem: str = "", is_whole: bool = True) -> None:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
-        claim, output = self.claim, self.books.output
+        claim, output = self.claim, self.records.output
         kept = output.kept()
         is_shown = is_whole and any(known.last.launch for known in runs)
         is_second_start = claim.first_call or (claim.forced and self.form.has_several_runs)
         if kept or is_second_start or not is_shown:
-            self.books.log("recovered" if is_whole else "unreached", problem, kept)
+            self.records.log("recovered" if is_whole else "unreached", problem, kept)
         if kept:
-            self.books.mail(claim.args[-1], output.for_mail(is_piped=False))
+            self.records.mail(claim.args[-1], output.for_mail(is_piped=False))
         output.close()
         self.owner.account.mirror_down = False
         claim.cursor, claim.first_call = claim.cursor + 1, 0
@@ -12676,9 +12471,10 @@ class Launch:
 
 
 # ==================================================================================================
-# Commands
+# Admin actions
 #
-# One function for each admin action. They select, format and print.
+# The actions on runs: -l, -p, -k, -x, -A, -f, -M, -R and --run. Admin says for whom they act. They
+# select, start, format and print.
 # ==================================================================================================
 
 
@@ -13067,7 +12863,7 @@ def cancel_each(admin: Admin, states: list[StateFile]) -> None:
 
 
 def resume(text: str, console: Console) -> int:
-    """Be the process that Starter.hand_over() has started, and return the exit status."""
+    """Be the process that DaemonStarter.hand_over() has started, and return the exit status."""
     handover = Handover()
     HANDOVER_CODEC.unpack(handover, text)
     with ignoring(OSError):
@@ -13097,13 +12893,13 @@ def resume(text: str, console: Console) -> int:
 def execute_runs(admin: Admin) -> None:
     """-x"""
     finish_adoptions(admin)
-    starter = Starter(admin.config.stagger, admin.console)
+    starter = DaemonStarter(admin.config.stagger, admin.console)
     starter.try_all = admin.value.lower() == "all"
     start_runs(admin, admin.pick(), starter)
     starter.finish()
 
 
-def start_runs(admin: Admin, states: list[StateFile], starter: Starter) -> None:
+def start_runs(admin: Admin, states: list[StateFile], starter: DaemonStarter) -> None:
     """Have some runs tried now, through their daemons, their backlogs or new ones."""
     left_alone = set[str]()
     groups: dict[tuple[int, str, str], list[StateFile]] = {}
@@ -13169,7 +12965,7 @@ def adopt(admin: Admin) -> None:
 
     def take_over(mirror: Mirror) -> list[tuple[str, ...]]:
         mirror.seize(old)
-        commands = mirror.bring_home()
+        commands = mirror.finish_adoption()
         for path in mirror.remote.files("state", host=old):
             StateFile(Run(), path).look()  # raises for a file that had to be left behind
         return commands
@@ -13185,7 +12981,7 @@ def finish_adoptions(admin: Admin) -> None:
     """Finish what a killed -A has left half done, if the mirror answers promptly."""
     for uid, mirror, _ in reachable_mirrors(admin, 0.7, Console(mute=True)):
         with ignoring(Failure):
-            as_user(uid, MINUTE, Mirror.bring_home, mirror)
+            as_user(uid, MINUTE, Mirror.finish_adoption, mirror)
 
 
 def forget(admin: Admin) -> None:
@@ -13256,7 +13052,7 @@ def entry_line(entry: Entry) -> str:
 def show_evidence(admin: Admin, audits: list[Audit], verdicts: list[Verdict]) -> None:
     """-D"""
     owed = [
-        (t, line) for audit in audits for line in audit.wrappers for t in audit.ledger.due(line)
+        (t, line) for audit in audits for line in audit.wrappers for t in audit.matcher.due(line)
     ]
     owed.sort(key=lambda item: item[0])
     admin.console.show("Cronned:", *(run_line(t, admin.host, line) for t, line in owed), "")
@@ -13339,7 +13135,7 @@ def show_missed(admin: Admin) -> None:
     admin.show_json(rows)
 
 
-def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Starter) -> None:
+def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: DaemonStarter) -> None:
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
     console, states = audit.console, audit.evidence.states.values()
     cut_short = {verdict.run_id for verdict in missed}
@@ -13382,7 +13178,7 @@ def hold_doubtful(admin: Admin, audit: Audit, verdicts: list[Verdict]) -> list[V
 
 
 def recover_user(
-    admin: Admin, audit: Audit, seen: list[UnderWay], starter: Starter
+    admin: Admin, audit: Audit, seen: list[UnderWay], starter: DaemonStarter
 ) -> list[Verdict]:
     """Start one user's missed runs, and return the verdicts. One -R at a time does that."""
     account = next(iter(audit.owners.values()), None)
@@ -13427,7 +13223,7 @@ def recover(admin: Admin) -> None:
 
     __import__("croniter")  # once, here, rather than in each user's process
     by_user, window, seen = guarded_lines(admin, admin.crontabs(), patient=True)
-    starter, children = Starter(admin.config.stagger, admin.console), {}
+    starter, children = DaemonStarter(admin.config.stagger, admin.console), {}
     for lines in by_user:
         child = children[lines[0].user] = Child(serve, "up")
         starter.pause = int(child.read(HEAD_START) or starter.pause)
@@ -13467,10 +13263,314 @@ def run_crontab_line(admin: Admin) -> None:
     os.execve(line.env["SHELL"], [line.env["SHELL"], "-c", line.command], line.env)
 
 
-# --convert
+# ==================================================================================================
+# Converting
+#
+# --convert. A Converter works out the edits that guard one command, or says why none is safe.
+# ==================================================================================================
 
 
 FREQUENT = "it runs every five minutes or more often; if only the newest run matters, add --latest"
+
+
+def busy_lock_skips(step: Step) -> bool:
+    """Tell whether a step has a flock that gives up on a busy lock."""
+    words = list(itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", step.words()))
+    options = take_options(words[1:], PREFIXES["flock"][0].split()).keys()
+    if options & {"-E", "--conflict-exit-code"}:
+        raise Failure("with flock -E, a retry that meets a busy lock could pass for a success")
+    return bool(options & {"-n", "--nonblock", "--nb", "-w", "--wait", "--timeout"})
+
+
+def stops_early(step: Step) -> bool:
+    """Tell whether a stage may leave its input unread, which kills the stage before it."""
+    options = [word.text for word in step.words() if word.text.startswith("-")]
+    is_grep = step.name() in FILTERS[:-1]
+    return (
+        any(set(option) & set("qml") for option in options) if is_grep else is_filter(step.words())
+    )
+
+
+def work_in(steps: list[Step]) -> list[list[Step]]:
+    """List the pipelines of a list whose failure is that of a job, and not of a test or trifle."""
+    found = []
+    for pipeline in split_after(steps, "&&", "||"):
+        first = pipeline[0]
+        is_minor = is_idle(first) or first.name() in (*QUICK_COMMANDS, *TIDIERS)
+        if (first.is_compound() or not is_minor) and not is_condition(pipeline[-1]):
+            found.append(pipeline)
+    return found
+
+
+def writes_input_of(steps: list[Step], later: list[Step]) -> bool:
+    """Tell whether some steps have a `>` into a file that later ones name, other than to tidy."""
+    redirects = (each for step in steps for each in step.redirects if each.has_file())
+    files = {each.target for each in redirects if each.operator in (">", "1>", ">|")}
+    readers = [step for step in later if step.name() != "rm"]
+    names = [word.text for step in readers for words, _ in step.parts for word in words[1:]]
+    names += [each.target for step in readers for each in step.redirects if each.operator == "<"]
+    return any(name.rpartition("@")[2] in files for name in names)  # as curl -d @file
+
+
+class Converter:
+    """Works out the edits that guard a command. Raise Failure where that can't be done safely.
+
+    Each list of the line (what lies between two ; or &) is taken by itself. Conditions in front
+    stay outside, and so do what follows || and a filter at the end. The work between them gets the
+    wrapper in front if it is a plain command, and else goes into quotes as a whole.
+    """
+
+    def __init__(self, command: str, env: dict[str, str], wrapper: str) -> None:
+        self.command, self.env, self.wrapper = command, env, wrapper
+        self.shell = os.path.basename(env.get("SHELL", "sh"))
+        self.insertions: list[tuple[int, str]] = []
+        self.quoted: list[range] = []  # the parts that go between single quotes
+        self.probed: list[Step] = []  # the calls of flock that have a condition in front
+
+    def plan(self) -> None:
+        """Fill in the edits."""
+        if self.shell not in SHELLS:
+            raise Failure(f"its SHELL, {self.shell}, is not of the Bourne type")
+        steps = read_steps(self.command, self.env)
+        if self.shell in ("sh", "dash") and uses_bash_redirect(steps):
+            raise Failure("/bin/sh may read &> as &; write > file 2>&1")
+        self.guard_lists(split_after(steps, ";", "&", "\n"))
+        if not self.insertions:
+            raise Failure("it starts no job")
+        uses = [at for at in range(len(self.command)) if self.command.startswith("$$", at)]
+        if any(0 < sum(at in part for at in uses) < len(uses) for part in self.quoted):
+            raise Failure("its parts would differ in their $$")
+
+    def guard_lists(self, lists: list[list[Step]]) -> None:
+        """Guard each list by itself, as far as they are independent."""
+        if "$!" in self.command or any("wait" in names_in(steps) for steps in lists):
+            raise Failure("it waits for background jobs, but would not wait for their retries")
+        for at, steps in enumerate(lists):
+            if at and "$?" in self.command[steps[0].start : steps[0].end]:
+                return  # it asks how the job ended, as || does
+            later = [step for each in lists[at + 1 :] for step in each]
+            if all(map(is_idle, steps)):
+                continue
+            in_background = steps[-1].operator == "&"
+            may_exit = "exit" in commands_in(steps) and not all(map(is_idle, later))
+            is_needed = may_exit or any(map(prepares, steps)) or writes_input_of(steps, later)
+            if later and is_needed and not in_background:
+                self.guard_whole(steps + later)  # as what follows depends on it
+                return
+            if later:
+                self.check_no_pause(steps)
+            is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
+            if is_daemon or (steps[0].name() in ("pgrep", "pidof") and steps[0].operator == "||"):
+                raise Failure("it seems to start a daemon, which a retry could start twice")
+            self.guard_list(steps)
+
+    def check_no_hidden_failure(self, lists: list[list[Step]]) -> None:
+        """Refuse to quote lists in which a `;` or an `||` would hide a failure of their work."""
+        is_strict = has_errexit(step.words() for steps in lists for step in steps)
+        for steps in lists:
+            work, is_last = work_in(steps), steps is lists[-1]
+            if any(step.operator == "||" and not is_condition(step) for step in steps[:-1]):
+                is_waived = steps[-1].name() in ("true", ":") and not is_last
+                has_fallback = any(each[-1] is not steps[-1] for each in work)
+                if has_fallback and not (is_waived or exits_with_failure(steps[-1])):
+                    raise Failure("what follows its || would hide the failure; use a script")
+            elif work and not (is_last or is_strict):
+                raise Failure("what follows its ; would hide the failure; write && or use a script")
+
+    def check_no_pause(self, steps: list[Step]) -> None:
+        """Refuse steps that stop something, which a later part of the line is likely to undo."""
+        if pauses := sorted(names_in(steps).intersection(PAUSES)):
+            raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
+
+    def guard_list(self, steps: list[Step]) -> None:
+        """Guard one list of pipelines that && and || join."""
+        pipelines = split_after(steps, "&&", "||")
+        after_or = False
+        while pipelines[1:] and (
+            is_condition(pipelines[0][-1]) or pipelines[0][0].name() == "sleep"
+        ):
+            has_later_and = any(pipeline[-1].operator == "&&" for pipeline in pipelines[1:])
+            if pipelines[0][-1].operator == "||" and has_later_and:
+                break  # then what follows the && is owed in either case
+            after_or = pipelines.pop(0)[-1].operator == "||"
+        work: list[Step] = []
+        for pipeline in pipelines:
+            work += pipeline
+            if pipeline[-1].operator == "||" and not is_condition(pipeline[-1]):
+                break
+            if after_or and pipeline[-1].operator == "&&":
+                raise Failure("its || and && can't be told apart from its work")
+        follows_condition = work[0] is not steps[0] and not after_or
+        if follows_condition and any(step.operator == "||" for step in work[:-1]):
+            raise Failure("its || and && can't be told apart from its work")
+        self.guard_work(self.before_fallback(work, steps[steps.index(work[-1]) + 1 :]))
+
+    def before_fallback(self, work: list[Step], fallback: list[Step]) -> list[Step]:
+        """Return the work without the cd, or the like, that what follows its || needs too."""
+        if fallback and any(is_condition(step) and step.operator == "&&" for step in work):
+            raise Failure("what follows its || also answers a condition")
+        if all(map(self.works_anywhere, fallback)):
+            return work
+        while work[1:] and work[0].operator == "&&" and prepares(work[0]):
+            work = work[1:]
+        if any(map(prepares, work)):
+            raise Failure("what follows its || depends on its folder or variables")
+        return work
+
+    def works_anywhere(self, step: Step) -> bool:
+        """Tell whether a step only reports, and needs no folder and no variable for that."""
+        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
+        expands = set(self.command[step.start : step.end]) & set("$`*")
+        return step.name() in ("echo", *HARMLESS, *SINKS) and not (is_relative or expands)
+
+    def guard_work(self, steps: list[Step]) -> None:
+        """Guard the steps that are to succeed, leaving a filter at their end outside."""
+        silent = (*PREPARATIONS, *SHELL_ONLY)
+
+        def is_setup(step: Step) -> bool:
+            return step.name() in silent and step.operator == "&&" and not step.is_compound()
+
+        setup = list(itertools.takewhile(is_setup, steps[:-1]))
+        pipeline = steps[len(setup) :]
+        if all(step.operator in PIPES for step in pipeline[:-1]):
+            while pipeline[1:] and self.can_stay_outside(pipeline[-1], has_setup=bool(setup)):
+                pipeline.pop()
+            steps = setup + pipeline
+        if len(steps) == 1 and self.is_plain(steps[0]):
+            self.lock_first(steps)
+            self.guard_plain(steps[0])
+            return
+        self.lock_first(steps[: len(setup) + 1])
+        # Outside the quotes, /dev/null hides nothing from us. It would silence a sourced file.
+        last, end = steps[-1], steps[-1].end
+        if len(pipeline) == 1 and last.words() and not any(r.has_file() for r in last.redirects):
+            starts = [r.start for r in last.redirects if r.start > last.words()[-1].start]
+            is_sourced = any(step.name() in SOURCES for step in setup)
+            if len(starts) == len(last.redirects) and starts and not is_sourced:
+                end = last.words()[-1].end
+        self.guard_whole(steps, end)
+
+    def can_stay_outside(self, step: Step, has_setup: bool) -> bool:
+        """Tell whether a pipeline's last stage is a filter that works outside the quotes."""
+        text = self.command[step.start : step.end]
+        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
+        needs_setup = has_setup and ("$" in text or is_relative)
+        return step.name() in (*FILTERS[:-1], *SINKS) and not (needs_setup or stops_early(step))
+
+    def is_plain(self, step: Step) -> bool:
+        """Tell whether a step means the same with the wrapper in front, and opens no file."""
+        words = step.words()
+        needs_shell = step.name() in (*BUILTINS, *SHELL_VERSIONS)
+        if not words or needs_shell or words[0].text.startswith("-"):
+            return False
+        assignments = step.parts[0][0][: -len(words)]
+        is_literal = all(is_known(word.pattern) for word in assignments)
+        begins_with_word = step.start == step.parts[0][0][0].start
+        return is_literal and begins_with_word and not any(r.has_file() for r in step.redirects)
+
+    def guard_plain(self, step: Step) -> None:
+        """Put the wrapper in front of a step."""
+        self.check_work([step])
+        if hides_failure([word.text for word in step.words()]):
+            raise Failure(f"{step.name()} -c hides a failure inside its pipeline; leave that out")
+        self.insertions.append((step.start, f"{self.wrapper} "))
+
+    def lock_first(self, steps: list[Step]) -> None:
+        """Keep the skip of `flock -n FILE` as a condition. In a retry, a busy lock is a failure.
+
+        steps are the work's first command, and the preparations in front of it.
+        """
+        first, flock = steps[0], steps[-1]
+        if flock.name() != "flock" or not busy_lock_skips(flock):
+            return
+        words = flock.words()[1:]
+        take_options(words, PREFIXES["flock"][0].split())
+        is_found = words and (first is flock or words[0].pattern.startswith("/"))
+        if not is_found or self.command[: first.start].rstrip().endswith("||"):
+            return
+        probe = self.command[flock.words()[0].start : words[0].end]
+        self.probed.append(flock)
+        self.insertions.append((first.start, f"{probe} true && "))
+
+    def guard_whole(self, steps: list[Step], end: int = 0) -> None:
+        """Put steps into quotes behind the wrapper, so that nothing in them fails harmlessly."""
+        self.check_work(steps)
+        if any(step.operator == "&" for step in steps[:-1]):
+            raise Failure("the status of what it starts in the background would be lost")
+        last_list = split_after(steps, ";", "&", "\n")[-1]
+        if is_condition(steps[0]) and steps[0].operator == "&&" and steps[0] not in last_list:
+            raise Failure("what follows its condition depends on what that guards")
+        self.insertions.append((steps[0].start, f"{self.wrapper} '"))
+        for pipeline in split_after(steps, "&&", "||", ";", "&", "\n"):
+            asks = is_condition(pipeline[-1]) and pipeline[-1].operator in ("&&", "||")
+            if asks and pipeline[-1].operator == "&&" and pipeline[-1] in last_list[:-1]:
+                if any(s.operator == "||" for s in last_list[last_list.index(pipeline[-1]) : -1]):
+                    raise Failure("what follows its || also answers a condition")
+                self.surround(pipeline[0].start, pipeline[-1].end, "exit 0")
+            elif not asks:
+                if pipeline[1:] and pipeline[0].name() in FILTERS[:-1]:
+                    self.surround(pipeline[0].start, pipeline[0].end, "true")
+                for step in pipeline[1:]:
+                    if stops_early(step):
+                        raise Failure(
+                            f"{step.name()} may stop reading, so a failure before it can't be seen"
+                        )
+                    if step.name() in (*FILTERS, *SINKS):
+                        self.surround(step.start, step.end, "true")
+        self.check_no_hidden_failure(split_after(steps, ";", "&", "\n"))
+        self.insertions.append((end or steps[-1].end, "'"))
+        self.quoted.append(range(steps[0].start, end or steps[-1].end))
+
+    def surround(self, start: int, end: int, otherwise: str) -> None:
+        """Say what is to happen if a part of the quoted text fails."""
+        self.insertions += [(start, "{ "), (end, f" || {otherwise}; }}")]
+
+    def check_work(self, steps: list[Step]) -> None:
+        """Refuse work that may fail when all is well, as it would be retried for ever."""
+        last = steps[-1]
+        is_piped = len(steps) > 1 and steps[-2].operator in PIPES
+        only_looks = last.name() in (*FILTERS[:-1], "diff", "cmp", "pkill", "killall")
+        if is_condition(last) or (only_looks and not is_piped):
+            raise Failure(f"the status of {last.name()} doesn't say that it has failed")
+        if any(busy_lock_skips(step) and step not in self.probed for step in steps):
+            raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
+        if names_in(steps).intersection(SHUTDOWNS):
+            raise Failure("a shutdown could cut it short, and it would then run again at boot")
+        for step in filter(Step.is_compound, steps):
+            previous, in_test = "", False
+            for words, operator in step.parts:
+                texts = [word.text for word in words]
+                if {"then", "do"} & set(texts[:1]):
+                    in_test = False
+                if {"if", "elif", "while", "until"} & set(texts[:2]):
+                    in_test = True
+                name = next((text for text in texts if text not in KEYWORDS), "")
+                asks = name == "flock" or (name in (*CONDITIONS, "command") and operator == "&&")
+                if not in_test and (asks or (previous in PIPES and name in FILTERS)):
+                    raise Failure(f"{name} inside a group can fail when all is well")
+                previous = operator
+
+
+def convert_command(line: Line, written: str, wrapper: str) -> str:
+    """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
+    dialect = line.dialect
+    spelling = dialect.spelling(written)
+    converter = Converter(dialect.split_input(written)[0], line.env, wrapper)
+    converter.plan()
+    insertions: dict[int, str] = {}
+    for at, text in converter.insertions:
+        insertions[at] = insertions.get(at, "") + dialect.escape(text)
+    pieces = [line.options()]
+    for at, piece in enumerate(spelling):
+        if piece == "'" and any(at in part for part in converter.quoted):
+            piece = "'\\''"
+        pieces += [insertions.get(at, ""), piece]
+    converted = "".join(pieces) + insertions.get(len(spelling), "") + dialect.input_part(written)
+    if len(os.fsencode(converted)) > dialect.longest_command:
+        raise Failure(
+            f"it would be longer than cron's {dialect.longest_command} bytes; use a script"
+        )
+    return converted
 
 
 def restarts_at_boot(lines: Iterable[Line], user: str) -> bool:
@@ -13560,7 +13660,11 @@ def convert_crontab(admin: Admin) -> None:
     console.write(os.fsencode("\n".join(rows)))
 
 
-# --check
+# ==================================================================================================
+# Checking
+#
+# --check. Finds the problems of each guarded line and of the host, and gives advice.
+# ==================================================================================================
 
 
 def line_problems(line: Line) -> Iterator[str]:
@@ -13600,8 +13704,8 @@ def shape_problem(line: Line, steps: list[Step]) -> str:
             return f"{call.args[0]} -c hides a failure inside its pipeline"
         try:
             text = call.caller_text or line.command
-            rest = find_rest(text, line.env, call.args) if steps else None
-            if rest and rest.changes_user:
+            tail = find_tail(text, line.env, call.args) if steps else None
+            if tail and tail.changes_user:
                 raise Failure(WRONG_USER)
         except Failure as error:
             return f"the rest of the line won't run after a retry, as {error}"
@@ -13897,7 +14001,11 @@ def general_problems(admin: Admin, crontabs: CrontabReader) -> list[str]:
     return problems + list(storage_problems(ours, dict(os.environ), admin.console))
 
 
-# --history and --output
+# ==================================================================================================
+# Reports
+#
+# --history, --output, --status and --metrics. A JobStatus is one row of the last two.
+# ==================================================================================================
 
 
 def run_facts(known: KnownRun) -> dict[str, Any]:
@@ -13940,7 +14048,7 @@ def show_history(admin: Admin) -> None:
     admin.show_table(rows, "id scheduled user outcome attempts time_to_success command")
     outcomes = [row["outcome"] for row in rows]
     counts = ", ".join(f"{outcomes.count(word)} {word}" for word in dict.fromkeys(outcomes))
-    total = count_of(rows, "run")
+    total = plural(rows, "run")
     admin.console.show(f"{total}: {counts}" if rows else total)
 
 
@@ -13976,8 +14084,6 @@ def show_output(admin: Admin) -> None:
         admin.console.write(piece)
 
 
-# --status and --metrics
-
 UNHEALTHY = ("held", "stopped", "failing", "slow", "missed", "unsure")  # the worst first
 MARKS = {
     "succeeded": ".",
@@ -13990,7 +14096,7 @@ MARKS = {
 DOUBTS = {Verdict.MISSED: "missed", Verdict.FORGOTTEN: "missed", Verdict.UNSURE: "unsure"}
 
 
-class Health:
+class JobStatus:
     """How one guarded line is doing, or one outstanding job that has no line: a row of --status."""
 
     def __init__(
@@ -14089,13 +14195,11 @@ class Health:
             more = f"; -l has {len(held) - 1} more" if held[1:] else ""
             self.found("held", f"held, as {held[0].run.hold_reason()}{more}", "-x", held[0].run.id)
         elif stopped:
-            self.found("stopped", f"{count_of(stopped, 'run')} with no daemon", *self.wake(stopped))
+            self.found("stopped", f"{plural(stopped, 'run')} with no daemon", *self.wake(stopped))
         elif failing:
             dues = [state.run.due for state in failing if state.phase() == Phase.WAITING]
             due = f", next attempt {short_time(min(dues))}" if dues and min(dues) > self.now else ""
-            self.found(
-                "failing", f"{count_of(failing, 'run')} outstanding{due}", *self.wake(failing)
-            )
+            self.found("failing", f"{plural(failing, 'run')} outstanding{due}", *self.wake(failing))
         for state in self.saved:
             took = self.now - state.run.began
             is_slow = self.times and took > max(3 * max(self.times), MINUTE)
@@ -14195,7 +14299,7 @@ def mark_of(known: KnownRun) -> str:
     return MARKS.get(known.last.event, "-")
 
 
-def count_of(things: Sequence[object], noun: str) -> str:
+def plural(things: Sequence[object], noun: str) -> str:
     """Return "1 run" or "2 runs"."""
     return f"1 {noun}" if len(things) == 1 else f"{len(things)} {noun}s"
 
@@ -14216,16 +14320,16 @@ def short_time(instant: float) -> str:
     return time.strftime(layout, time.localtime(instant))
 
 
-def line_healths(
+def line_statuses(
     admin: Admin, audit: Audit, lines: list[Line], seen: list[UnderWay]
-) -> list[Health]:
-    """Return the Health of each of one user's lines."""
-    verdicts, ledger = by_line(audit.verdicts(seen)), audit.ledger
-    places = ledger.places()
+) -> list[JobStatus]:
+    """Return the JobStatus of each of one user's lines."""
+    verdicts, matcher = by_line(audit.verdicts(seen)), audit.matcher
+    places = matcher.places()
     runs: dict[Line, list[KnownRun]] = {line: [] for line in lines}
     for known in audit.runs:
-        own = places.get(known.last) or ledger.named.get(known.last.line)
-        fitting = [own] if own else ledger.lines_of(known.last)
+        own = places.get(known.last) or matcher.named.get(known.last.line)
+        fitting = [own] if own else matcher.lines_of(known.last)
         for line in sorted(fitting, key=lambda line: line.where)[:1]:
             runs[line].append(known)
     # The last success of a rare line lies before the period.
@@ -14235,36 +14339,36 @@ def line_healths(
     older = History()
     older.add_log(sorted(audit.read_older(rare), key=lambda entry: entry.written))
     for key, known in older.runs.items():
-        for line in ledger.lines_of(known.last) & rare:
+        for line in matcher.lines_of(known.last) & rare:
             if known.last.event in ENDINGS and all(k.last.run_key() != key for k in runs[line]):
                 runs[line].append(known)
     found = []
     for line in lines:
-        health = Health(admin, line, runs[line], verdicts.get(line, []))
-        health.diagnose(
-            max(ledger.due(line)[-1:], default=0),
+        status = JobStatus(admin, line, runs[line], verdicts.get(line, []))
+        status.diagnose(
+            max(matcher.due(line)[-1:], default=0),
             "" if line.at_boot else audit.left_out.get(line, ""),
         )
-        found.append(health)
+        found.append(status)
     return found
 
 
-def file_health(admin: Admin, path: str) -> Health:
+def file_status(admin: Admin, path: str) -> JobStatus:
     """Return a row for a whole crontab."""
     line = Line(where=path, user=admin.me.pw_name, when="-", written=path, env={})
     line.calls = [Call(args=(path,), env={})]
-    return Health(admin, line, [], [])
+    return JobStatus(admin, line, [], [])
 
 
-def healths(admin: Admin) -> list[Health]:
+def job_statuses(admin: Admin) -> list[JobStatus]:
     """Return the rows of --status, the unhealthy ones first."""
     crontabs = admin.crontabs()
     by_user, window, seen = guarded_lines(admin, crontabs, patient=False, at_boot=True)
-    rows: list[Health] = []
+    rows: list[JobStatus] = []
     for lines in by_user:
         with admin.console.carrying_on(lines[0].user):
             audit = Audit(admin.account, admin.given_host, admin.others, lines, window)
-            rows += line_healths(admin, audit, lines, seen)
+            rows += line_statuses(admin, audit, lines, seen)
     placed = {state.path for row in rows for state in row.saved}
     jobs: dict[object, History] = {}
     keys = {row.line.key for row in rows if row.line}
@@ -14275,20 +14379,20 @@ def healths(admin: Admin) -> list[Health]:
             job = (state.uid, state.run.queue or (state.run.args, state.run.folder()))
             jobs.setdefault(job, History()).add_state(state, name_of(state))
     for history in jobs.values():
-        rows.append(Health(admin, None, list(history.runs.values()), []))
+        rows.append(JobStatus(admin, None, list(history.runs.values()), []))
         rows[-1].diagnose(0, "")
     order = (*UNHEALTHY, "")
     rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
     for path, problem in crontabs.broken.items():
-        rows.append(file_health(admin, path))
+        rows.append(file_status(admin, path))
         rows[-1].found("unsure", problem, "--check")
     if isinstance(crontabs, SchedulerReader) and not crontabs.is_served():
-        rows.append(file_health(admin, crontabs.note.crontab))
+        rows.append(file_status(admin, crontabs.note.crontab))
         rows[-1].found("stopped", "its scheduler is not running", "--cron", crontabs.note.crontab)
     return sorted(rows, key=lambda row: order.index(row.state if row.state in order else ""))
 
 
-def status_cells(row: Health) -> dict[str, str]:
+def status_cells(row: JobStatus) -> dict[str, str]:
     """Return a row's cells, by their headings."""
     usual, now = row.facts()["usual_time"], row.now
     has_one_job = not row.line or len(row.line.calls) == 1
@@ -14306,7 +14410,7 @@ def status_cells(row: Health) -> dict[str, str]:
     }
 
 
-def status_table(rows: list[Health], width: int, has_colour: bool) -> Iterator[str]:
+def status_table(rows: list[JobStatus], width: int, has_colour: bool) -> Iterator[str]:
     """Yield the lines of --status for a terminal of some width."""
     import textwrap
 
@@ -14332,7 +14436,7 @@ def status_table(rows: list[Health], width: int, has_colour: bool) -> Iterator[s
 
 def show_status(admin: Admin) -> None:
     """--status"""
-    rows, console = healths(admin), admin.console
+    rows, console = job_statuses(admin), admin.console
     console.failed = console.failed or any(row.state in UNHEALTHY for row in rows)
     if admin.json:
         admin.show_json(row.facts() for row in rows)
@@ -14345,7 +14449,7 @@ def show_status(admin: Admin) -> None:
         console.warn("no guarded lines, and no outstanding jobs")
 
 
-METRICS: dict[str, tuple[str, Callable[[Health], float | None]]] = {
+METRICS: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
     "healthy": (
         "Whether the job is healthy, as --status judges it",
         lambda row: int(row.state not in UNHEALTHY),
@@ -14382,7 +14486,7 @@ def program_label(args: Sequence[str]) -> str:
     return "sh"
 
 
-def metric_labels(rows: list[Health]) -> Iterator[str]:
+def metric_labels(rows: list[JobStatus]) -> Iterator[str]:
     """Yield each row's labels. They depend on no other line, and hold no argument."""
     import hashlib
 
@@ -14406,7 +14510,7 @@ def metric_labels(rows: list[Health]) -> Iterator[str]:
 
 def show_metrics(admin: Admin) -> None:
     """--metrics"""
-    rows = sorted(healths(admin), key=lambda row: row.line.where if row.line else "")
+    rows = sorted(job_statuses(admin), key=lambda row: row.line.where if row.line else "")
     labels = list(metric_labels(rows))
     for name, (meaning, measure) in METRICS.items():
         lines = [f"# HELP noexcuses_{name} {meaning}.", f"# TYPE noexcuses_{name} gauge"]
@@ -14441,7 +14545,7 @@ class Task(Cursor):
     calls: int = 0  # how many wrappers it has
     first_words: Sequence[str] = ()  # of its Trail
     trusts_status: bool = False  # its one wrapper may be mute, but its status tells of that
-    may_be_mute: bool = False  # one of them may not know of us, as behind sudo
+    may_lose_environment: bool = False  # one of them may not know of us, as behind sudo
     advice: str = ""  # if what is in front of its wrapper costs it some guarantees
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
@@ -14523,7 +14627,7 @@ class Shell(Record):
         """Tell the next Recovery what the log can't show of a start that lacks a run."""
         task, trail, status = self.task, self.trail, self.status or 0
         task.condition_passed |= trail.has_failed_after_yes(self.runs)
-        if task.may_be_mute or self.runs >= trail.due_runs():
+        if task.may_lose_environment or self.runs >= trail.due_runs():
             return
         reason = trail.hold_reason(self.runs, status)
         is_at_boot = task.when == "@reboot" and not is_signals_doing(status)  # no Audit sees it
@@ -14541,7 +14645,7 @@ class Shell(Record):
         return self.event == "succeeded" or (self.task.goes_on_at_stop and not self.is_settled())
 
     def facts(self) -> dict[str, Any]:
-        """Describe it for the Journal."""
+        """Describe it for the EventLog."""
         with in_zone(self.task.zone or None):
             facts: dict[str, Any] = {"id": self.id, "scheduled": iso_time(self.instant)}
         if self.status is not None:
@@ -14550,7 +14654,7 @@ class Shell(Record):
         return facts
 
 
-class Journal:
+class EventLog:
     """The scheduler's own lines on stderr, as text or as JSON."""
 
     def __init__(self, console: Console, as_json: bool) -> None:
@@ -14615,7 +14719,7 @@ def decode_message(data: bytes) -> dict[str, Any]:
     return message if is_object and all(itertools.starmap(is_valid, message.items())) else {}
 
 
-class Reception:
+class SchedulerSocket:
     """The scheduler's end of call_scheduler()."""
 
     MOST_WAITING, MOST_LINKS = 4096, 200  # callers: in the kernel's queue, and with a descriptor
@@ -14721,7 +14825,7 @@ def task_for(line: Line) -> Task:
         zone=(line.schedule.zone or "") if line.schedule else "",
         is_guarded=bool(line.calls),
         calls=len(line.calls),
-        may_be_mute=any(map(Call.may_lose_variables, line.calls)),
+        may_lose_environment=any(map(Call.may_lose_environment, line.calls)),
         advice=next(filter(None, advice), ""),
         has_latest=any("--latest" in call.options.given for call in line.calls),
         first_words=marks.first_words,
@@ -14732,7 +14836,7 @@ def task_for(line: Line) -> Task:
         env=line.env,
         text=line.text,
     )
-    task.trusts_status = task.may_be_mute and form.has_telling_status()
+    task.trusts_status = task.may_lose_environment and form.has_telling_status()
     if line.at_boot:
         task.goes_on_at_stop = task.calls > 1
     elif line.calls:
@@ -14742,12 +14846,12 @@ def task_for(line: Line) -> Task:
     return task
 
 
-def foresee_places(admin: Admin, note: SchedulerNote, lines: list[Line]) -> None:
+def record_expected_places(admin: Admin, note: SchedulerNote, lines: list[Line]) -> None:
     """Do note_place() for the wrappers that can't. Behind sudo they go by the machine's name."""
     places = set()
     for call in (call for line in lines for call in line.calls if call.is_silent_on_place()):
         variants = [(call, note.host)]
-        if call.may_lose_variables():
+        if call.may_lose_environment():
             variants.append((replace(call, env=call.env | {CONFIG_VARIABLE: ""}), ""))
         for variant, host in variants:
             with ignoring(Failure):
@@ -14786,7 +14890,7 @@ class Timetable:
 
         def work() -> tuple[list[dict[str, Any]], int]:
             lines = read_lines(self.admin, self.note, data)
-            foresee_places(self.admin, self.note, lines)
+            record_expected_places(self.admin, self.note, lines)
             return make_plan(lines, start)
 
         start = int(time.time()) - LATEST_START
@@ -14847,7 +14951,7 @@ class Timetable:
         for task in tasks:
             if task.advice:
                 self.console.tell(f"line {task.number}: {task.advice}")
-        self.console.warn(f"{self.note.crontab}: {count_of(tasks, 'line')}, {guarded} guarded")
+        self.console.warn(f"{self.note.crontab}: {plural(tasks, 'line')}, {guarded} guarded")
 
     def resume(self, now: int) -> None:
         """Take over from the last scheduler. What has been due since is owed."""
@@ -14912,8 +15016,8 @@ class Timetable:
 class Shells:
     """The shells that a scheduler has started, and what their wrappers have told it."""
 
-    def __init__(self, table: Timetable, journal: Journal) -> None:
-        self.table, self.journal = table, journal
+    def __init__(self, table: Timetable, event_log: EventLog) -> None:
+        self.table, self.event_log = table, event_log
         self.running: dict[int, Shell] = {}  # by pid
         self.is_stopping = False  # the scheduler
 
@@ -14934,7 +15038,7 @@ class Shells:
             run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.table.note.host)
             env[LAUNCH_VARIABLE] = LaunchNote.encode(run, mirror_down=False)
         if not task.is_guarded:  # else its wrapper will say so
-            self.journal.write("started", task, **shell.facts())
+            self.event_log.write("started", task, **shell.facts())
         try:
             env |= trail.open(task.args[-1])
             with auto_close(pipe_with(task.text)) as stdin:
@@ -14958,7 +15062,7 @@ class Shells:
                 self.note_halfway(shell)
         task = self.table.tasks.get(facts["key"])
         if not is_new:
-            self.journal.write(task=task, **facts)
+            self.event_log.write(task=task, **facts)
         elif task and is_claims_tag(facts["launch"]):
             task.has_late_run = True
 
@@ -14966,7 +15070,9 @@ class Shells:
         """Record whether an @reboot line is between its wrappers. No Recovery would notice."""
         task = shell.task
         is_halfway = task.when == "@reboot" and shell.status is None and not shell.is_settled()
-        halfway = (shell.facts()["scheduled"],) if is_halfway and not task.may_be_mute else ()
+        halfway = (
+            (shell.facts()["scheduled"],) if is_halfway and not task.may_lose_environment else ()
+        )
         if halfway != task.halfway:
             task.halfway, self.table.is_saved = halfway, False
 
@@ -15025,7 +15131,7 @@ class Shells:
             task.owe(shell.span())
             if not self.is_stopping:
                 shell.note_failed_start()
-        if not task.is_guarded or (task.may_be_mute and not shell.runs):
+        if not task.is_guarded or (task.may_lose_environment and not shell.runs):
             event = "failed" if status else "succeeded"
         elif not shell.runs:
             event = "unreached"
@@ -15037,7 +15143,7 @@ class Shells:
             return
         else:
             event = "ended"
-        self.journal.write(event, task, message=problem or None, **shell.facts())
+        self.event_log.write(event, task, message=problem or None, **shell.facts())
 
 
 class Recovery:
@@ -15055,7 +15161,7 @@ class Recovery:
         failed_after_yes = {task.key for task in table.all_tasks() if task.condition_passed}
         for line in self.lines:
             line.condition_passed = line.key in failed_after_yes
-        self.starter = Starter(admin.config.stagger, admin.console)
+        self.starter = DaemonStarter(admin.config.stagger, admin.console)
         self.starter.try_all = True
 
     def states(self) -> list[StateFile]:
@@ -15074,7 +15180,7 @@ class Recovery:
             return True
         if run.scheduler or run.cron_started or run.host not in self.admin.place_hosts:
             return False
-        calls = (call for line in self.lines for call in line.calls if call.may_lose_variables())
+        calls = (call for line in self.lines for call in line.calls if call.may_lose_environment())
         return any(fits(call.pattern, run.args) for call in calls)
 
     def restart(self) -> None:
@@ -15117,7 +15223,7 @@ class Recovery:
             verdicts = recover_user(self.admin, audit, seen, self.starter)
             stuck |= {each.line.key for each in verdicts if each.kind == Verdict.UNDER_WAY}
             for line, runs in by_line(v for v in verdicts if v.kind == Verdict.MISSED).items():
-                self.console.warn(f"{line.where}: making up {count_of(runs, 'run')}")
+                self.console.warn(f"{line.where}: making up {plural(runs, 'run')}")
         return stuck & owed.keys()
 
     def claim_failed_starts(self, tasks: Iterable[Task]) -> None:
@@ -15146,7 +15252,7 @@ class Recovery:
                     )
 
 
-class Recoveries:
+class RecoveryRunner:
     """Forks one Recovery at a time, with growing pauses for as long as some runs stay owed."""
 
     def __init__(self, admin: Admin, table: Timetable) -> None:
@@ -15173,11 +15279,11 @@ class Recoveries:
         has_news = not (self.must_restart or self.left.issuperset(owed))
         return min(self.due.left(), self.earliest.left()) if has_news else self.due.left()
 
-    def start(self, reception: Reception) -> None:
+    def start(self, socket: SchedulerSocket) -> None:
         """Fork a Recovery if one is due. It answers with the keys of the lines still owed."""
 
         def work(sink: int) -> None:
-            reception.listener.close()
+            socket.listener.close()
             reset_signals(ignored=(signal.SIGPIPE, signal.SIGXFSZ))
             self.console.may_pass = False
             with ignoring(Exception, then=lambda error: self.console.error(explain(error))):
@@ -15266,7 +15372,7 @@ class Shutdown:
         if self.is_first:
             self.waiting = {session: pid for pid, session in owners.items()}
         released = self.release_lines(owners, finishing)
-        shells = {process.pid for process in members if merely_waits(process, members)}
+        shells = {process.pid for process in members if is_waiting_shell(process, members)}
         guarded = set[int]()  # the owners, and their descendants
         for process in members:
             is_spared = process.parent in guarded
@@ -15293,8 +15399,8 @@ class Scheduler:
     def __init__(self, admin: Admin, note: SchedulerNote) -> None:
         self.admin, self.console, self.note = admin, admin.console, note
         self.signals, self.table = Signals(), Timetable(admin, note)
-        self.recoveries = Recoveries(admin, self.table)
-        self.shells = Shells(self.table, Journal(self.console, admin.json))
+        self.recoveries = RecoveryRunner(admin, self.table)
+        self.shells = Shells(self.table, EventLog(self.console, admin.json))
         self.stops = 0  # how many signals have asked us to stop
         self.looked = 0.0  # when start_due() was last called
         self.due = 0  # the instant that we sleep towards
@@ -15310,7 +15416,7 @@ class Scheduler:
         last = SchedulerFile(note.path).note()
         if not last:
             warn_of_other_records(self.admin.account)
-        self.reception = Reception(note, last)
+        self.socket = SchedulerSocket(note, last)
         me = Process(os.getpid()).id()
         note.pid, note.born, note.boot = me.pid, me.born, me.boot
         note.streams = file_id(1), file_id(2)
@@ -15325,7 +15431,7 @@ class Scheduler:
                     self.recoveries.due.reset(LATEST_LEAD)
         while not self.stops:
             self.start_due()
-            self.recoveries.start(self.reception)
+            self.recoveries.start(self.socket)
             if self.must_sweep and self.looked % MINUTE < 1:  # on the minute, when we wake anyway
                 self.must_sweep = False
                 start_sweep(self.admin.account)
@@ -15391,7 +15497,7 @@ class Scheduler:
 
     def wait(self, seconds: float) -> None:
         """Make the record, sleep until anything happens, and deal with that."""
-        self.signals.poll(self.reception.wanted(), min(seconds, self.shells.record()), [])
+        self.signals.poll(self.socket.wanted(), min(seconds, self.shells.record()), [])
         numbers = set(self.signals.take_all())
         self.stops += len(numbers & {signal.SIGTERM, signal.SIGINT})
         if self.stops:
@@ -15402,7 +15508,7 @@ class Scheduler:
             self.start_due()
             self.table.reload(int(time.time()))
         self.reap()
-        for facts in self.reception.events():  # after the reaping: a wrapper tells, and then exits
+        for facts in self.socket.events():  # after the reaping: a wrapper tells, and then exits
             self.shells.hear(facts)
             self.recoveries.hear(facts)
         self.shells.finish_ended()
@@ -15485,8 +15591,8 @@ def run_scheduler(admin: Admin) -> None:
         scheduler.run()
     except (Failure, OSError) as error:
         admin.console.error(explain(error))
-        raise Leave(EXIT_FAILED) from None
-    raise Leave(0)
+        raise ExitProcess(EXIT_FAILED) from None
+    raise ExitProcess(0)
 
 
 # ==================================================================================================
@@ -15835,7 +15941,7 @@ def guard_command(
     owner = Owner(state, account, Signals(), has_caller=True)
     try:
         status = guard_run(owner, stdin, Handover())
-    except Leave as leave:
+    except ExitProcess as leave:
         status = leave.status
     if status >= 0:
         start_sweep(account)
@@ -15925,7 +16031,7 @@ def main() -> None:
     console = Console()
     try:
         status = run_command(sys.argv[1:], console)
-    except Leave as leave:
+    except ExitProcess as leave:
         status = leave.status
     except UsageError as error:
         console.error(str(error))

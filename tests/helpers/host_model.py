@@ -209,7 +209,7 @@ class ModelHost:
     def verdicts(self, start):
         """Judge the runs since start, as Audit.verdicts does. Those with an entry are left out."""
         lines = self.guarded_lines()
-        ledger = nx.Ledger(lines, start, int(self.now) - nx.CRON_SLACK + 1, {HOME: HOME})
+        ledger = nx.RunMatcher(lines, start, int(self.now) - nx.CRON_SLACK + 1, {HOME: HOME})
         evidence = nx.Evidence(None, start)  # with no console, a torn line is an error
         for number, file in enumerate(self.files):
             evidence.add_log(f"{LOG}.{number}", file.lines_of(LOG, start))
@@ -224,7 +224,7 @@ class ModelHost:
         found = []
         for line in (line for line in lines if line in lacking):
             past = [entry for entry in (*entries, *older) if line in ledger.lines_of(entry)]
-            case = nx.Case(line, ledger, timeline, past)
+            case = nx.LineEvidence(line, ledger, timeline, past)
             for instant in ledger.unaccounted(line):
                 kind, reason = nx.judge(case, instant)
                 found.append(nx.Verdict(line=line, instant=instant, kind=kind, reason=reason))
