@@ -4040,6 +4040,8 @@ def read_steps(command: str, env: dict[str, str]) -> list[Step]:
     """Split a command into its steps. Raise Failure for what a shell would refuse."""
     lexer, steps, step, depth = Lexer(command, env), [], Step(), 0
     for words, operator in lexer.commands():
+        if operator == "\n" and not (lexer.tokens or step.parts):  # a blank line
+            continue
         names = (word.text for word in words)
         for name in itertools.takewhile((*KEYWORDS, *NESTING).__contains__, names):
             depth += NESTING.get(name, 0)
@@ -4764,10 +4766,11 @@ class Form:
 
     def __init__(self, command: str, env: dict[str, str], calls: Sequence[Call]) -> None:
         self.command, self.env, self.calls = command, env, calls
+        self.syntax_error = ""
         try:
             self.steps = read_steps(command, env)
-        except Failure:  # then it counts as one group
-            self.steps = [Step()]
+        except Failure as error:  # then it counts as one group
+            self.syntax_error, self.steps = str(error), [Step()]
             self.steps[0].start, self.steps[0].end = 0, len(command)
             self.steps[0].parts = [([], "("), *Lexer(command, env).commands()]
         self.lists = split_after(self.steps, ";", "&", "\n")
@@ -4979,7 +4982,7 @@ class Marks:
         uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", front)  # which a mark would be
         is_bourne = os.path.basename(form.env.get("SHELL", "")) in SHELLS
         is_odd = len(form.command) > LONGEST_MARKED or form.command.endswith("\\")
-        if uses_last_step or is_odd or not is_bourne:
+        if uses_last_step or is_odd or form.syntax_error or not is_bourne:
             kind = "maybe" if may_fail_on_the_way(front) else "test"
             self.all_words = {f"{index}={kind}" for index in range(len(form.calls))}
             self.first_words += self.all_words
@@ -9791,9 +9794,9 @@ def cut_problem(line: Line) -> str:
     """Return that a % cuts a line's quote, bracket or date format in two, if it does."""
     if not line.dialect.input_part(line.written):
         return ""
-    with ignoring(Failure):
-        if read_steps(line.command, line.env) and not line.command.endswith(" +"):
-            return ""
+    form = line.form()
+    if form.steps and not (form.syntax_error or line.command.endswith(" +")):
+        return ""
     return "cron ends the command at the first %, even in quotes; write \\%"
 
 
@@ -9805,10 +9808,10 @@ def mention_problem(line: Line) -> str:
         return ""
     if "noexcuses" not in line.command:
         return "cron ends the command at the first %, before noexcuses; write \\%"
-    try:
-        words = read_steps(line.command, line.env)[0].words()
-    except (Failure, IndexError) as error:
-        return str(error) if isinstance(error, Failure) else ""
+    form = line.form()
+    if form.syntax_error or not form.steps:
+        return form.syntax_error
+    words = form.steps[0].words()
     with ignoring(Failure, IndexError):
         if user_named(words[0].text) and not find_program(words[0].text, line.env.get("PATH", "")):
             return f"a user's crontab has no column for the user; remove {words[0].text}"
@@ -12265,7 +12268,7 @@ class Launch:
         self.owner, self.claim = owner, claim
         self.records, self.waiter = owner.records, owner.waiter
         self.line = LineRuns(owner, claim)
-        self.form = Form(self.claim.args[-1], self.claim.environment(), self.line.calls)
+        self.form = Form(claim.args[-1], claim.environment(), self.line.calls)
         self.trail = Trail()  # of the last launch
         self.pauses = self.new_pauses()
 
@@ -12295,44 +12298,71 @@ class Launch:
 
     def launch_next(self) -> None:
         """Start the line for the claim's present minute, and turn to the next."""
-        claim, why_unseen_runs = self.claim, self.line.why_log_unreadable()
+        claim = self.claim
         if claim.note:
             self.owner.await_due()
-        # A launch may have been made already, by an earlier owner or before an error.
-        if claim.began and why_unseen_runs:
-            self.hold_minute(why_unseen_runs, claim.first_call)
-            self.advance([])
-        if claim.began and (runs := self.await_runs(was_cut=True)) and not self.take_up(runs):
-            self.advance(runs)
-        if claim.cursor >= len(claim.minutes):
+        if claim.began:
+            self.conclude_earlier_launch()
+        if claim.minutes_left() <= 0:
             raise RunEnded("closed")
         self.wait_until_allowed()
         if claim.first_call and self.form.problem:  # an earlier release could go on with it
             self.hold_minute(CUT_OFF.format(self.form.problem))
             self.advance([])
-            return
-        if reason := self.why_too_late():
+        elif reason := self.why_too_late():
             self.hold_minute(reason, claim.first_call)
             self.advance([])
-            return
-        result = self.launch(self.form.text_from(claim.first_call))
-        runs = [] if why_unseen_runs else self.await_runs(was_cut=False)
+        else:
+            self.conclude(self.launch(self.form.text_from(claim.first_call)))
+
+    def conclude_earlier_launch(self) -> None:
+        """See to a launch that an earlier owner has begun, or that an error has cut short."""
+        if reason := self.line.why_log_unreadable():
+            self.hold_minute(reason, self.claim.first_call)
+            self.advance([])
+        elif runs := self.await_runs(was_cut=True):
+            left = self.remainder(runs)
+            if left:
+                self.take_up(left)
+            if not left or left.problem:
+                self.advance(runs)
+
+    def conclude(self, result: Result) -> None:
+        """Turn to the next minute after a launch, or raise Failure if this one is still owed."""
+        claim, why_unseen = self.claim, self.line.why_log_unreadable()
+        runs = [] if why_unseen else self.await_runs(was_cut=False)
         self.trail.close()
-        if claim.scheduler and not runs and any(map(Call.may_lose_environment, self.line.calls)):
-            why_unseen_runs = why_unseen_runs or UNSEEN.format(
-                "its wrapper may not know of this start"
-            )
-        if why_unseen_runs:
+        may_lack_tag = any(map(Call.may_lose_environment, self.line.calls))
+        if claim.scheduler and may_lack_tag and not (runs or why_unseen):
+            why_unseen = UNSEEN.format("its wrapper may not know of this start")
+        if why_unseen:
             if self.may_have_failed(result.status):
-                self.hold_minute(why_unseen_runs, claim.first_call)
+                self.hold_minute(why_unseen, claim.first_call)
             self.advance([], result.problem)
             return
-        # No later -R would come back to a scheduler's run.
-        if claim.scheduler and self.must_go_on(result.status, runs):
-            how = f"with {describe_status(result.status)}" if result.status else "before its job"
-            raise Failure(result.problem or f"its line ended {how}")
         left = self.remainder(runs)
+        if claim.scheduler:  # no later -R would come back to its run
+            self.retry_or_hold(result, len(runs), left)
         self.advance(runs, result.problem, is_whole=bool(runs) and not (left and left.is_owed))
+
+    def retry_or_hold(self, result: Result, runs: int, left: Remainder | None) -> None:
+        """Hold what a launch with so many runs has left undone, or raise Failure to retry it."""
+        claim, trail, status = self.claim, self.trail, result.status
+        how = f"with {describe_status(status)}" if status else "before its job"
+        failure = Failure(result.problem or f"its line ended {how}")
+        has_failed = was_killed(status) or runs < trail.due_runs()
+        if reason := trail.hold_reason(runs, status):
+            self.hold_minute(reason, claim.first_call)
+        elif not runs:
+            claim.condition_passed |= trail.has_failed_after_yes(0)
+            if has_failed or trail.was_cut_off(status):
+                raise failure
+            if claim.condition_passed and not claim.forced:  # it may be owed still, or no longer
+                self.hold_all(Trail.NO_AFTER_YES)
+        elif has_failed and left:
+            self.take_up(left)
+            if not left.problem:
+                raise failure
 
     def wait_until_allowed(self) -> None:
         """Wait until a launch may be made. Raise RunEnded if there is to be none."""
@@ -12352,22 +12382,6 @@ class Launch:
         """Tell whether a launch whose runs we can't see may have failed to reach a wrapper."""
         is_fine = status in (0, EXIT_RETRYING << 8) and self.form.has_telling_status()
         return self.trail.was_cut_off(status) or (self.trail.due_runs() > 0 and not is_fine)
-
-    def must_go_on(self, status: int, runs: list[KnownRun]) -> bool:
-        """Tell whether a launch that has ended is to be made again, wholly or in part."""
-        claim, trail = self.claim, self.trail
-        if reason := trail.hold_reason(len(runs), status):
-            self.hold_minute(reason, claim.first_call)
-            return False
-        has_failed = was_killed(status) or len(runs) < trail.due_runs()
-        if runs:
-            return has_failed and self.take_up(runs)
-        claim.condition_passed |= trail.has_failed_after_yes(0)
-        if has_failed or trail.was_cut_off(status):
-            return True
-        if claim.condition_passed and not claim.forced:  # the run may be owed still, or no longer
-            self.hold_all(Trail.NO_AFTER_YES)
-        return False
 
     def why_too_late(self) -> str:
         """Return why a scheduler's launch, which has failed so far, can't be made now; or ""."""
@@ -12411,17 +12425,14 @@ class Launch:
         """Return what may be left of a launch that has made these runs."""
         return find_remainder(self.form, runs, self.claim.first_call)
 
-    def take_up(self, runs: list[KnownRun]) -> bool:
-        """See to what is left of a launch that was cut off. Return whether we are to launch it."""
-        claim, left = self.claim, self.remainder(runs)
-        if not left:
-            return False
+    def take_up(self, left: Remainder) -> None:
+        """Make what is left of a launch the next one; or hold the minute, if it can't go on."""
+        claim = self.claim
         if left.problem:
             self.hold_minute(CUT_OFF.format(left.problem))
-            return False
-        claim.first_call, claim.began, claim.leftover = left.first_call, 0.0, 0
-        self.owner.state.commit()
-        return True
+        else:
+            claim.first_call, claim.began, claim.leftover = left.first_call, 0.0, 0
+            self.owner.state.commit()
 
     def hold_all(self, reason: str) -> NoReturn:
         """Exit, and leave the claim held with all its remaining minutes."""
@@ -13669,11 +13680,8 @@ def convert_crontab(admin: Admin) -> None:
 
 def line_problems(line: Line) -> Iterator[str]:
     """Yield what will go wrong with a guarded line, and how to mend it."""
-    try:
-        steps = read_steps(line.command, line.env)
-    except Failure as error:
-        yield cut_problem(line) or str(error)
-        steps = []
+    if syntax_error := line.form().syntax_error:
+        yield cut_problem(line) or syntax_error
     if line.schedule and line.schedule.first_after(time.time()) == FOREVER:
         yield "this schedule never fires; correct its dates, and write ranges from low to high"
     if line.schedule and line.schedule.flaw:
@@ -13684,16 +13692,16 @@ def line_problems(line: Line) -> Iterator[str]:
         yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
     if not (line.dialect.homeless or line.is_copy or os.path.isdir(line.env["HOME"])):
         yield f"cronie won't run it, as its HOME {line.env['HOME']} is missing; create that"
-    if problem := shape_problem(line, steps):
+    if problem := shape_problem(line):
         yield f"{problem}; {remedy_for(line)}"
     elif line.problem and not (line.at_boot and line.calls[0].conditional):
         yield f"-M has to leave it out: {line.problem}"
     for call in line.calls:
         yield from call_problems(call)
-    yield from file_problems(line, steps)
+    yield from file_problems(line, line.form().steps)
 
 
-def shape_problem(line: Line, steps: list[Step]) -> str:
+def shape_problem(line: Line) -> str:
     """Return what is wrong with the place of the wrapper in a line, or nothing."""
     for call in line.calls:
         if "part of the shell" in call.problem:
@@ -13704,7 +13712,7 @@ def shape_problem(line: Line, steps: list[Step]) -> str:
             return f"{call.args[0]} -c hides a failure inside its pipeline"
         try:
             text = call.caller_text or line.command
-            tail = find_tail(text, line.env, call.args) if steps else None
+            tail = None if line.form().syntax_error else find_tail(text, line.env, call.args)
             if tail and tail.changes_user:
                 raise Failure(WRONG_USER)
         except Failure as error:
@@ -13820,7 +13828,7 @@ def file_problems(line: Line, steps: list[Step]) -> Iterator[str]:
 def form_advice(line: Line) -> str:
     """Return how a line can lose a step or a run, or nothing."""
     form, indexes = line.form(), range(len(line.calls))
-    if not shape_problem(line, form.steps) and any(map(form.why_steps_may_be_lost, indexes)):
+    if not shape_problem(line) and any(map(form.why_steps_may_be_lost, indexes)):
         return f"a failure may skip later steps, also if a retry succeeds; {remedy_for(line)}"
     in_fleet = [index for index in indexes if "--once" in line.calls[index].options.given]
     if len(form.lists) > 1 and not all(map(form.tail_ends_line, in_fleet[:-1])):
@@ -13843,26 +13851,27 @@ def foreign_file_advice(line: Line, step: Step) -> str:
     )
 
 
+def step_advice(line: Line, at: int) -> Iterator[str]:
+    """Yield what is worth knowing of the place of a wrapper that is one of a line's steps."""
+    steps = line.form().steps
+    earlier, step, following = steps[:at], steps[at], steps[at + 1 : at + 2]
+    yield foreign_file_advice(line, step)
+    if earlier and earlier[-1].operator in PIPES:
+        yield f"a failure before the pipe is not retried; {remedy_for(line)}"
+    is_unguarded = following and not any(map(is_wrapper, following[0].words()))
+    if step.operator == ";" and is_unguarded and not has_errexit(map(Step.words, earlier)):
+        yield "what follows the ; runs after the first attempt, failed or not, if that ends"
+    if step.operator == "||":
+        yield "what follows the || runs after a failed first attempt, before any retry"
+
+
 def line_advice(line: Line) -> Iterator[str]:
     """Yield what may be meant in a guarded line, but is worth knowing."""
-    with ignoring(Failure):
-        steps = read_steps(line.command, line.env)
-        for at, step in enumerate(steps):
-            if not any(map(is_wrapper, step.words())):
-                continue
-            if advice := foreign_file_advice(line, step):
-                yield advice
-            following = steps[at + 1 : at + 2]
-            is_guarded = any(map(is_wrapper, following[0].words())) if following else True
-            if at and steps[at - 1].operator in PIPES:
-                yield f"a failure before the pipe is not retried; {remedy_for(line)}"
-            if step.operator == ";" and not (
-                is_guarded or has_errexit(map(Step.words, steps[:at]))
-            ):
-                yield "what follows the ; runs after the first attempt, failed or not, if that ends"
-            if step.operator == "||":
-                yield "what follows the || runs after a failed first attempt, before any retry"
-        yield from filter(None, [form_advice(line)])
+    for at, step in enumerate(line.form().steps):
+        if any(map(is_wrapper, step.words())):
+            yield from filter(None, step_advice(line, at))
+    if not line.form().syntax_error and (advice := form_advice(line)):
+        yield advice
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
     if line.dialect is SCHEDULER:

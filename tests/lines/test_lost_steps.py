@@ -66,6 +66,7 @@ def test_a_line_that_may_lose_a_step(text):
         "if test -x first; then NX first; fi",
         "su -c 'NX first && upload' dba",
         "for job in first second; do NX $job; done",
+        "\n# nightly\nNX first &&\n  upload\n\necho done\n",
     ],
 )
 def test_a_line_that_loses_none(text):

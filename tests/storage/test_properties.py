@@ -154,6 +154,10 @@ def test_the_crontab_and_shell_parsers_take_any_text(seed):
                 for call in line.calls
                 for problem in nx.call_problems(call)
             )
+            form = line.form()
+            assert nx.Marks(form).text.endswith(line.command)
+            for index in range(len(line.calls)):
+                assert isinstance(form.why_steps_may_be_lost(index), str)
         assert all(re.match(r"tab line \d+: ", problem) for problem in crontab.problems)
     assert guarded > 40
 
