@@ -148,7 +148,8 @@ def test_a_run_that_is_restarted_at_boot_hides_no_outage(box, host, body):
     offset.write_text("+0\n")
     host.nx("-x", "all")
     job.started(2)
-    until(lambda: body == HOLD or host.events() == ["failed", "succeeded"], "the retry")
+    events = ["failed", "undelivered", "succeeded"]  # behind env, no retry can run the `| cat`
+    until(lambda: body == HOLD or host.events() == events, "the retry")
     missed = {row[:19] for row in host.missed("9m")}
     assert missed >= {stamp(now - 60 * minutes) for minutes in range(1, 6)}
 
