@@ -9,6 +9,8 @@ Glossary:
              run's end is durable in the log. These files and the log are the only truth.
     owner    The process that has the state's lock: the wrapper, which the crontab's line has
              called, or later a daemon.
+    spool    The folder for states, logs and kept output. A mirror is its copy on a shared mount.
+    fleet    The hosts that share a store, through which a --once run succeeds on only one of them.
     phase    Where a run is in its life; see below.
     hold     To keep a run from starting until -x names it.
     turn     The right to make an attempt while other runs wait: a ticket, or a fleet's lease.
@@ -20,12 +22,15 @@ Glossary:
              what is left of it is its remainder.
     head     The tests and preparations, such as `cd`, in front of a line's first call.
     tail     The steps behind a call that wait for its success, as `| gzip > f && upload` does.
-    verdict  What has become of one scheduled run of a line: it ran, is missed, is unsure, ...
+             Messages and stored fields call it the rest of the line.
+    owed     Said of a run that cron should have started, and that nothing has excused.
+    verdict  What has become of a scheduled run that the log lacks: it is missed, is unsure, ...
     trail    What a scheduler's shell notes of its way to the calls, through marks in its text.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
-The life cycle. Phase names the phases, REACTIONS says what each signal and other event does in
-each, Guard.loop() has the transitions, and RunRecords the order of the records:
+The life cycle. A job comes in by main(), run_command(), guard_command() and guard_run(). Phase
+names the phases, REACTIONS says what each signal and other event does in each, Guard.loop() has the
+transitions, and RunRecords the order of the records:
 
     STARTING or STANDBY --turn--> RUNNING --success--> ENDING --logged--> no file
                                      | failure           ^
@@ -39,10 +44,10 @@ each, Guard.loop() has the transitions, and RunRecords the order of the records:
 Each section says what it owns, and uses only those above it:
 
     Foundations   Messages, System calls, Settings, Formats, Storage
-    One line      Shell syntax, Forms
+    Shell text    Shell syntax, Forms
     One run       Streams, Turns, Job processes, Records, Attempts, Tails, The retry loop,
                   Restarting, Backlogs
-    Missed runs   Crontabs, Crons, Verdicts, Evidence, Launching
+    Missed runs   Schedules, Crontabs, Crons, Matching, Verdicts, Evidence, Launching
     Interfaces    Admin actions, Converting, Checking, Reports, Scheduler, Manual, Command line
 
 Every guarded job pays for the imports at the top, so the costly ones (re, json, subprocess and the
@@ -622,23 +627,27 @@ def effective_user() -> pwd.struct_passwd:
     return find_user(os.geteuid())
 
 
-def user_named(name: str) -> pwd.struct_passwd:
-    """Look up a user by name."""
+def look_up_user(name: str) -> pwd.struct_passwd | None:
+    """Return the user of a name, if there is one."""
     try:
         return pwd.getpwnam(name)
     except (KeyError, ValueError):
-        if name == str(os.geteuid()):
-            return find_user(os.geteuid())
-        raise Failure(f"no such user: {quote(name)}") from None
+        return effective_user() if name == str(os.geteuid()) else None
+
+
+def user_named(name: str) -> pwd.struct_passwd:
+    """Return the user of a name, or raise Failure."""
+    if user := look_up_user(name):
+        return user
+    raise Failure(f"no such user: {quote(name)}")
 
 
 def is_user(name: str, user: pwd.struct_passwd) -> bool:
     """Tell whether a name stands for a user. Two names can share a uid."""
     if name in (user.pw_name, str(user.pw_uid)):
         return True
-    with ignoring(Failure):
-        return user_named(name).pw_uid == user.pw_uid
-    return False
+    named = look_up_user(name)
+    return named is not None and named.pw_uid == user.pw_uid
 
 
 def set_effective_user(user: pwd.struct_passwd, without: Container[str] = ()) -> None:
@@ -953,6 +962,11 @@ def cron_shell() -> Process | None:
                 return leader
             group = os.getpgid(leader.parent)
     return None
+
+
+def command_digest(key: str) -> str:
+    """Return the part of a Line.key that names its command. Under cron a run has only that."""
+    return key.partition(".")[0]
 
 
 def cron_origin() -> tuple[float, str]:
@@ -4024,6 +4038,14 @@ class Step:
         name = os.path.basename(path)
         return path if name in (*BUILTINS, *SHELL_ONLY) else name  # bin/export is no builtin
 
+    def begins_with_wrapper(self) -> bool:
+        """Tell whether it is a simple command whose program is noexcuses."""
+        return any(map(is_wrapper, self.words()[:1]))
+
+    def has_wrapper(self) -> bool:
+        """Tell whether it is a simple command that names noexcuses, perhaps behind a prefix."""
+        return any(map(is_wrapper, self.words()))
+
     def assigns(self) -> set[str]:
         """Return the names that it sets or exports, or that stand in front of its command."""
         words = (word for part, _ in self.parts for word in part)
@@ -4063,6 +4085,14 @@ def read_steps(command: str, env: dict[str, str]) -> list[Step]:
     if steps and steps[-1].operator in ("&&", "||", *PIPES):
         raise Failure(f"the shell can't read it: nothing follows {steps[-1].operator}")
     return steps
+
+
+def readable_steps(command: str, env: dict[str, str]) -> list[Step]:
+    """Return a command's steps, or none if a shell would refuse it."""
+    try:
+        return read_steps(command, env)
+    except Failure:
+        return []
 
 
 def is_wrapper(word: Word) -> bool:
@@ -4118,9 +4148,6 @@ HARMLESS = ("sleep", "exit", "true", ":")
 SINKS = ("logger", "mail", "mailx", "systemd-cat", "ts")  # their status says nothing of the job
 SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
 QUESTIONS = ("ping", "ping6", "nc", "cmp", "diff")  # conditions, if && or || follows
-SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
-PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
-TIDIERS = ("rm", "rmdir", "pkill", "killall", "diff", "cmp", *FILTERS)  # may fail when all is well
 
 
 QUICK_COMMANDS = (
@@ -4150,7 +4177,7 @@ def is_idle(step: Step) -> bool:
 
 def has_only_conditions_and_wrappers(steps: list[Step]) -> bool:
     """Tell whether some steps are wrappers behind conditions, so that no other work can fail."""
-    others = [s for s in steps if s.name() != "set" and not any(map(is_wrapper, s.words()[:1]))]
+    others = [s for s in steps if s.name() != "set" and not s.begins_with_wrapper()]
     is_asked = (is_condition(step) and step.operator == "&&" for step in others)
     return bool(others) and all(is_asked)
 
@@ -4311,7 +4338,10 @@ def fits(pattern: Sequence[str], words: Sequence[str]) -> bool:
 
 
 class Call(Record):
-    """One use of noexcuses in a crontab line, and what surrounds it."""
+    """One use of noexcuses in a crontab line, and what surrounds it.
+
+    One without a program is a scope: the shell's folder, user and variables so far.
+    """
 
     program: str = ""
     options: Options = Options([])
@@ -4332,6 +4362,10 @@ class Call(Record):
     caller_text: str = ""  # of an `sh -c` in the line that calls it, unless && or | follows that
     loops: int = 0  # how many it is inside
     is_placed_late: bool = False  # a -C, -H or HOME that is not known has been left out
+
+    def has_option(self, flag: str) -> bool:
+        """Tell whether its wrapper is given an option."""
+        return flag in self.options.given
 
     def may_lose_environment(self) -> bool:
         """Tell whether a program in front may keep its line's variables from the wrapper."""
@@ -4556,9 +4590,13 @@ def with_known_place(call: Call, env: dict[str, str]) -> Call:
 # ==================================================================================================
 # Forms
 #
-# How a line is understood. Form parses it once, into a head of tests and preparations, the calls,
-# and the Tail behind each; or says why it is of no form that we know. Marks shows a scheduler how
-# far the line's shell has got.
+# How a line is understood. A Form sorts its steps into a head of tests and preparations, the calls,
+# and the Tail behind each; or says why it is of no form that we know. A retry runs the job and then
+# its tail. Only a launch runs the head again.
+#
+# The admin actions and the scheduler have the Form from Line.form(). A wrapper has no crontab: it
+# notes the text of its parent shell, in which tail_of() finds the tail. Marks shows a scheduler how
+# far a line's shell has got.
 # ==================================================================================================
 
 
@@ -4581,7 +4619,7 @@ class Tail(Record):
 
 
 def excuse_filter(tail: Tail) -> str:
-    """Return a rest's text, changed to exit 0 if its pipeline ends in a grep that finds nothing."""
+    """Return a tail's text, changed to exit 0 if its pipeline ends in a grep that finds nothing."""
     steps = read_steps(tail.text, {})
     if not (tail.stages and is_filter(steps[tail.stages - 1].words())):
         return tail.text
@@ -4677,9 +4715,8 @@ class TailFinder:
 
     def is_fleet_job(self, step: Step) -> bool:
         """Tell whether a step is a wrapper with --once."""
-        words = step.words()
-        calls = wrapper_call(words, Call(env=self.env)) if any(map(is_wrapper, words[:1])) else []
-        return any("--once" in call.options.given for call in calls)
+        calls = wrapper_call(step.words(), Call(env=self.env)) if step.begins_with_wrapper() else []
+        return any(call.has_option("--once") for call in calls)
 
     def tail_of(self, steps: list[Step]) -> Tail:
         """Describe some later steps, or raise Failure."""
@@ -4695,7 +4732,7 @@ class TailFinder:
             shares_input=not (is_fed or self.own.operator in PIPES),
             text=text + (" &" if steps[-1].operator == "&" else ""),
             own_variables={word.text.partition("=")[0] for word in prefix},
-            has_own_host="-H" in own.options.given,
+            has_own_host=own.has_option("-H"),
             is_fleets=self.own.operator not in PIPES and self.is_fleet_job(steps[0]),
         )
 
@@ -4709,7 +4746,7 @@ def find_tail(command: str, env: dict[str, str], args: Sequence[str]) -> Tail | 
     calls = [call for call in find_calls(command, Call(env=env)) if fits(call.pattern, args)]
     direct = []
     for at, step in enumerate(steps):
-        if any(map(is_wrapper, step.words()[:1])):
+        if step.begins_with_wrapper():
             own_calls = wrapper_call(step.words(), Call(env=env))
             direct += [at for call in own_calls if fits(call.pattern, args)]
     if len(calls) == 1 and direct:
@@ -4804,7 +4841,7 @@ class Form:
     def is_plain_call(self, index: int) -> bool:
         """Tell whether a call is a step of the line, which makes one run if it can be started."""
         call, step = self.calls[index], self.step_of[index]
-        is_step = any(map(is_wrapper, step.words())) and self.step_of.count(step) == 1
+        is_step = step.has_wrapper() and self.step_of.count(step) == 1
         may_escape = call.prefixes and self.list_of[index][-1].operator == "&"  # its process group
         return is_step and not (call.may_skip_wrapper() or may_escape)
 
@@ -4905,7 +4942,7 @@ class Form:
         has_test = not all(each is previous or is_preparation(each) for each in front)
         if has_test or any(each.operator != "&&" for each in front):
             raise Failure("a test, a pipe or an || stands between two jobs")
-        if self.calls[index].user and "-U" not in self.calls[index].options.given:
+        if self.calls[index].user and not self.calls[index].has_option("-U"):
             raise Failure("it changes the user between two jobs")
         may_exit = has_errexit(map(Step.words, self.steps[: self.steps.index(step)])) or any(
             commands_in([each]) & {"exit", "exec"} and not is_preparation(before)
@@ -5724,7 +5761,7 @@ class Output:
         return ""
 
 
-class ErrorTail:
+class LastErrors:
     """Learns the end of what one attempt writes to stderr, wherever that goes.
 
     A file is read back, if that is allowed. Otherwise the job gets a pipe of ours instead, and a
@@ -6547,44 +6584,6 @@ def served_keys(spool: Spool, run: Run) -> set[str]:
 # attempt's process, and a Watchdog ends it if its fleet's lease runs out.
 # ==================================================================================================
 
-LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
-SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all that it starts
-HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
-HEARTBEAT = 5  # seconds
-CANCEL_GRACE = 5
-PROBES = 3  # the failed attempts after which a backlog waits for its delay
-HUNG = 3  # seconds after which a lock's holder is worth queueing behind
-UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
-BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
-SPOOL_FULL = "its output would fill the spool"
-FASTEST_OUTPUT = 2000 * MIB  # bytes a second
-REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
-WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
-FILE_EMPTIED = "was not run, as the shell of a newer run has emptied its `>` file"
-REST_UNREACHED = "the rest of its line did not get to a guarded job"
-REST_LACKS_FILE = "the `>` file for the rest of its line doesn't hold this run's output"
-NOT_RUN = "may have been skipped at the failure, and no retry can run it"
-LEASE_LOST = "lease lost"
-FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
-ATTEMPTED = ("succeeded", "failed", "elsewhere")
-NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
-EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
-
-
-class RunEnded(Exception):
-    """The run is over, without a successful attempt here."""
-
-    def __init__(self, outcome: str) -> None:
-        self.outcome = outcome
-
-
-class MustQueue(Exception):
-    """A run would have to wait, and is to do that in a backlog, with no process of its own."""
-
-
-class TurnLost(Exception):
-    """A fleet lease was lost before the attempt could start."""
-
 
 LIMITS = ("CORE", "CPU", "FSIZE", "DATA", "STACK", "NOFILE", "AS", "NPROC", "MEMLOCK")
 
@@ -6639,7 +6638,7 @@ def note_callers(run: Run) -> None:
 
 
 def tail_of(run: Run) -> Tail | None:
-    """Return the rest of a run's line, if it has one that can be reproduced."""
+    """Return a run's tail, if it has one that can be reproduced."""
     if len(run.shell) != 2:
         return None
     with ignoring(Failure):
@@ -6747,14 +6746,16 @@ def is_waiting_shell(process: Process, others: Iterable[Process]) -> bool:
     Were it ended with that job, a job that finishes its work on TERM would seem to have failed.
     """
     children = [other for other in others if other.parent == process.pid]
-    with ignoring(Failure, ValueError):
-        if children and process.name in SHELLS:
-            *setup, job = read_steps(shell_text_of(process.pid), {})
-            is_set_up = all(step.name() in (*PREPARATIONS, *SOURCES) for step in setup)
-            has_output = any(word.inner for step in (*setup, job) for word in step.parts[0][0])
-            is_at_job = is_set_up or is_past(setup, job, children)
-            return is_at_job and bool(job.words()) and not (job.operator or has_output)
-    return bool(children) and process.name == "flock"
+    if not children:
+        return False
+    steps = readable_steps(shell_text_of(process.pid), {}) if process.name in SHELLS else []
+    if not steps:
+        return process.name == "flock"
+    *setup, job = steps
+    is_set_up = all(step.name() in (*PREPARATIONS, *SOURCES) for step in setup)
+    has_output = any(word.inner for step in steps for word in step.parts[0][0])
+    is_at_job = is_set_up or is_past(setup, job, children)
+    return is_at_job and bool(job.words()) and not (job.operator or has_output)
 
 
 def is_past(earlier: list[Step], step: Step, children: list[Process]) -> bool:
@@ -6962,6 +6963,8 @@ class Watchdog:
 # durable. end_run() takes those steps for a run that is not ours.
 # ==================================================================================================
 
+CANCEL_GRACE = 5
+NOTIFIED = ("succeeded", "expired", "cancelled", "skipped", "superseded")
 LARGEST_MAIL = MIB
 FEW_MAILS = 3  # from a process that ends many runs in a row
 
@@ -7349,6 +7352,30 @@ def clear_tickets(run: Run, spool: Spool) -> None:
 # what each event means meanwhile. An Attempt watches one start of the command.
 # ==================================================================================================
 
+LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
+SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all that it starts
+HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
+HEARTBEAT = 5  # seconds
+SPOOL_FULL = "its output would fill the spool"
+LEASE_LOST = "lease lost"
+FASTEST_OUTPUT = 2000 * MIB  # bytes a second
+FLEET_ENDINGS = {"done": "elsewhere", "cancelled": "cancelled"}  # by the stage of the record
+
+
+class RunEnded(Exception):
+    """The run is over, without a successful attempt here."""
+
+    def __init__(self, outcome: str) -> None:
+        self.outcome = outcome
+
+
+class MustQueue(Exception):
+    """A run would have to wait, and is to do that in a backlog, with no process of its own."""
+
+
+class TurnLost(Exception):
+    """A fleet lease was lost before the attempt could start."""
+
 
 class Event:
     """What can happen to a run's owner while it waits."""
@@ -7552,7 +7579,7 @@ class Result(Record):
 class Attempt:
     """One start of a run's command, from the fork until its processes have gone."""
 
-    def __init__(self, owner: Owner, job: JobProcess, errors: ErrorTail | None = None) -> None:
+    def __init__(self, owner: Owner, job: JobProcess, errors: LastErrors | None = None) -> None:
         self.state, self.run, self.waiter = owner.state, owner.run, owner.waiter
         self.output, self.lease_time = owner.records.output, owner.account.config.lease
         self.deadline, self.why_ended = Deadline(), ""  # when it is ended, and what that means
@@ -7733,7 +7760,9 @@ class Owner:
         self.input = Input(state, account.spool)
         self.waiter = Waiter(state, signals, self.input)
         self.keeps: list[int] = []  # further descriptors that its daemon needs
-        self.was_ending = bool(self.run.outcome)  # so its last owner may have half closed the books
+        self.was_ending = bool(
+            self.run.outcome
+        )  # so its last owner may have made some of the records
 
     def begin(self, stdin: StdinUsers) -> None:
         """Save a new run, with all that a retry needs of the caller."""
@@ -8045,6 +8074,12 @@ class Owner:
 # it. find_remainder() says which calls a start that was cut off has not reached.
 # ==================================================================================================
 
+REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
+WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
+TAIL_UNREACHED = "the rest of its line did not get to a guarded job"
+TAIL_LACKS_FILE = "the `>` file for the rest of its line doesn't hold this run's output"
+TAIL_NOT_RUN = "may have been skipped at the failure, and no retry can run it"
+
 
 class Remainder(Record):
     """What is left of a start of a line that has reached only some of its wrappers."""
@@ -8136,7 +8171,7 @@ class TailRunner:
             problem = self.resume() if self.owner.was_ending else self.persist()
         if problem and self.run.scheduler:
             with ignoring(Failure, OSError):
-                self.hold_if_unreached(REST_LACKS_FILE if lacks_file else REST_UNREACHED)
+                self.hold_if_unreached(TAIL_LACKS_FILE if lacks_file else TAIL_UNREACHED)
         self.run.silent = is_silent and not problem
         self.run.owes_rest, self.run.attempt_pid = False, 0
         self.owner.state.commit()
@@ -8288,7 +8323,7 @@ def report_lost_steps(records: RunRecords) -> None:
             if form.tail(index) and not tail_of(run):
                 reason = "its shell has options"
             if reason and fits(call.pattern, run.args):
-                records.report_tail(f"{NOT_RUN}, as {reason}", form.command)
+                records.report_tail(f"{TAIL_NOT_RUN}, as {reason}", form.command)
                 return
 
 
@@ -8298,6 +8333,12 @@ def report_lost_steps(records: RunRecords) -> None:
 # The life of a run. Guard.loop() makes attempts until there is an outcome. Each attempt passes an
 # AttemptGate, a FleetRun deals with the other hosts, and a RunFinisher has the ending recorded.
 # ==================================================================================================
+
+HUNG = 3  # seconds after which a lock's holder is worth queueing behind
+FLEET_UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
+FILE_EMPTIED = "was not run, as the shell of a newer run has emptied its `>` file"
+ATTEMPTED = ("succeeded", "failed", "elsewhere")
+EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
 
 class RunFinisher:
@@ -8377,7 +8418,7 @@ class FleetRun:
             if is_due and lease.names_us(lease.record):
                 continue  # the answer was too slow to leave enough of the lease
             if not lease.text and not may_create:
-                self.owner.hold(UNKNOWN)
+                self.owner.hold(FLEET_UNKNOWN)
             self.owner.go_to_background()
             self.owner.ensure_saved()
             soonest = max(waiter.due.left(), lease.free_at() - time.monotonic())
@@ -8638,7 +8679,7 @@ class Guard:
         self.fleet = FleetRun(owner) if self.run.once else None
         self.env = self.run.environment()
         self.gate = AttemptGate(owner, self.fleet)
-        self.errors: ErrorTail | None = None  # of the attempt that has yet to be recorded
+        self.errors: LastErrors | None = None  # of the attempt that has yet to be recorded
         self.error_files: ErrorFiles | None = None
 
     def begin(self, stdin: StdinUsers) -> None:
@@ -8670,15 +8711,19 @@ class Guard:
         while not self.run.outcome:
             try:
                 result = self.attempt()  # STARTING, STANDBY or WAITING -> RUNNING or RETRYING
-                if not self.record_success(result):  # -> ENDING
+                if not self.record_if_succeeded(result):  # -> ENDING
                     self.record_failure(result)  # -> WAITING
-                    self.owner.go_to_background()
+                    self.owner.go_to_background()  # a wrapper exits here, and its daemon goes on
                     self.mirror_large_input()
             except RunEnded as ended:  # -> ENDING
                 self.run.owes_rest = ended.outcome == "elsewhere" and self.must_follow_fleet()
                 self.records.record_outcome(ended.outcome)
             except TurnLost:  # back to the end of the queues
                 self.waiter.release_turns()
+        return self.finish()
+
+    def finish(self) -> int:
+        """Have the run's ending recorded, and return the exit status for its caller."""
         status = EXIT_STATUSES.get(self.run.outcome, 0)
         if self.fleet and self.fleet.had_ended_already():
             status = 0
@@ -8730,7 +8775,7 @@ class Guard:
         lines = {known.last.line for known in later if is_same_job(known.last, run)}
         if not (lines and has_replaced_file(last)):
             return False
-        if run.line.partition(".")[0] in lines and has_fixed_file(run.shell[1]):
+        if command_digest(run.line) in lines and has_fixed_file(run.shell[1]):
             return True  # that run may have been skipped, and have gone
         return any(process.session != os.getsid(0) for process in writers_beside(last))
 
@@ -8742,7 +8787,7 @@ class Guard:
             run.attempts += 1
             args, streams = self.arguments(), owner.open_streams()
             self.error_files = ErrorFiles(run)
-            self.errors = ErrorTail(
+            self.errors = LastErrors(
                 streams, is_shared="scheduler" in (run.stdout[0], run.stderr[0])
             )
             self.records.report("started" if run.attempts == 1 else "retrying")
@@ -8786,8 +8831,8 @@ class Guard:
         files = written_files(shell_text_in(run.args), self.env, run.folder())
         return paths + [path for path, _, _ in files]
 
-    def record_success(self, result: Result) -> bool:
-        """Record a success, and return whether it was one."""
+    def record_if_succeeded(self, result: Result) -> bool:
+        """Make an attempt's success durable, if it was one. Return whether that is done."""
         input_read = self.owner.input.close_reader()
         if result.succeeded:
             try:
@@ -8852,6 +8897,8 @@ class Guard:
 # Gives a new owner to a run that has none: for -x and -R through a DaemonStarter, and after a
 # SIGKILL through the sweep that guarded jobs leave behind.
 # ==================================================================================================
+
+BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
 
 
 def count_reboot(state: StateFile) -> None:
@@ -9065,6 +9112,8 @@ def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
 # A job's runs beyond the first few have no daemon of their own. A Backlog takes them in turn.
 # guard_run() is where every run begins, and joins one if it must.
 # ==================================================================================================
+
+PROBES = 3  # the failed attempts after which a backlog waits for its delay
 
 
 class Backlog:
@@ -9305,7 +9354,10 @@ class Backlog:
 
 
 def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int:
-    """Guard a new run, or one that is handed over, and perhaps its backlog. Return the status."""
+    """Guard a run, and perhaps its backlog, and return the exit status.
+
+    A new run comes with its caller's stdin. One that is handed over has none.
+    """
     guard, run = Guard(owner), owner.run
 
     def work() -> Backlog | int:
@@ -9348,12 +9400,11 @@ def wake_backlog(run: Run, spool: Spool) -> None:
 
 
 # ==================================================================================================
-# Crontabs
+# Schedules
 #
-# Schedules, the lines of a crontab, and the RunMatcher, which gives log entries to scheduled runs.
-# All of it works on values that it is given.
+# When cron starts a line. A Dialect has all that differs between the crons, and a Schedule the
+# instants that five fields stand for.
 # ==================================================================================================
-
 
 NICKNAMES = {
     "@yearly": "0 0 1 1 *",
@@ -9702,6 +9753,14 @@ def parse_schedule(when: str, dialect: Dialect, zone: str | None) -> Schedule:
     return Schedule(fields, dialect, zone)
 
 
+# ==================================================================================================
+# Crontabs
+#
+# From a crontab's text to its Lines. Crontab.add() gives each its Schedule, its environment and its
+# Calls, and Line.form() its Form. Nothing here reads a crontab's file.
+# ==================================================================================================
+
+
 class Line(Record):
     """A crontab's line that starts a command. It is guarded if it has calls."""
 
@@ -9715,7 +9774,7 @@ class Line(Record):
     schedule: Schedule | None = None
     written: str = ""  # the command as the crontab has it
     command: str = ""  # as the shell gets it
-    text: str = ""  # its input
+    input: str = ""  # what follows a %
     dialect: Dialect = DEBIAN
     variables: Mapping[str, str] = {}  # those that the crontab sets
     env: dict[str, str]
@@ -9772,6 +9831,14 @@ class Line(Record):
                 return folder
         return "/"
 
+    def has_option(self, flag: str) -> bool:
+        """Tell whether any of its wrappers is given an option."""
+        return any(call.has_option(flag) for call in self.calls)
+
+    def has_scheduler(self) -> bool:
+        """Tell whether --cron starts it, whose record then shows which runs are owed."""
+        return self.unsettled is not None
+
     def is_frequent(self) -> bool:
         """Tell whether it runs every five minutes or more often."""
         return bool(self.schedule and len(self.schedule.minutes) >= 12)
@@ -9811,46 +9878,10 @@ def mention_problem(line: Line) -> str:
     form = line.form()
     if form.syntax_error or not form.steps:
         return form.syntax_error
-    words = form.steps[0].words()
-    with ignoring(Failure, IndexError):
-        if user_named(words[0].text) and not find_program(words[0].text, line.env.get("PATH", "")):
-            return f"a user's crontab has no column for the user; remove {words[0].text}"
+    first = "".join(word.text for word in form.steps[0].words()[:1])
+    if look_up_user(first) and not find_program(first, line.env.get("PATH", "")):
+        return f"a user's crontab has no column for the user; remove {first}"
     return ""
-
-
-def hidden_wrapper_advice(line: Line) -> str:
-    """Return a warning if an unguarded line seems to run noexcuses, behind an unknown program."""
-    mentioners = (*FILTERS, *CONDITIONS, *SINKS, *PYTHON_RUNNERS, "echo", "printf", "pkill")
-    for words, _ in Lexer(line.command, line.env).commands() if not line.calls else ():
-        at = next((at for at, word in enumerate(words) if is_wrapper(word)), 0)
-        name = os.path.basename(command_name(words))
-        if at and name not in mentioners and wrapper_call(words[at:], Call(env=line.env)):
-            return (
-                f"noexcuses is behind {quote(name)}, which we don't know, so the runs that it"
-                " misses are not made up; put noexcuses first"
-            )
-    return ""
-
-
-def user_change_advice(line: Line) -> str:
-    """Return a warning if a line changes its user in front of a wrapper, other than by -U."""
-    calls = [call for call in line.calls if call.user and "-U" not in call.options.given]
-    if not calls:
-        return ""
-    costs = "needs that user's account, and gives the job no group but that account's"
-    if any(call.follows in ("&&", *PIPES) and not call.caller_text for call in calls):
-        costs += ", and no retry runs the && or | behind it"
-    return f"it changes the user in front of noexcuses, so a restart {costs}; put noexcuses first"
-
-
-def hidden_failure_advice(line: Line) -> str:
-    """Return a warning if a scheduler can't see all of a line's way to its wrappers."""
-    if not Marks(line.form()).is_unsure():
-        return ""
-    return (
-        "if a cd or a file fails on the way to noexcuses, that can't be told from a condition's no,"
-        " so a start that makes no run is held; put those steps behind noexcuses, in quotes"
-    )
 
 
 def parse_variable(text: str) -> tuple[str, str] | None:
@@ -9959,11 +9990,11 @@ class Crontab:
                 line.schedule = parse_schedule(line.when, self.dialect, self.zone())
         except NotImitated as error:
             line.problem = str(error)
-        line.command, line.text = self.dialect.split_input(
+        line.command, line.input = self.dialect.split_input(
             line.written.removeprefix(line.options())
         )
         line.set_environment(defaults(line.user))
-        line.key = digest(line.command) + "." + digest(line.text, *map("=".join, self.env.items()))
+        line.key = digest(line.command) + "." + digest(line.input, *map("=".join, self.env.items()))
         line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
         self.count += bool(line.calls)
         if line.calls or (self.wants_all and len(self.lines) < 2 * MOST_LINES):
@@ -10108,241 +10139,6 @@ def why_unjudgeable(call: Call) -> str:
     return why_not_late(call) or why_unseen(call)
 
 
-def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
-    """Return the instant from which an entry accounts for a run.
-
-    A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
-    """
-    if not entry.wall:
-        return [entry.began()]
-    import calendar
-
-    wall = calendar.timegm(wall_clock(entry.wall))
-    with in_zone(None if zone is None or is_zone_path(zone) else zone):
-        return instants(wall)
-
-
-class Fit(Record):
-    """A call of a line that an entry may come from, and how well the two agree."""
-
-    line: Line
-    call_index: int = 0
-    line_match: int = 0  # 1 if the entry names the line's command, 2 if also all else of the line
-    folder_match: int = 2  # see RunMatcher.folder_match
-    same_args: bool = False  # with no expansion to allow for
-    same_config: bool = False
-
-
-class Choice(Record):
-    """A scheduled run that an entry may account for."""
-
-    fit: Fit
-    instant: int
-    rank: tuple[int, ...]  # the highest wins
-
-
-class RunMatcher:
-    """One user's lines, the runs that cron owed them, and the entries that account for those.
-
-    A line with several calls has a place for each at every instant. If any is taken it has been
-    started, and find_remainder() tells whether that start is whole.
-    """
-
-    def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
-        self.start, self.end = start, end
-        # A run that is too young to be missed must still take its entry, or an older one would.
-        self.owed: dict[Line, Sequence[int]] = {}
-        count = 0
-        for line in lines:
-            self.owed[line] = line.schedule.starts(start, end + HOUR) if line.schedule else []
-            count += len(self.owed[line])
-            if count > MOST_RUNS:
-                raise TooMany
-        self.delays = {line: line.delay() for line in lines}
-        # A scheduler tells its lines apart, twins too, and its runs have their line's key.
-        self.named = {line.key: line for line in lines if line.dialect is SCHEDULER}
-        self.real_names = real_names  # of the calls' folders, without symlinks
-        self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
-        self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
-        self.cache: dict[object, list[Fit]] = {}
-        self.index: dict[object, list[Line]] = {}  # by digest, and by the words they begin with
-        for line in lines:
-            keys: set[object] = {line.key.partition(".")[0], tuple(line.written.split())}
-            keys |= {tuple(itertools.takewhile(is_known, call.pattern)) for call in line.calls}
-            for key in keys:
-                self.index.setdefault(key, []).append(line)
-        self.lengths = sorted({len(key) for key in self.index if isinstance(key, tuple)})
-
-    def folder_match(self, entry: Entry, call: Call) -> int:
-        """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
-        names = (entry.cwd, entry.pwd)
-        real_name = self.real_names.get(call.folder)
-        if call.folder in names or real_name == entry.cwd:
-            return 2
-        if not entry.cwd or (not real_name and any(fits([call.folder], [name]) for name in names)):
-            return 1
-        return -1 if call.moved else 0
-
-    def fits_of(self, entry: Entry, line: Line) -> list[Fit]:
-        """List the calls of one line that an entry may come from."""
-        line_match = 0
-        if line.key.partition(".")[0] == entry.line.partition(".")[0]:
-            line_match = 2 if line.key == entry.line else 1
-        if entry.event == "recovered" and list(entry.args) == line.written.split():
-            line_match += 1  # the Perl tool's -R logs the line itself
-        found = []
-        for index, call in enumerate(line.calls):
-            if entry.user == (call.user or line.user) and fits(call.pattern, entry.args):
-                configs = [config_path(call)] if config_path(call) else SYSTEM_CONFIGS
-                fit = Fit(line=line, call_index=index, line_match=line_match)
-                fit.folder_match = self.folder_match(entry, call)
-                fit.same_args, fit.same_config = call.args == entry.args, entry.config in configs
-                found.append(fit)
-        if line_match and not found:
-            return [Fit(line=line, line_match=line_match)]
-        return found
-
-    def fitting(self, entry: Entry) -> list[Fit]:
-        """List the calls that an entry may come from; one of another line or folder comes last."""
-        is_recovered = entry.event == "recovered"
-        key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, is_recovered)
-        if key not in self.cache:
-            keys = (entry.line.partition(".")[0], *(entry.args[:length] for length in self.lengths))
-            lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
-            found = [fit for line in lines for fit in self.fits_of(entry, line)]
-            found = [fit for fit in found if fit.line_match] or found
-            self.cache[key] = [fit for fit in found if fit.folder_match > 0] or found
-        return self.cache[key]
-
-    def choice(self, entry: Entry, fit: Fit, start: float, back: int = 0) -> Choice | None:
-        """Return the line's latest run at an entry's start, or back runs before, if that fits."""
-        import bisect
-
-        owed = self.owed[fit.line]
-        at = bisect.bisect_right(owed, start)
-        if at <= back or not EARLIEST_TIME < start < self.end + 5 * MINUTE:
-            return None
-        instant = owed[at - 1 - back]
-        is_punctual = start - instant < MINUTE + self.delays[fit.line]
-        if entry.launch and instant != start:
-            return None
-        if not is_punctual and fit.folder_match < 0:  # by hand, elsewhere: it is another job
-            return None
-        # A Perl entry in autumn's repeated hour fits both passes equally well.
-        recency = 0 if entry.wall and is_punctual else instant
-        rank = (
-            fit.line_match,
-            is_punctual,
-            fit.folder_match,
-            fit.same_args,
-            fit.same_config,
-            recency,
-        )
-        return Choice(fit=fit, instant=instant, rank=rank)
-
-    def choices(self, entry: Entry) -> list[Choice]:
-        """List the runs that an entry may account for, best first."""
-        found = []
-        starts: dict[str | None, Sequence[float]] = {}
-        for fit in self.fitting(entry):
-            zone = fit.line.env.get("TZ")
-            if zone not in starts:
-                starts[zone] = start_of(entry, zone)
-            found += [
-                choice for start in starts[zone] if (choice := self.choice(entry, fit, start))
-            ]
-        if len(found) < 2:
-            return found
-        found.sort(key=lambda choice: choice.rank, reverse=True)
-        best = sum(choice.rank == found[0].rank for choice in found)
-        return found[: best + 10]  # a late start gives way to the few runs that began meanwhile
-
-    def starts_at(self, line: Line, instant: int) -> int:
-        """Count a line's starts at an instant."""
-        from bisect import bisect_left, bisect_right
-
-        return bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
-
-    def is_free(self, choice: Choice) -> bool:
-        """Tell whether a run still lacks an entry for a call. After DST's gap it can need two."""
-        line, instant = choice.fit.line, choice.instant
-        if (line, instant) not in self.taken:
-            return True
-        taken = [index for index, _ in self.taken[line, instant]]
-        return taken.count(choice.fit.call_index) < self.starts_at(line, instant)
-
-    def account(self, entries: Iterable[Entry]) -> None:
-        """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
-        options = {entry: choices for entry in entries if (choices := self.choices(entry))}
-
-        def priority(entry: Entry) -> tuple[int, int]:
-            return options[entry][0].fit.line_match, -len(options[entry])
-
-        for entry in sorted(options, key=priority, reverse=True):
-            free = list(filter(self.is_free, options[entry]))
-            if entry.cron_started:  # with cron's own word on the start, no late one is possible
-                best = options[entry][0]
-                is_taken = not free or free[0].instant != best.instant
-                free = self.made_up(entry, best) if is_taken else free
-            if not free:
-                continue
-            chosen, line = free[0], free[0].fit.line
-            self.taken.setdefault((line, chosen.instant), []).append((chosen.fit.call_index, entry))
-            for other in free[1:]:
-                if other.rank == chosen.rank and other.fit.line.key != line.key:
-                    self.ambiguous[other.fit.line, other.instant] = line
-
-    def made_up(self, entry: Entry, best: Choice) -> list[Choice]:
-        """List the earlier run that cron has made up for with this start, if it may have.
-
-        After a forward step of the clock, it starts the skipped runs of a line one after another.
-        With RANDOM_DELAY too, a start can come after the next run was due.
-        """
-        start, delay = entry.cron_started, self.delays[best.fit.line]
-        if start - best.instant < MINUTE and not delay:
-            return []
-        for back in itertools.count(1):
-            choice = self.choice(entry, best.fit, start, back)
-            if not choice or start - choice.instant > LONGEST_STEP + delay:
-                break
-            if self.is_free(choice):
-                return [choice]
-        return []
-
-    def lines_of(self, entry: Entry) -> set[Line]:
-        """Return the lines that an entry may be a run of."""
-        return {fit.line for fit in self.fitting(entry) if fit.folder_match >= 0}
-
-    def places(self) -> dict[Entry, Line]:
-        """Return the line that each entry has been given to."""
-        return {entry: line for (line, _), taken in self.taken.items() for _, entry in taken}
-
-    def newest(self, line: Line) -> int:
-        """Return the last of a line's runs that is due, or has begun."""
-        young = itertools.takewhile(lambda instant: instant >= self.end, reversed(self.owed[line]))
-        begun = [instant for instant in young if (line, instant) in self.taken]
-        return max(begun) if begun else next(t for t in reversed(self.owed[line]) if t < self.end)
-
-    def due(self, line: Line) -> list[int]:
-        """List the runs of a line that cron should have started by now."""
-        return [instant for instant in self.owed[line] if instant < self.end]
-
-    def begun(self, line: Line) -> list[int]:
-        """List the runs of a line that an entry accounts for, and that could still be owed."""
-        return [t for t in self.due(line) if (line, t) in self.taken and line.may_owe(t)]
-
-    def unaccounted(self, line: Line) -> list[int]:
-        """List the instants of a line's runs that nothing accounts for."""
-        missing = []
-        for instant, repeats in itertools.groupby(self.due(line)):
-            if not line.may_owe(instant):
-                continue
-            indexes = [index for index, _ in self.taken.get((line, instant), ())]
-            accounted = max(map(indexes.count, indexes), default=0)
-            missing += list(repeats)[accounted:]
-        return missing
-
-
 # ==================================================================================================
 # Crons
 #
@@ -10366,12 +10162,8 @@ BACKUP_ENDINGS = ("~", ".bak", ".old", ".orig", ".disabled", "-old", "-dist", "-
 
 def crontab_owners(folder: str) -> list[pwd.struct_passwd]:
     """List the users after whom a file in that folder is named."""
-    users = []
     names = os.listdir(folder) if os.path.isdir(folder) else []
-    for name in sorted(names):
-        with ignoring(Failure):
-            users.append(user_named(name))
-    return users
+    return list(filter(None, map(look_up_user, sorted(names))))
 
 
 def system_rows(path: str) -> list[str]:
@@ -11038,7 +10830,7 @@ def call_user(call: Call, owner: pwd.struct_passwd) -> pwd.struct_passwd:
         raise Failure(problem)
     user = owner
     if call.user:
-        is_number = is_uid(call.user) and "-U" not in call.options.given  # that takes only names
+        is_number = is_uid(call.user) and not call.has_option("-U")  # that takes only names
         user = find_user(int(call.user)) if is_number else user_named(call.user)
     if user != owner and owner.pw_uid:
         raise Failure(f"it runs noexcuses as {call.user}, whose log only root can judge")
@@ -11070,10 +10862,254 @@ def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Acco
 
 
 # ==================================================================================================
+# Matching
+#
+# The first step to a verdict. A RunMatcher lists the runs that cron owed to some lines, and gives
+# each log entry to the one that it fits best. The runs that are left go to judge().
+# ==================================================================================================
+
+
+def start_of(entry: Entry, zone: str | None) -> Sequence[float]:
+    """Return the instant from which an entry accounts for a run.
+
+    A Perl entry has only a local time, in its line's zone, so in autumn it may have two.
+    """
+    if not entry.wall:
+        return [entry.began()]
+    import calendar
+
+    wall = calendar.timegm(wall_clock(entry.wall))
+    with in_zone(None if zone is None or is_zone_path(zone) else zone):
+        return instants(wall)
+
+
+class Fit(Record):
+    """A call of a line that an entry may come from, and how well the two agree."""
+
+    line: Line
+    call_index: int = 0
+    line_match: int = 0  # 1 if the entry names the line's command, 2 if also all else of the line
+    folder_match: int = 2  # see RunMatcher.folder_match
+    same_args: bool = False  # with no expansion to allow for
+    same_config: bool = False
+
+
+class Choice(Record):
+    """A scheduled run that an entry may account for."""
+
+    fit: Fit
+    instant: int
+    rank: tuple[int, ...]  # the highest wins
+
+
+class RunMatcher:
+    """One user's lines, the runs that cron owed them, and the entries that account for those.
+
+    A line with several calls has a place for each at every instant. If any is taken it has been
+    started, and find_remainder() tells whether that start is whole.
+    """
+
+    def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
+        self.start, self.end = start, end
+        # A run that is too young to be missed must still take its entry, or an older one would.
+        self.owed: dict[Line, Sequence[int]] = {}
+        count = 0
+        for line in lines:
+            self.owed[line] = line.schedule.starts(start, end + HOUR) if line.schedule else []
+            count += len(self.owed[line])
+            if count > MOST_RUNS:
+                raise TooMany
+        self.delays = {line: line.delay() for line in lines}
+        # A scheduler tells its lines apart, twins too, and its runs have their line's key.
+        self.named = {line.key: line for line in lines if line.dialect is SCHEDULER}
+        self.real_names = real_names  # of the calls' folders, without symlinks
+        self.taken: dict[tuple[Line, int], list[tuple[int, Entry]]] = {}  # with each call's index
+        self.ambiguous: dict[tuple[Line, int], Line] = {}  # a run that may be the other line's
+        self.cache: dict[object, list[Fit]] = {}
+        self.index: dict[object, list[Line]] = {}  # by digest, and by the words they begin with
+        for line in lines:
+            keys: set[object] = {command_digest(line.key), tuple(line.written.split())}
+            keys |= {tuple(itertools.takewhile(is_known, call.pattern)) for call in line.calls}
+            for key in keys:
+                self.index.setdefault(key, []).append(line)
+        self.lengths = sorted({len(key) for key in self.index if isinstance(key, tuple)})
+
+    def folder_match(self, entry: Entry, call: Call) -> int:
+        """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
+        names = (entry.cwd, entry.pwd)
+        real_name = self.real_names.get(call.folder)
+        if call.folder in names or real_name == entry.cwd:
+            return 2
+        if not entry.cwd or (not real_name and any(fits([call.folder], [name]) for name in names)):
+            return 1
+        return -1 if call.moved else 0
+
+    def fits_of(self, entry: Entry, line: Line) -> list[Fit]:
+        """List the calls of one line that an entry may come from."""
+        line_match = 0
+        if command_digest(line.key) == command_digest(entry.line):
+            line_match = 2 if line.key == entry.line else 1
+        if entry.event == "recovered" and list(entry.args) == line.written.split():
+            line_match += 1  # the Perl tool's -R logs the line itself
+        found = []
+        for index, call in enumerate(line.calls):
+            if entry.user == (call.user or line.user) and fits(call.pattern, entry.args):
+                configs = [config_path(call)] if config_path(call) else SYSTEM_CONFIGS
+                fit = Fit(line=line, call_index=index, line_match=line_match)
+                fit.folder_match = self.folder_match(entry, call)
+                fit.same_args, fit.same_config = call.args == entry.args, entry.config in configs
+                found.append(fit)
+        if line_match and not found:
+            return [Fit(line=line, line_match=line_match)]
+        return found
+
+    def fitting(self, entry: Entry) -> list[Fit]:
+        """List the calls that an entry may come from; one of another line or folder comes last."""
+        is_recovered = entry.event == "recovered"
+        key = (entry.args, entry.cwd, entry.pwd, entry.line, entry.user, entry.config, is_recovered)
+        if key not in self.cache:
+            keys = (command_digest(entry.line), *(entry.args[:length] for length in self.lengths))
+            lines = dict.fromkeys(line for key in keys for line in self.index.get(key, ()))
+            found = [fit for line in lines for fit in self.fits_of(entry, line)]
+            found = [fit for fit in found if fit.line_match] or found
+            self.cache[key] = [fit for fit in found if fit.folder_match > 0] or found
+        return self.cache[key]
+
+    def choice(self, entry: Entry, fit: Fit, start: float, back: int = 0) -> Choice | None:
+        """Return the line's latest run at an entry's start, or back runs before, if that fits."""
+        import bisect
+
+        owed = self.owed[fit.line]
+        at = bisect.bisect_right(owed, start)
+        if at <= back or not EARLIEST_TIME < start < self.end + 5 * MINUTE:
+            return None
+        instant = owed[at - 1 - back]
+        is_punctual = start - instant < MINUTE + self.delays[fit.line]
+        if entry.launch and instant != start:
+            return None
+        if not is_punctual and fit.folder_match < 0:  # by hand, elsewhere: it is another job
+            return None
+        # A Perl entry in autumn's repeated hour fits both passes equally well.
+        recency = 0 if entry.wall and is_punctual else instant
+        rank = (
+            fit.line_match,
+            is_punctual,
+            fit.folder_match,
+            fit.same_args,
+            fit.same_config,
+            recency,
+        )
+        return Choice(fit=fit, instant=instant, rank=rank)
+
+    def choices(self, entry: Entry) -> list[Choice]:
+        """List the runs that an entry may account for, best first."""
+        found = []
+        starts: dict[str | None, Sequence[float]] = {}
+        for fit in self.fitting(entry):
+            zone = fit.line.env.get("TZ")
+            if zone not in starts:
+                starts[zone] = start_of(entry, zone)
+            found += [
+                choice for start in starts[zone] if (choice := self.choice(entry, fit, start))
+            ]
+        if len(found) < 2:
+            return found
+        found.sort(key=lambda choice: choice.rank, reverse=True)
+        best = sum(choice.rank == found[0].rank for choice in found)
+        return found[: best + 10]  # a late start gives way to the few runs that began meanwhile
+
+    def starts_at(self, line: Line, instant: int) -> int:
+        """Count a line's starts at an instant."""
+        from bisect import bisect_left, bisect_right
+
+        return bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
+
+    def is_free(self, choice: Choice) -> bool:
+        """Tell whether a run still lacks an entry for a call. After DST's gap it can need two."""
+        line, instant = choice.fit.line, choice.instant
+        if (line, instant) not in self.taken:
+            return True
+        taken = [index for index, _ in self.taken[line, instant]]
+        return taken.count(choice.fit.call_index) < self.starts_at(line, instant)
+
+    def assign_entries(self, entries: Iterable[Entry]) -> None:
+        """Give each entry to one run. Those that fit best, and fit the fewest, choose first."""
+        options = {entry: choices for entry in entries if (choices := self.choices(entry))}
+
+        def priority(entry: Entry) -> tuple[int, int]:
+            return options[entry][0].fit.line_match, -len(options[entry])
+
+        for entry in sorted(options, key=priority, reverse=True):
+            free = list(filter(self.is_free, options[entry]))
+            if entry.cron_started:  # with cron's own word on the start, no late one is possible
+                best = options[entry][0]
+                is_taken = not free or free[0].instant != best.instant
+                free = self.made_up(entry, best) if is_taken else free
+            if not free:
+                continue
+            chosen, line = free[0], free[0].fit.line
+            self.taken.setdefault((line, chosen.instant), []).append((chosen.fit.call_index, entry))
+            for other in free[1:]:
+                if other.rank == chosen.rank and other.fit.line.key != line.key:
+                    self.ambiguous[other.fit.line, other.instant] = line
+
+    def made_up(self, entry: Entry, best: Choice) -> list[Choice]:
+        """List the earlier run that cron has made up for with this start, if it may have.
+
+        After a forward step of the clock, it starts the skipped runs of a line one after another.
+        With RANDOM_DELAY too, a start can come after the next run was due.
+        """
+        start, delay = entry.cron_started, self.delays[best.fit.line]
+        if start - best.instant < MINUTE and not delay:
+            return []
+        for back in itertools.count(1):
+            choice = self.choice(entry, best.fit, start, back)
+            if not choice or start - choice.instant > LONGEST_STEP + delay:
+                break
+            if self.is_free(choice):
+                return [choice]
+        return []
+
+    def lines_of(self, entry: Entry) -> set[Line]:
+        """Return the lines that an entry may be a run of."""
+        return {fit.line for fit in self.fitting(entry) if fit.folder_match >= 0}
+
+    def places(self) -> dict[Entry, Line]:
+        """Return the line that each entry has been given to."""
+        return {entry: line for (line, _), taken in self.taken.items() for _, entry in taken}
+
+    def newest(self, line: Line) -> int:
+        """Return the last of a line's runs that is due, or has begun."""
+        young = itertools.takewhile(lambda instant: instant >= self.end, reversed(self.owed[line]))
+        begun = [instant for instant in young if (line, instant) in self.taken]
+        return max(begun) if begun else next(t for t in reversed(self.owed[line]) if t < self.end)
+
+    def due(self, line: Line) -> list[int]:
+        """List the runs of a line that cron should have started by now."""
+        return [instant for instant in self.owed[line] if instant < self.end]
+
+    def begun(self, line: Line) -> list[int]:
+        """List the runs of a line that an entry accounts for, and that could still be owed."""
+        return [t for t in self.due(line) if (line, t) in self.taken and line.may_owe(t)]
+
+    def unaccounted(self, line: Line) -> list[int]:
+        """List the instants of a line's runs that nothing accounts for."""
+        missing = []
+        for instant, repeats in itertools.groupby(self.due(line)):
+            if not line.may_owe(instant):
+                continue
+            indexes = [index for index, _ in self.taken.get((line, instant), ())]
+            accounted = max(map(indexes.count, indexes), default=0)
+            missing += list(repeats)[accounted:]
+        return missing
+
+
+# ==================================================================================================
 # Verdicts
 #
-# How a verdict is reached. judge() gives one to each scheduled run that no log entry accounts for,
-# from the LineEvidence of its line and the Timeline of its host. Nothing here reads a file.
+# How a verdict is reached; Audit.verdicts() has the steps in order. A run that the log accounts for
+# needs none. judge() gives one to each other run, and to each start that may not be whole, from the
+# LineEvidence of its line and the Timeline of its host. Nothing here reads a file.
 # ==================================================================================================
 
 
@@ -11279,14 +11315,14 @@ class LineEvidence:
 class Verdict(Record):
     """What has become of one scheduled run of a line, and why we think so."""
 
-    RAN = "ran"  # a wrapper has it, or has had it; here or on another host of the fleet
+    RAN = "ran"  # though no entry fits it: on another host of the fleet, or by another clock
     UNDER_WAY = "under way"  # cron has started it, or is about to
-    NOT_OWED = "not owed"
+    NOT_OWED = "not owed"  # cron would have skipped it, or a control has dropped it
     MISSED = "missed"  # there is proof that cron owed it, and that it didn't run
-    CUT_SHORT = "cut short"  # its wrapper died in the first attempt
+    CUT_SHORT = "cut short"  # its wrapper died in the first attempt: Audit.cut_short()
     UNFINISHED = "unfinished"  # another host of the fleet may be at it
     FORGOTTEN = "forgotten"  # it is missed here, and the fleet's store no longer knows
-    UNSURE = "unsure"
+    UNSURE = "unsure"  # it has no entry, but there is no proof that it was missed
 
     line: Line
     instant: int
@@ -11303,9 +11339,11 @@ class Verdict(Record):
 
 
 def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
-    """Return the kind of Verdict, and the reason, for a run that lacks an entry."""
+    """Return the kind of Verdict, and the reason, by the first rule that fits a run."""
     line, host, remainder = evidence.line, evidence.timeline.host, evidence.remainders.get(instant)
     record = evidence.records.get(instant) if evidence.records else None
+
+    # May it still be going on?
     if instant in evidence.under_way or cron_will_make_up(line, host, instant):
         return Verdict.UNDER_WAY, ""
     if remainder and any(known.has_caller() for known in remainder.own_runs()):
@@ -11315,6 +11353,8 @@ def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
     if host.now < instant + line.delay() + MINUTE and line.delay() and not remainder:
         is_certain = host.cron_since <= instant
         return Verdict.UNDER_WAY, "" if is_certain else "left to cronie's RANDOM_DELAY for now"
+
+    # Is it owed?
     if line.dialect.skips_overlap and evidence.overlaps(instant) and not remainder:
         return Verdict.NOT_OWED, "the previous run was still alive"
     if instant >= evidence.account_expiry:
@@ -11323,19 +11363,23 @@ def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
         return Verdict.NOT_OWED, "of --expire"
     if evidence.latest and instant != evidence.matcher.newest(line):
         return Verdict.NOT_OWED, "of --latest"
+
+    # Has another host taken it?
     if record and record.stage in FINISHED:
         return Verdict.RAN, "on another host"
     if record and record.stage:
         return Verdict.UNFINISHED, f"unfinished on {record.holder.rpartition(':')[0]}"
+
+    # Would it have been seen?
     if evidence.unseen:
         return Verdict.UNSURE, UNSEEN.format(evidence.unseen)
     if remainder and (doubt := remainder_doubt(evidence, instant, remainder)):
         return Verdict.UNSURE, doubt
     if line.late_problem and not is_timely(evidence, instant):
         return Verdict.UNSURE, line.late_problem
-    if line.unsettled is not None and instant <= evidence.timeline.lost_until:
+    if line.has_scheduler() and instant <= evidence.timeline.lost_until:
         return Verdict.UNSURE, LOG_LOST
-    if line.unsettled is None and not remainder:  # else a record, or its first runs, are the proof
+    if not (line.has_scheduler() or remainder):  # else a record, or its first runs, are the proof
         is_rezoned = evidence.rezoned and local_time(instant)[:16] in evidence.rezoned
         if instant in evidence.logged_anyway or is_rezoned:
             return Verdict.RAN, "by another clock"
@@ -11356,8 +11400,8 @@ def is_timely(evidence: LineEvidence, instant: int) -> bool:
 
 def is_start_of(line: Line, remainder: Remainder) -> bool:
     """Tell whether some runs come from a start of this very command, by cron or by us."""
-    name = line.key.partition(".")[0]
-    return any(known.last.line.partition(".")[0] == name for known in remainder.runs)
+    name = command_digest(line.key)
+    return any(command_digest(known.last.line) == name for known in remainder.runs)
 
 
 def may_be_cut_off(evidence: LineEvidence, instant: int, remainder: Remainder) -> bool:
@@ -11365,7 +11409,7 @@ def may_be_cut_off(evidence: LineEvidence, instant: int, remainder: Remainder) -
     from bisect import bisect_right
 
     line, timeline = evidence.line, evidence.timeline
-    if line.unsettled is not None:  # its scheduler has not seen it end
+    if line.has_scheduler():  # its scheduler has not seen it end
         return True
     if line.changed >= instant and not is_start_of(line, remainder):  # it had other text then
         return False
@@ -11383,7 +11427,7 @@ def remainder_doubt(evidence: LineEvidence, instant: int, remainder: Remainder) 
     line = evidence.line
     if remainder.problem:
         return CUT_OFF.format(remainder.problem)
-    if line.unsettled is not None:
+    if line.has_scheduler():
         return ""
     if not is_start_of(line, remainder):
         return "only the first of its jobs are logged"
@@ -11679,7 +11723,7 @@ class LineStarts:
 
 
 def older_lines(log: Log, path: str, matcher: RunMatcher, lines: set[Line]) -> Iterator[bytes]:
-    """Search one file, before the ledger's window, for its last line and some lines' last runs."""
+    """Search one file, before the matcher's window, for its last line and some lines' last runs."""
     import re
 
     def search_words() -> re.Pattern[bytes]:
@@ -11716,11 +11760,11 @@ class Audit:
     """Gathers the evidence on one user's lines, and has each of their runs judged."""
 
     def __init__(
-        self, admin: Account, host: str, others: Accounts, lines: list[Line], window: range
+        self, own: Account, host: str, others: Accounts, lines: list[Line], window: range
     ) -> None:
-        self.admin, self.console, self.start = admin, admin.spool.console, window.start
-        self.owner = user_named(lines[0].user)
-        self.owners: dict[Line, Account] = {}  # of the lines that can be judged
+        self.own_account, self.console, self.start = own, own.spool.console, window.start
+        self.user = user_named(lines[0].user)
+        self.line_accounts: dict[Line, Account] = {}  # of the lines that can be judged
         self.wrappers: dict[Line, list[Account]] = {}
         self.accounts: dict[object, Account] = {}  # all that have been read
         self.runs: list[KnownRun] = []
@@ -11731,16 +11775,16 @@ class Audit:
                 if line.problem:
                     raise Failure(line.problem)
                 self.wrappers[line] = [
-                    call_account(call, self.owner, host, others) for call in line.calls
+                    call_account(call, self.user, host, others) for call in line.calls
                 ]
-                self.owners[line] = line_account(line, host, others)
+                self.line_accounts[line] = line_account(line, host, others)
             except NoAnswer as error:
                 self.left_out[line] = str(error)
                 self.console.error(f"{line.where}: left out; {error}")
             except Failure as error:
                 self.left_out[line] = str(error)
                 if line.dialect is SCHEDULER:  # its record shows what is unsure, and must be held
-                    self.owners[line], self.wrappers[line] = admin, [admin] * len(line.calls)
+                    self.line_accounts[line], self.wrappers[line] = own, [own] * len(line.calls)
                 else:
                     self.console.warn(f"{line.where}: left out, as {error}")
         self.places: dict[pwd.struct_passwd, list[Account]] = {}  # under a scheduler, by user
@@ -11750,7 +11794,7 @@ class Audit:
             self.places = {user: scheduler_places(note, each) for user, each in users.items()}
         # A line that is left out still takes its own entries, which another line might fit.
         folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
-        real_names = ask_each(self.owner.pw_uid, os.path.realpath, folders if self.wrappers else ())
+        real_names = ask_each(self.user.pw_uid, os.path.realpath, folders if self.wrappers else ())
         self.matcher = RunMatcher(lines, window.start, window.stop, real_names)
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
@@ -11767,8 +11811,8 @@ class Audit:
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
         accounts, lines_of = self.accounts, dict[object, set[Line]]()
-        for line, owner in self.owners.items():
-            for account in (owner, *self.accounts_of(line)):
+        for line in self.line_accounts:
+            for account in (self.line_accounts[line], *self.accounts_of(line)):
                 key = (account.user, account.host, account.config.spool, account.config.mirror)
                 accounts[key] = account
                 lines_of.setdefault(key, set()).add(line)
@@ -11785,11 +11829,13 @@ class Audit:
                         f"{explain(error)}; can't tell what {account.spool.user} missed"
                     )
         self.left_out |= dict.fromkeys(unreadable, "its log can't be read")
-        return [line for line in self.owners if line not in unreadable]
+        return [line for line in self.line_accounts if line not in unreadable]
 
     def mirrors(self, account: Account) -> list[Mirror]:
         """List the mirrors that may know of an account's runs: its own, and ours."""
-        folders = dict.fromkeys(filter(None, (account.config.mirror, self.admin.config.mirror)))
+        folders = dict.fromkeys(
+            filter(None, (account.config.mirror, self.own_account.config.mirror))
+        )
         return [Mirror(account.spool, Config(mirror=folder)) for folder in folders]
 
     def read_mirrors(self, account: Account) -> None:
@@ -11818,7 +11864,7 @@ class Audit:
                 texts.update(as_user(uid, HELPER_TIME, search, log))
         return list(map(decode_entry, texts))
 
-    def cases(
+    def line_evidence(
         self, lines: set[Line], entries: list[Entry], seen: list[UnderWay]
     ) -> Iterator[LineEvidence]:
         """Prepare the lines that have runs without an entry for judge()."""
@@ -11829,7 +11875,7 @@ class Audit:
                 past[line].append(entry)
         timelines: dict[str, Timeline] = {}
         homes = (line.env["HOME"] for line in lines if not (line.dialect.homeless or line.is_copy))
-        has_home = ask_each(self.owner.pw_uid, os.path.isdir, homes)
+        has_home = ask_each(self.user.pw_uid, os.path.isdir, homes)
         alive = self.first_attempts({line for line in lines if line.dialect.skips_overlap})
         for line in lines:
             account, configs = self.wrappers[line][0], [each.config for each in self.wrappers[line]]
@@ -11840,18 +11886,15 @@ class Audit:
                     account, describe_host(account, time.time()), own
                 )
             evidence = LineEvidence(line, self.matcher, timelines[name], past[line])
-            evidence.account_expiry = (
-                FOREVER if line.dialect is SCHEDULER else account_expiry(line.user)
-            )
-            evidence.has_home, evidence.alive = (
-                has_home.get(line.env["HOME"], True),
-                alive.get(line, []),
-            )
+            if line.dialect is not SCHEDULER:
+                evidence.account_expiry = account_expiry(line.user)
+            evidence.has_home = has_home.get(line.env["HOME"], True)
+            evidence.alive = alive.get(line, [])
             evidence.expire = max(config.expire or FOREVER for config in configs)
             evidence.latest = all(config.latest for config in configs)
             evidence.unseen = self.left_out.get(line, "")
             for process in seen:
-                if process.uid == self.owner.pw_uid and process.runs(line):
+                if process.uid == self.user.pw_uid and process.runs(line):
                     owed = (t for t in self.matcher.owed[line] if t <= process.started)
                     evidence.under_way.add(max(owed, default=0))
                     evidence.alive.append(TimeSpan(start=process.started, end=FOREVER))
@@ -11887,7 +11930,7 @@ class Audit:
         return {instant: min(records, key=FleetRecord.progress) for instant, *records in rows}
 
     def add_records(self, evidence: LineEvidence) -> None:
-        """Give a case the fleet's records of the wrappers that its runs have yet to reach."""
+        """Add the fleet's records of the wrappers that a line's runs have yet to reach."""
         line = evidence.line
         wanted = {0: self.matcher.unaccounted(line)}
         for instant, remainder in evidence.remainders.items():
@@ -11931,24 +11974,28 @@ class Audit:
         vanished = self.vanished_runs(history)
         history = [known for known in history if known not in vanished]
         owed_again = self.owe_again(vanished)
+
+        # Give each logged run to a scheduled one.
         firsts = dict.fromkeys(one_for_each_launch(history))
         stuck = {known for known in history if known.state and known.state.run.note}
         self.runs = [k for k in history if k in firsts or k in stuck or not k.is_claim()]
         entries = [known.last for known in firsts]
-        self.matcher.account(entries)
+        self.matcher.assign_entries(entries)
+
+        # Judge those that have none, and the starts that may lack their later jobs.
         self.starts = LineStarts.gather(lines, self.matcher, history)
         remainders = {line: starts.remainders() for line, starts in self.starts.items()}
         lacking = {line: self.matcher.unaccounted(line) for line in lines}
         for line, left in remainders.items():
             lacking[line] += left
-        for evidence in self.cases({line for line in lines if lacking[line]}, entries, seen):
+        for evidence in self.line_evidence(
+            {line for line in lines if lacking[line]}, entries, seen
+        ):
             line = evidence.line
             evidence.vanished = owed_again.get(line, set())
             if remainders.get(line):
-                evidence.remainders, evidence.last_stray = (
-                    remainders[line],
-                    self.starts[line].last_stray(),
-                )
+                evidence.remainders = remainders[line]
+                evidence.last_stray = self.starts[line].last_stray()
             self.add_records(evidence)
             for instant in lacking[line]:
                 kind, reason = judge(evidence, instant)
@@ -11988,7 +12035,7 @@ class Audit:
         job = Run(args=call.args, once_name=account.config.once_name)
         runs = (replace(job, scheduled=t, cwd=folder) for t in instants for folder in folders)
         keys = [run_key(account.config, account.user.pw_name, run) for run in runs]
-        env = (dict(os.environ) if account.user == self.admin.user else {}) | call.env
+        env = (dict(os.environ) if account.user == self.own_account.user else {}) | call.env
 
         def read(store: Store) -> list[str]:
             return [store.read(key)[0] for key in keys]
@@ -12036,7 +12083,7 @@ def save_claim(
         args=(env["SHELL"], "-c", line.command),
         env=tuple(map("=".join, env.items())),
         line=line.key,
-        text=line.text,
+        text=line.input,
         config=account.config.config,
         delay=account.config.delay,
         mindelay=account.config.mindelay,
@@ -12181,7 +12228,7 @@ class LineRuns:
 
     def is_superseded(self) -> bool:
         """Tell whether each of the line's wrappers has --latest, and would give way at once."""
-        if not all("--latest" in call.options.given for call in self.calls):
+        if not all(call.has_option("--latest") for call in self.calls):
             return False
         with ignoring(Failure):
             for call in self.calls:
@@ -12227,7 +12274,7 @@ class LineRuns:
     def is_of_same_start(self, run: Run) -> bool:
         """Tell whether a run comes from the start of a line whose remainder we are to launch."""
         claim = self.claim
-        is_same_line = run.line in (claim.line, claim.line.partition(".")[0])
+        is_same_line = run.line in (claim.line, command_digest(claim.line))
         is_then = run.scheduled == claim.scheduled and not isinstance(run, Claim)
         return bool(claim.first_call) and is_same_line and is_then
 
@@ -13158,7 +13205,7 @@ def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Dae
         after |= {state.run.id for state in claims if state.run.line == line.key}
         for group in split_into_claims(verdict for verdict in verdicts if not verdict.run_id):
             with console.carrying_on(line.where):
-                starting.append(save_claim(audit.owners[line], group, after))
+                starting.append(save_claim(audit.line_accounts[line], group, after))
                 after = {starting[-1].run.id}
     for verdict in missed:
         console.announce(f"Recovering: {verdict.command()}")
@@ -13176,14 +13223,14 @@ def hold_doubtful(admin: Admin, audit: Audit, verdicts: list[Verdict]) -> list[V
     others = []
     for verdict in verdicts:
         if verdict.kind == Verdict.FORGOTTEN:
-            held.setdefault((verdict.line, UNKNOWN), []).append(verdict)
+            held.setdefault((verdict.line, FLEET_UNKNOWN), []).append(verdict)
         elif verdict.kind == Verdict.UNSURE and holds_unsure:
             held.setdefault((verdict.line, verdict.reason), []).append(verdict)
         else:
             others.append(verdict)
     for (line, reason), runs in held.items():
         for group in split_into_claims(runs):
-            claim = save_claim(audit.owners[line], group, held=reason).run
+            claim = save_claim(audit.line_accounts[line], group, held=reason).run
             admin.console.warn(f"{line.where}: {held_message(claim)}")
     return others
 
@@ -13192,13 +13239,13 @@ def recover_user(
     admin: Admin, audit: Audit, seen: list[UnderWay], starter: DaemonStarter
 ) -> list[Verdict]:
     """Start one user's missed runs, and return the verdicts. One -R at a time does that."""
-    account = next(iter(audit.owners.values()), None)
+    account = next(iter(audit.line_accounts.values()), None)
     if not account:
         return []
     with account.acting():
         ticket = Ticket(account.spool.under(account.host), "recover", account.host)
     try:
-        with acting_as(audit.owner):
+        with acting_as(audit.user):
             if not poll_until(ticket.acquire, MINUTE):
                 raise Failure("another -R has been busy for a minute; nothing is started")
         verdicts = audit.verdicts(seen)
@@ -13212,7 +13259,7 @@ def recover_user(
         start_missed(admin, audit, select_verdicts(admin, verdicts, *kinds), starter)
         return verdicts
     finally:
-        with acting_as(audit.owner):
+        with acting_as(audit.user):
             ticket.release()
 
 
@@ -13266,7 +13313,7 @@ def run_crontab_line(admin: Admin) -> None:
     become(user_named(line.user))
     os.chdir(line.start_folder())
     os.umask(Run.umask)
-    with auto_close(pipe_with(line.text)) as stdin:
+    with auto_close(pipe_with(line.input)) as stdin:
         os.dup2(stdin, 0)
     os.set_inheritable(0, True)
     close_others(())
@@ -13280,8 +13327,10 @@ def run_crontab_line(admin: Admin) -> None:
 # --convert. A Converter works out the edits that guard one command, or says why none is safe.
 # ==================================================================================================
 
-
 FREQUENT = "it runs every five minutes or more often; if only the newest run matters, add --latest"
+SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
+PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
+TIDIERS = ("rm", "rmdir", "pkill", "killall", "diff", "cmp", *FILTERS)  # may fail when all is well
 
 
 def busy_lock_skips(step: Step) -> bool:
@@ -13686,7 +13735,7 @@ def line_problems(line: Line) -> Iterator[str]:
         yield "this schedule never fires; correct its dates, and write ranges from low to high"
     if line.schedule and line.schedule.flaw:
         yield f"{line.schedule.flaw}; BusyBox's crond keeps the line, but may run it at other times"
-    if line.delay() and any("--once" in call.options.given for call in line.calls):
+    if line.delay() and line.has_option("--once"):
         yield "RANDOM_DELAY gives each host another minute, so each runs it; use --jitter instead"
     if account_expiry(line.user) <= time.time():
         yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
@@ -13698,7 +13747,7 @@ def line_problems(line: Line) -> Iterator[str]:
         yield f"-M has to leave it out: {line.problem}"
     for call in line.calls:
         yield from call_problems(call)
-    yield from file_problems(line, line.form().steps)
+    yield from file_problems(line)
 
 
 def shape_problem(line: Line) -> str:
@@ -13806,22 +13855,21 @@ def missing_folders(steps: list[Step], scope: Call) -> Iterator[str]:
                 yield parent
 
 
-def file_problems(line: Line, steps: list[Step]) -> Iterator[str]:
+def file_problems(line: Line) -> Iterator[str]:
     """Yield what is wrong with the files and folders of a line, and of the text that it guards."""
+    steps = line.form().steps
     texts = [(steps, line.folder or line.env["HOME"])]  # each with the folder where it begins
     for call in line.calls:
-        with ignoring(Failure):
-            if is_shell_text(call.args) and is_known(call.args[0]):
-                texts.append((read_steps(call.args[0], call.env), call.folder))
+        if is_shell_text(call.args) and is_known(call.args[0]):
+            texts.append((readable_steps(call.args[0], call.env), call.folder))
     shell = os.path.basename(os.path.realpath(line.env.get("SHELL", "/bin/sh")))
     if shell == "dash" and any(uses_bash_redirect(each) for each, _ in texts):
         yield "dash reads &> as &, so the job's status is lost; write > file 2>&1"
     for each, start in texts:
         for folder in missing_folders(each, Call(env=line.env, folder=start)):
             yield f"it needs {folder}, which doesn't exist; make that folder"
-    is_once = any("--once" in call.options.given for call in line.calls)
     files = (redirect for step in steps for redirect in step.redirects if redirect.has_file())
-    if is_once and any(redirect.operator in (">", "1>") for redirect in files):
+    if line.has_option("--once") and any(redirect.operator in (">", "1>") for redirect in files):
         yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
@@ -13830,7 +13878,7 @@ def form_advice(line: Line) -> str:
     form, indexes = line.form(), range(len(line.calls))
     if not shape_problem(line) and any(map(form.why_steps_may_be_lost, indexes)):
         return f"a failure may skip later steps, also if a retry succeeds; {remedy_for(line)}"
-    in_fleet = [index for index in indexes if "--once" in line.calls[index].options.given]
+    in_fleet = [index for index in indexes if line.calls[index].has_option("--once")]
     if len(form.lists) > 1 and not all(map(form.tail_ends_line, in_fleet[:-1])):
         return "the hosts that stand by for one job go on to the next at once; for order, use &&"
     if form.problem and not line.at_boot:
@@ -13851,6 +13899,47 @@ def foreign_file_advice(line: Line, step: Step) -> str:
     )
 
 
+def hidden_wrapper_advice(line: Line) -> str:
+    """Return a warning if an unguarded line seems to run noexcuses, behind an unknown program."""
+    mentioners = (*FILTERS, *CONDITIONS, *SINKS, *PYTHON_RUNNERS, "echo", "printf", "pkill")
+    for words, _ in Lexer(line.command, line.env).commands() if not line.calls else ():
+        at = next((at for at, word in enumerate(words) if is_wrapper(word)), 0)
+        name = os.path.basename(command_name(words))
+        if at and name not in mentioners and wrapper_call(words[at:], Call(env=line.env)):
+            return (
+                f"noexcuses is behind {quote(name)}, which we don't know, so the runs that it"
+                " misses are not made up; put noexcuses first"
+            )
+    return ""
+
+
+def user_change_advice(line: Line) -> str:
+    """Return a warning if a line changes its user in front of a wrapper, other than by -U."""
+    calls = [call for call in line.calls if call.user and not call.has_option("-U")]
+    if not calls:
+        return ""
+    costs = "needs that user's account, and gives the job no group but that account's"
+    if any(call.follows in ("&&", *PIPES) and not call.caller_text for call in calls):
+        costs += ", and no retry runs the && or | behind it"
+    return f"it changes the user in front of noexcuses, so a restart {costs}; put noexcuses first"
+
+
+def hidden_failure_advice(line: Line) -> str:
+    """Return a warning if a scheduler can't see all of a line's way to its wrappers."""
+    if not Marks(line.form()).is_unsure():
+        return ""
+    return (
+        "if a cd or a file fails on the way to noexcuses, that can't be told from a condition's no,"
+        " so a start that makes no run is held; put those steps behind noexcuses, in quotes"
+    )
+
+
+def scheduler_advice(line: Line) -> list[str]:
+    """List what costs a line some of a scheduler's guarantees, for --check and for its log."""
+    found = (hidden_wrapper_advice(line), user_change_advice(line), hidden_failure_advice(line))
+    return list(filter(None, found))
+
+
 def step_advice(line: Line, at: int) -> Iterator[str]:
     """Yield what is worth knowing of the place of a wrapper that is one of a line's steps."""
     steps = line.form().steps
@@ -13858,7 +13947,7 @@ def step_advice(line: Line, at: int) -> Iterator[str]:
     yield foreign_file_advice(line, step)
     if earlier and earlier[-1].operator in PIPES:
         yield f"a failure before the pipe is not retried; {remedy_for(line)}"
-    is_unguarded = following and not any(map(is_wrapper, following[0].words()))
+    is_unguarded = following and not following[0].has_wrapper()
     if step.operator == ";" and is_unguarded and not has_errexit(map(Step.words, earlier)):
         yield "what follows the ; runs after the first attempt, failed or not, if that ends"
     if step.operator == "||":
@@ -13868,18 +13957,19 @@ def step_advice(line: Line, at: int) -> Iterator[str]:
 def line_advice(line: Line) -> Iterator[str]:
     """Yield what may be meant in a guarded line, but is worth knowing."""
     for at, step in enumerate(line.form().steps):
-        if any(map(is_wrapper, step.words())):
+        if step.has_wrapper():
             yield from filter(None, step_advice(line, at))
     if not line.form().syntax_error and (advice := form_advice(line)):
         yield advice
     if line.doubt:
         yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
     if line.dialect is SCHEDULER:
-        yield from filter(None, (user_change_advice(line), hidden_failure_advice(line)))
+        yield from scheduler_advice(line)
     if line.late_problem and not line.at_boot:
         yield f"its runs from a downtime will be held, as {line.late_problem}"
-    flags = {flag for call in line.calls for flag in call.options.given}
-    if line.is_frequent() and not flags & {"--latest", "--skip-if-busy"}:
+    if line.is_frequent() and not (
+        line.has_option("--latest") or line.has_option("--skip-if-busy")
+    ):
         yield FREQUENT
 
 
@@ -14005,7 +14095,7 @@ def general_problems(admin: Admin, crontabs: CrontabReader) -> list[str]:
         if problem := mention_problem(line):
             problems.append(f"{line.where}: it is not guarded: {problem}")
     # A line with --once is checked with its own variables, which may hold the credentials.
-    used = any("--once" in call.options.given for line in crontabs.lines for call in line.calls)
+    used = any(line.has_option("--once") for line in crontabs.lines)
     ours = replace(admin.config, once=bool(admin.config.fleet) and not used)
     return problems + list(storage_problems(ours, dict(os.environ), admin.console))
 
@@ -14147,7 +14237,7 @@ class JobStatus:
         newest = self.last_start()
         expired = [known.last for known in newest if known.last.event == "expired"]
         unsaved = [known for known in newest if known.is_unsaved_failure()]
-        # A late retry's rest may have failed since then.
+        # A late retry's tail may have failed since then.
         recent = (known for known in self.runs if last and known.last.written > last.started)
         unfinished = [known for known in (*newest, *recent) if known.unfinished]
         is_running = any(state.phase() in Phase.OWNED for state in self.saved)
@@ -14159,7 +14249,7 @@ class JobStatus:
                 self.found("failing", "its last run has failed, and could not be saved", "--check")
             elif self.doubts and self.is_current(self.doubts[-1], due):
                 self.diagnose_doubt(self.doubts[-1])
-            elif unfinished and NOT_RUN in unfinished[0].unfinished:
+            elif unfinished and TAIL_NOT_RUN in unfinished[0].unfinished:
                 self.found("failing", unfinished[0].unfinished, "--check")
             elif unfinished:
                 self.found("failing", unfinished[0].unfinished, "--output", unfinished[0].last.id)
@@ -14175,9 +14265,8 @@ class JobStatus:
 
         A live scheduler has minutes to start a run, so a frequent line's newest never can be.
         """
-        has_scheduler = doubt.line.unsettled is not None
         has_later_run = any(known.last.scheduled >= doubt.instant for known in self.runs)
-        return doubt.instant == due or (has_scheduler and not has_later_run)
+        return doubt.instant == due or (doubt.line.has_scheduler() and not has_later_run)
 
     def last_start(self) -> list[KnownRun]:
         """List the last run of each job that the line's last start has made."""
@@ -14488,10 +14577,9 @@ def program_label(args: Sequence[str]) -> str:
     """Return the name of a job's program, and nothing of its arguments or variables."""
     if not is_shell_text(args):
         return "".join(map(os.path.basename, split_assignments(args)[1][:1]))
-    with ignoring(Failure):
-        for step in read_steps(args[0], {}):
-            if step.name() and step.name() not in (*PREPARATIONS, *SHELL_ONLY):
-                return step.name()
+    for step in readable_steps(args[0], {}):
+        if step.name() not in (*PREPARATIONS, *SHELL_ONLY):
+            return step.name()
     return "sh"
 
 
@@ -14826,7 +14914,6 @@ def task_for(line: Line) -> Task:
     """Return what the sleeping scheduler must know of a line, apart from its starts."""
     form, marks = line.form(), Marks(line.form())
     command = f"exec {line.command}" if is_lone_wrapper(line) else marks.text
-    advice = (hidden_wrapper_advice(line), user_change_advice(line), hidden_failure_advice(line))
     task = Task(
         key=line.key,
         number=line.row + 1,
@@ -14835,15 +14922,15 @@ def task_for(line: Line) -> Task:
         is_guarded=bool(line.calls),
         calls=len(line.calls),
         may_lose_environment=any(map(Call.may_lose_environment, line.calls)),
-        advice=next(filter(None, advice), ""),
-        has_latest=any("--latest" in call.options.given for call in line.calls),
+        advice="".join(scheduler_advice(line)[:1]),
+        has_latest=line.has_option("--latest"),
         first_words=marks.first_words,
         can_wait_for_file=has_fixed_file(line.command) and not (line.problem or line.late_problem),
         has_plain_end=has_plain_end(form),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
         env=line.env,
-        text=line.text,
+        text=line.input,
     )
     task.trusts_status = task.may_lose_environment and form.has_telling_status()
     if line.at_boot:
@@ -16013,7 +16100,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
         if scheduler.config and not (path or CONFIG_VARIABLE in os.environ):
             system, config = read_settings(options, scheduler.config, console)
         account = Account(account.user, config, host or scheduler.host, console)
-    if stdin:
+    if stdin:  # there is no action, but a job
         return guard_command(options, account, env, stdin, scheduler)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
     set_zone(scheduler.zone if scheduler and scheduler.zone else None)

@@ -209,23 +209,25 @@ class ModelHost:
     def verdicts(self, start):
         """Judge the runs since start, as Audit.verdicts does. Those with an entry are left out."""
         lines = self.guarded_lines()
-        ledger = nx.RunMatcher(lines, start, int(self.now) - nx.CRON_SLACK + 1, {HOME: HOME})
+        matcher = nx.RunMatcher(lines, start, int(self.now) - nx.CRON_SLACK + 1, {HOME: HOME})
         evidence = nx.Evidence(None, start)  # with no console, a torn line is an error
         for number, file in enumerate(self.files):
             evidence.add_log(f"{LOG}.{number}", file.lines_of(LOG, start))
         entries = [known.last for known in nx.one_for_each_launch(evidence.history())]
-        ledger.account(entries)
-        lacking = {line for line in lines if ledger.unaccounted(line)}
+        matcher.assign_entries(entries)
+        lacking = {line for line in lines if matcher.unaccounted(line)}
         if not lacking:
             return []
-        texts = [text for file in self.files for text in nx.older_lines(file, LOG, ledger, lacking)]
+        texts = [
+            text for file in self.files for text in nx.older_lines(file, LOG, matcher, lacking)
+        ]
         older = [nx.decode_entry(text) for text in texts]
         timeline = self.timeline(evidence, older)
         found = []
         for line in (line for line in lines if line in lacking):
-            past = [entry for entry in (*entries, *older) if line in ledger.lines_of(entry)]
-            case = nx.LineEvidence(line, ledger, timeline, past)
-            for instant in ledger.unaccounted(line):
+            past = [entry for entry in (*entries, *older) if line in matcher.lines_of(entry)]
+            case = nx.LineEvidence(line, matcher, timeline, past)
+            for instant in matcher.unaccounted(line):
                 kind, reason = nx.judge(case, instant)
                 found.append(nx.Verdict(line=line, instant=instant, kind=kind, reason=reason))
         return sorted(found, key=lambda verdict: verdict.instant)
