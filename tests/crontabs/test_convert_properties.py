@@ -69,6 +69,7 @@ def convert(host, shell, commands):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("shell", "seed"), [("/bin/dash", 0), ("/bin/bash", 1)])
+@pytest.mark.sampled
 def test_a_converted_line_has_the_same_effects(box, host, shell, seed):
     box.script("rec", RECORDER)
     box.script("logger", 'cat >"$(mktemp "$HOME/calls/XXXXXX")"')

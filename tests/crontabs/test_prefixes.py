@@ -97,6 +97,7 @@ def test_every_prefix_of_the_manual_is_tried(host):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", list(cases(PREFIXED)))
+@pytest.mark.sampled
 def test_a_prefix(box, host, form):
     run_as_a_line(host, box.job(allowed=True), form)
 
@@ -104,6 +105,7 @@ def test_a_prefix(box, host, form):
 @pytest.mark.slow
 @pytest.mark.needs("root")
 @pytest.mark.parametrize("form", list(cases(AS_ANOTHER_USER)))
+@pytest.mark.sampled
 def test_a_prefix_that_changes_the_user(box, host, form):
     job = box.job(allowed=True)
     run_as_a_line(host, job, form)

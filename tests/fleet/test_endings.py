@@ -109,6 +109,7 @@ def drop(fleet, host, days_ago, delay="1h", how="failed"):
 
 @pytest.mark.parametrize("how", ["failed", "running"])
 @fleets.either_store
+@pytest.mark.sampled
 def test_the_record_of_a_dropped_run_lasts_thirty_days(fleet, how):
     (host,) = fleet.add(1, lease=60)
     old, recent = (drop(fleet, host, days, how=how) for days in (31, 29))
@@ -130,6 +131,7 @@ def test_a_record_outlasts_a_long_delay(fleet):
 
 
 @fleets.either_store
+@pytest.mark.sampled
 def test_old_records_that_must_stay_do_not_keep_others_from_going(fleet):
     (host,) = fleet.add(1, lease=60)
     old = drop(fleet, host, 40)

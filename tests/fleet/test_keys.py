@@ -179,6 +179,7 @@ def test_any_name_works_and_no_two_are_confused(box, fleet):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lock", ["/var/lock/db", "db/", ".."])
+@pytest.mark.sampled
 def test_a_lock_of_any_name_holds_and_is_given_up(box, fleet, lock):
     job = box.job(body=HOLD, allowed=True)
     first, second = fleet.add(2, lease=60)
@@ -194,6 +195,7 @@ def test_a_lock_of_any_name_holds_and_is_given_up(box, fleet, lock):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["/{}", "{}/", "{}./x/"])
 @fleets.either_store
+@pytest.mark.sampled
 def test_any_prefix_works(box, fleet, form):
     job = box.job(allowed=True)
     for host in fleet.add(2, lease=60, fleetprefix=form.format(fleet.prefix)):

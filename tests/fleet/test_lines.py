@@ -21,6 +21,7 @@ def test_a_host_that_comes_late_does_not_repeat_the_chain(box, fleet, rest):
 
 
 @pytest.mark.parametrize("joint", [" && ", " || exit 1; "])
+@pytest.mark.sampled
 def test_the_later_jobs_of_a_chain_are_taken_over(box, fleet, joint):
     first = box.job("first", HOLD, allowed=True)
     second = box.job("second", f'test "$(uname -n)" != h0 || {HOLD}', allowed=True)

@@ -28,6 +28,7 @@ from helpers.sandbox import (
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.01, 2 * LEASE])
+@pytest.mark.sampled
 def test_eight_hosts_race(box, fleet, seconds):
     job = box.job(body=f"sleep {seconds}", allowed=True)
     *racers, late = fleet.add(8)
@@ -46,6 +47,7 @@ def test_eight_hosts_race(box, fleet, seconds):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "frozen", "closed", "black hole"])
+@pytest.mark.sampled
 def test_a_lost_holders_job_is_dead_before_another_starts(box, fleet, how):
     job = box.job(body=HOLD_FIRST, allowed=True)
     wrapper, first, _ = fleet.holder_and_standby(job)
@@ -196,6 +198,7 @@ def test_a_lock_holds_across_the_fleet(box, fleet):
 
 @pytest.mark.slow
 @fleets.either_store
+@pytest.mark.sampled
 def test_two_hosts_recover_a_run_that_all_missed(box, fleet):
     job = box.job(allowed=True)
     first, second, third = fleet.add(3)

@@ -104,6 +104,7 @@ def test_an_unknown_option_of_consuls_url_is_an_error(box, host, consul, option)
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["system", "SSL_CERT_FILE", "SSL_CERT_DIR"])
 @fleets.either_store
+@pytest.mark.sampled
 def test_an_authority_is_found_where_openssl_looks(box, host, server, place):
     env = {}
     if place == "system":

@@ -170,6 +170,7 @@ def test_a_backlog_does_not_delay_the_same_program_with_other_arguments(box, hos
 
 
 @pytest.mark.parametrize("letters", ["0123456789", "abcdefghij"], ids=["numbers", "words"])
+@pytest.mark.sampled
 def test_the_bound_holds_when_the_arguments_differ(box, host, letters):
     job = box.job()
     words = [first + second for first in letters[:3] for second in letters]
@@ -183,6 +184,7 @@ def test_the_bound_holds_when_the_arguments_differ(box, host, letters):
 
 
 @pytest.mark.parametrize("reboots", [False, True], ids=["live", "restarted"])
+@pytest.mark.sampled
 def test_x_all_gives_each_run_one_attempt_in_turn(host, job, reboots):
     fail_runs(host, range(24), job)
     if reboots:

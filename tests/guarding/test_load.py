@@ -18,6 +18,7 @@ WHOLE = re.compile(r"\d{4}-.* cmd=(<<.*>>) rc=-?\d+ logtime=.{19} # id=\w{6} .* 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("options", ["", "--lock {lock} --latest"])
+@pytest.mark.sampled
 def test_every_job_succeeds_once_or_is_cancelled(box, host, options):
     rng, record = random.Random(SEED), box.folder("record")
     job = box.script(

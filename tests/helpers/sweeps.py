@@ -10,12 +10,7 @@ from collections import Counter
 from helpers.sandbox import IS_WHOLE, REPO, SEED
 
 TRACER = (sys.executable, "-S", REPO / "tests/helpers/tracer.py")
-MAIN_SWEEPS = {
-    "success": ("process", "machine", "failure"),
-    "retry": ("process", "machine", "failure"),
-    "-x": ("process",),
-    "-R": ("machine",),
-}
+MAIN_SCENARIOS = ("success", "retry")
 
 
 def clear(*folders):
@@ -33,7 +28,7 @@ def choose(trial, reached):
     points = trial.points(reached)
     if IS_WHOLE:
         return points
-    is_main = trial.variant in MAIN_SWEEPS.get(trial.scenario, ())
+    is_main = trial.scenario in MAIN_SCENARIOS
     main = [point for point in points if is_main and changes_a_file(*reached[point])]
     others = [point for point in points if point not in main]
     # Each point draws its own lot, so a call that comes or goes leaves the others' as they are.

@@ -377,6 +377,7 @@ class TestUnsure:
             ("true && NX $(echo a); NX $(echo b)", "which of its jobs"),
         ],
     )
+    @pytest.mark.sampled
     def test_a_line_that_cannot_go_on_is_started_anew_on_request(self, host, line, text, cause):
         line.install(text)
         line.crash_in(line.a)

@@ -209,6 +209,7 @@ def test_the_status_notices_a_scheduler_that_is_frozen(app, when):
 
 
 @pytest.mark.parametrize("minutes", [2, 7, 12])
+@pytest.mark.sampled
 def test_a_step_over_some_minutes_gives_each_its_run(app, minutes):
     """The latest runs are started as if on time, and the earlier ones are made up."""
     app.write(guarded("0-12 12 * * *"))
@@ -238,6 +239,7 @@ def test_a_short_pause_on_the_real_clock_loses_no_run(box):
 
 
 @pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.sampled
 def test_a_step_back_repeats_nothing(app, ending):
     app.write(guarded("@hourly"), plain("@hourly"))
     app.start()
@@ -403,6 +405,7 @@ def test_with_latest_a_punctual_run_displaces_those_that_a_step_has_skipped(app)
 
 
 @pytest.mark.parametrize(("options", "days"), [((), 7), (("-R", "2d"), 2), (("-R", "9d"), 9)])
+@pytest.mark.sampled
 def test_it_looks_back_as_far_as_it_is_told_and_warns_of_older_runs(app, options, days):
     app.write(guarded("0 12 * * *"))
     app.start(*options)

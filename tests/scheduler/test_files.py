@@ -78,6 +78,7 @@ def test_check_finds_a_bad_file(app, data, words):
 
 
 @each_bad_file
+@pytest.mark.sampled
 def test_a_bad_file_on_a_reload_is_reported_and_the_old_lines_stay(app, data, words):
     app.write("@yearly echo old")
     app.start()

@@ -74,6 +74,7 @@ def replicas(box, fleet):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.sampled
 def test_a_run_whose_holder_goes_and_comes_back_succeeds_once(replicas, number):
     replicas.start()
     replicas.await_runs(1)

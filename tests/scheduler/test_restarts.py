@@ -141,6 +141,7 @@ def test_a_failed_run_goes_on_under_a_new_host_name(app, job, number):
 
 @pytest.mark.slow
 @either_signal
+@pytest.mark.sampled
 def test_no_run_is_held_for_ending_with_the_container(box, app, number):
     job = box.job(body=HOLD, allowed=True)
     app.write(f"@reboot noexcuses {job}")
@@ -197,6 +198,7 @@ def test_the_output_of_a_made_up_run_and_of_its_retry_is_in_the_log(box, app):
     ("options", "days", "warns"),
     [((), 7, True), (("-R", "2d"), 2, True), (("-R", "30d"), 10, False)],
 )
+@pytest.mark.sampled
 def test_how_far_it_looks_back(box, app, options, days, warns):
     job, latest = box.job(allowed=True), minute_ago(12 * 60)
     minute, hour, *_ = schedule(latest).split()

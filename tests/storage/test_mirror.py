@@ -55,6 +55,7 @@ def test_the_mirror_follows_the_spool(host, mirror, job):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["as written", "without -f", "daemons alive", "two adopters"])
+@pytest.mark.sampled
 def test_a_takeover_gives_one_success_for_each_run(box, host, cron2, variant):
     job, due = box.job(body='cat >"input.$1"'), minute_ago(5)
     slow = box.job("slow", HOLD, allowed=True)

@@ -133,6 +133,7 @@ def test_the_log_parser_takes_any_bytes(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_the_crontab_and_shell_parsers_take_any_text(seed):
     rng = random.Random(seed)
 

@@ -254,6 +254,7 @@ def test_a_queued_recovery_does_not_show_its_line(host):
         ("home", "-x"),
     ],
 )
+@pytest.mark.sampled
 def test_a_users_dead_mount_does_not_hang_root(box, host, job, place, action):
     dead, due = box.home("dba") if place == "home" else box.folder("remote"), minute_ago(5)
     line = {
