@@ -48,7 +48,8 @@ Each section says what it owns, and uses only those above it:
     One run       Streams, Turns, Job processes, Records, Attempts, Tails, The retry loop,
                   Restarting, Backlogs
     Missed runs   Schedules, Crontabs, Crons, Matching, Verdicts, Evidence, Launching
-    Interfaces    Admin actions, Converting, Checking, Reports, Scheduler, Manual, Command line
+    Interfaces    Admin actions, Converting, Findings, Checking, Reports, Scheduler, Manual,
+                  Command line
 
 Every guarded job pays for the imports at the top, so the costly ones (re, json, subprocess and the
 third-party packages) are made in the functions that need them.
@@ -85,7 +86,6 @@ if TYPE_CHECKING:
     from dataclasses import replace
     from typing import Any, Literal, NoReturn, TypeVar
 
-    import psutil
     from typing_extensions import dataclass_transform
 
     T = TypeVar("T")
@@ -560,11 +560,7 @@ def close_all(fds: Iterable[int]) -> None:
 
 
 def close_others(exclude: Iterable[int]) -> None:
-    """Close all descriptors but the standard three and these.
-
-    Only the open ones are tried. Some builds of Python go through a range number by number, and in
-    a container the limit can be a billion.
-    """
+    """Close all descriptors but the standard three and these."""
     try:
         fds: Iterable[int] = map(int, os.listdir("/proc/self/fd"))
     except OSError:
@@ -572,8 +568,7 @@ def close_others(exclude: Iterable[int]) -> None:
     keep = {0, 1, 2, *exclude}
     for fd in fds:
         if fd not in keep:
-            with ignoring(OSError):
-                os.close(fd)
+            os.closerange(fd, fd + 1)
 
 
 class Libc:
@@ -707,6 +702,7 @@ NOT_STARTED = -1  # the status of an attempt whose command could not be started
 PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 PR_CAPBSET_DROP, PR_GET_SECUREBITS, PR_SET_SECUREBITS, PR_SET_NO_NEW_PRIVS = 24, 27, 28, 38
 CRON_NAMES = ("cron", "crond")
+MARKED = "_nx() "  # how a text with Marks begins
 
 
 def describe_status(status: int) -> str:
@@ -730,8 +726,22 @@ def read_proc(path: str) -> bytes:
         return b""
 
 
+def as_variables(items: Iterable[str]) -> dict[str, str]:
+    """Read NAME=value items. Of two with one name the first counts, as for getenv(3)."""
+    found: dict[str, str] = {}
+    for name, equals, value in (item.partition("=") for item in items):
+        if name and equals:
+            found.setdefault(name, value)
+    return found
+
+
+def without_marks(text: str) -> str:
+    """Return a shell's text as its line has it. Marks leaves that in a final comment."""
+    return text.rpartition("\n#")[2] if text.startswith(MARKED) else text
+
+
 class Process:
-    """What /proc says of a process. A daemon can't count on importing psutil: it may be gone."""
+    """What /proc says of a process. What we may not see of it is empty."""
 
     def __init__(self, pid: int) -> None:
         name, _, rest = read_proc(f"{pid}/stat").partition(b"(")[2].rpartition(b")")
@@ -746,11 +756,61 @@ class Process:
         """Return its identity."""
         return ProcessId(self.pid, self.born, this_boot())
 
+    def arguments(self) -> list[str]:
+        """Return its command line."""
+        return os.fsdecode(read_proc(f"{self.pid}/cmdline")).split("\0")[:-1]
+
+    def shell_text(self) -> str:
+        """Return its TEXT if it is `sh -c TEXT`, or nothing."""
+        words = self.arguments()[1:]
+        return without_marks(words[1]) if len(words) == 2 and words[0] == "-c" else ""
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables that it began with."""
+        return as_variables(os.fsdecode(read_proc(f"{self.pid}/environ")).split("\0"))
+
+    def status(self, name: str) -> list[str]:
+        """Return the words of a row of its status, such as Uid."""
+        row = os.fsdecode(read_proc(f"{self.pid}/status")).partition(f"\n{name}:")[2]
+        return row.partition("\n")[0].split()
+
+    def folder(self) -> str:
+        """Return its working directory."""
+        with ignoring(OSError):
+            return os.readlink(f"/proc/{self.pid}/cwd")
+        return ""
+
+    def open_files(self) -> dict[str, str]:
+        """Map its descriptors to what they name."""
+        folder, found = f"/proc/{self.pid}/fd", {}
+        with ignoring(OSError):
+            for fd in os.listdir(folder):
+                with ignoring(OSError):
+                    found[fd] = os.readlink(f"{folder}/{fd}")
+        return found
+
+    def is_cron(self) -> bool:
+        """Tell whether it is cron. Anyone can take the name, so its real uid must be root's."""
+        is_applet = self.name.startswith("busybox") and self.arguments()[1:2] == ["crond"]
+        return (self.name in CRON_NAMES or is_applet) and self.status("Uid")[:1] == ["0"]
+
+    def owns_run(self) -> bool:
+        """Tell whether it has a state file open."""
+        names = map(os.path.basename, self.open_files().values())
+        return any(name.startswith("noexcuses.") and ".state." in name for name in names)
+
 
 def processes() -> list[Process]:
-    """List the live processes that we can see."""
+    """List the live processes that we can see, oldest first, so parents before their children."""
     found = (Process(int(name)) for name in os.listdir("/proc") if name.isdigit())
-    return [process for process in found if process.alive]
+    return sorted((p for p in found if p.alive), key=lambda process: (process.born, process.pid))
+
+
+def with_descendants(pids: set[int], among: list[Process]) -> list[Process]:
+    """List those of some processes that have one of these pids, or descend from one that has."""
+    while more := {process.pid for process in among if process.parent in pids} - pids:
+        pids = pids | more
+    return [process for process in among if process.pid in pids]
 
 
 def ancestors() -> Iterator[Process]:
@@ -783,16 +843,6 @@ def has_group(pid: int) -> bool:
     return False
 
 
-def open_files(pid: int) -> dict[str, str]:
-    """Map the links in /proc/PID/fd to what they name, as far as we may see that."""
-    folder, found = f"/proc/{pid}/fd", {}
-    with ignoring(OSError):
-        for fd in os.listdir(folder):
-            with ignoring(OSError):
-                found[f"{folder}/{fd}"] = os.readlink(f"{folder}/{fd}")
-    return found
-
-
 def instant_of(start: float) -> float:
     """Convert seconds after boot to an instant."""
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start
@@ -812,16 +862,6 @@ def uptime_names(boot: str) -> list[str]:
     A container restarts without a new boot, but with a new pid 1.
     """
     return [digest(boot, str(start))[:8] for start in (Process(1).born or 0, 0)]
-
-
-def parent_of(process: psutil.Process) -> psutil.Process | None:
-    """Return a process's parent, unless /proc hides it as another user's."""
-    import psutil
-
-    with ignoring(psutil.Error):
-        parent = psutil.Process(process.ppid())
-        return parent if parent.pid and parent.status() else None  # status() fails if it is hidden
-    return None
 
 
 class ProcessId:
@@ -854,12 +894,6 @@ def is_our_caller(process: ProcessId) -> bool:
     return process.boot == this_boot() and any(map(process.matches, callers))
 
 
-def is_guard(process: Process) -> bool:
-    """Tell whether a process owns a run."""
-    names = map(os.path.basename, open_files(process.pid).values())
-    return any(name.startswith("noexcuses.") and ".state." in name for name in names)
-
-
 class Family:
     """A process and its descendants, also those that have left its group or lost their parent."""
 
@@ -881,22 +915,16 @@ class Family:
         ]
         # If the pid has been reused, its group and session are a stranger's.
         is_reused = any(p.pid == root.pid and not root.matches(p) for p in younger)
-        members: dict[int, Process] = {}
-        children: dict[int, list[Process]] = {}
+        pids = set()
         for process in younger:
-            children.setdefault(process.parent, []).append(process)
             is_tied = not is_reused and root.pid in (process.pid, process.group, process.session)
             # The daemon of a run that the job has started is that run's.
-            is_adopted = process.parent == self.reaper and not is_guard(process)
+            is_adopted = process.parent == self.reaper and not process.owns_run()
             if is_tied or is_adopted or self.known.get(process.pid) == process.born:
-                members[process.pid] = process
-        parents = list(members)
-        while parents:
-            for child in children.pop(parents.pop(), ()):
-                members[child.pid] = child
-                parents.append(child.pid)
-        self.known = {pid: process.born for pid, process in members.items()}
-        return sorted(members.values(), key=lambda process: (process.born, process.pid))
+                pids.add(process.pid)
+        members = with_descendants(pids, younger)
+        self.known = {process.pid: process.born for process in members}
+        return members
 
     def send(self, *numbers: int) -> bool:
         """Signal each member, and return whether there was one.
@@ -918,32 +946,6 @@ class Family:
             is_alive = self.send(signal.SIGKILL) if kill.has_passed() else bool(self.members())
 
 
-def arguments_of(pid: int) -> list[str]:
-    """Return a process's command line."""
-    return os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[:-1]
-
-
-def is_cron(pid: int) -> bool:
-    """Tell whether a process is cron. Anyone can take the name, so its real uid must be root's."""
-    name = Process(pid).name
-    is_applet = name.startswith("busybox") and arguments_of(pid)[1:2] == ["crond"]
-    return (name in CRON_NAMES or is_applet) and b"\nUid:\t0\t" in read_proc(f"{pid}/status")
-
-
-MARKED = "_nx() "  # how a text with Marks begins
-
-
-def without_marks(text: str) -> str:
-    """Return a shell's text as its line has it. Marks leaves that in a final comment."""
-    return text.rpartition("\n#")[2] if text.startswith(MARKED) else text
-
-
-def shell_text_of(pid: int) -> str:
-    """Return the TEXT of a process that is `sh -c TEXT`, or nothing."""
-    words = arguments_of(pid)[1:]
-    return without_marks(words[1]) if len(words) == 2 and words[0] == "-c" else ""
-
-
 def cron_shell() -> Process | None:
     """Return the process that cron has started for our line, if it has.
 
@@ -951,14 +953,14 @@ def cron_shell() -> Process | None:
     """
     session, group = os.getsid(0), os.getpgrp()
     leader = Process(session)
-    if is_cron(leader.parent):
+    if Process(leader.parent).is_cron():
         return leader
     with ignoring(OSError):
         for _ in range(2):  # timeout(1) makes a group of its own
             leader = Process(group)
             if not leader.parent or os.getsid(leader.parent) != session:
                 break
-            if is_cron(leader.parent):
+            if Process(leader.parent).is_cron():
                 return leader
             group = os.getpgid(leader.parent)
     return None
@@ -974,7 +976,7 @@ def cron_origin() -> tuple[float, str]:
     shell = cron_shell()
     if not shell:
         return 0, ""
-    text = shell_text_of(shell.pid)
+    text = shell.shell_text()
     return min(instant_of(shell.born) + 0.5, time.time()), digest(text) if text else ""
 
 
@@ -1124,7 +1126,7 @@ class Child:
 
     def leave(self, seconds: float) -> None:
         """Let it end by itself. A crond that is pid 1 reaps no orphan, so then wait that long."""
-        deadline = Deadline(seconds if is_cron(1) else 0)
+        deadline = Deadline(seconds if Process(1).is_cron() else 0)
         while not deadline.has_passed() and not self.has_ended():
             sleep(0.002)
 
@@ -1196,30 +1198,18 @@ def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> di
 
 def run_helper(args: Sequence[str], env: dict[str, str], cwd: str, data: bytes = b"") -> str:
     """Run the notify command or sendmail, in a helper, and return what went wrong."""
+    from subprocess import PIPE, Popen
 
-    def start(source: int) -> None:
-        os.setsid()
-        os.dup2(source, 0)
-        reset_signals()
-        with ignoring(OSError):
-            os.chdir(cwd)
-        with ignoring(OSError):
-            os.execve(args[0], list(args), env)
-        os._exit(127)
-
-    child = Child(start, "down")
+    cwd = cwd if os.access(cwd, os.X_OK) else "/"
+    child = Popen(args, stdin=PIPE, env=env, cwd=cwd, start_new_session=True)
     signal.signal(signal.SIGALRM, lambda *_: os.killpg(child.pid, signal.SIGKILL))
     signal.alarm(HELPER_TIME)
-    with ignoring(BrokenPipeError):
-        write_all(child.fd, data)
-    child.close()
-    child.has_ended(wait=True)
-    status = child.status or 0
+    child.communicate(data)
     if not signal.alarm(0):
         return f"timed out after {HELPER_TIME}s"
-    if os.WEXITSTATUS(status) in (126, 127):
-        return f"could not start ({describe_status(status)})"
-    return f"ended with {describe_status(status)}" if status else ""
+    code = child.returncode
+    how = f"exit {code}" if code > 0 else f"signal {-code}"
+    return f"could not start ({how})" if code in (126, 127) else f"ended with {how}" if code else ""
 
 
 def set_title(title: str) -> None:
@@ -1233,32 +1223,20 @@ def set_title(title: str) -> None:
 
 def daemonize(umask: int, keep: list[int]) -> None:
     """Detach this child. python-daemon's defaults would all leak into the job, so none is used."""
+    import daemon
+
     gc.enable()
-    try:
-        import daemon
-    except ImportError:  # our installation has been moved or rebuilt during the first attempt
-        os.setsid()
-        if os.fork():
-            os._exit(0)
-        os.chdir("/")
-        signal.set_wakeup_fd(-1)
-        silence(0, 1, 2)
-        close_others(keep)
-        return
-    daemon.daemon.close_all_open_files = close_others
     signal.set_wakeup_fd(-1)
+    # Its own goes through every number, and in a container the limit can be a billion.
+    daemon.daemon.close_all_open_files = close_others
     for fd, name in enumerate(("stdin", "stdout", "stderr")):  # None if the caller closed it
         setattr(sys, name, getattr(sys, name) or open(fd, "rb", closefd=False))  # noqa: SIM115
     with open(os.devnull, "r+b") as null:
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), null)
-        daemon.DaemonContext(
-            detach_process=True,
-            prevent_core=False,
-            umask=umask,
-            signal_map={},
-            files_preserve=[fd for fd in keep if fd >= 0],
-            **streams,
-        ).open()
+        context = daemon.DaemonContext(detach_process=True, prevent_core=False, **streams)
+        context.umask, context.signal_map = umask, {}
+        context.files_preserve = [fd for fd in keep if fd >= 0]
+        context.open()
 
 
 # ==================================================================================================
@@ -1383,6 +1361,9 @@ def parse_host(text: str) -> str:
     if not 0 < len(host) <= 64 or not host.isprintable() or "/" in host or " " in host:
         raise UsageError(f"bad host name {quote(text)}")
     return host
+
+
+UNSET: Any = None  # the default of a field that is set before it is read
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -1686,8 +1667,9 @@ class NotAProgram(UsageError):
 
     def __init__(self, name: str, args: Sequence[str], line: str = "") -> None:
         self.name, self.words = name, args
+        self.cause = f"{name} is part of the shell, not a program"
         line = line or f"noexcuses {quote(quote_all(args) + ' && ...')}"
-        super().__init__(f"{name} is part of the shell, not a program; write: {line}")
+        super().__init__(f"{self.cause}; write: {line}")
 
 
 class Options:
@@ -1940,12 +1922,8 @@ class Run(Controls, Start, Recipe, Progress, Handoff):
     """One scheduled start of a command."""
 
     def environment(self) -> dict[str, str]:
-        """Return the job's variables. Of two with one name the first counts, as for getenv(3)."""
-        found: dict[str, str] = {}
-        for name, equals, value in (item.partition("=") for item in self.env):
-            if name and equals:
-                found.setdefault(name, value)
-        return found
+        """Return the job's variables."""
+        return as_variables(self.env)
 
     def is_with_caller(self) -> bool:
         """Tell whether its wrapper has yet to get a status for the line's shell."""
@@ -2182,7 +2160,6 @@ class Cursor(Record):
     when: str = ""
     zone: str = ""
     is_guarded: bool = False
-    halfway: tuple[str, ...] = ()  # the time of an @reboot line's start, until its last wrapper
 
     def open_times(self, end: int) -> list[range]:
         """List the times before end in which its line may owe runs."""
@@ -2802,25 +2779,6 @@ def at_most(lines: Iterable[bytes]) -> list[bytes]:
     return found
 
 
-class Listings:
-    """Lists folders, and remembers those that are crowded with other files until they change."""
-
-    def __init__(self) -> None:
-        self.known: dict[tuple[int, int, int], list[str]] = {}
-
-    def names(self, folder: str, status: os.stat_result) -> list[str]:
-        """Return the names of noexcuses files in a folder, whose status has just been read."""
-        version = (status.st_dev, status.st_ino, status.st_ctime_ns)
-        if version in self.known:
-            return self.known[version]
-        everything = os.listdir(folder)
-        names = [name for name in everything if name.startswith("noexcuses.")]
-        # Within one tick of the file system's clock, a further change would not show.
-        if len(everything) - len(names) > 5000 and status.st_ctime < time.time() - 2:
-            self.known = {version: names}
-        return names
-
-
 class Spool:
     """One user's files under one host name, in some folders. The first is preferred for writing."""
 
@@ -2836,7 +2794,6 @@ class Spool:
         self.host, self.user = host, user
         self.console = console or Console(mute=True)
         self.lenient = lenient  # a folder that can't be listed counts as empty: a job must go on
-        self.listings = Listings()
         self.log, self.index = Log(self), Index(self)
 
     def paths(self, word: str = "") -> Iterator[tuple[str, str]]:
@@ -2851,8 +2808,8 @@ class Spool:
                 if (status.st_dev, status.st_ino) in seen:
                     continue
                 seen.add((status.st_dev, status.st_ino))
-                names = [name for name in self.listings.names(folder, status) if word in name]
-                yield from ((folder, name) for name in sorted(names))
+                names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
+                yield from ((folder, name) for name in sorted(names) if word in name)
 
     def private_folder(self, folder: str, make: bool = False) -> str:
         """Return our own subfolder of a folder, or nothing. No run depends on what it holds."""
@@ -3057,9 +3014,7 @@ class Spool:
 
     def under(self, host: str) -> Spool:
         """Return the same folders under a host's name, without any messages."""
-        spool = Spool(self.folders, host, self.user, lenient=self.lenient)
-        spool.listings = self.listings
-        return spool
+        return Spool(self.folders, host, self.user, lenient=self.lenient)
 
 
 class Log:
@@ -3198,8 +3153,12 @@ class Marker:
         """Read a name, or raise ValueError."""
         self.name = name
         _, _, self.id, self.args, shape, folder, self.start = name.split("-")
-        # From narrow to wide: the same job; the same but for numbers; the same program and folder.
-        self.keys = (self.args + folder, shape + folder, folder)
+        self.key = shape + folder  # of its backlog: commands that differ only in numbers share one
+        self.keys = (
+            self.key,
+            self.args + folder,
+            folder,
+        )  # with those that version 1.0 may have saved
 
     @staticmethod
     def of(run: Run) -> Marker:
@@ -3550,7 +3509,6 @@ class Accounts:
 
     def __init__(self, console: Console | None = None, last: str = "") -> None:
         self.console = console
-        self.listings = Listings()
         self.last = last  # a folder in which every user may have files
         self.configs: dict[tuple[int, str, str], Config | str] = {}  # or why there is none
 
@@ -3573,9 +3531,7 @@ class Accounts:
         config = self.configs[key]
         if isinstance(config, str):
             raise NoAnswer(config)
-        account = Account(user, replace(config), host, self.console, last=self.last)
-        account.spool.listings = self.listings
-        return account
+        return Account(user, replace(config), host, self.console, last=self.last)
 
 
 class SchedulerFile:
@@ -3679,11 +3635,9 @@ def current_note(text: str) -> SchedulerNote:
 
 def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
     """List a user's account as it is in each place where a scheduler's lines have filed runs."""
-    found = []
-    for host, folder in SchedulerFile(note.path).places() if note.path else ():
-        found.append(Account(account.user, Config(spool=folder), host, account.spool.console))
-        found[-1].spool.listings = account.spool.listings
-    return found
+    places = SchedulerFile(note.path).places() if note.path else []
+    console = account.spool.console
+    return [Account(account.user, Config(spool=folder), host, console) for host, folder in places]
 
 
 class KnownRun:
@@ -3791,9 +3745,9 @@ class History:
 # ==================================================================================================
 # Shell syntax
 #
-# Reads shell text without running anything: what the shell would expand becomes a wildcard. The
-# Lexer gives Words, read_steps() gives Steps, and find_calls() finds each use of noexcuses among
-# them.
+# Reads shell text without running anything: what the shell would expand becomes a wildcard.
+# read_commands() gives the simple Commands, group_steps() joins those into Steps, and find_calls()
+# finds each use of noexcuses among them.
 # ==================================================================================================
 
 ONE, MANY, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode's noncharacters; see Word
@@ -3827,16 +3781,37 @@ PREFIXES = {
     **dict.fromkeys(("chronic", "cronic", "run-one", "python", "perl"), ("", 0)),
     **dict.fromkeys(SHELLS, ("-o -O", 0)),
 }
-PIPES = ("|", "|&")
+PIPES, SEPARATORS = ("|", "|&"), (";", "&", "\n")
+CLEARING = {  # their options that clear the environment; sudo always may
+    "env": ("-", "-i", "-u", "--ignore-environment", "--unset"),
+    "setpriv": ("--reset-env",),
+    **dict.fromkeys(("su", "runuser"), ("-", "-l", "--login")),
+}
+
 NESTING = {
     **dict.fromkeys(("(", "{", "if", "for", "while", "until", "case"), 1),
     **dict.fromkeys((")", "}", "fi", "done", "esac"), -1),
 }
-FILTERS = ("grep", "egrep", "fgrep", "zgrep", "head")
+BLOCK_TESTS = ("if", "elif", "while", "until")
+
+# Kinds of commands
+GREPS = ("grep", "egrep", "fgrep", "zgrep")
 SOURCES = (".", "source")
 NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", *SOURCES)
-
-
+CONDITIONS = ("test", "[", "[[", "which", "type", "hash", "pgrep", "pidof", "mountpoint")
+QUESTIONS = ("ping", "ping6", "nc", "cmp", "diff", "on_ac_power")  # conditions, before && or ||
+PREPARATIONS = ("cd", "export", "umask", "ulimit")  # a child of the shell inherits what they do
+SHELL_ONLY = (
+    *("", *SOURCES, "set", "unset", "eval", "exec", "trap", "read", "alias"),
+    *("pushd", "popd", "declare", "typeset", "readonly", "shopt", "let"),
+)
+HARMLESS = ("sleep", "exit", "true", ":")
+SINKS = ("logger", "mail", "mailx", "systemd-cat", "ts")  # their status says nothing of the job
+SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
+QUICK_COMMANDS = (
+    *(*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
+    *("true", "false", ":", "date", "logger", "touch", "mkdir"),
+)
 SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
 
 
@@ -3870,6 +3845,15 @@ class Word:
         self.text = first
         return [self, *(Word(piece, MANY) for piece in others)]
 
+    def is_assignment(self) -> bool:
+        """Tell whether it has the form NAME=value."""
+        name, equals, _ = self.text.partition("=")
+        return bool(equals) and name.isidentifier()
+
+    def is_wrapper(self) -> bool:
+        """Tell whether it names this program."""
+        return os.path.basename(self.text) in ("noexcuses", "noexcuses.py")
+
 
 def is_known(text: str) -> bool:
     """Tell whether text holds no wildcard."""
@@ -3889,15 +3873,56 @@ class Redirect(Record):
         is_inline = self.operator.endswith("&") or "<<" in self.operator
         return not is_inline and self.target != os.devnull
 
+    def replaces_file(self) -> bool:
+        """Tell whether it empties a file for stdout."""
+        return self.has_file() and self.operator in (">", "1>", ">|", "&>")
+
+
+class Command:
+    """A simple command, and the operator that follows it. It may be empty, as before a `(`."""
+
+    def __init__(self) -> None:
+        self.words: list[Word] = []
+        self.redirects: list[Redirect] = []
+        self.operator = ""
+        self.start = self.end = -1  # where it stands in the text, unless it is empty
+        self.is_unclosed = False  # the text ends inside one of its quotes or brackets
+
+    def arguments(self) -> list[Word]:
+        """Return its words from its name on, without the keywords and assignments in front."""
+        return list(
+            itertools.dropwhile(lambda w: w.text in KEYWORDS or w.is_assignment(), self.words)
+        )
+
+    def texts(self) -> list[str]:
+        """Return the same as text."""
+        return [word.text for word in self.arguments()]
+
+    def first_word(self) -> str:
+        """Return its first word, which may be a keyword; or nothing."""
+        return self.words[0].text if self.words else ""
+
+    def name(self) -> str:
+        """Return the name of its program, or nothing."""
+        path = "".join(self.texts()[:1])
+        name = os.path.basename(path)
+        return path if name in (*BUILTINS, *SHELL_ONLY) else name  # bin/export is no builtin
+
+    def files(self) -> list[Redirect]:
+        """List its redirections that open a file."""
+        return [redirect for redirect in self.redirects if redirect.has_file()]
+
+    def substitutions(self) -> list[str]:
+        """List the commands whose output it uses."""
+        return [text for word in self.words for text in word.inner]
+
 
 class Lexer:
-    """Splits a command line into words, redirections and operators, dropping comments."""
+    """Reads shell text, a word at a time."""
 
     def __init__(self, text: str, env: dict[str, str]) -> None:
         self.text, self.env, self.at = text, env, 0
         self.unclosed = False
-        self.tokens: list[tuple[int, int]] = []
-        self.redirects: list[Redirect] = []
 
     def match(self, pattern: str) -> str:
         """Consume and return what a regular expression matches here, or nothing."""
@@ -3971,155 +3996,119 @@ class Lexer:
             else:
                 return word
 
-    def commands(self) -> Iterator[tuple[list[Word], str]]:
-        """Yield each simple command, with the operator that follows it.
 
-        Meanwhile tokens has the spans of its words and redirections, and redirects the latter.
-        """
-        words: list[Word] = []
-        while True:
-            self.match(r"[ \t]*(?:#[^\n]*)?")
-            start = self.at
-            if start >= len(self.text):
-                break
-            if operator := self.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
-                target = self.word().text
-                span = slice(start + len(operator), self.at)
-                self.redirects.append(
-                    Redirect(operator=operator.strip(), target=target, start=start, span=span)
-                )
-                self.tokens.append((start, self.at))
-            elif operator := self.match(r"&&|\|\||\|&|[;&|()\n]"):
-                if operator in "()":
-                    self.tokens.append((start, self.at))
-                yield words, operator
-                words, self.tokens, self.redirects = [], [], []
-            else:
-                for word in self.word().split():
-                    word.start, word.end = start, self.at
-                    words.append(word)
-                self.tokens.append((start, self.at))
-        yield words, ""
+def read_commands(text: str, env: dict[str, str]) -> list[Command]:
+    """Split shell text into its simple commands, dropping comments. env has known variables."""
+    lexer, commands = Lexer(text, env), [Command()]
+    while True:
+        lexer.match(r"[ \t]*(?:#[^\n]*)?")
+        start, command = lexer.at, commands[-1]
+        if start >= len(text):
+            command.is_unclosed = lexer.unclosed
+            return commands
+        if operator := lexer.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
+            target = lexer.word().text
+            span = slice(start + len(operator), lexer.at)
+            command.redirects.append(
+                Redirect(operator=operator.strip(), target=target, start=start, span=span)
+            )
+        elif operator := lexer.match(r"&&|\|\||\|&|[;&|()\n]"):
+            command.operator = operator
+            commands.append(Command())
+            if operator not in "()":
+                continue
+        else:
+            for word in lexer.word().split():
+                word.start, word.end = start, lexer.at
+                command.words.append(word)
+        command.start, command.end = start if command.start < 0 else command.start, lexer.at
 
 
-def is_filter(words: list[Word]) -> bool:
+def is_filter(command: Command) -> bool:
     """Tell whether a pipeline's stage may fail, or leave its input unread, when all is well."""
     import re
 
-    name, *args = [word.text for word in words] or [""]
-    name, script = os.path.basename(name), " ".join(args)
+    name, script = command.name(), " ".join(command.texts()[1:])
     if name == "sed":
         return bool(re.search(r"(^|[\d/;{\s])[qQ]($|[;}\s])", script))
-    return name in FILTERS or (name.endswith("awk") and "exit" in script)
+    return name in (*GREPS, "head") or (name.endswith("awk") and "exit" in script)
 
 
 class Step:
     """One command at the top level of a line: a simple one, or a whole group, loop or `if`."""
 
-    def __init__(self) -> None:
-        self.start = self.end = -1  # where it stands in the line
-        self.operator = ""  # that follows it
-        self.parts: list[tuple[list[Word], str]] = []  # its simple commands, with their operators
-        self.redirects: list[Redirect] = []
-
-    def is_compound(self) -> bool:
-        """Tell whether it is more than a simple command."""
-        return len(self.parts) > 1
-
-    def words(self) -> list[Word]:
-        """Return a simple command's words from its name on, without the assignments."""
-        if self.is_compound():
-            return []
-        return list(itertools.dropwhile(is_assignment, self.parts[0][0]))
-
-    def name(self) -> str:
-        """Return the name of a simple command's program, or nothing."""
-        path = "".join(word.text for word in self.words()[:1])
-        name = os.path.basename(path)
-        return path if name in (*BUILTINS, *SHELL_ONLY) else name  # bin/export is no builtin
+    def __init__(self, parts: list[Command]) -> None:
+        self.parts, self.operator = parts, parts[-1].operator
+        self.start = min(part.start for part in parts if part.start >= 0)
+        self.end = max(part.end for part in parts)
+        self.is_compound = len(parts) > 1
+        self.command = Command() if self.is_compound else parts[0]  # if it is a simple one
+        self.name = self.command.name()
+        self.redirects = [redirect for part in parts for redirect in part.redirects]
+        self.files = [redirect for redirect in self.redirects if redirect.has_file()]
+        self.is_negated = self.command.first_word() == "!"
 
     def begins_with_wrapper(self) -> bool:
         """Tell whether it is a simple command whose program is noexcuses."""
-        return any(map(is_wrapper, self.words()[:1]))
+        return not self.is_negated and any(w.is_wrapper() for w in self.command.arguments()[:1])
 
     def has_wrapper(self) -> bool:
         """Tell whether it is a simple command that names noexcuses, perhaps behind a prefix."""
-        return any(map(is_wrapper, self.words()))
+        return any(word.is_wrapper() for word in self.command.words)
 
     def assigns(self) -> set[str]:
         """Return the names that it sets or exports, or that stand in front of its command."""
-        words = (word for part, _ in self.parts for word in part)
-        return {word.text.partition("=")[0] for word in words if is_assignment(word)}
+        words = (word for part in self.parts for word in part.words)
+        return {word.text.partition("=")[0] for word in words if word.is_assignment()}
 
 
-def is_assignment(word: Word) -> bool:
-    """Tell whether a word has the form NAME=value."""
-    name, equals, _ = word.text.partition("=")
-    return bool(equals) and name.isidentifier()
-
-
-def read_steps(command: str, env: dict[str, str]) -> list[Step]:
-    """Split a command into its steps. Raise Failure for what a shell would refuse."""
-    lexer, steps, step, depth = Lexer(command, env), [], Step(), 0
-    for words, operator in lexer.commands():
-        if operator == "\n" and not (lexer.tokens or step.parts):  # a blank line
-            continue
-        names = (word.text for word in words)
+def group_steps(commands: list[Command]) -> list[Step]:
+    """Join simple commands into steps. Raise Failure for what a shell would refuse."""
+    steps, parts, depth = list[Step](), list[Command](), 0
+    for command in commands:
+        operator = command.operator
+        if command.start < 0 and not parts:
+            if operator in ("", "\n"):
+                continue
+            raise Failure(f"the shell can't read it: there is a stray {operator}")
+        parts.append(command)
+        names = (word.text for word in command.words)
         for name in itertools.takewhile((*KEYWORDS, *NESTING).__contains__, names):
             depth += NESTING.get(name, 0)
-        in_case = any(part and part[0].text == "case" for part, _ in (*step.parts, (words, "")))
-        depth += 0 if in_case else NESTING.get(operator, 0)  # a pattern ends in a lone )
-        if lexer.tokens:
-            step.start = lexer.tokens[0][0] if step.start < 0 else step.start
-            step.end = lexer.tokens[-1][1]
-        step.parts.append((words, operator))
-        step.redirects += lexer.redirects
-        if depth < 0 or (step.start < 0 and operator):
-            raise Failure(f"the shell can't read it: there is a stray {operator or words[0].text}")
-        if not depth and operator != ")" and step.start >= 0:
-            step.operator = operator
-            steps.append(step)
-            step = Step()
-    if lexer.unclosed or depth:
+        if not any(part.first_word() == "case" for part in parts):  # a pattern ends in a lone )
+            depth += NESTING.get(operator, 0)
+        if depth < 0:
+            stray = operator or command.first_word()
+            raise Failure(f"the shell can't read it: there is a stray {stray}")
+        if not depth and operator != ")":
+            steps.append(Step(parts))
+            parts = []
+    if commands[-1].is_unclosed or depth:
         raise Failure("a quote, bracket or block is not closed")
     if steps and steps[-1].operator in ("&&", "||", *PIPES):
         raise Failure(f"the shell can't read it: nothing follows {steps[-1].operator}")
     return steps
 
 
-def readable_steps(command: str, env: dict[str, str]) -> list[Step]:
-    """Return a command's steps, or none if a shell would refuse it."""
-    try:
-        return read_steps(command, env)
-    except Failure:
-        return []
-
-
-def is_wrapper(word: Word) -> bool:
-    """Tell whether a word names this program."""
-    return os.path.basename(word.text) in ("noexcuses", "noexcuses.py")
-
-
 def is_exit(step: Step) -> bool:
     """Tell whether a step is sure to end its shell: it is `exit`, or `{ ...; exit; }`."""
-    if not step.is_compound():
-        return step.name() == "exit"
-    *inside, (closer, _) = step.parts
-    is_group = [word.text for word in (*inside[0][0][:1], *closer[:1])] == ["{", "}"]
-    is_reached = all(operator in (";", "\n") for _, operator in inside[-2:])
-    return is_group and is_reached and command_name(inside[-1][0]) == "exit"
+    if not step.is_compound:
+        return step.name == "exit"
+    *inside, closer = step.parts
+    is_group = (inside[0].first_word(), closer.first_word()) == ("{", "}")
+    is_reached = all(part.operator in (";", "\n") for part in inside[-2:])
+    return is_group and is_reached and inside[-1].name() == "exit"
 
 
 def exits_with_failure(step: Step) -> bool:
     """Tell whether a step is sure to end its shell, other than with `exit 0`."""
-    endings = ([word.text for word in words[-2:]] for words, _ in step.parts)
-    return is_exit(step) and ["exit", "0"] not in endings
+    return is_exit(step) and all(part.texts() != ["exit", "0"] for part in step.parts)
 
 
-def has_errexit(commands: Iterable[list[Word]]) -> bool:
-    """Tell whether some simple commands leave their shell with `set -e`."""
+def has_errexit(commands: Iterable[Command]) -> bool:
+    """Tell whether some commands leave their shell with `set -e`."""
     sign, is_on = "", False
-    for word in (word.text for words in commands if command_name(words) == "set" for word in words):
+    for word in (word for each in commands if each.name() == "set" for word in each.texts()):
         is_bundle = word.startswith(("-", "+"))
         sign = word[0] if is_bundle else sign
         if word == "errexit" or (is_bundle and "e" in word):
@@ -4127,84 +4116,42 @@ def has_errexit(commands: Iterable[list[Word]]) -> bool:
     return is_on
 
 
-CONDITIONS = (
-    "test",
-    "[",
-    "[[",
-    "which",
-    "type",
-    "hash",
-    "pgrep",
-    "pidof",
-    "mountpoint",
-    "on_ac_power",
-)
-PREPARATIONS = ("cd", "export", "umask", "ulimit")  # a child of the shell inherits what they do
-SHELL_ONLY = (
-    *("", *SOURCES, "set", "unset", "eval", "exec", "trap", "read", "alias"),
-    *("pushd", "popd", "declare", "typeset", "readonly", "shopt", "let"),
-)
-HARMLESS = ("sleep", "exit", "true", ":")
-SINKS = ("logger", "mail", "mailx", "systemd-cat", "ts")  # their status says nothing of the job
-SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
-QUESTIONS = ("ping", "ping6", "nc", "cmp", "diff")  # conditions, if && or || follows
-
-
-QUICK_COMMANDS = (
-    *(*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
-    *("true", "false", ":", "date", "logger", "touch", "mkdir"),
-)
-
-
 def is_condition(step: Step) -> bool:
     """Tell whether a step only asks something, so that its failure means "not now"."""
-    name, texts = step.name(), [word.text for word in step.words()]
-    if name in (*CONDITIONS, "!") or texts[:2] in (["command", "-v"], ["command", "-V"]):
+    texts = step.command.texts()
+    is_lookup = texts[:2] in (["command", "-v"], ["command", "-V"])
+    if step.name in CONDITIONS or step.is_negated or is_lookup:
         return True
     is_asked = step.operator in ("&&", "||")
-    if name in FILTERS[:-1] or (name == "systemctl" and "is-active" in texts):
+    if step.name in GREPS or (step.name == "systemctl" and "is-active" in texts):
         return is_asked or any(text.startswith("-") and "q" in text for text in texts)
-    return is_asked and (name in QUESTIONS or texts[:2] == ["git", "diff"])
+    return is_asked and (step.name in QUESTIONS or texts[:2] == ["git", "diff"])
 
 
 def is_idle(step: Step) -> bool:
     """Tell whether a step does no work, as a condition, a cd, or a lone >/dev/null."""
-    has_words = any(words for words, _ in step.parts)
-    if not has_words and not any(redirect.has_file() for redirect in step.redirects):
+    if not (step.files or any(part.words for part in step.parts)):
         return True
-    return is_condition(step) or step.name() in (*PREPARATIONS, *HARMLESS, "disown")
-
-
-def has_only_conditions_and_wrappers(steps: list[Step]) -> bool:
-    """Tell whether some steps are wrappers behind conditions, so that no other work can fail."""
-    others = [s for s in steps if s.name() != "set" and not s.begins_with_wrapper()]
-    is_asked = (is_condition(step) and step.operator == "&&" for step in others)
-    return bool(others) and all(is_asked)
+    return is_condition(step) or step.name in (*PREPARATIONS, *HARMLESS, "disown")
 
 
 def prepares(step: Step) -> bool:
     """Tell whether a step can leave anything in the shell for later steps, such as a folder."""
-    if step.is_compound():
-        is_subshell = step.parts[0] == ([], "(")
+    if step.is_compound:
+        is_subshell = step.parts[0].operator == "(" and not step.parts[0].words
         return not is_subshell
-    return step.name() in (*PREPARATIONS, *SHELL_ONLY)
+    return step.name in (*PREPARATIONS, *SHELL_ONLY)
 
 
 def names_in(steps: list[Step]) -> set[str]:
     """Return all the words of some steps, without folders."""
-    words = (word for step in steps for part, _ in step.parts for word in part)
+    words = (word for step in steps for part in step.parts for word in part.words)
     return {os.path.basename(word.text) for word in words}
-
-
-def command_name(words: list[Word]) -> str:
-    """Return what a simple command calls, past any keywords and assignments; or nothing."""
-    texts = (w.text for w in words if w.text not in KEYWORDS and not is_assignment(w))
-    return next(texts, "")
 
 
 def commands_in(steps: list[Step]) -> set[str]:
     """Return what the simple commands of some steps call."""
-    return {command_name(words) for step in steps for words, _ in step.parts}
+    return {part.name() for step in steps for part in step.parts}
 
 
 def split_after(steps: list[Step], *operators: str) -> list[list[Step]]:
@@ -4222,28 +4169,26 @@ def uses_bash_redirect(steps: list[Step]) -> bool:
     return any(redirect.operator.startswith("&>") for step in steps for redirect in step.redirects)
 
 
-def ignores_files(words: list[Word], redirects: list[Redirect]) -> bool:
-    """Tell whether a simple command only reports or tidies, and so reads none of a job's files."""
-    name, *args = [word.text for word in words if word.text not in (*KEYWORDS, "fi")] or ["true"]
-    name = os.path.basename(name)
-    if any(word.inner for word in words) or any("<" in each.operator for each in redirects):
+def ignores_files(command: Command) -> bool:
+    """Tell whether a command only reports or tidies, and so reads none of a job's files."""
+    name, args = command.name(), command.texts()[1:]
+    if command.substitutions() or any("<" in each.operator for each in command.redirects):
         return False
     if name == "find":
         return args[-1:] == ["-delete"]
     if name not in ("curl", "wget"):
-        return name in (*HARMLESS, "echo", "logger", "touch", "chmod", "chown", "chgrp")
+        return name in ("", "fi", *HARMLESS, "echo", "logger", "touch", "chmod", "chown", "chgrp")
     flags = [arg for arg in args if arg.startswith("-") and not set(arg) & set("@=T")]
     return all("://" in arg or is_number(arg) or arg in (*flags, os.devnull) for arg in args)
 
 
 def replacing_redirects(text: str) -> list[tuple[Redirect, bool]]:
     """List each `>` into a file in shell text, and whether a later step may read that file."""
-    lexer, found = Lexer(text, {}), list[tuple[Redirect, bool]]()
-    for words, _ in lexer.commands() if ">" in text else ():
-        if not (found and ignores_files(words, lexer.redirects)):
-            files = (each for each in lexer.redirects if each.has_file())
+    found: list[tuple[Redirect, bool]] = []
+    for command in read_commands(text, {}) if ">" in text else ():
+        if not (found and ignores_files(command)):
             found = [(redirect, True) for redirect, _ in found]
-            found += [(each, False) for each in files if each.operator in (">", "1>", ">|", "&>")]
+            found += [(each, False) for each in command.redirects if each.replaces_file()]
     return found
 
 
@@ -4252,16 +4197,15 @@ def written_files(text: str, env: dict[str, str], folder: str) -> Iterator[tuple
 
     What isn't known of a path is a wildcard.
     """
-    lexer, scope = Lexer(text, env), Call(env=env, folder=folder)
-    for words, _ in lexer.commands() if ">" in text else ():
-        joins_streams = any(each.operator == "2>&" for each in lexer.redirects)
-        for redirect in lexer.redirects:
-            if redirect.has_file() and ">" in redirect.operator:
+    scope = Call(env=env, folder=folder)
+    for command in read_commands(text, env) if ">" in text else ():
+        joins_streams = any(each.operator == "2>&" for each in command.redirects)
+        for redirect in command.files():
+            if ">" in redirect.operator:
                 has_stderr = joins_streams or redirect.operator.startswith(("2>", "&>"))
                 path = change_folder(scope, redirect.target).folder
                 yield path, ">>" in redirect.operator, has_stderr
-        if command_name(words) == "cd" and words[-1].text != "cd":
-            scope = change_folder(scope, words[-1].text)
+        scope = follow_cd(scope, command)
 
 
 def has_fixed_file(command: str) -> bool:
@@ -4294,15 +4238,13 @@ def needs_pipefail(text: str) -> bool:
     texts, has_pipe = [text], False
     while texts:
         after_pipe = False
-        for words, operator in Lexer(texts.pop(), {}).commands():
-            texts += [inner for word in words for inner in word.inner]
-            is_tamed = operator == "||" and [word.text for word in words[:1]] == ["{"]
-            take_assignments(words, Call(env={}))
-            name = os.path.basename(words[0].text) if words else ""
-            may_fail = after_pipe and is_filter(words) and not is_tamed
-            if may_fail or (operator in PIPES and name == "yes"):
+        for command in read_commands(texts.pop(), {}):
+            texts += command.substitutions()
+            is_tamed = command.operator == "||" and command.first_word() == "{"
+            may_fail = after_pipe and is_filter(command) and not is_tamed
+            if may_fail or (command.operator in PIPES and command.name() == "yes"):
                 return False
-            after_pipe = operator in PIPES or (after_pipe and not words)
+            after_pipe = command.operator in PIPES or (after_pipe and not command.name())
             has_pipe = has_pipe or after_pipe
     return has_pipe
 
@@ -4351,44 +4293,36 @@ class Call(Record):
     folder: str = ""
     moved: bool = False  # the line has changed folder
     user: str = ""  # the line has changed user
-    follows: str = ""  # the operator after it
     tainted: bool = False  # a variable holds a command's output
     conditional: bool = False  # a test of a command's output comes first
-    problem: str = ""
+    problem: str = ""  # why noexcuses will refuse its arguments
+    needs_quotes: bool = False  # they begin with a word of the shell
     sourced: bool = False  # an earlier . or source may have set PATH
     tested: tuple[str, ...] = ()  # the words of the conditions that come first
     prefixes: tuple[str, ...] = ()  # the programs in front of it
     start: int = 0  # where its command stands in the line
-    caller_text: str = ""  # of an `sh -c` in the line that calls it, unless && or | follows that
+    may_lose_environment: bool = False  # a program in front clears it, as `env -i` and sudo do
+    inside: str = ""  # the text of the `sh -c`, or the like, that it is in
+    host_may_vary: bool = False  # its -H comes from a variable
+    is_captured: bool = False  # it is in a command substitution
     loops: int = 0  # how many it is inside
-    is_placed_late: bool = False  # a -C, -H or HOME that is not known has been left out
 
     def has_option(self, flag: str) -> bool:
         """Tell whether its wrapper is given an option."""
         return flag in self.options.given
 
-    def may_lose_environment(self) -> bool:
-        """Tell whether a program in front may keep its line's variables from the wrapper."""
-        names = map(os.path.basename, self.prefixes)
-        return not {"env", "sudo", "su", "runuser", "setpriv"}.isdisjoint(names)
-
-    def is_silent_on_place(self) -> bool:
-        """Tell whether its wrapper may be unable to tell a scheduler where it files its run."""
-        return bool(self.user) or self.may_lose_environment()
+    def is_behind(self, *programs: str) -> bool:
+        """Tell whether one of some programs stands in front of it."""
+        return any(os.path.basename(prefix) in programs for prefix in self.prefixes)
 
     def may_log_elsewhere(self) -> bool:
         """Tell whether its runs may be in another log than its line's, or lack the line's tag."""
-        has_place = self.is_placed_late or self.options.given.keys() & {"-C", "-H"}
-        return bool(has_place) or self.is_silent_on_place()
-
-    def may_skip_wrapper(self) -> bool:
-        """Tell whether a program in front may not start it, or may leave it running."""
-        names = map(os.path.basename, self.prefixes)
-        return not {"flock", "run-one", "xargs", "setsid"}.isdisjoint(names)
+        has_place = self.has_option("-C") or self.has_option("-H") or self.user
+        return bool(has_place) or self.may_lose_environment
 
     def may_repeat(self) -> bool:
         """Tell whether one start of its line can make several runs of it."""
-        return self.loops > 0 or "xargs" in map(os.path.basename, self.prefixes)
+        return self.loops > 0 or self.is_behind("xargs")
 
 
 def change_folder(scope: Call, target: str) -> Call:
@@ -4396,6 +4330,14 @@ def change_folder(scope: Call, target: str) -> Call:
     target = ONE if target == "-" else target
     base = "" if target.startswith((ONE, MANY)) else scope.folder
     return replace(scope, folder=os.path.normpath(os.path.join(base, target)), moved=True)
+
+
+def follow_cd(scope: Call, command: Command) -> Call:
+    """Return the scope after a command, if that is a cd."""
+    if command.name() != "cd":
+        return scope
+    targets = [text for text in command.texts()[1:] if text not in ("-P", "-L", "--")]
+    return change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
 
 
 def is_uid(text: str) -> bool:
@@ -4415,8 +4357,8 @@ def take_assignments(words: list[Word], scope: Call) -> Call:
     """Remove keywords and NAME=value words from the front of a command, and apply the latter."""
     scope = replace(scope, env=dict(scope.env))
     while words:
-        name, equals, value = words[0].text.partition("=")
-        if equals and name.isidentifier():
+        if words[0].is_assignment():
+            name, _, value = words[0].text.partition("=")
             scope.env[name] = value
             scope.tainted = scope.tainted or bool(words[0].inner)
         elif words[0].text not in (*KEYWORDS, "export"):
@@ -4434,10 +4376,13 @@ def wrapper_call(words: list[Word], scope: Call) -> list[Call]:
             return []
         call.options.check()
     except UsageError as error:
-        call.options, call.problem = Options(["--", ONE]), f"noexcuses will refuse it: {error}"
+        call.options, call.needs_quotes = Options(["--", ONE]), isinstance(error, NotAProgram)
+        call.problem = error.cause if isinstance(error, NotAProgram) else str(error)
     call.args = tuple(call.options.args)
     call.pattern = tuple(word.pattern for word in words[-len(call.args) :])
     call.user = call.options.given.get("-U", call.user)
+    host = call.options.given.get("-H")
+    call.host_may_vary = any(word.text == host != word.pattern for word in words)
     return [call]
 
 
@@ -4469,7 +4414,7 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
     """Find noexcuses in one simple command, behind the programs that only run another."""
     while words:
         name = os.path.basename(words[0].text)
-        if is_wrapper(words[0]):
+        if words[0].is_wrapper():
             return wrapper_call(words, scope)
         name = name.rstrip("0123456789.")  # python3.12
         if name not in PREFIXES:
@@ -4485,80 +4430,63 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
             options |= take_options(words, valued.split())
         if name in PYTHON_RUNNERS and operand != "run":
             break
+        scope.may_lose_environment |= name == "sudo" or not options.keys().isdisjoint(
+            CLEARING.get(name, ())
+        )
         if name in ("sudo", "su", "runuser", "gosu", "su-exec"):
             scope = change_user(scope, name, user or operand or "root", options)
         elif "--reuid" in options:
             scope = change_user(scope, name, options["--reuid"], options)
         if folder := options.get("--chdir") or options.get("-D" if name == "sudo" else "-C"):
             scope = change_folder(scope, folder) if name in ("env", "sudo") else scope
-        if name in SHELLS and "-c" in options and words:
-            is_plain = len(options) == len(words) == 1 and scope.follows not in ("&&", *PIPES)
-            scope.caller_text = words[0].text if is_plain else ""
-            return find_calls(words[0].text, scope, depth + 1)
         text = options.get("-c") or options.get("--command")
-        if text and name in ("flock", "su", "runuser"):
-            return find_calls(text, scope, depth + 1)
+        if name in SHELLS and "-c" in options and words:
+            text = words[0].text
+        if text and name in (*SHELLS, "flock", "su", "runuser"):
+            return find_calls(
+                read_commands(text, scope.env), replace(scope, inside=text), depth + 1
+            )
         scope = take_assignments(words, scope)
     return []
 
 
-def read_command(
-    words: list[Word], operator: str, scope: Call, depth: int, has_conditions: bool
-) -> tuple[list[Call], Call]:
-    """Return the calls in one simple command, and the scope that it leaves to the next."""
-    inner = [text for word in words for text in word.inner]
-    has_expansion = not all(is_known(word.pattern) for word in words)
-    uses_output = bool(inner) or (scope.tainted and has_expansion)
-    is_keyword = any(word.text in ("if", "elif", "while", "until", "case") for word in words[:2])
-    here = take_assignments(words, scope)
-    if operator and scope.follows not in PIPES:
-        here.follows = operator
-    found = command_calls(words, replace(here), depth)
-    for text in inner:
-        found += find_calls(text, replace(scope, follows="|"), depth + 1)
-    name = os.path.basename(words[0].text) if words else ""
-    # Assignments last only if there is no command behind them.
-    scope = replace(scope if words else here, follows=scope.follows)
-    if name == "cd":
-        targets = [word.text for word in words[1:] if word.text not in ("-P", "-L", "--")]
-        scope = change_folder(scope, targets[0] if targets else scope.env.get("HOME", ONE))
-    is_test = is_keyword or (operator in ("&&", "||", "|") and name not in NOT_TESTS)
-    is_producer = operator == "|" and not has_conditions
-    scope.sourced = scope.sourced or name in SOURCES
-    if name in ("test", "[", "command", "which", "mkdir"):
-        scope.tested += tuple(word.text for word in words)
-    if uses_output and is_test and not found and not is_producer:
-        scope.conditional = True
-    return found, scope
+def asks_for_output(command: Command, scope: Call, commands: list[Command]) -> bool:
+    """Tell whether a command is a test that uses another's output, as `[ $(date +%u) = 1 ]`."""
+    has_expansion = not all(is_known(word.pattern) for word in command.words)
+    if not (command.substitutions() or (scope.tainted and has_expansion)):
+        return False
+    if any(word.text in (*BLOCK_TESTS, "case") for word in command.words[:2]):
+        return True
+    has_conditions = any(each.operator in ("&&", "||") for each in commands)
+    is_asked = has_conditions and command.operator in ("&&", "||", "|")
+    return is_asked and command.name() not in NOT_TESTS
 
 
-def find_calls(command: str, scope: Call, depth: int = 0) -> list[Call]:
-    """Find each use of noexcuses on a job in a shell command."""
-    calls, last_found = list[Call](), list[Call]()
-    groups: list[tuple[str, int, Call]] = []  # open ones: closer, earlier calls, earlier scope
-    has_conditions, previous = "&&" in command or "||" in command, ""
-    if depth >= 8:
-        return []
-    lexer = Lexer(command, scope.env)
-    for words, operator in lexer.commands():
-        first, previous = words[0].text if words else previous, operator
-        if first in ("do", "done"):
-            scope = replace(scope, loops=scope.loops + (1 if first == "do" else -1))
-        if first == "{":
-            groups.append(("}", len(calls), scope))
-        elif groups and first == groups[-1][0]:
-            _, count, before = groups.pop()
-            if first == ")":  # a subshell's cd ends with it
-                scope.folder, scope.moved = before.folder, before.moved
-            for call in calls[count:]:  # a pipe follows all of the group, and && just its last
-                is_last = call.follows == ")" or (call in last_found and operator in ("&&", "||"))
-                if operator in PIPES or is_last:
-                    call.follows, call.caller_text = operator, ""
-        found, scope = read_command(words, operator, scope, depth, has_conditions)
-        last_found = [replace(call, start=lexer.tokens[0][0]) for call in found]
-        calls += last_found
-        if operator == "(":
-            groups.append((")", len(calls), scope))
+def find_calls(commands: list[Command], scope: Call, depth: int = 0) -> list[Call]:
+    """Find each use of noexcuses on a job, following the shell's state from command to command."""
+    calls: list[Call] = []
+    outer: list[Call] = []  # the scopes outside the open subshells
+    for command in commands if depth < 8 else ():
+        words = list(command.words)
+        here = take_assignments(words, scope)
+        here.loops += {"do": 1, "done": -1}.get(command.first_word(), 0)
+        found = command_calls(words, here, depth)
+        for text in command.substitutions():
+            inner = replace(scope, is_captured=True)
+            found += find_calls(read_commands(text, scope.env), inner, depth + 1)
+        calls += [replace(call, start=command.start) for call in found]
+
+        # Assignments last only if no command follows them.
+        scope = follow_cd(replace(scope if words else here, loops=here.loops), command)
+        scope.sourced |= command.name() in SOURCES
+        scope.conditional |= not found and asks_for_output(command, scope, commands)
+        if command.name() in ("test", "[", "command", "which", "mkdir"):
+            scope.tested += tuple(command.texts())
+        if command.operator == "(":
+            outer.append(scope)
+        elif command.operator == ")" and outer:
+            before = outer.pop()
+            scope.folder, scope.moved = before.folder, before.moved
     return calls
 
 
@@ -4568,35 +4496,16 @@ def config_path(call: Call) -> str:
     return path and os.path.normpath(os.path.join(call.folder, path))
 
 
-def has_known_place(call: Call) -> bool:
-    """Tell whether a call's spool and host name are known without running it."""
-    return is_known(config_path(call) + call.options.given.get("-H", "") + call.env["HOME"])
-
-
-def with_known_place(call: Call, env: dict[str, str]) -> Call:
-    """Return a call of a scheduler's line; if its place is not known, with that of its line.
-
-    env has the line's variables. Its wrapper will leave word of the true place: note_place().
-    """
-    if has_known_place(call):
-        return call
-    call = replace(call, is_placed_late=True)
-    call.env = call.env | {name: env.get(name, "") for name in ("HOME", CONFIG_VARIABLE)}
-    for flag in ("-C", "-H"):
-        call.options.given.pop(flag, None)
-    return call
-
-
 # ==================================================================================================
 # Forms
 #
-# How a line is understood. A Form sorts its steps into a head of tests and preparations, the calls,
-# and the Tail behind each; or says why it is of no form that we know. A retry runs the job and then
-# its tail. Only a launch runs the head again.
+# How a line is understood. A Form is shell text, parsed once: its steps, its calls, the head of
+# tests and preparations in front of those, and the Tail behind each. Where the text is of no form
+# that we know, the Form says why. A retry runs the job and then its tail; only a launch runs the
+# head again.
 #
-# The admin actions and the scheduler have the Form from Line.form(). A wrapper has no crontab: it
-# notes the text of its parent shell, in which tail_of() finds the tail. Marks shows a scheduler how
-# far a line's shell has got.
+# The admin actions and the scheduler have Line.form. A wrapper has no crontab, so tail_of() parses
+# the text of its parent shell. Marks shows a scheduler how far a line's shell has got.
 # ==================================================================================================
 
 
@@ -4606,94 +4515,77 @@ class Tail(Record):
     That is the wrapper's pipeline and && chain; or all that follows, if the shell has exited.
     """
 
-    text: str
+    text: str  # as the line has it
+    script: str  # as it is run
+    calls: Sequence[Call]  # in it
     stages: int = 0  # of the wrapper's own pipeline, after it
     has_chain: bool = True  # more than that pipeline waits for the success
     ends_line: bool = False
-    has_wrapper: bool
+    may_say_no: bool  # it has only wrappers and conditions, so status 1 is no failure
     own_variables: set[str]  # those that the line sets for the wrapper alone
-    has_own_host: bool  # it has -H
-    changes_user: bool  # it has -U, and a later wrapper is meant for another user
+    has_own_host: bool  # the wrapper has -H
+    changes_user: bool  # the wrapper has -U, and a later one is meant for another user
     shares_input: bool  # the job reads the line's own input, and leaves it what is unread
     is_fleets: bool  # it begins with another --once job, so every host may run it
 
 
-def excuse_filter(tail: Tail) -> str:
-    """Return a tail's text, changed to exit 0 if its pipeline ends in a grep that finds nothing."""
-    steps = read_steps(tail.text, {})
-    if not (tail.stages and is_filter(steps[tail.stages - 1].words())):
-        return tail.text
-    chain = tail.text[steps[tail.stages].start :] if tail.has_chain else ""
-    return f"{tail.text[: steps[tail.stages - 1].end]} || exit $(($? == 1 ? 0 : $?)); {chain}"
-
-
 class TailFinder:
-    """Reads what follows a wrapper, which is one of a line's steps."""
+    """Reads what follows a call that is one of a line's steps."""
 
-    def __init__(self, command: str, env: dict[str, str], steps: list[Step], at: int) -> None:
-        self.command, self.env = command, env
-        self.earlier, (self.own, *later) = steps[:at], steps[at:]
+    def __init__(self, form: Form, index: int) -> None:
+        self.form, self.call = form, form.calls[index]
+        at = form.steps.index(form.step_of[index])
+        self.earlier, (self.own, *self.later) = form.steps[:at], form.steps[at:]
+        self.is_fed = bool(self.earlier) and self.earlier[-1].operator in PIPES
         self.chain: list[Step] = []
         self.operator = self.own.operator  # that follows the chain
         while self.operator in ("&&", *PIPES):
-            self.chain.append(later.pop(0))
+            self.chain.append(self.later.pop(0))
             self.operator = self.chain[-1].operator
-        self.later = later
 
-    def is_later_stage(self) -> bool:
-        """Tell whether a pipe leads to the wrapper."""
-        return bool(self.earlier) and self.earlier[-1].operator in PIPES
-
-    def chain_tail(self) -> Tail | None:
-        """Return its pipeline and && chain, or raise Failure."""
+    def find(self) -> Tail | None:
+        """Return the tail, if there is one. Raise Failure if a retry can't run it."""
+        with ignoring(Failure):  # then the chain is still worth running
+            if skipped := self.steps_behind_exit():
+                tail = self.describe(skipped, self.shell_options(filter(prepares, self.earlier)))
+                return replace(tail, ends_line=True)
         if not self.chain:
             return None
-        options = self.shell_options(step for step in self.earlier if not step.is_compound())
+        options = self.shell_options(step for step in self.earlier if not step.is_compound)
         if self.operator == "&" or (options and self.own.operator in PIPES):
             raise Failure("the line changes its shell, or goes into the background")
-        tail = self.tail_of(self.chain)
-        tail.text = options + tail.text
+        tail = self.describe(self.chain, options)
         operators = [step.operator for step in (self.own, *self.chain[:-1])]
         tail.stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
         tail.has_chain = "&&" in operators
+        stages, chain = self.chain[: tail.stages], self.chain[tail.stages :]
+        if stages and is_filter(stages[-1].command):  # a grep that finds nothing has not failed
+            excuse = " || exit $(($? == 1 ? 0 : $?)); "
+            tail.script = self.form.text_of(stages) + excuse + self.form.text_of(chain)
         return tail
-
-    def line_tail(self) -> Tail | None:
-        """Return all the rest of the line, if the wrapper's failure is sure to end the shell."""
-        with ignoring(Failure):
-            if skipped := self.steps_behind_exit():
-                tail = self.tail_of(skipped)
-                tail.text = self.shell_options(filter(prepares, self.earlier)) + tail.text
-                tail.ends_line = True
-                return tail
-        return None
 
     def steps_behind_exit(self) -> list[Step]:
         """List the steps that `|| exit` or `set -e` skips, if more than a chain."""
-        if self.own.operator in PIPES or not self.later:
-            return []
-        if self.is_later_stage() and "!" in names_in(self.earlier):
+        is_negated = self.is_fed and any(step.is_negated for step in self.earlier)
+        if self.own.operator in PIPES or is_negated or not self.later:
             return []
         handler, *others = self.later
-        has_source = commands_in(self.earlier) & {*SOURCES}  # which may set -e, or +e
         if self.operator == "||" and is_exit(handler) and handler.operator in (";", "\n"):
-            inner_lists = split_after(others, ";", "&", "\n")[:-1]
-            if has_source and not all(is_exit(steps[-1]) for steps in inner_lists):
-                return []
+            inner_lists = split_after(others, *SEPARATORS)[:-1]
+            if self.call.sourced and not all(is_exit(steps[-1]) for steps in inner_lists):
+                return []  # the file may have set -e, or +e
             return [*self.chain, *self.later] if self.chain and others else others
-        is_fatal = has_errexit(map(Step.words, self.earlier)) and not has_source
-        if self.own.operator in (";", "\n") and is_fatal:
-            return self.later
-        return []
+        is_fatal = has_errexit(step.command for step in self.earlier) and not self.call.sourced
+        return self.later if is_fatal and self.own.operator in (";", "\n") else []
 
     def shell_options(self, steps: Iterable[Step]) -> str:
         """Return text that sets the options which some earlier steps have, or raise Failure."""
         import re
 
-        text, firsts = "", [each[0] for each in split_after(self.earlier, ";", "&", "\n")]
+        text, firsts = "", [each[0] for each in self.form.lists]
         for step in steps:
             if commands_in([step]) & {"exec", "set", "trap", "eval"}:
-                written = self.command[step.start : step.end]
+                written = self.form.text_of([step])
                 is_sure = step in firsts and step.operator in (";", "\n", "&&")
                 if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", written)):
                     raise Failure("the line changes its shell")
@@ -4704,118 +4596,105 @@ class TailFinder:
         """Raise Failure if some text uses a variable that only the first shell has."""
         import re
 
-        earlier = self.earlier
-        assigned = {name for step in earlier for name in step.assigns()}
-        exported = {name for step in earlier if step.name() == "export" for name in step.assigns()}
-        has_source = any(step.name() in (*SOURCES, "read") for step in earlier)
+        assigned = {name for step in self.earlier for name in step.assigns()}
+        exports = (step for step in self.earlier if step.name == "export")
+        exported = {name for step in exports for name in step.assigns()} | self.form.env.keys()
+        has_source = any(step.name in (*SOURCES, "read") for step in self.earlier)
         for name in re.findall(r"\$\{?(\w+|[?$!])", text):
-            is_lost = name not in (*self.env, *exported) and (name in assigned or has_source)
+            is_lost = name not in exported and (name in assigned or has_source)
             if is_lost or name in ("?", "$", "!") or name in assigned & self.own.assigns():
                 raise Failure(f"it uses ${name}, which is not exported")
 
-    def is_fleet_job(self, step: Step) -> bool:
-        """Tell whether a step is a wrapper with --once."""
-        calls = wrapper_call(step.words(), Call(env=self.env)) if step.begins_with_wrapper() else []
-        return any(call.has_option("--once") for call in calls)
-
-    def tail_of(self, steps: list[Step]) -> Tail:
-        """Describe some later steps, or raise Failure."""
-        text = self.command[steps[0].start : steps[-1].end]
+    def describe(self, steps: list[Step], options: str) -> Tail:
+        """Make a tail of some later steps, or raise Failure."""
+        form, own = self.form, self.own
+        text = form.text_of(steps) + (" &" if steps[-1].operator == "&" else "")
         self.check_variables(text)
-        prefix = itertools.takewhile(is_assignment, self.own.parts[0][0])
-        is_fed = self.is_later_stage() or any("<" in each.operator for each in self.own.redirects)
-        (own,) = wrapper_call(self.own.words(), Call(env=self.env))
-        users = {call.user for call in find_calls(text, Call(env=self.env))}
+        calls = [call for call in form.calls if steps[0].start <= call.start < steps[-1].end]
+        others = [step for step in steps if not step.begins_with_wrapper()]
+        asks = [is_condition(step) and step.operator == "&&" for step in others]
+        prefix = itertools.takewhile(Word.is_assignment, own.command.words)
+        has_own_input = self.is_fed or any("<" in each.operator for each in own.redirects)
+        is_job_next = calls and own.operator not in PIPES and steps[0].begins_with_wrapper()
         return Tail(
-            has_wrapper=bool(users),
-            changes_user=bool(own.user and users - {own.user}),
-            shares_input=not (is_fed or self.own.operator in PIPES),
-            text=text + (" &" if steps[-1].operator == "&" else ""),
+            text=options + text,
+            script=options + text,
+            calls=calls,
+            may_say_no=bool(asks) and all(asks),
             own_variables={word.text.partition("=")[0] for word in prefix},
-            has_own_host=own.has_option("-H"),
-            is_fleets=self.own.operator not in PIPES and self.is_fleet_job(steps[0]),
+            has_own_host=self.call.has_option("-H"),
+            changes_user=bool(self.call.user) and any(c.user != self.call.user for c in calls),
+            shares_input=not (has_own_input or own.operator in PIPES),
+            is_fleets=bool(is_job_next) and calls[0].has_option("--once"),
         )
-
-
-def find_tail(command: str, env: dict[str, str], args: Sequence[str]) -> Tail | None:
-    """Return what follows a job in a line, if anything. Raise Failure if a retry can't do that.
-
-    env has the variables that the line's shell exports.
-    """
-    steps = read_steps(command, env)
-    calls = [call for call in find_calls(command, Call(env=env)) if fits(call.pattern, args)]
-    direct = []
-    for at, step in enumerate(steps):
-        if step.begins_with_wrapper():
-            own_calls = wrapper_call(step.words(), Call(env=env))
-            direct += [at for call in own_calls if fits(call.pattern, args)]
-    if len(calls) == 1 and direct:
-        finder = TailFinder(command, env, steps, direct[0])
-        return finder.line_tail() or finder.chain_tail()
-    if not any(call.follows in ("&&", *PIPES) for call in calls):
-        return None
-    if len(calls) > 1:
-        raise Failure("the line has that job more than once")
-    raise Failure("noexcuses is in a group, or behind another program")
 
 
 def can_prepare_again(step: Step) -> bool:
     """Tell whether a step does no work, and leaves a second shell as it has left the first."""
-    if step.is_compound() or any(redirect.has_file() for redirect in step.redirects):
+    if step.is_compound or step.files or step.command.substitutions():
         return False
-    words = step.parts[0][0]
-    if any(word.inner for word in words):
-        return False
-    return is_idle(step) or step.name() in ("", *SOURCES, "set", "unset")
+    return is_idle(step) or step.name in ("", *SOURCES, "set", "unset")
 
 
 def may_be_function(step: Step) -> bool:
     """Tell whether a step may call what a sourced file has defined, as `conda activate` does."""
-    is_bare = any("/" not in word.text and not is_wrapper(word) for word in step.words()[:1])
-    return is_bare and not (can_prepare_again(step) or step.name() in PREFIXES)
+    is_bare = any("/" not in text for text in step.command.texts()[:1])
+    is_program = step.begins_with_wrapper() or step.name in PREFIXES
+    return is_bare and not (is_program or can_prepare_again(step))
 
 
 def is_preparation(step: Step) -> bool:
     """Tell whether a step in front of a wrapper must succeed, as `cd` must, and so is no test."""
-    is_lock = step.name() == "mkdir" and "-p" not in (word.text for word in step.words())
-    is_listed = step.name() in (*NOT_TESTS, *PREPARATIONS, "pushd", "set")
-    return is_listed and not (is_lock or step.is_compound())
+    is_lock = step.name == "mkdir" and "-p" not in step.command.texts()
+    is_listed = step.name in (*NOT_TESTS, *PREPARATIONS, "pushd", "set")
+    return is_listed and not (is_lock or step.is_compound or step.is_negated)
 
 
-def may_fail_on_the_way(text: str) -> bool:
-    """Tell whether shell text has a `cd`, a sourced file or a redirection into a file."""
-    lexer = Lexer(text, {})
-    for words, _ in lexer.commands():
-        has_file = any(redirect.has_file() for redirect in lexer.redirects)
-        inner = [word.text for word in words[1:] if find_calls(word.text, Call(env={}))]
-        changes_shell = command_name(words) in ("cd", "pushd", *SOURCES)
-        if has_file or changes_shell or any(map(may_fail_on_the_way, inner)):
+def may_fail_on_the_way(commands: Iterable[Command]) -> bool:
+    """Tell whether commands have a `cd`, a sourced file or a redirection, also inside `sh -c`."""
+    for command in commands:
+        if command.files() or command.name() in ("cd", "pushd", *SOURCES):
             return True
+        for word in command.words[1:]:
+            inner = read_commands(word.text, {})
+            if find_calls(inner, Call(env={})) and may_fail_on_the_way(inner):
+                return True
     return False
 
 
 class Form:
-    """A guarded line, parsed once. A call goes by its index.
+    """Shell text, parsed once. A call goes by its index.
 
-    We understand a job with a head of tests and preparations, and a tail behind it (Tail); and a
-    list of such jobs. Of any other line we only say what may go wrong.
+    We understand a job with a head of tests and preparations, and a Tail behind it; and a list of
+    such jobs. Of any other line we only say what may go wrong.
     """
 
-    def __init__(self, command: str, env: dict[str, str], calls: Sequence[Call]) -> None:
-        self.command, self.env, self.calls = command, env, calls
+    def __init__(self, text: str, env: dict[str, str], folder: str = "") -> None:
+        self.text, self.env = text, env
+        self.commands = read_commands(text, env)
+        self.calls = find_calls(self.commands, Call(env=env, folder=folder))
         self.syntax_error = ""
         try:
-            self.steps = read_steps(command, env)
+            self.steps = group_steps(self.commands)
         except Failure as error:  # then it counts as one group
-            self.syntax_error, self.steps = str(error), [Step()]
-            self.steps[0].start, self.steps[0].end = 0, len(command)
-            self.steps[0].parts = [([], "("), *Lexer(command, env).commands()]
-        self.lists = split_after(self.steps, ";", "&", "\n")
-        self.step_of = [next(s for s in self.steps if call.start < s.end) for call in calls]
+            whole = Command()
+            whole.start, whole.end = 0, len(text)
+            self.syntax_error, self.steps = str(error), [Step([whole, *self.commands])]
+        self.lists = split_after(self.steps, *SEPARATORS)
+        self.step_of = [next(s for s in self.steps if call.start < s.end) for call in self.calls]
         self.list_of = [next(each for each in self.lists if step in each) for step in self.step_of]
-        self.head = self.steps[: self.steps.index(self.step_of[0])] if calls else []
-        self.has_loop = any(map(Call.may_repeat, calls))
-        self.has_several_runs = self.has_loop or len(calls) > 1
+        self.head = self.steps[: self.steps.index(self.step_of[0])] if self.calls else []
+        self.has_loop = any(map(Call.may_repeat, self.calls))
+        self.has_several_runs = self.has_loop or len(self.calls) > 1
+
+        self.tails: dict[int, Tail] = {}
+        self.tail_problems: dict[int, str] = {}  # why no retry can run what follows a call
+        for index in range(len(self.calls)):
+            try:
+                if tail := self.find_tail(index):
+                    self.tails[index] = tail
+            except Failure as error:
+                self.tail_problems[index] = str(error)
         self.problem = ""  # why a start that is cut off between its runs can't go on
         try:
             if self.has_several_runs:
@@ -4823,10 +4702,17 @@ class Form:
         except Failure as error:
             self.problem = str(error)
 
-    @staticmethod
-    def parse(command: str, env: dict[str, str], folder: str = "") -> Form:
-        """Return the form of shell text that is not a Line's."""
-        return Form(command, env, find_calls(command, Call(env=env, folder=folder)))
+    def text_of(self, steps: list[Step]) -> str:
+        """Return some steps in a row as they are written."""
+        return self.text[steps[0].start : steps[-1].end] if steps else ""
+
+    def commands_between(self, start: int, end: float = FOREVER) -> list[Command]:
+        """List the simple commands that begin in a part of the text."""
+        return [command for command in self.commands if start <= command.start < end]
+
+    def calls_of(self, args: Sequence[str]) -> list[int]:
+        """List the calls that a run with these arguments may come from."""
+        return [index for index, call in enumerate(self.calls) if fits(call.pattern, args)]
 
     # The head
 
@@ -4838,12 +4724,18 @@ class Form:
         may_exit = "exit" in commands_in([step]) and not is_exit(step)
         return step.operator in ("&&", "||") or is_condition(step) or may_exit
 
+    def has_work_in_head(self) -> bool:
+        """Tell whether a step in front of the first call may not bear repeating."""
+        others = (step for step in self.head if not (is_idle(step) or is_exit(step)))
+        return any(step.is_compound or step.name not in QUICK_COMMANDS for step in others)
+
     def is_plain_call(self, index: int) -> bool:
         """Tell whether a call is a step of the line, which makes one run if it can be started."""
         call, step = self.calls[index], self.step_of[index]
         is_step = step.has_wrapper() and self.step_of.count(step) == 1
         may_escape = call.prefixes and self.list_of[index][-1].operator == "&"  # its process group
-        return is_step and not (call.may_skip_wrapper() or may_escape)
+        may_be_skipped = call.is_behind("flock", "run-one", "xargs", "setsid")
+        return is_step and not (may_be_skipped or may_escape)
 
     def may_skip_first(self) -> bool:
         """Tell whether a test may keep the shell from the first call."""
@@ -4853,7 +4745,7 @@ class Form:
         """Tell whether a step that is no test may keep the shell from a call."""
         step = self.step_of[index]
         start = max((each.end for each in self.step_of if each.end <= step.start), default=0)
-        return may_fail_on_the_way(self.command[start : step.end])
+        return may_fail_on_the_way(self.commands_between(start, step.end))
 
     def has_telling_status(self) -> bool:
         """Tell whether a failure on the way to the one wrapper would show in the line's status."""
@@ -4862,62 +4754,47 @@ class Form:
 
     # The tail
 
-    def tail(self, index: int) -> Tail | None:
-        """Return what follows a call's retry, if anything does."""
-        try:
-            return find_tail(self.command, self.env, self.calls[index].args)
-        except Failure:
-            return None
+    def find_tail(self, index: int) -> Tail | None:
+        """Return what follows a call's retry, if anything. Raise Failure if that can't be run."""
+        call, step = self.calls[index], self.step_of[index]
+        if step.begins_with_wrapper() and not call.is_captured:
+            tail = TailFinder(self, index).find()
+            if tail and len(self.calls_of(call.args)) > 1:
+                raise Failure("the line has that job more than once")
+            return tail
+        own, *later = itertools.dropwhile(lambda part: part.start != call.start, step.parts)
+        closers = itertools.takewhile(lambda each: each.name() in ("", "fi", "done"), later)
+        operators = {own.operator, *(each.operator for each in closers)}
+        if call.is_captured or step.operator in PIPES or operators & {"&&", *PIPES}:
+            raise Failure("noexcuses is in a group, or behind another program")
+        return None
 
     def tail_ends_line(self, index: int) -> bool:
         """Tell whether a call's failure ends its shell, and a retry runs all that follows."""
-        tail = self.tail(index)
-        return bool(tail and tail.ends_line)
-
-    def calls_in_tail(self, index: int) -> range:
-        """Return the calls that wait for a call's success, and then follow its retry."""
-        tail = self.tail(index)
-        count = len(find_calls(tail.text, Call(env=self.env))) if tail else 0
-        return range(index + 1, len(self.calls) if tail and tail.ends_line else index + 1 + count)
-
-    def commands_from(self, start: int) -> list[tuple[list[Word], str]]:
-        """List the simple commands from a place in the line on, with their operators."""
-        parts = (part for step in self.steps for part in step.parts)
-        return [(words, operator) for words, operator in parts if words and words[0].start >= start]
+        return index in self.tails and self.tails[index].ends_line
 
     def why_steps_may_be_lost(self, index: int) -> str:
         """Return why a call's failure may skip steps that no retry would run, or nothing."""
-        call, step = self.calls[index], self.step_of[index]
-        (words, operator), *later = self.commands_from(call.start)
-        has_own_shell = not any(map(is_wrapper, words))  # which runs its own part of the tail
-        try:
-            if not has_own_shell or {operator, step.operator} & {"&&", *PIPES}:
-                find_tail(self.command, self.env, call.args)
-        except Failure as error:
-            return str(error)
-        if words[0].text in ("if", "elif", "while", "until"):
+        call, step, its_list = self.calls[index], self.step_of[index], self.list_of[index]
+        own, *later = self.commands_between(call.start)
+        if index in self.tail_problems:
+            return self.tail_problems[index]
+        if own.first_word() in BLOCK_TESTS:
             return "its job is the condition of a block"
-        is_last = self.list_of[index] is self.lists[-1] and not step.is_compound()
-        if "||" in (operator, call.follows) and any(each == "&&" for _, each in later[:1]):
+        if step.operator == "||" and any(each.operator == "&&" for each in its_list[-2:]):
             return "its || and && can't be told apart"
-        if is_last or self.tail_ends_line(index) or not self.may_end_line(index):
+        if self.tail_ends_line(index) or (its_list is self.lists[-1] and not step.is_compound):
             return ""
-        return "its failure may end the line"
-
-    def may_end_line(self, index: int) -> bool:
-        """Tell whether a call's failure may keep the shell from all that follows, or end a loop."""
-        call, commands = self.calls[index], self.commands_from(self.calls[index].start)
-        names = {command_name(words) for words, _ in commands}
-        in_list = [each for each in commands if each[0][0].start < self.list_of[index][-1].end]
-        if "||" in (call.follows, *(operator for _, operator in in_list)):
-            handlers = {command_name(words) for words, _ in in_list}
-            has_functions = call.sourced or "()" in self.command
-            if has_functions or handlers & {"exit", "exec", "break", "continue", "kill"}:
-                return True
-        earlier = [words for words, _ in self.commands_from(0)[: -len(commands)]]
-        is_tested = "$?" in self.command[call.start :] and names & {*CONDITIONS, "case"}
-        is_excused = commands[0][1] == "&&" or command_name(in_list[-1][0]) in ("true", ":")
-        return (has_errexit(earlier) and not is_excused) or bool(is_tested)
+        in_list = self.commands_between(call.start, its_list[-1].end)
+        has_handler = "||" in {its_list[0].operator, *(each.operator for each in in_list)}
+        has_functions = call.sourced or any(c.words and c.operator == "(" for c in self.commands)
+        has_jump = {each.name() for each in in_list} & {"exit", "exec", "break", "continue", "kill"}
+        is_excused = own.operator == "&&" or in_list[-1].name() in ("true", ":")
+        is_fatal = has_errexit(self.commands_between(0, call.start)) and not is_excused
+        has_test = any(each.name() in (*CONDITIONS, "case") for each in later)
+        is_tested = has_test and "$?" in self.text[call.start :]
+        may_end_line = (has_handler and (has_functions or has_jump)) or is_fatal or is_tested
+        return "its failure may end the line" if may_end_line else ""
 
     # The list
 
@@ -4944,15 +4821,15 @@ class Form:
             raise Failure("a test, a pipe or an || stands between two jobs")
         if self.calls[index].user and not self.calls[index].has_option("-U"):
             raise Failure("it changes the user between two jobs")
-        may_exit = has_errexit(map(Step.words, self.steps[: self.steps.index(step)])) or any(
+        may_exit = has_errexit(self.commands_between(0, step.start)) or any(
             commands_in([each]) & {"exit", "exec"} and not is_preparation(before)
             for before, each in itertools.pairwise(way)
         )
         is_plain = all(is_preparation(each) or is_exit(each) for each in way[1:])
         if may_exit and not (is_plain and self.tail_ends_line(index - 1)):
             raise Failure("its later jobs depend on the status of an earlier step")
-        if previous in steps:
-            find_tail(self.command, self.env, self.calls[index - 1].args)
+        if previous in steps and index - 1 in self.tail_problems:
+            raise Failure(self.tail_problems[index - 1])
 
     def text_from(self, index: int) -> str:
         """Return shell text that goes on with a list from a call, or raise Failure.
@@ -4960,14 +4837,14 @@ class Form:
         It has the steps that are left, behind the earlier ones that have prepared the shell.
         """
         if not index:
-            return self.command
+            return self.text
         is_same_list = self.list_of[index] is self.list_of[index - 1]
         last = self.step_of[index - 1] if is_same_list else self.list_of[index - 1][-1]
         done = self.steps[: self.steps.index(last) + 1]
         if self.calls[index].sourced and (step := next(filter(may_be_function, done), None)):
-            raise Failure(f"its {step.name()} may be a function, whose effect can't be repeated")
+            raise Failure(f"its {step.name} may be a function, whose effect can't be repeated")
         setup = map(self.preparation_in, split_after(done, ";", "\n"))
-        return "".join(setup) + self.command[self.steps[len(done)].start :]
+        return "".join(setup) + self.text[self.steps[len(done)].start :]
 
     def preparation_in(self, steps: list[Step]) -> str:
         """Return the text of a list that prepares the shell, without its work; or raise Failure."""
@@ -4978,9 +4855,9 @@ class Form:
         if not all(map(can_prepare_again, steps)):
             steps = steps[: steps.index(preparing[-1]) + 1]
         if step := next(itertools.filterfalse(can_prepare_again, steps), None):
-            name = step.name() or ("group" if step.is_compound() else "assignment")
+            name = step.name or ("group" if step.is_compound else "assignment")
             raise Failure(f"its {name} prepares the shell for later jobs, and can't be repeated")
-        return self.command[steps[0].start : steps[-1].end] + joint
+        return self.text_of(steps) + joint
 
 
 # Marks
@@ -4992,7 +4869,7 @@ class Form:
 #   test    That step may say no, so it owes none. A `lookup` may do so with status 127.
 #   maybe   That step is a group or the like, in which either may happen.
 #
-# `past` says that all calls lie behind the shell, and `work` that the head may not bear repeating.
+# `work` says that the head may not bear repeating.
 
 TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
 MARK_FUNCTION = f'{MARKED}{{ echo "$@" 2>/dev/null >>"${{{TRAIL_VARIABLE}:-/dev/null}}" || :; }}; '
@@ -5005,28 +4882,27 @@ class Marks:
     def __init__(self, form: Form) -> None:
         import re
 
-        self.form, self.text = form, form.command
-        others = (step for step in form.head if not (is_idle(step) or is_exit(step)))
-        has_work = any(step.is_compound() or step.name() not in QUICK_COMMANDS for step in others)
-        self.first_words = ["0=step", *["work"] * has_work] if form.calls else []
+        self.form, self.text = form, form.text
+        self.first_words = ["0=step"] if form.calls else []
+        self.first_words += ["work"] if form.has_work_in_head() else []
         self.insertions: list[tuple[int, str]] = []
         self.all_words: set[str] = set()
-        for pipeline in split_after(form.steps, "&&", "||", ";", "&", "\n") if form.calls else ():
+        for pipeline in split_after(form.steps, "&&", "||", *SEPARATORS):
             self.mark(pipeline)
-        if self.all_words <= {"0=step", "past"}:
+        if self.all_words <= {"0=step"}:
             return
-        front = form.command[: form.step_of[-1].end]
-        uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", front)  # which a mark would be
+        end = form.step_of[-1].end
+        uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", form.text[:end])  # a mark, then
         is_bourne = os.path.basename(form.env.get("SHELL", "")) in SHELLS
-        is_odd = len(form.command) > LONGEST_MARKED or form.command.endswith("\\")
+        is_odd = len(form.text) > LONGEST_MARKED or form.text.endswith("\\")
         if uses_last_step or is_odd or form.syntax_error or not is_bourne:
-            kind = "maybe" if may_fail_on_the_way(front) else "test"
+            kind = "maybe" if may_fail_on_the_way(form.commands_between(0, end)) else "test"
             self.all_words = {f"{index}={kind}" for index in range(len(form.calls))}
             self.first_words += self.all_words
             return
         for at, text in sorted(self.insertions, key=lambda insertion: insertion[0])[::-1]:
             self.text = self.text[:at] + text + self.text[at:]
-        self.text = f"{MARK_FUNCTION}{self.text}\n#{form.command}"
+        self.text = f"{MARK_FUNCTION}{self.text}\n#{form.text}"
 
     def is_unsure(self) -> bool:
         """Tell whether a start that lacks a run may leave it open whether that is owed."""
@@ -5037,34 +4913,28 @@ class Marks:
         form, start, end = self.form, pipeline[0].start, pipeline[-1].end
         inside = [index for index, step in enumerate(form.step_of) if step in pipeline]
         later = [index for index, step in enumerate(form.step_of) if step.start > start]
-        if inside:
-            words = [f"{index}={self.kind_of_call(index)}" for index in inside]
-        elif later:
-            kind = self.kind_of_step(pipeline[-1])
-            words = [f"{later[0]}={kind}"] if kind else []
-        else:
-            has_background = any(step.operator == "&" for step in form.steps if step.end < start)
-            words = [] if has_background or "$" in form.command[start:end] else ["past"]
+        words = [f"{index}={self.kind_of_call(index)}" for index in inside]
+        if later and not inside and (kind := self.kind_of_step(pipeline[-1])):
+            words = [f"{later[0]}={kind}"]
         if words:
             self.all_words.update(words)
             self.insertions += [(start, f"{{ _nx {' '.join(words)}; "), (end, "; }")]
 
     def kind_of_step(self, step: Step) -> str:
         """Return the kind of a step in front of a wrapper, or nothing if it decides nothing."""
-        has_file = any(redirect.has_file() for redirect in step.redirects)
-        if is_exit(step) or (step.name() in (*HARMLESS, "echo", "logger") and not has_file):
+        if is_exit(step) or (step.name in (*HARMLESS, "echo", "logger") and not step.files):
             return ""
         if not self.form.is_test(step):
             return "step"
-        return "lookup" if step.name() in ("command", "type") else "test"
+        return "lookup" if step.name in ("command", "type") else "test"
 
     def kind_of_call(self, index: int) -> str:
         """Return the kind of a call's own step. An `if` is a test, so its branch gets a mark."""
         form, step = self.form, self.form.step_of[index]
         if form.is_plain_call(index):
             return "step"
-        kind = "maybe" if may_fail_on_the_way(form.command[step.start : step.end]) else "test"
-        keywords = [words[0] for words, _ in step.parts if words]
+        kind = "maybe" if may_fail_on_the_way(step.parts) else "test"
+        keywords = [part.words[0] for part in step.parts if part.words]
         branches = [word for word in keywords if word.text in ("then", "else")]
         branches = [word for word in branches if word.start <= form.calls[index].start]
         if not branches or keywords[0].text != "if" or keywords[-1].end != step.end:
@@ -5157,9 +5027,9 @@ class StdinUsers:
         if is_live:
             pipe = os.readlink("/proc/self/fd/0")
             for caller in ancestors():
-                for link, target in open_files(caller.pid).items():
+                for fd, target in caller.open_files().items():
                     if target == pipe:
-                        self.add(caller, link)
+                        self.add(caller, f"/proc/{caller.pid}/fd/{fd}")
 
     def add(self, caller: Process, link: str) -> None:
         """Take note of one descriptor for the pipe, given as its link in /proc."""
@@ -5943,7 +5813,7 @@ class ErrorFiles:
 # Turns
 #
 # Which run may make an attempt now. A Ticket settles that on one host, and a Lease, through Redis
-# or Consul, for a fleet. backlog_key() says whether a run is one of too many, and must be queued.
+# or Consul, for a fleet. is_crowd() says whether runs are too many, and must be queued.
 # ==================================================================================================
 
 STORE_TIME = 5  # seconds for one exchange with the store
@@ -6103,11 +5973,6 @@ class Ticket(Turn):
     def assign(self, process: ProcessId) -> None:
         with ignoring(OSError):
             self.write(process)
-
-    def leave_to(self, process: ProcessId) -> None:
-        """Let go of the ticket, which stays in the queue for as long as a process lives."""
-        self.assign(process)
-        os.close(self.fd)
 
     def release(self) -> None:
         remove(self.place.path)
@@ -6474,8 +6339,7 @@ def run_lease(config: Config, run: Run) -> Lease:
     return Lease(config, run, run_key(config, effective_user().pw_name, run))
 
 
-FEW = (5, 8, 10)  # how many runs with each of a Marker's keys may have daemons of their own
-MOST_BACKLOGS = 8  # for one program; beyond that, its runs share one more
+FEW = 5  # how many runs of a job may have daemons of their own
 
 
 class QueueFile:
@@ -6544,37 +6408,9 @@ class QueueFile:
             ProcessId(int(pid), float(born), boot).send(number)
 
 
-def starts_by_key(markers: Iterable[Marker]) -> dict[str, set[str]]:
-    """Map each key to the starts of the runs that have it."""
-    starts: dict[str, set[str]] = {}
-    for marker in markers:
-        for key in marker.keys:
-            starts.setdefault(key, set()).add(marker.start)
-    return starts
-
-
-def backlog_key(marker: Marker, starts: dict[str, set[str]], served: set[str]) -> str:
-    """Return the key of the backlog in which a run must wait, or nothing if it has few like it.
-
-    starts is the census of the runs that count, and served has the keys of the program's backlogs.
-    """
-    job, _, widest = marker.keys
-    pairs = zip(marker.keys, FEW, strict=True)
-    joinable = served - {widest}
-    crowded = [key for key, few in pairs if len(starts[key]) > few or key in joinable]
-    if not crowded:
-        return ""
-    # Arguments that come again are a job of their own, which must not wait behind another's runs.
-    choices = [job, *crowded] if len(starts[job]) > 1 else crowded
-    has_room = len(served) < MOST_BACKLOGS
-    return next((key for key in choices if has_room or key in served), widest)
-
-
-def served_keys(spool: Spool, run: Run) -> set[str]:
-    """Return the keys of the backlogs of a run's program that have a daemon."""
-    place = QueueFile(spool, run, "").place
-    keys = [name[6:] for name in list_folder(place) if name.startswith("queue.")]
-    return {key for key in keys if QueueFile(spool, run, key).is_served()}
+def is_crowd(markers: Iterable[Marker]) -> bool:
+    """Tell whether some runs of one job are too many for a daemon each."""
+    return len({marker.start for marker in markers}) > FEW
 
 
 # ==================================================================================================
@@ -6614,12 +6450,11 @@ def describe_process(run: Run) -> None:
 def note_shell(run: Run) -> None:
     """Record the caller, if it is `sh -c TEXT` whose further steps may wait for our success."""
     parent = Process(os.getppid())
-    shell = os.fsdecode(read_proc(f"{parent.pid}/cmdline")).partition("\0")[0]
-    text = shell_text_of(parent.pid)
+    text = parent.shell_text()
+    shell = "".join(parent.arguments()[:1])
     if os.path.basename(shell) in SHELLS and any(mark in text for mark in ("|", "&&", "set ")):
         run.shell = (shell, text)
-        variables = os.fsdecode(read_proc(f"{parent.pid}/environ")).split("\0")[:-1]
-        run.shell_env = tuple(set(variables) - set(run.env))
+        run.shell_env = tuple(set(map("=".join, parent.environment().items())) - set(run.env))
 
 
 def note_callers(run: Run) -> None:
@@ -6628,7 +6463,7 @@ def note_callers(run: Run) -> None:
     for caller in itertools.islice(ancestors(), 4):
         if caller.name not in (*SHELLS, *PREFIXES):
             break
-        words = arguments_of(caller.pid)
+        words = caller.arguments()
         flags = "".join(word for word in words[1:-1] if word[:1] == "-" and word[1:].isalpha())
         text = without_marks(words[-1]) if flags.endswith("c") and words[-2].endswith("c") else ""
         if any(operator in text for operator in ";&|\n"):
@@ -6641,9 +6476,9 @@ def tail_of(run: Run) -> Tail | None:
     """Return a run's tail, if it has one that can be reproduced."""
     if len(run.shell) != 2:
         return None
-    with ignoring(Failure):
-        return find_tail(run.shell[1], run.environment(), run.args)
-    return None
+    form = Form(run.shell[1], run.environment())
+    indexes = form.calls_of(run.args)
+    return form.tails.get(indexes[0]) if len(indexes) == 1 else None
 
 
 def is_piped(run: Run) -> bool:
@@ -6664,63 +6499,32 @@ def stdout_has_reader() -> bool:
 def later_stages(count: int) -> list[Process]:
     """List so many stages that follow us in a pipeline, or none if they are not all there."""
     siblings = [process for process in processes() if process.parent == os.getppid()]
-    readers = {open_files(p.pid).get(f"/proc/{p.pid}/fd/0"): p for p in siblings}
-    pid, found = os.getpid(), []
+    readers = {process.open_files().get("0"): process for process in siblings}
+    writer, found = Process(os.getpid()), []
     for _ in range(count):  # and no further, as the last one may write to what we read
-        if not (reader := readers.pop(open_files(pid).get(f"/proc/{pid}/fd/1", ""), None)):
+        if not (reader := readers.pop(writer.open_files().get("1", ""), None)):
             return []
         found.append(reader)
-        pid = reader.pid
+        writer = reader
     return found
 
 
-def stdout_state(pid: int) -> tuple[int, int]:
-    """Return the offset of a process's stdout, and its mode with O_APPEND; or raise ValueError."""
-    _, offset, _, flags, *_ = read_proc(f"{pid}/fdinfo/1").split()
-    return int(offset), int(flags, 8) & (os.O_ACCMODE | os.O_APPEND)
-
-
-def last_stage(run: Run) -> int:
-    """Return the pid of the process whose stdout is that of our pipeline, which may be ours."""
-    tail = tail_of(run)
-    return [Process(os.getpid()), *later_stages(tail.stages if tail else 0)][-1].pid
-
-
-def writers_beside(pid: int) -> Iterator[Process]:
-    """Yield the processes whose stdout is the same file as that of one process."""
-    for process in processes():
-        with ignoring(OSError):
-            if os.path.samefile(f"/proc/{process.pid}/fd/1", f"/proc/{pid}/fd/1"):
-                yield process
-
-
-def has_replaced_file(pid: int) -> bool:
-    """Tell whether a process's stdout is a file that a `>` has opened."""
-    with ignoring(ValueError):
-        return os.path.isfile(f"/proc/{pid}/fd/1") and stdout_state(pid)[1] == os.O_WRONLY
-    return False
-
-
 def drop_foreign_output(run: Run) -> None:
-    """Drop what an older run has written into our line's `>` file while we waited for our turn.
-
-    Our shell emptied the file before that wait, so the end of a longer output would stay in it.
-    """
+    """Empty our line's `>` file again. An older run may have filled it while we waited."""
 
     def has_older_writer() -> bool:  # as the gzip behind that run, which may not have ended yet
-        others = (process for process in writers_beside(last) if process.pid not in callers)
-        return any(process.born < shell.born for process in others)
+        older = (p for p in processes() if p.born < shell.born and p.pid not in callers)
+        return any(process.open_files().get("1") == name for process in older)
 
-    last, shell = last_stage(run), Process(os.getppid())
-    callers = {process.pid for process in ancestors()}
+    tail, shell, callers = tail_of(run), Process(os.getppid()), {p.pid for p in ancestors()}
+    last = [Process(os.getpid()), *later_stages(tail.stages if tail else 0)][-1]
+    path, name = f"/proc/{last.pid}/fd/1", last.open_files().get("1")
     with ignoring(OSError, ValueError):
-        if has_replaced_file(last):
+        _, offset, _, flags, *_ = read_proc(f"{last.pid}/fdinfo/1").split()
+        if os.path.isfile(path) and int(flags, 8) & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY:
             poll_until(lambda: not has_older_writer(), 2)
-            path = f"/proc/{last}/fd/1"
-            status = os.stat(path)  # before the offset, which a writer that shares it may move
-            offset, _ = stdout_state(last)
-            if status.st_size > offset and status.st_mtime > run.started - 1:
-                os.truncate(path, offset)
+            if not int(offset):
+                os.truncate(path, 0)
 
 
 def break_pipeline(run: Run) -> None:
@@ -6748,14 +6552,14 @@ def is_waiting_shell(process: Process, others: Iterable[Process]) -> bool:
     children = [other for other in others if other.parent == process.pid]
     if not children:
         return False
-    steps = readable_steps(shell_text_of(process.pid), {}) if process.name in SHELLS else []
+    steps = Form(process.shell_text(), {}).steps if process.name in SHELLS else []
     if not steps:
         return process.name == "flock"
     *setup, job = steps
-    is_set_up = all(step.name() in (*PREPARATIONS, *SOURCES) for step in setup)
-    has_output = any(word.inner for step in steps for word in step.parts[0][0])
+    is_set_up = all(step.name in (*PREPARATIONS, *SOURCES) for step in setup)
+    has_output = any(step.command.substitutions() for step in steps)
     is_at_job = is_set_up or is_past(setup, job, children)
-    return is_at_job and bool(job.words()) and not (job.operator or has_output)
+    return is_at_job and bool(job.name) and not (job.operator or has_output)
 
 
 def is_past(earlier: list[Step], step: Step, children: list[Process]) -> bool:
@@ -6764,17 +6568,10 @@ def is_past(earlier: list[Step], step: Step, children: list[Process]) -> bool:
     A name can mislead. Behind a ; that would let a step which we have cut short pass unnoticed.
     """
     is_chain = all(each.operator == "&&" for each in earlier)
-    if not is_chain or step.name() in names_in(earlier) or len(children) > 1:
+    if not is_chain or step.name in names_in(earlier) or len(children) > 1:
         return False
-    leading = arguments_of(children[0].pid)[:3]  # a script follows its interpreter and an option
-    return step.name() in map(os.path.basename, leading)
-
-
-def privilege_limits(pid: int) -> tuple[int, bool]:
-    """Return a process's capability bounding set and no_new_privs flag. A hidden one has none."""
-    status = read_proc(f"{pid}/status")
-    bounding = status.partition(b"\nCapBnd:\t")[2].partition(b"\n")[0]
-    return int(bounding or b"-1", 16), b"\nNoNewPrivs:\t1" in status
+    leading = children[0].arguments()[:3]  # a script follows its interpreter and an option
+    return step.name in map(os.path.basename, leading)
 
 
 def describe_restrictions(run: Run, user: pwd.struct_passwd) -> None:
@@ -6786,11 +6583,11 @@ def describe_restrictions(run: Run, user: pwd.struct_passwd) -> None:
         ours = {os.getegid(), *os.getgroups()}
         groups = os.getgrouplist(user.pw_name, user.pw_gid)
         run.dropped_groups = tuple(str(gid) for gid in groups if gid not in ours)
-    bounding, has_flag = privilege_limits(os.getpid())
-    system_bounding, system_has_flag = privilege_limits(1)
+    own, first = Process(os.getpid()), Process(1)  # a hidden one counts as having all rights
+    bounding, system_bounding = (int("".join(p.status("CapBnd")) or "-1", 16) for p in (own, first))
     dropped = system_bounding & ~bounding
     run.dropped_capabilities = tuple(str(bit) for bit in range(64) if dropped & 1 << bit)
-    run.no_new_privileges = has_flag and not system_has_flag
+    run.no_new_privileges = own.status("NoNewPrivs") == ["1"] != first.status("NoNewPrivs")
     run.securebits = max(linux_call("prctl", PR_GET_SECUREBITS, 0, 0, 0, 0), 0)
 
 
@@ -6837,7 +6634,7 @@ def title_of(run: Run) -> str:
 
 def ids_of_daemons() -> set[str]:
     """Return the ids in the titles of live owners. An unsaved run shows only there."""
-    titles = ("".join(arguments_of(process.pid)[:1]) for process in processes())
+    titles = ("".join(process.arguments()[:1]) for process in processes())
     return {title[-7:-1] for title in titles if title.startswith("noexcuses: ")}
 
 
@@ -6852,15 +6649,22 @@ def shell_command(text: str, env: dict[str, str]) -> list[str]:
     return [shell, "-c", WITH_PIPEFAIL, shell, text, bash]
 
 
-def execute(command: Sequence[str], env: dict[str, str], gate: int) -> None:
-    """Replace this process with a command, as a shell would, once a byte comes through gate."""
+def execute(
+    command: Sequence[str], env: dict[str, str], streams: dict[int, int], gate: int = -1
+) -> None:
+    """Replace this process with a job or a line's shell. Nothing else starts either of them.
+
+    streams has the descriptors to put in the place of others. With a gate, wait for a byte from it.
+    """
+    for fd, stream in streams.items():
+        os.dup2(stream, fd)
     variables, args = split_assignments(command)
     env = env | variables
     program = find_program(args[0], env.get("PATH", os.defpath), "")
     if not program and is_shell_text(args):
         args = shell_command(args[0], env)
         program, args[0] = args[0], os.path.basename(args[0])
-    if not os.read(gate, 1):  # the owner has died: start nothing
+    if gate >= 0 and not os.read(gate, 1):  # the owner has died: start nothing
         return
     if not program and "/" not in args[0]:
         raise Failure("command not found")
@@ -6879,30 +6683,37 @@ class JobProcess:
     """The process of one attempt. It waits at a gate until its pid has been recorded."""
 
     def __init__(
-        self, args: Sequence[str], env: dict[str, str], prepare: Callable[[], None]
+        self,
+        args: Sequence[str],
+        env: dict[str, str],
+        streams: dict[int, int],
+        prepare: Callable[[], None],
     ) -> None:
+        """Fork it, and have it call prepare() and execute(). Here, streams are then closed."""
+
         def start() -> None:
             os.close(self.gate)
             try:
                 prepare()
-                execute(args, env, gate)
+                execute(args, env, streams, gate)
             except (Failure, OSError, ValueError) as error:
                 name = split_assignments(args)[1][0]
                 message = f"cannot run {quote(name)[:500]}: {explain(error)[:500]}"
                 os.write(report, os.fsencode(message))
 
         linux_call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans stay findable
-        gate, self.gate = os.pipe()
-        self.report, report = os.pipe()
+        ours, theirs = list[int](), list(streams.values())
         try:
+            gate, self.gate = os.pipe()
+            ours, theirs = [self.gate], [*theirs, gate]
+            self.report, report = os.pipe()
+            ours, theirs = [*ours, self.report], [*theirs, report]
             self.pid = fork(start)
         except OSError:
-            os.close(self.gate)
-            os.close(self.report)
+            close_all(ours)
             raise
         finally:
-            os.close(gate)
-            os.close(report)
+            close_all(theirs)
         self.id = Process(self.pid).id()
         self.status: int | None = None
         self.problem = ""  # why it could not be started
@@ -7036,6 +6847,19 @@ def is_same_job(run: Run | Entry, other: Run) -> bool:
 def is_newer(run: Run | Entry, other: Run) -> bool:
     """Tell whether a run comes after another; within one minute, whether it started later."""
     return (run.scheduled, run.started) > (other.scheduled, other.started)
+
+
+def saved_runs_of_job(run: Run, spool: Spool, most: int = MOST_RUNS) -> list[StateFile]:
+    """List the other saved runs of a run's job, or at least the newest so many."""
+    spool, args = spool.under(run.host), digest(*run.args)
+    if spool.index.is_complete():
+        ids = [marker.id for marker in spool.index.markers(run) if marker.args == args]
+        states = spool.states_of(ids[-most:])
+    else:
+        states = [
+            state for state in spool.states() if state.run.host == run.host and not state.perl
+        ]
+    return [state for state in states if state.run.id != run.id and is_same_job(state.run, run)]
 
 
 def overtaken_at(run: Run, spool: Spool) -> float:
@@ -7222,20 +7046,6 @@ class RunRecords:
             problem = f"could not start: {explain(error)}"
         if problem:
             self.log("undelivered", f"sendmail {problem}")
-
-    def hold_launch(self, reason: str, **changes: Any) -> None:
-        """Save a held claim for our scheduled time, with our fields apart from some changes."""
-        run = self.run
-        names = (*fields_of(Start, Recipe), "config", "delay", "mindelay")
-        held = Claim(**{name: getattr(run, name) for name in names} | changes)
-        held.id = held.launch = new_id()
-        held.host, held.machine, held.held = run.host, run.machine, reason
-        held.scheduled, held.scheduled_text = run.scheduled, run.scheduled_text
-        held.minutes = (str(run.scheduled),)
-        state = StateFile(held)
-        self.spool.save(state)
-        state.release()
-        self.report("notice", held_message(held))
 
     def report_tail(self, problem: str, text: str) -> None:
         """Log and mail that the job has succeeded, but not the rest of its line, which is text."""
@@ -7837,34 +7647,25 @@ class Owner:
     def spawn(
         self, args: Sequence[str], env: dict[str, str], streams: dict[int, int]
     ) -> JobProcess:
-        """Fork a command. A first attempt inherits what a retry gets from the state file.
-
-        streams has the descriptors to put in the place of 0, 1 and 2, which are then closed here.
-        """
+        """Fork a command. A first attempt inherits what a retry gets from the state file."""
 
         def prepare() -> None:
-            for fd, stream in streams.items():
-                os.dup2(stream, fd)
             if not self.has_caller:
                 os.setsid()
                 restore_process(run)
-            elif run.once and not any(map(os.isatty, (0, 1, 2))):
+            elif run.once and not any(os.isatty(streams.get(fd, fd)) for fd in (0, 1, 2)):
                 os.setpgid(0, 0)  # for the watchdog; but a terminal would stop such a job
             blocked = self.signals.blocked if self.has_caller else ()
             reset_signals(set(map(int, run.ignored)), blocked)
 
         run = self.run
-        try:
-            self.signals.listen()
-            return JobProcess(args, env | {"NOEXCUSES_SCHEDULED": run.scheduled_text}, prepare)
-        finally:
-            close_all(streams.values())
+        return JobProcess(args, env | {"NOEXCUSES_SCHEDULED": run.scheduled_text}, streams, prepare)
 
     def open_streams(self) -> dict[int, int]:
         """Return the descriptors that the next attempt gets in the place of 0, 1 and 2."""
-        streams = self.records.output.open(
-            self.has_caller, not self.has_caller and is_piped(self.run)
-        )
+        self.signals.listen()
+        has_reader = not self.has_caller and is_piped(self.run)
+        streams = self.records.output.open(self.has_caller, has_reader)
         try:
             stdin = self.input.for_first_attempt() if self.has_caller else self.input.for_retry()
         except OSError:
@@ -8009,12 +7810,10 @@ class Owner:
         if not run.queue and self.state.is_saved() and not self.input.is_awaited():
             with ignoring(OSError):
                 own = Marker.of(run)
-                markers = spool.index.markers(run)
-                older = [marker for marker in markers if marker.name < own.name]
-                if len(markers) > 1:
-                    run.queue = backlog_key(
-                        own, starts_by_key([*older, own]), served_keys(spool, run)
-                    )
+                like_it = [each for each in spool.index.markers(run) if each.key == own.key]
+                older = [marker for marker in like_it if marker.name < own.name]
+                if is_crowd([*older, own]) or QueueFile(spool, run, own.key).is_served():
+                    run.queue = own.key
         if run.queue:
             raise MustQueue
 
@@ -8076,8 +7875,8 @@ class Owner:
 
 REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
 WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
-TAIL_UNREACHED = "the rest of its line did not get to a guarded job"
-TAIL_LACKS_FILE = "the `>` file for the rest of its line doesn't hold this run's output"
+FILE_TOUCHED = "was not run, as its `>` file has been touched, or can't be written"
+
 TAIL_NOT_RUN = "may have been skipped at the failure, and no retry can run it"
 
 
@@ -8090,7 +7889,6 @@ class Remainder(Record):
     text: str = ""  # for the shell
     is_owed: bool = False  # no test can have kept the shell from the rest
     may_have_failed: bool = False  # on its way to a later wrapper
-    runs_out_of_order: bool = False  # no shell can have made just these runs
 
     def own_runs(self) -> list[KnownRun]:
         """List the runs that its shell has made, without those of a TailRunner."""
@@ -8121,15 +7919,15 @@ def find_remainder(form: Form, runs: Sequence[KnownRun], first_call: int = 0) ->
     """Return what is left of a start that has made these runs, if any wrapper may be."""
     placed = place_runs(form.calls, runs, first_call)
     retried = [index for index, known in placed.items() if known.was_retried()]
-    in_tails = {later for index in retried for later in form.calls_in_tail(index)}
-    lacking = sorted(set(range(first_call, len(form.calls))) - placed.keys() - in_tails)
+    in_tails = [call for at in retried if at in form.tails for call in form.tails[at].calls]
+    unplaced = (index for index in range(first_call, len(form.calls)) if index not in placed)
+    lacking = [index for index in unplaced if form.calls[index] not in in_tails]
     if not placed or not (lacking or form.has_loop):
         return None
     if form.problem:
         may_have_failed = any(map(form.may_fail_before, lacking))
         return Remainder(runs=runs, problem=form.problem, may_have_failed=may_have_failed)
-    may_be_misplaced = 0 in placed and form.may_skip_first()
-    if may_be_misplaced and any(fits(call.pattern, placed[0].last.args) for call in form.calls[1:]):
+    if 0 in placed and form.may_skip_first() and len(form.calls_of(placed[0].last.args)) > 1:
         return Remainder(runs=runs, problem="the log doesn't show which of its jobs have run")
 
     # Only a scheduler owes a run to a line that has failed behind its test.
@@ -8140,7 +7938,7 @@ def find_remainder(form: Form, runs: Sequence[KnownRun], first_call: int = 0) ->
         return None
     left = Remainder(runs=runs, is_owed=True)
     if lacking[0] < max(placed):
-        left.runs_out_of_order, left.problem = True, "a job is logged, but not the one before it"
+        left.problem = "a job is logged, but not the one before it"
     elif retried and form.calls[lacking[0]].sourced and not left.was_interrupted():
         left.problem = "a sourced file may have had it end at the failure of a job"
     else:
@@ -8157,45 +7955,38 @@ class TailRunner:
 
     def finish(self) -> None:
         """Run it once. If it fails, say so and keep the job's output, but repeat nothing."""
-        is_silent, self.run.silent = self.run.silent, False  # else its input would be dropped
-        has_output = self.run.outcome == "succeeded"  # else another host has
+        run = self.run
+        is_silent, run.silent = run.silent, False  # else its input would be dropped
+        has_output = run.outcome == "succeeded"  # else another host has
         if has_output:
             self.output.deliver(self.owner.was_ending)
-        lacks_file = has_output and self.output.is_undelivered()
-        if lacks_file:
-            problem = "was not run, as its `>` file has been touched, or can't be written"
+        if (has_output and self.output.is_undelivered()) or self.has_lost_file():
+            problem = FILE_TOUCHED
         elif self.tail.changes_user:
             problem = f"was not run, as {WRONG_USER}"
         else:
-            self.run.silent = is_silent
+            run.silent = is_silent
             problem = self.resume() if self.owner.was_ending else self.persist()
-        if problem and self.run.scheduler:
-            with ignoring(Failure, OSError):
-                self.hold_if_unreached(TAIL_LACKS_FILE if lacks_file else TAIL_UNREACHED)
-        self.run.silent = is_silent and not problem
-        self.run.owes_rest, self.run.attempt_pid = False, 0
+        run.silent = is_silent and not problem
+        run.owes_rest, run.attempt_pid = False, 0
         self.owner.state.commit()
         if problem:
             self.records.report_tail(problem, self.tail.text)
-        elif self.tail.stages and self.run.stdout == ("keep",):
+        elif self.tail.stages and run.stdout == ("keep",):
             self.output.drop("output")
 
-    def hold_if_unreached(self, reason: str) -> None:
-        """Keep it as a held claim if it has failed before its guarded jobs. No mail would tell."""
-        run, tail, env = self.run, self.tail, self.environment()
-        calls = self.form().calls
-        is_unseen = tail.changes_user or any(map(Call.is_silent_on_place, calls))
-        if not calls or is_unseen or tail.stages or self.later_runs():
-            return
-        env.pop(LAUNCH_VARIABLE, None)
-        self.records.hold_launch(
-            reason,
-            args=(run.shell[0], "-c", tail.text),
-            env=tuple(map("=".join, env.items())),
-            shell=(),
-            stdout=("scheduler", "1"),
-            stderr=("scheduler", "2"),
-        )
+    def has_lost_file(self) -> bool:
+        """Tell whether another run has taken a `>` file that it must read or write."""
+        run, spool, text = self.run, self.records.spool, self.tail.text
+        files = replacing_redirects(f"{shell_text_in(run.args)}\n{text}")
+        is_needed = len(files) > 1 or any(may_be_read for _, may_be_read in files)
+        if self.output.has_spared_file() and not self.tail.stages:
+            return is_needed
+        if not has_fixed_file(text):
+            return False
+        twins = saved_runs_of_job(run, spool, most=20)
+        is_open = any(twin.owned and twin.run.is_with_caller() for twin in twins)
+        return is_open or (is_needed and overtaken_at(run, spool) < FOREVER)
 
     def resume(self) -> str:
         """Carry it out after a crash, but for the wrappers that have made their runs already."""
@@ -8205,18 +7996,14 @@ class TailRunner:
             return self.persist()
         placed = place_runs(form.calls, self.later_runs())
         unplaced = (call for index, call in enumerate(form.calls) if index not in placed)
-        if readable_note(self.run):
-            is_hidden = any(map(Call.is_silent_on_place, unplaced))
-        else:
-            is_hidden = tail.has_own_host or any(map(Call.may_log_elsewhere, unplaced))
-        if is_hidden:
+        if tail.has_own_host or any(map(Call.may_log_elsewhere, unplaced)):
             return REPEATS_GUARDED
         if not placed:
             return self.persist()
         if left := find_remainder(form, list(placed.values())):
             if left.problem:
                 return REPEATS_GUARDED
-            self.tail = replace(tail, text=left.text, stages=0)
+            self.tail = replace(tail, text=left.text, script=left.text, stages=0)
             return self.persist()
         retried = (index for index, known in placed.items() if known.was_retried())
         is_chained = any(form.list_of[index] is form.lists[-1] for index in retried)
@@ -8225,13 +8012,14 @@ class TailRunner:
 
     def form(self) -> Form:
         """Parse what is left to run."""
-        return Form.parse(self.tail.text, self.run.environment(), self.run.folder())
+        return Form(self.tail.text, self.run.environment(), self.run.folder())
 
     def later_runs(self) -> list[KnownRun]:
         """List the runs that this start of the line has made after ours."""
-        tag = self.run.launch_tag()
-        later = runs_after(self.run, self.owner.account, f" claim={tag} ")
-        return [known for known in later if known.last.launch == tag]
+        run, tag = self.run, self.run.launch_tag()
+        history = History.read(self.records.spool.under(run.host), run.started, f" claim={tag} ")
+        others = (known for known in history.runs.values() if known.last.id != run.id)
+        return [k for k in others if k.last.launch == tag and k.last.started > run.started]
 
     def persist(self) -> str:
         """Carry it out. A lack of files or memory may pass, so try a few times to start it."""
@@ -8249,7 +8037,7 @@ class TailRunner:
         originals = (item.split("=", 1) for item in self.run.shell_env if "=" in item)
         kept = {name: value for name, value in env.items() if name not in names}
         # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
-        if self.tail.has_wrapper:
+        if self.tail.calls:
             start = replace(self.run, forced=False, line=self.run.line or digest(self.run.shell[1]))
             start.host = LaunchNote.NO_HOST if self.tail.has_own_host else self.run.host
             kept[LAUNCH_VARIABLE] = LaunchNote.encode(start, mirror_down=False)
@@ -8260,9 +8048,8 @@ class TailRunner:
         run, tail, began = self.run, self.tail, self.run.began
         # If it has been cut short, the file may be its own unfinished work.
         may_be_ours = self.owner.was_ending and not self.output.has_spared_file()
-        has_other_file = replacing_redirects(shell_text_in(run.args))  # they may belong together
-        since = FOREVER if may_be_ours or has_other_file else overtaken_at(run, self.records.spool)
-        text = self.output.divert(excuse_filter(tail), since)
+        since = FOREVER if may_be_ours else overtaken_at(run, self.records.spool)
+        text = self.output.divert(tail.script, since)
         streams = self.output.open_for_tail(is_piped=bool(tail.stages))
         if tail.shares_input and run.input == "saved":
             with auto_close(self.owner.input.for_tail()) as stdin:
@@ -8280,9 +8067,9 @@ class TailRunner:
         except OSError as error:
             return f"failed: its output could not be saved: {explain(error)}"
         fine = [0]
-        if has_only_conditions_and_wrappers(read_steps(tail.text, {})):  # one has said "not now"
+        if tail.may_say_no:
             fine.append(1 << 8)
-        if tail.has_wrapper:  # another wrapper has taken over
+        if tail.calls:  # another wrapper has taken over
             fine.append(EXIT_RETRYING << 8)
         if not result.problem and (result.status in fine or self.is_handed_on()):
             return ""
@@ -8295,35 +8082,17 @@ class TailRunner:
         return any(known.was_retried() and form.tail_ends_line(i) for i, known in placed.items())
 
 
-def readable_note(run: Run) -> SchedulerNote | None:
-    """Return a run's scheduler, if its list of places is open to the run's user."""
-    note = current_note(run.scheduler) if run.scheduler else None
-    return note if note and is_own(note.path) else None
-
-
-def runs_after(run: Run, account: Account, word: str = "") -> list[KnownRun]:
-    """List the runs after a run whose entries hold word, wherever its line may file them."""
-    spools = [account.spool.under(run.host)]
-    if note := readable_note(run):
-        spools += [each.spool for each in scheduler_places(note, account)]
-        spools.append(Spool([note.spool()], note.host, account.spool.user, lenient=True))
-    found: dict[object, KnownRun] = {}
-    for spool in spools:
-        found |= History.read(spool, run.started, word).runs
-    return [k for k in found.values() if k.last.id != run.id and k.last.started > run.started]
-
-
 def report_lost_steps(records: RunRecords) -> None:
     """After a retry's success, log and mail it if the line has steps that may not have run."""
     run = records.run
     for row in run.callers:
-        form = Form.parse(row.split(" ", 2)[2], run.environment())
-        for index, call in enumerate(form.calls):
+        form = Form(row.split(" ", 2)[2], run.environment())
+        for index in form.calls_of(run.args):
             reason = form.why_steps_may_be_lost(index)
-            if form.tail(index) and not tail_of(run):
+            if index in form.tails and not tail_of(run):
                 reason = "its shell has options"
-            if reason and fits(call.pattern, run.args):
-                records.report_tail(f"{TAIL_NOT_RUN}, as {reason}", form.command)
+            if reason:
+                records.report_tail(f"{TAIL_NOT_RUN}, as {reason}", form.text)
                 return
 
 
@@ -8336,7 +8105,6 @@ def report_lost_steps(records: RunRecords) -> None:
 
 HUNG = 3  # seconds after which a lock's holder is worth queueing behind
 FLEET_UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
-FILE_EMPTIED = "was not run, as the shell of a newer run has emptied its `>` file"
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
@@ -8474,19 +8242,6 @@ class FleetRun:
         return bool(is_new and lease and lease.record.holder != lease.me)
 
 
-def saved_runs_of_job(run: Run, spool: Spool, most: int = MOST_RUNS) -> list[StateFile]:
-    """List the other saved runs of a run's job, or at least the newest so many."""
-    spool, args = spool.under(run.host), digest(*run.args)
-    if spool.index.is_complete():
-        ids = [marker.id for marker in spool.index.markers(run) if marker.args == args]
-        states = spool.states_of(ids[-most:])
-    else:
-        states = [
-            state for state in spool.states() if state.run.host == run.host and not state.perl
-        ]
-    return [state for state in states if state.run.id != run.id and is_same_job(state.run, run)]
-
-
 def has_newer(run: Run, spool: Spool) -> bool:
     """Tell whether a later run of the same job has been, or will be, attempted here."""
     if not is_plausible(run.started):
@@ -8510,12 +8265,6 @@ def has_own_redirect(run: Run) -> bool:
     return ">" in shell_text_in(run.args)
 
 
-def needs_file_of(text: str, tail: Tail) -> bool:
-    """Tell whether a line's rest may read the `>` file of a job's text, or writes one beside it."""
-    redirects = replacing_redirects(f"{text}\n{tail.text}") if tail.has_chain else []
-    return any(may_be_read for _, may_be_read in redirects) or bool(replacing_redirects(tail.text))
-
-
 class AttemptGate:
     """All that an attempt waits for: its time, its input, its turns and the job's other runs."""
 
@@ -8524,7 +8273,6 @@ class AttemptGate:
         self.records, self.waiter, self.spool = owner.records, owner.waiter, owner.account.spool
         self.has_counted = False  # the runs like it, while waiting for a turn
         self.has_met_other = False  # a run that had a turn or an attempt before ours
-        self.has_file_turn = False  # it has had to take turns for a `>` file
 
     def wait_until_allowed(self) -> None:
         """Wait until an attempt may start, with all the turns that it needs."""
@@ -8552,24 +8300,11 @@ class AttemptGate:
             self.take_fleet_lock(self.fleet)
         if run.latest:
             self.supersede(patiently=True)
-        if owner.has_caller and self.may_have_foreign_output():
+        if owner.has_caller and (self.has_met_other or (run.latest and run.shell)):
             drop_foreign_output(run)
         if self.waiter.has_waited and not self.fleet and (ending := self.records.sync_mirror()):
             raise RunEnded(ending)
         self.waiter.handle_events()
-
-    def may_have_foreign_output(self) -> bool:
-        """Tell whether another run may have written our `>` file, even just before we looked."""
-        run = self.run
-        may_share_file = run.latest and (run.replaces_output() or ">" in "".join(run.shell))
-        if self.has_met_other or may_share_file:
-            return True
-        if run.stdout[0] != "replace" or os.fstat(1).st_size <= int(run.stdout[2]):
-            return False
-        since = instant_of(Process(os.getppid()).born)
-        entries = self.spool.log.entries(since, logged_command(run.args))
-        made_up = (entry for entry in entries if is_claims_tag(entry.launch))
-        return any(entry.written > since and is_same_job(entry, run) for entry in made_up)
 
     def take(self, turn: Turn, may_skip: bool) -> None:
         """Wait for a turn, or end a run that is to be skipped rather than wait."""
@@ -8596,59 +8331,24 @@ class AttemptGate:
         run.trouble = ""
 
     def take_file_turn(self) -> None:
-        """Keep a retry that opens a `>` file apart from its job's other attempts, which do too."""
-        run = self.run
-        if self.owner.has_caller and run.stdout[0] == "replace":
-            self.wait_for_recovered_runs()
-        if not (has_own_redirect(run) or ">" in "".join(run.shell)):
+        """Keep a late attempt whose line has a `>` file apart from its job's other attempts."""
+        run, has_caller = self.run, self.owner.has_caller
+        if ">" not in "".join((*run.shell, shell_text_in(run.args))) and not run.replaces_output():
             return
-        if self.owner.has_caller and len(self.spool.index.markers(run)) < 2:
+        if has_caller and len(self.spool.index.markers(run)) < 2:
             return
         tail, twins = tail_of(run), saved_runs_of_job(run, self.spool, most=20)
         texts = (shell_text_in(run.args), tail.text if tail else "")
-        is_late = not self.owner.has_caller or run.launch
+        is_late = not has_caller or run.launch
         has_late_twin = any(twin.run.daemon or twin.run.launch or not twin.owned for twin in twins)
         if any(map(replacing_redirects, texts)) and (is_late or has_late_twin):
             self.take(Ticket(self.spool, "file", run.folder(), *run.args), may_skip=False)
-            self.has_file_turn = True
-            for twin in saved_runs_of_job(
-                run, self.spool, most=20
-            ):  # a punctual one may have no turn
-                self.wait_for_attempt(twin)
-            if not self.owner.has_caller:
-                self.wait_for_tails()
-
-    def chain_ticket(self) -> Ticket:
-        """Join the list of the job's lines that have gone on behind their &&."""
-        return Ticket(self.spool, "chain", self.run.folder(), *self.run.args)
-
-    def announce_chain(self) -> None:
-        """After a success, list our line's shell there: it may be about to read the `>` file."""
-        tail = tail_of(self.run) if self.has_file_turn else None
-        with ignoring(Failure, OSError):
-            if tail and tail.has_chain and saved_runs_of_job(self.run, self.spool, most=20):
-                self.chain_ticket().leave_to(Process(os.getppid()).id())
-
-    def wait_for_tails(self) -> None:
-        """Wait for the listed shells. Keep no turn meanwhile, as their later jobs may need it."""
-        ticket = self.chain_ticket()
-        try:
-            shells = [place.process for place in ticket.others()]
-        finally:
-            ticket.release()
-        if shells:
-            self.waiter.release_turns()
-            self.waiter.until(lambda: not any(shell.is_alive() for shell in shells), poll=1)
-            raise TurnLost
-
-    def wait_for_recovered_runs(self) -> None:
-        """Wait for the job's late first attempts that are writing our own `>` file."""
-        if len(self.spool.index.markers(self.run)) < 2:
-            return
-        for twin in saved_runs_of_job(self.run, self.spool, most=20):
-            has_our_file = twin.run.stdout[:2] == self.run.stdout[:2]
-            if is_claims_tag(twin.run.launch) and has_our_file and twin.run.is_with_caller():
-                self.wait_for_attempt(twin)
+            for twin in saved_runs_of_job(run, self.spool, most=20):
+                self.wait_for_attempt(twin)  # a punctual one may have no ticket
+        elif has_caller and run.stdout[0] == "replace":
+            for twin in twins:
+                if is_claims_tag(twin.run.launch) and twin.run.stdout[:2] == run.stdout[:2]:
+                    self.wait_for_attempt(twin)
 
     def supersede(self, patiently: bool) -> None:
         """Under --latest, give way to a newer run, or else end the older ones."""
@@ -8728,14 +8428,12 @@ class Guard:
         if self.fleet and self.fleet.had_ended_already():
             status = 0
         if self.owner.has_caller and not status:
-            emptied = self.tail_with_emptied_file()
-            if emptied or self.must_stop_chain():
+            spoilt = self.tail_with_touched_file()
+            if spoilt or self.must_stop_chain():
                 break_pipeline(self.run)
                 status = EXIT_RETRYING
-            else:
-                self.gate.announce_chain()
-            if emptied:
-                self.records.report_tail(FILE_EMPTIED, emptied.text)
+            if spoilt:
+                self.records.report_tail(FILE_TOUCHED, spoilt.text)
         if not self.fleet:
             return RunFinisher(self.owner).close(status)
         return RunFinisher(self.owner).close(status, self.fleet.report)
@@ -8749,35 +8447,25 @@ class Guard:
     def must_stop_chain(self) -> bool:
         """Tell whether an && follows that is another's: a newer run's, or another host's."""
         tail = tail_of(self.run) if self.run.outcome == "superseded" else None
-        if tail and tail.has_chain and not tail.has_wrapper:  # a guarded job is still owed
+        if tail and tail.has_chain and not tail.calls:  # a guarded job is still owed
             return True
         is_done = self.run.outcome == "elsewhere"
         is_over = is_done or (self.fleet and self.fleet.had_ended_already())
         tail = tail_of(self.run) if is_over else None
         return bool(tail and tail.has_chain and not (is_done and tail.is_fleets))
 
-    def tail_with_emptied_file(self) -> Tail | None:
-        """Return the && chain of a run that is made up, if it would read a spoilt `>` file."""
+    def tail_with_touched_file(self) -> Tail | None:
+        """Return the && chain of a made-up run, if a newer run's shell has emptied its file."""
         run = self.run
         tail = tail_of(run) if run.outcome == "succeeded" and is_claims_tag(run.launch) else None
-        if not (tail and tail.has_chain):
+        if not (tail and tail.has_chain and has_fixed_file(run.shell[1])):
             return None
-        may_be_read = any(is_read for _, is_read in replacing_redirects(run.shell[1]))
-        with ignoring(Failure, OSError):
-            if may_be_read and self.has_lost_file():
-                return tail
-        return None
-
-    def has_lost_file(self) -> bool:
-        """Tell whether the shell of a newer run has emptied our line's `>` file."""
-        run, last = self.run, last_stage(self.run)
-        later = runs_after(run, self.owner.account, logged_command(run.args))
-        lines = {known.last.line for known in later if is_same_job(known.last, run)}
-        if not (lines and has_replaced_file(last)):
-            return False
-        if command_digest(run.line) in lines and has_fixed_file(run.shell[1]):
-            return True  # that run may have been skipped, and have gone
-        return any(process.session != os.getsid(0) for process in writers_beside(last))
+        history = History.read(self.spool.under(run.host), run.started, logged_command(run.args))
+        later = (known.last for known in history.runs.values() if known.last.started > run.started)
+        lines = {command_digest(e.line) for e in later if e.id != run.id and is_same_job(e, run)}
+        is_touched = lines & {command_digest(run.line), ""}
+        is_read = any(may_be_read for _, may_be_read in replacing_redirects(run.shell[1]))
+        return tail if is_touched and is_read else None
 
     def attempt(self) -> Result:
         """Make the next attempt, when it is allowed. A lack of files or memory is a failure too."""
@@ -8805,12 +8493,10 @@ class Guard:
         if (self.owner.has_caller and not run.launch) or not has_own_redirect(run):
             return run.args
         tail = tail_of(run)
-        if tail and needs_file_of(run.args[-1], tail):
+        if tail and tail.has_chain and self.owner.has_caller:  # nothing would keep it from running
             return run.args
-        return (
-            *run.args[:-1],
-            self.records.output.divert(run.args[-1], overtaken_at(run, self.spool)),
-        )
+        text = self.records.output.divert(run.args[-1], overtaken_at(run, self.spool))
+        return (*run.args[:-1], text)
 
     def finish_errors(self) -> bytes:
         """Return the end of the last attempt's stderr, once all of it has been passed on."""
@@ -9078,31 +8764,24 @@ def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
     Return the ids of the runs that -x all must leave to a backlog: all in it but one, and the job's
     first few, which its daemon wakes in their turn.
     """
-    for state in states:  # an earlier release's have no markers
-        spool.index.add(state)
-    programs: dict[str, list[StateFile]] = {}
+    jobs: dict[str, list[StateFile]] = {}
     for state in states:
+        spool.index.add(state)  # an earlier release's have no markers
         is_special = state.perl or state.is_claim() or state.run.outcome
         if not is_special and state.phase() != Phase.HELD:
-            programs.setdefault(without_numbers(state.run.program()), []).append(state)
+            jobs.setdefault(state.run.queue or Marker.of(state.run).key, []).append(state)
     left_alone = set()
-    for runs in programs.values():
-        markers = {state: Marker.of(state.run) for state in runs}
-        starts, keys = starts_by_key(markers.values()), {state.run.queue for state in runs} - {""}
-        for state, marker in markers.items():
-            is_stopped = state.phase() in (Phase.CUT_SHORT, Phase.STOPPED)
-            if is_stopped and (key := backlog_key(marker, starts, keys)) and state.take():
-                state.run.queue = key
-                state.commit()
-                state.release()
-                keys.add(key)
+    for key, runs in jobs.items():
+        if any(s.run.queue for s in runs) or is_crowd(Marker.of(s.run) for s in runs):
+            for state in runs:
+                if state.phase() in (Phase.CUT_SHORT, Phase.STOPPED) and state.take():
+                    state.run.queue = key
+                    state.commit()
+                    state.release()
         # Starting one queued run reaches its backlog's daemon, or makes one.
-        messengers = {state.run.queue: state for state in runs if state.phase() == Phase.QUEUED}
-        for state, marker in markers.items():
-            run = state.run
-            its_keys = {run.queue} if run.queue or run.once else set(marker.keys[:-1])
-            if its_keys & messengers.keys() and state not in messengers.values():
-                left_alone.add(state.run.id)
+        if messenger := next((state for state in runs if state.phase() == Phase.QUEUED), None):
+            others = (state.run for state in runs if state is not messenger)
+            left_alone |= {run.id for run in others if run.queue or not run.once}
     return left_alone
 
 
@@ -9330,7 +9009,7 @@ class Backlog:
 
         After a failure its daemon queues it here.
         """
-        states = self.spool.states_of([marker.id]) if self.key != marker.keys[-1] else []
+        states = self.spool.states_of([marker.id]) if self.key == marker.key else []
         state = next((each for each in states if each.phase() == Phase.WAITING), None)
         if not state or not state.run.daemon or state.run.queue or state.run.once:
             return True
@@ -9393,10 +9072,9 @@ def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int
 
 def wake_backlog(run: Run, spool: Spool) -> None:
     """Tell the backlog of a job that works again. Only once, as its runs may fail for good."""
-    for key in Marker.of(run).keys[:-1]:
-        file = QueueFile(spool, run, key)
-        if file.swap_request(QueueFile.NEW_RUNS, QueueFile.NOTHING):
-            file.wake()
+    file = QueueFile(spool, run, Marker.of(run).key)
+    if file.swap_request(QueueFile.NEW_RUNS, QueueFile.NOTHING):
+        file.wake()
 
 
 # ==================================================================================================
@@ -9757,7 +9435,7 @@ def parse_schedule(when: str, dialect: Dialect, zone: str | None) -> Schedule:
 # Crontabs
 #
 # From a crontab's text to its Lines. Crontab.add() gives each its Schedule, its environment and its
-# Calls, and Line.form() its Form. Nothing here reads a crontab's file.
+# Form. Nothing here reads a crontab's file.
 # ==================================================================================================
 
 
@@ -9777,9 +9455,9 @@ class Line(Record):
     input: str = ""  # what follows a %
     dialect: Dialect = DEBIAN
     variables: Mapping[str, str] = {}  # those that the crontab sets
-    env: dict[str, str]
+    env: dict[str, str] = UNSET  # see set_environment()
+    form: Form = UNSET
     calls: Sequence[Call] = ()
-    parsed: Form | None = None  # see form()
     key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
     problem: str = ""  # why its runs can't be judged
     doubt: str = ""  # why its environment is not known
@@ -9789,18 +9467,11 @@ class Line(Record):
     unsettled: Sequence[range] | None = None  # under a scheduler: when a run can still be owed
 
     def set_environment(self, defaults: dict[str, str]) -> None:
-        """Give it the variables that cron starts with, and find its calls."""
+        """Give it the variables that cron starts with, and parse its command."""
         self.env = {**defaults, **self.variables, **dict.fromkeys(self.dialect.fixed, self.user)}
         known = self.env | {"PATH": ONE} if self.doubt else self.env
-        self.calls = find_calls(
-            self.command, Call(env=known, folder=self.folder or self.env["HOME"])
-        )
-
-    def form(self) -> Form:
-        """Return it in parsed form."""
-        if not self.parsed or self.parsed.calls is not self.calls:
-            self.parsed = Form(self.command, self.env, self.calls)
-        return self.parsed
+        self.form = Form(self.command, known, self.folder or self.env["HOME"])
+        self.calls = self.form.calls
 
     def delay(self) -> int:
         """Return by how many seconds cronie's RANDOM_DELAY may put off its start."""
@@ -9846,8 +9517,8 @@ class Line(Record):
     def admin_calls(self) -> list[Options]:
         """List its calls of noexcuses that guard nothing, such as `noexcuses -x all`."""
         found = []
-        for words, _ in Lexer(self.command, self.env).commands():
-            for at in (at for at, word in enumerate(words) if is_wrapper(word)):
+        for words in (command.words for command in self.form.commands):
+            for at in (at for at, word in enumerate(words) if word.is_wrapper()):
                 with ignoring(UsageError):
                     found.append(Options([word.text for word in words[at + 1 :]]))
         return [options for options in found if options.action]
@@ -9861,7 +9532,7 @@ def cut_problem(line: Line) -> str:
     """Return that a % cuts a line's quote, bracket or date format in two, if it does."""
     if not line.dialect.input_part(line.written):
         return ""
-    form = line.form()
+    form = line.form
     if form.steps and not (form.syntax_error or line.command.endswith(" +")):
         return ""
     return "cron ends the command at the first %, even in quotes; write \\%"
@@ -9875,13 +9546,21 @@ def mention_problem(line: Line) -> str:
         return ""
     if "noexcuses" not in line.command:
         return "cron ends the command at the first %, before noexcuses; write \\%"
-    form = line.form()
+    form = line.form
     if form.syntax_error or not form.steps:
         return form.syntax_error
-    first = "".join(word.text for word in form.steps[0].words()[:1])
+    first = "".join(form.steps[0].command.texts()[:1])
     if look_up_user(first) and not find_program(first, line.env.get("PATH", "")):
         return f"a user's crontab has no column for the user; remove {first}"
     return ""
+
+
+def why_broken(line: Line) -> str:
+    """Return why a line that names noexcuses will never run its job, or nothing."""
+    if not line.calls:
+        return mention_problem(line)
+    refusals = [f"noexcuses will refuse it: {call.problem}" for call in line.calls if call.problem]
+    return cut_problem(line) or line.form.syntax_error or "".join(refusals[:1])
 
 
 def parse_variable(text: str) -> tuple[str, str] | None:
@@ -9932,7 +9611,7 @@ class Crontab:
                     raise Failure("the final newline is missing; add one")
                 if len(text) > LONGEST_LINE:
                     raise Failure("it is too long; move the command into a script")
-                line = Line(where=where, row=number - 1, dialect=self.dialect, env={})
+                line = Line(where=where, row=number - 1, dialect=self.dialect)
                 if not self.take_variable(text, where):
                     self.add(line, self.split_entry(line, text), defaults)
             except Failure as error:
@@ -9990,15 +9669,20 @@ class Crontab:
                 line.schedule = parse_schedule(line.when, self.dialect, self.zone())
         except NotImitated as error:
             line.problem = str(error)
-        line.command, line.input = self.dialect.split_input(
-            line.written.removeprefix(line.options())
-        )
-        line.set_environment(defaults(line.user))
-        line.key = digest(line.command) + "." + digest(line.input, *map("=".join, self.env.items()))
-        line.problem = line.problem or next(filter(None, map(why_unjudgeable, line.calls)), "")
+        self.read_command(line, defaults(line.user))
         self.count += bool(line.calls)
         if line.calls or (self.wants_all and len(self.lines) < 2 * MOST_LINES):
             self.lines.append(line)
+
+    def read_command(self, line: Line, defaults: dict[str, str]) -> None:
+        """Parse a line's command, and note what keeps its runs from being judged."""
+        written = line.written.removeprefix(line.options())
+        line.command, line.input = self.dialect.split_input(written)
+        line.set_environment(defaults)
+        variables = map("=".join, line.variables.items())
+        line.key = f"{digest(line.command)}.{digest(line.input, *variables)}"
+        doubts = (why_not_late(call) or why_unseen(call) for call in line.calls)
+        line.problem = line.problem or next(filter(None, doubts), "")
 
 
 class BusyBoxCrontab(Crontab):
@@ -10087,22 +9771,13 @@ class SchedulerCrontab(Crontab):
             raise Failure(f"the time zone {quote(zone)} is unknown; is tzdata installed?")
         return zone or None
 
-    def add(self, line: Line, fields: list[str], defaults: Callable[[str], dict[str, str]]) -> None:
-        line.folder = self.note.folder
-        super().add(line, fields, defaults)
-        refusals = (call.problem for call in line.calls)
-        if (
-            problem := cut_problem(line)
-            or mention_problem(line)
-            or next(filter(None, refusals), "")
-        ):
-            self.lines = [each for each in self.lines if each is not line]  # it is owed no run
+    def read_command(self, line: Line, defaults: dict[str, str]) -> None:
+        line.folder, path = self.note.folder, {**defaults, **line.variables}.get("PATH", "")
+        if "noexcuses" in line.written and not find_program("noexcuses", path):
+            line.variables = {**line.variables, "PATH": f"{path}:{os.path.dirname(sys.argv[0])}"}
+        super().read_command(line, defaults)
+        if problem := cut_problem(line) or why_broken(line):
             raise Failure(problem)
-        if "noexcuses" in line.command and not find_program("noexcuses", line.env["PATH"]):
-            path = f"{line.env['PATH']}:{os.path.dirname(sys.argv[0])}"
-            line.variables = {**line.variables, "PATH": path}
-            line.set_environment(line.env)
-        line.calls = [with_known_place(call, line.env) for call in line.calls]
         # Its record shows which runs were not started, so a condition hides nothing from us.
         line.problem = next(filter(None, map(why_unseen, line.calls)), "")
         line.late_problem = next(filter(None, map(why_not_late, line.calls)), "")
@@ -10128,15 +9803,14 @@ def why_not_late(call: Call) -> str:
 
 def why_unseen(call: Call) -> str:
     """Return why a call's runs can't be found in any log, or nothing."""
-    is_hidden = call.user and call.is_placed_late  # another user can't leave word of it
-    if is_hidden or not (is_known(call.user) and has_known_place(call)):
+    place = (config_path(call), call.options.given.get("-H", ""), call.env["HOME"], call.user)
+    has_scheduler = SCHEDULER_VARIABLE in call.env  # whose variables change with each deploy
+    if not all(map(is_known, place)) or (has_scheduler and call.host_may_vary):
         return "its -C, -H, -U or HOME is not known without running it; write the value out"
-    return call.problem
-
-
-def why_unjudgeable(call: Call) -> str:
-    """Return why it can't be told whether a call's runs were missed, or nothing."""
-    return why_not_late(call) or why_unseen(call)
+    needs_variables = has_scheduler and (call.user or CONFIG_VARIABLE in call.env)
+    if needs_variables and call.may_lose_environment:
+        return "a program in front of noexcuses hides the scheduler from it; put noexcuses first"
+    return call.problem and f"noexcuses will refuse it: {call.problem}"
 
 
 # ==================================================================================================
@@ -10225,23 +9899,16 @@ class Pam:
 def running_cron() -> Process | None:
     """Return the cron daemon that serves our file system, if we can see one."""
     for process in processes():
-        if is_cron(process.pid) and not is_cron(process.parent):
+        if process.is_cron() and not Process(process.parent).is_cron():
             try:
                 if os.path.samefile(f"/proc/{process.pid}/root", "/"):
                     return process
-            except PermissionError:  # a container's has a second pid
-                pids = read_proc(f"{process.pid}/status").partition(b"\nNSpid:")[2]
-                if len(pids.partition(b"\n")[0].split()) < 2:
+            except PermissionError:
+                if len(process.status("NSpid")) < 2:  # a container's has a second pid
                     return process
             except OSError:
                 continue
     return None
-
-
-def environment_of(process: Process | None) -> dict[str, str]:
-    """Return a process's variables, as far as we may read them."""
-    text = os.fsdecode(read_proc(f"{process.pid}/environ")) if process else ""
-    return dict(item.split("=", 1) for item in text.split("\0") if "=" in item)
 
 
 def account_expiry(user: str) -> float:
@@ -10280,16 +9947,15 @@ class Cron:
 
     def __init__(self, config: Config) -> None:
         self.config, self.process = config, running_cron()
-        self.args = arguments_of(self.process.pid) if self.process else []
+        self.args = self.process.arguments() if self.process else []
         self.dialect, folders = self.find()
         if config.cron and config.cron != self.dialect.name:
             self.dialect, folders = DIALECTS[config.cron], DIALECTS[config.cron].folders
         used = itertools.chain(filter(has_crontabs, folders), filter(os.path.isdir, folders))
         self.folder = self.given_folder() or next(used, folders[0])  # of users' crontabs
-        self.env = environment_of(self.process)
-        self.is_readable = bool(
-            self.process and os.access(f"/proc/{self.process.pid}/environ", os.R_OK)
-        )
+        self.env = self.process.environment() if self.process else {}
+        pid = self.process.pid if self.process else 0
+        self.is_readable = os.access(f"/proc/{pid}/environ", os.R_OK)
         self.keeps_path = self.dialect is BUSYBOX or self.has_option("P")  # for its jobs
         self.takes_any_file = self.dialect is CRONIE and self.has_option("p")
         self.pam = Pam(self.dialect.pam_files)
@@ -10317,7 +9983,7 @@ class Cron:
         words = [Word(text) for text in self.args[1:] if text != "crond"]
         folder = take_options(words, ("-c", "-l", "-L", "-d")).get("-c", "")
         if folder and not folder.startswith("/"):  # it has entered that
-            return os.path.realpath(f"/proc/{self.process.pid}/cwd")
+            return self.process.folder()
         return folder and os.path.normpath(folder)
 
     def has_option(self, letter: str) -> bool:
@@ -10399,9 +10065,9 @@ class CronNote(Record):
         shell = cron_shell()
         if not shell:
             return
-        env, daemon = environment_of(shell), Process(shell.parent)
+        env, daemon = shell.environment(), Process(shell.parent)
         if shell.session == shell.pid:  # not BusyBox: keep none of the crontab's own secrets
-            passes_path = any("P" in word for word in arguments_of(daemon.pid)[1:])
+            passes_path = any("P" in word for word in daemon.arguments()[1:])
             if daemon.name == "cron" and not passes_path:
                 return
             env = {n: v for n, v in env.items() if n.startswith(("PATH", *CRONIE.inherited))}
@@ -10473,70 +10139,45 @@ class UnderWay(Record):
         return is_named or any(fits(a.pattern, b.args) for a, b in pairs)
 
 
-def settled_arguments(process: psutil.Process, patience: Deadline) -> list[str]:
-    """Return a process's arguments. It has none in the middle of an exec, or as it exits."""
-    # A kernel thread has no session.
-    while not (words := process.cmdline()) and os.getsid(process.pid):
-        if patience.has_passed():
-            break
+def settled_start(process: Process) -> tuple[list[str], dict[str, str]]:
+    """Return a process's arguments and variables. An exec hides both for a moment.
+
+    A kernel thread, which has no session, never has any.
+    """
+    patience = Deadline(2)
+    while True:
+        words, env = process.arguments(), process.environment()
+        is_settled = not process.session or (words and (env or process.arguments() == words))
+        if is_settled or patience.has_passed() or not Process(process.pid).alive:
+            return words, env
         sleep(0.001)
-    return words
 
 
-def is_of_launch(process: psutil.Process) -> bool:
-    """Tell whether we have started a process's line. Raise psutil.Error if it has ended."""
-    patience = Deadline(2)
-    while True:  # its variables vanish whenever its arguments do
-        words = settled_arguments(process, patience)
-        env = environment_of(Process(process.pid))
-        if env or process.cmdline() == words or patience.has_passed():
-            return LAUNCH_VARIABLE in env
-
-
-def command_lines() -> Iterator[tuple[psutil.Process, list[str]]]:
-    """List the processes with their arguments, also those that fork or exec as we look."""
-    import psutil
-
-    looked = set[int]()
-    patience = Deadline(2)
-    for _ in range(2):
-        for pid in sorted(set(psutil.pids()) - looked):
-            looked.add(pid)
-            with ignoring(psutil.Error, OSError):
-                process = psutil.Process(pid)
-                yield process, settled_arguments(process, patience)
-
-
-def stands_for_shell(process: psutil.Process, parent: psutil.Process | None) -> bool:
-    """Tell whether cron's shell may have become this process, or left it behind as with &."""
-    session = os.getsid(process.pid)
-    if parent and os.getsid(parent.pid) == session:
-        return is_cron(parent.pid) and os.getpgid(process.pid) == process.pid  # BusyBox's way
-    from_cron = session == process.pid and (not parent or is_cron(parent.pid))
-    may_be_daemon = process.name().startswith(("noexcuses", "python", "perl"))
-    return from_cron or not (may_be_daemon and process.cwd() == "/")
+def as_under_way(process: Process, commands: set[str]) -> UnderWay | None:
+    """Describe a process if it may be, or stand for, cron's shell for one of some commands."""
+    words, env = settled_start(process)
+    parent = Process(process.parent)
+    seen = UnderWay(uid=int("".join(process.status("Uid")[:1]) or -1))
+    seen.started = instant_of(process.born) + 0.5
+    if words[1:-1] == ["-c"] and words[2] in commands and parent.arguments() != words:
+        seen.command = words[2]
+    elif parent.is_cron() or parent.session != process.session:  # as after an exec, or an &
+        is_program = process.name.startswith(("noexcuses", "python", "perl"))
+        if parent.is_cron() or not (is_program and process.folder() == "/"):  # else a daemon
+            seen.calls = Form(quote_all(words), {}).calls
+    is_crons = (seen.command or seen.calls) and LAUNCH_VARIABLE not in env
+    return seen if is_crons and Process(process.pid).alive else None
 
 
 def lines_under_way(commands: set[str]) -> list[UnderWay]:
     """List the processes that may be running one of these crontab commands, other than for -R."""
-    import psutil
-
-    found = []
-    for process, words in command_lines():
-        with ignoring(psutil.Error, OSError):
-            parent = parent_of(process)
-            is_shell = words[1:-1] == ["-c"] and words[2] in commands
-            if is_shell and not (parent and parent.cmdline() == words):
-                seen = UnderWay(command=words[2])
-            elif stands_for_shell(process, parent):
-                seen = UnderWay(calls=find_calls(quote_all(words), Call(env={})))
-            else:
-                continue
-            seen.uid = process.uids().real
-            seen.started = instant_of(Process(process.pid).born) + 0.5
-            if (seen.command or seen.calls) and not is_of_launch(process):
-                found.append(seen)
-    return found
+    found, looked = [], set[int]()
+    for _ in range(2):  # one may fork and exit as we look
+        for process in processes():
+            if process.pid not in looked:
+                looked.add(process.pid)
+                found.append(as_under_way(process, commands))
+    return list(filter(None, found))
 
 
 class CrontabReader:
@@ -10794,7 +10435,7 @@ class SchedulerReader(CrontabReader):
         found = []
         for process in processes():
             with ignoring(ValueError):
-                launch = LaunchNote(environment_of(process))
+                launch = LaunchNote(process.environment())
                 if launch.host == self.note.host:
                     found.append(
                         UnderWay(uid=self.me.pw_uid, started=launch.minute, key=launch.line)
@@ -10804,7 +10445,7 @@ class SchedulerReader(CrontabReader):
 
 def scheduler_environment(note: SchedulerNote, config: Config) -> dict[str, str]:
     """Return the variables with which a scheduler starts its lines. If it has gone, ours serve."""
-    own = environment_of(Process(note.pid if note.process().is_alive() else os.getpid()))
+    own = Process(note.pid if note.process().is_alive() else os.getpid()).environment()
     env = {"PATH": config.path, "HOME": effective_user().pw_dir, **own, "SHELL": "/bin/sh"}
     env.pop(LAUNCH_VARIABLE, None)
     if config.config not in SYSTEM_CONFIGS:
@@ -11248,7 +10889,6 @@ class LineEvidence:
         self.under_way: set[int] = set()  # the runs whose shell has yet to reach the wrapper
         self.vanished: set[int] = set()  # the runs that have failed, and have no state or ending
         self.remainders: dict[int, Remainder] = {}  # of the starts that may not be whole
-        self.last_stray = 0  # the last minute with a later job's run that belongs to no start
         self.alive: list[TimeSpan] = []  # when a start of the line by cron had yet to end
         self.unseen = ""  # why its wrappers' logs can't be read
         self.has_home = True
@@ -11256,21 +10896,17 @@ class LineEvidence:
         self.expire = FOREVER  # as --expire
         self.latest = False  # as --latest
         self.records: dict[int, FleetRecord] | None = None  # under --once: the store's, by instant
-        past = [entry for entry in entries if self.is_plausible(entry)]
+        past = [e for e in entries if EARLIEST_TIME < e.began() < timeline.host.now + MINUTE]
+        self.past = sorted(past, key=Entry.began)
         # A launch by -R may log where cron's own start can't, as under a private /var/tmp.
         self.first_seen = min((e.began() for e in past if not e.launch), default=FOREVER)
-        jobs = {entry.args for entry in past if not entry.launch}
-        self.seen_calls = {c for c in line.calls if any(fits(c.pattern, args) for args in jobs)}
-        self.minutes = sorted(
-            {minute_of(entry.began()) for entry in past if self.is_scheduled(entry)}
-        )
-        # The runs that are logged under another zone, by their local minute.
-        self.rezoned = {entry.local[:16] for entry in past if timeline.has_other_zone(entry)}
+        self.minutes = sorted({minute_of(e.began()) for e in past if self.is_scheduled(e)})
         self.skipped: dict[int, bool] = {}  # what has_skipped() has found
-        self.misdated: list[TimeSpan] = []  # with the line's own runs only
-        self.logged_anyway: set[int] = set()  # the runs that those account for
-        for stretch in timeline.misdated:
-            self.add_misdated(stretch)
+        self.misdated = [  # the times with a wrong clock in which the line has run
+            span
+            for span in timeline.misdated
+            if any(line in matcher.lines_of(entry) for entry in span.entries)
+        ]
 
     def has_skipped(self, last: int) -> bool:
         """Tell whether, in the week up to a run, the host was up at a due time with no run."""
@@ -11285,10 +10921,6 @@ class LineEvidence:
         slack = 11 if self.timeline.last_up(instant) == instant else 0
         return any(each.start < instant <= each.end + slack for each in self.alive)
 
-    def is_plausible(self, entry: Entry) -> bool:
-        """Tell whether an entry's start can be right."""
-        return EARLIEST_TIME < entry.began() < self.timeline.host.now + MINUTE
-
     def is_scheduled(self, entry: Entry) -> bool:
         """Tell whether an entry says something of this line's schedule, and not of a twin's."""
         twins = [fit.line for fit in self.matcher.fitting(entry) if fit.line is not self.line]
@@ -11298,24 +10930,18 @@ class LineEvidence:
             twin.is_due_at(entry.began()) for twin in twins
         )
 
-    def add_misdated(self, stretch: TimeSpan) -> None:
-        """Take a stretch with a wrong clock. It counts only if the line ran in it."""
-        own = {e.run_key(): e for e in stretch.entries if self.line in self.matcher.lines_of(e)}
-        if not own:
-            return
-        self.misdated.append(stretch)
-        unlogged = [
-            t for t in self.matcher.unaccounted(self.line) if stretch.start < t < stretch.end
-        ]
-        unplaced = sum(not self.is_plausible(entry) for entry in own.values())
-        if stretch.start and unplaced >= len(unlogged):
-            self.logged_anyway.update(unlogged)
+    def entries_around(self, instant: int) -> list[Entry]:
+        """Return the line's last run before an instant, and its first after that."""
+        from bisect import bisect_left
+
+        at = bisect_left(self.past, float(instant), key=Entry.began)
+        return self.past[max(0, at - 1) : at + 1]
 
 
 class Verdict(Record):
     """What has become of one scheduled run of a line, and why we think so."""
 
-    RAN = "ran"  # though no entry fits it: on another host of the fleet, or by another clock
+    RAN = "ran"  # though no entry fits it, as on another host of the fleet
     UNDER_WAY = "under way"  # cron has started it, or is about to
     NOT_OWED = "not owed"  # cron would have skipped it, or a control has dropped it
     MISSED = "missed"  # there is proof that cron owed it, and that it didn't run
@@ -11379,12 +11005,9 @@ def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
         return Verdict.UNSURE, line.late_problem
     if line.has_scheduler() and instant <= evidence.timeline.lost_until:
         return Verdict.UNSURE, LOG_LOST
-    if not (line.has_scheduler() or remainder):  # else a record, or its first runs, are the proof
-        is_rezoned = evidence.rezoned and local_time(instant)[:16] in evidence.rezoned
-        if instant in evidence.logged_anyway or is_rezoned:
-            return Verdict.RAN, "by another clock"
-        if doubt := find_doubt(evidence, instant):
-            return Verdict.UNSURE, doubt
+    has_proof = line.has_scheduler() or remainder  # a record, or its first runs
+    if not has_proof and (doubt := find_doubt(evidence, instant)):
+        return Verdict.UNSURE, doubt
     if record and host.now - instant >= RECORD_LIFE:
         return Verdict.FORGOTTEN, "unknown, as the store keeps 7 days"
     if evidence.records is not None and not record:  # its wrapper will ask again, and wait
@@ -11431,9 +11054,11 @@ def remainder_doubt(evidence: LineEvidence, instant: int, remainder: Remainder) 
         return ""
     if not is_start_of(line, remainder):
         return "only the first of its jobs are logged"
-    if not (remainder.was_interrupted() or line.calls[remainder.first_call] in evidence.seen_calls):
+    pattern = line.calls[remainder.first_call].pattern
+    starts = [e.began() for e in evidence.past if not e.launch and fits(pattern, e.args)]
+    if not (starts or remainder.was_interrupted()):
         return "no run of its later job has ever been logged"
-    if instant - LONGEST_STEP <= evidence.last_stray:
+    if any(abs(start - instant) < LONGEST_STEP and not line.is_due_at(start) for start in starts):
         return "one of its later jobs is logged at another time"
     return log_doubt(evidence, instant) or line.doubt
 
@@ -11445,7 +11070,8 @@ def log_doubt(evidence: LineEvidence, instant: int) -> str:
         return LOG_LOST
     if any(stretch.start < instant < stretch.end for stretch in evidence.misdated):
         return "the clock was wrong"
-    if any(timeline.has_other_zone(entry) for entry in timeline.entries_around(instant)):
+    nearest = (*timeline.entries_around(instant), *evidence.entries_around(instant))
+    if any(map(timeline.has_other_zone, nearest)):
         return "the time zone has changed"
     return ""
 
@@ -11478,7 +11104,8 @@ def dialect_doubt(evidence: LineEvidence, instant: int) -> str:
     line = evidence.line
     if not evidence.has_home:
         return "its HOME is missing, and then cronie starts nothing"
-    may_overlap = line.dialect.skips_overlap and any(call.follows for call in line.calls)
+    has_rest = len(line.form.commands_between(line.calls[0].start)) > 1
+    may_overlap = line.dialect.skips_overlap and has_rest
     if may_overlap and evidence.timeline.last_up(instant) == instant:
         return "BusyBox's crond may have skipped it, if the rest of the line was still running"
     return line.doubt
@@ -11692,7 +11319,7 @@ class LineStarts:
         lines: list[Line], matcher: RunMatcher, history: list[KnownRun]
     ) -> dict[Line, LineStarts]:
         """Return the LineStarts of those lines that need them."""
-        found = {line: LineStarts(line, matcher) for line in lines if line.form().has_several_runs}
+        found = {line: LineStarts(line, matcher) for line in lines if line.form.has_several_runs}
         places = matcher.places() if found else {}
         for known in history if found else ():
             entry = known.last
@@ -11708,18 +11335,9 @@ class LineStarts:
             minutes = {instant, *(start_minute(e) for _, e in self.matcher.taken[line, instant])}
             runs = [known for minute in minutes for known in self.runs.get(minute, ())]
             is_claimed = any(is_claim_for(line, known.last) for known in runs)
-            if not is_claimed and (remainder := find_remainder(line.form(), runs)):
+            if not is_claimed and (remainder := find_remainder(line.form, runs)):
                 found[instant] = remainder
         return found
-
-    def last_stray(self) -> int:
-        """Return the last minute with a later job's run but not the first's, or 0."""
-        for minute in sorted(self.runs, reverse=True):
-            by_others = [known for known in self.runs[minute] if not known.last.launch]
-            remainder = find_remainder(self.line.form(), by_others)
-            if remainder and remainder.runs_out_of_order:
-                return minute
-        return 0
 
 
 def older_lines(log: Log, path: str, matcher: RunMatcher, lines: set[Line]) -> Iterator[bytes]:
@@ -11787,11 +11405,6 @@ class Audit:
                     self.line_accounts[line], self.wrappers[line] = own, [own] * len(line.calls)
                 else:
                     self.console.warn(f"{line.where}: left out, as {error}")
-        self.places: dict[pwd.struct_passwd, list[Account]] = {}  # under a scheduler, by user
-        if lines[0].dialect is SCHEDULER:
-            note = current_note(lines[0].env[SCHEDULER_VARIABLE])
-            users = {each.user: each for accounts in self.wrappers.values() for each in accounts}
-            self.places = {user: scheduler_places(note, each) for user, each in users.items()}
         # A line that is left out still takes its own entries, which another line might fit.
         folders = (call.folder for line in lines for call in line.calls if is_known(call.folder))
         real_names = ask_each(self.user.pw_uid, os.path.realpath, folders if self.wrappers else ())
@@ -11801,18 +11414,11 @@ class Audit:
         margin = DAY if zoned and lines[0].dialect is not SCHEDULER else 0
         self.evidence = Evidence(self.console, window.start - margin)
 
-    def accounts_of(self, line: Line) -> list[Account]:
-        """List the accounts in which a line's runs may be."""
-        found = list(self.wrappers[line])
-        for call, account in zip(line.calls, self.wrappers[line], strict=True):
-            found += self.places.get(account.user, []) if call.may_log_elsewhere() else []
-        return found
-
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
         accounts, lines_of = self.accounts, dict[object, set[Line]]()
         for line in self.line_accounts:
-            for account in (self.line_accounts[line], *self.accounts_of(line)):
+            for account in (self.line_accounts[line], *self.wrappers[line]):
                 key = (account.user, account.host, account.config.spool, account.config.mirror)
                 accounts[key] = account
                 lines_of.setdefault(key, set()).add(line)
@@ -11854,7 +11460,7 @@ class Audit:
             return found
 
         searches: dict[object, tuple[int, Log]] = {}
-        for account in (account for line in lines for account in self.accounts_of(line)):
+        for account in (account for line in lines for account in self.wrappers[line]):
             mirrors = [] if self.evidence.mirror_down else self.mirrors(account)
             for spool in (account.spool, *(mirror.remote for mirror in mirrors)):
                 searches[(spool.log.name, *spool.folders)] = (account.user.pw_uid, spool.log)
@@ -11937,7 +11543,7 @@ class Audit:
             if not remainder.problem:  # else it is not known which wrappers are left
                 wanted.setdefault(remainder.first_call, []).append(instant)
         for first, instants in wanted.items():
-            indexes = [first] if line.form().problem else range(first, len(line.calls))
+            indexes = [first] if line.form.problem else range(first, len(line.calls))
             if instants and (records := self.ask_fleet(line, instants, indexes)) is not None:
                 evidence.records = (evidence.records or {}) | records
 
@@ -11988,14 +11594,11 @@ class Audit:
         lacking = {line: self.matcher.unaccounted(line) for line in lines}
         for line, left in remainders.items():
             lacking[line] += left
-        for evidence in self.line_evidence(
-            {line for line in lines if lacking[line]}, entries, seen
-        ):
+        doubtful = {line for line in lines if lacking[line]}
+        for evidence in self.line_evidence(doubtful, entries, seen):
             line = evidence.line
             evidence.vanished = owed_again.get(line, set())
-            if remainders.get(line):
-                evidence.remainders = remainders[line]
-                evidence.last_stray = self.starts[line].last_stray()
+            evidence.remainders = remainders.get(line, {})
             self.add_records(evidence)
             for instant in lacking[line]:
                 kind, reason = judge(evidence, instant)
@@ -12129,15 +11732,14 @@ class Trail:
         self.first_words, self.words = first_words, list(first_words)
         self.fd = -1  # of a file in memory, while the shell runs
 
-    def open(self, text: str) -> dict[str, str]:
-        """Make that file if text has marks, and return the variables that its shell needs."""
+    def open(self, text: str, env: dict[str, str], streams: dict[int, int]) -> None:
+        """Make that file if text has marks, and add it to its shell's variables and streams."""
         if not text.startswith(MARKED):
-            return {}
+            return
         if (fd := memory_file("trail")) < 0:
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
-        with auto_close(fd):  # to a number that no line uses
-            self.fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 30)
-        return {TRAIL_VARIABLE: f"/proc/self/fd/{self.fd}"}
+        self.fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 30)  # to a number that no line uses
+        env[TRAIL_VARIABLE], streams[self.fd] = f"/proc/self/fd/{self.fd}", fd
 
     def read(self) -> None:
         """Take what the shell has noted so far."""
@@ -12185,11 +11787,8 @@ class LineRuns:
         self.account, self.claim = owner.account, claim
         self.irrelevant = {owner.state.path}  # the state files that need not be read again
         self.accounts: dict[object, Account] = {}  # for other_states()
-        command, env = self.claim.args[-1], self.claim.environment()
-        self.calls = find_calls(command, Call(env=env, folder=self.claim.cwd))
-        if self.claim.scheduler:
-            self.calls = [with_known_place(call, env) for call in self.calls]
-        self.has_fixed_file = has_fixed_file(command)
+        self.form = Form(claim.args[-1], claim.environment(), claim.cwd)
+        self.calls, self.has_fixed_file = self.form.calls, has_fixed_file(self.form.text)
 
     def why_log_unreadable(self) -> str:
         """Return why we can't see whether a launch has reached its wrappers, or nothing."""
@@ -12207,11 +11806,7 @@ class LineRuns:
         # Without the note, a wrapper on a standby goes by its own host's name.
         hosts = (claim.host, "") if own.is_standby() else (claim.host,)
         for call, host in itertools.product(self.calls, hosts):
-            account = call_account(call, effective_user(), host, accounts)
-            yield call, account
-            if claim.scheduler and call.may_log_elsewhere():
-                for place in scheduler_places(current_note(claim.scheduler), account):
-                    yield call, place
+            yield call, call_account(call, effective_user(), host, accounts)
 
     def other_states(self) -> list[StateFile]:
         """Read the saved runs that may be relevant, also those of a wrapper's own user or spool."""
@@ -12252,17 +11847,11 @@ class LineRuns:
             is_same_start = self.is_of_same_start(run)
             is_earlier = run.id in claim.after or run.launch.startswith(f"{claim.launch}-")
             has_failed = run.failures and not (run.stopped or run.reboots)  # of its own accord
-            if (
-                not (is_earlier or is_same_start or self.shares_file_with(run))
-                or has_failed
-                or run.queue
-            ):
+            may_matter = is_earlier or is_same_start or self.shares_file_with(run)
+            may_be_stopping = is_same_start and run.stopped and claim.scheduler  # and so may we
+            if has_failed or run.queue or not may_matter:
                 self.irrelevant.add(other.path)
-            elif other.owned:
-                is_free = False
-            elif (
-                is_same_start and run.stopped and claim.scheduler
-            ):  # our own TERM may be on its way
+            elif other.owned or may_be_stopping:
                 is_free = False
         return is_free
 
@@ -12315,7 +11904,7 @@ class Launch:
         self.owner, self.claim = owner, claim
         self.records, self.waiter = owner.records, owner.waiter
         self.line = LineRuns(owner, claim)
-        self.form = Form(claim.args[-1], claim.environment(), self.line.calls)
+        self.form = self.line.form
         self.trail = Trail()  # of the last launch
         self.pauses = self.new_pauses()
 
@@ -12379,9 +11968,6 @@ class Launch:
         claim, why_unseen = self.claim, self.line.why_log_unreadable()
         runs = [] if why_unseen else self.await_runs(was_cut=False)
         self.trail.close()
-        may_lack_tag = any(map(Call.may_lose_environment, self.line.calls))
-        if claim.scheduler and may_lack_tag and not (runs or why_unseen):
-            why_unseen = UNSEEN.format("its wrapper may not know of this start")
         if why_unseen:
             if self.may_have_failed(result.status):
                 self.hold_minute(why_unseen, claim.first_call)
@@ -12438,13 +12024,18 @@ class Launch:
             return next(filter(None, map(why_not_late, self.line.calls)), "")
         return ""
 
-    def launch(self, command: str) -> Result:
+    def launch(self, text: str) -> Result:
         """Run the line's shell to its end."""
-        claim, owner = self.claim, self.owner
-        note = LaunchNote.encode(claim, owner.account.mirror_down)
-        env = claim.environment() | {LAUNCH_VARIABLE: note}
+        claim, owner, env = self.claim, self.owner, self.claim.environment()
+        env[LAUNCH_VARIABLE] = LaunchNote.encode(claim, owner.account.mirror_down)
         claim.attempts += 1
-        result = self.run_shell(command, env)
+        self.trail.close()  # if the last launch could not be started
+        if claim.scheduler:
+            marks = Marks(Form(text, env, claim.cwd))
+            text, self.trail = marks.text, Trail(marks.first_words)
+        streams = owner.open_streams()
+        self.trail.open(text, env, streams)
+        result = Attempt(owner, owner.spawn((*claim.args[:-1], text), env, streams)).carry_out()
         claim.status, claim.stopped = result.status, self.waiter.stopping
         claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
         if self.waiter.stopping:
@@ -12454,19 +12045,6 @@ class Launch:
         if not result.succeeded:
             self.records.output.shorten()
         return result
-
-    def run_shell(self, text: str, env: dict[str, str]) -> Result:
-        """Make that attempt, with a Trail for any marks."""
-        claim, owner = self.claim, self.owner
-        self.trail.close()  # if the last launch could not be started
-        if claim.scheduler:
-            marks = Marks(Form.parse(text, env, claim.cwd))
-            text, self.trail = marks.text, Trail(marks.first_words)
-        trail = self.trail
-        variables = trail.open(text)
-        streams = owner.open_streams() | ({trail.fd: os.dup(trail.fd)} if variables else {})
-        shell = owner.spawn((*claim.args[:-1], text), env | variables, streams)
-        return Attempt(owner, shell).carry_out()
 
     def remainder(self, runs: list[KnownRun]) -> Remainder | None:
         """Return what may be left of a launch that has made these runs."""
@@ -12492,7 +12070,15 @@ class Launch:
     def hold_minute(self, reason: str, first_call: int = 0) -> None:
         """Put the present minute into a held claim of its own, so that the later ones can go on."""
         claim = self.claim
-        self.records.hold_launch(reason, first_call=first_call, text=claim.text, after=claim.after)
+        names = (*fields_of(Controls, Start, Recipe, ClaimRecipe), "scheduled", "scheduled_text")
+        held = Claim(**{name: getattr(claim, name) for name in names}, first_call=first_call)
+        held.id = held.launch = new_id()
+        held.host, held.machine, held.held = claim.host, claim.machine, reason
+        held.minutes = (str(claim.scheduled),)
+        state = StateFile(held)
+        self.records.spool.save(state)
+        state.release()
+        self.records.report("notice", held_message(held))
 
     def await_runs(self, was_cut: bool) -> list[KnownRun]:
         """Find those runs, waiting up to an hour for what the launch has left in the background."""
@@ -12549,13 +12135,11 @@ class Admin:
         self.given, self.value = options.given, options.given[options.action]
         # Without a name, each user's own setting counts.
         self.given_host = self.host if "-H" in self.given or scheduler else ""
-        self.place_hosts: set[str] = set()  # of the places that have been listed
         self.hosts = {self.me.pw_uid: self.host}  # of the accounts that have been listed
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.targets, self.match = options.targets, self.given.get("--match", "")
         self.has_matched = False
         self.others = Accounts(self.console, last=self.config.spool)
-        account.spool.listings = self.others.listings
         self.rc_owners: set[int] | None = None
 
     def users_with_settings(self) -> set[int]:
@@ -12611,7 +12195,6 @@ class Admin:
             own = scheduler_places(note, self.account)
         if not own:
             return []
-        self.place_hosts = {account.host for account in own}
         spools = {account.config.spool: account.spool for account in own}.values()
         owners = {uid for spool in spools for uid in owners_in(spool)} if not self.me.pw_uid else ()
         return [
@@ -12651,8 +12234,6 @@ class Admin:
             return True
         is_narrow = self.given.keys() & {"-H", "--cron"}
         names = {self.hosts.get(state.uid), self.host if is_narrow else this_machine()}
-        if not is_narrow and state.run.host in self.place_hosts:  # as an earlier container's name
-            return True
         return state.run.host in names or state.run.machine in names
 
     def name_other_hosts(self, states: list[StateFile]) -> None:
@@ -13313,12 +12894,10 @@ def run_crontab_line(admin: Admin) -> None:
     become(user_named(line.user))
     os.chdir(line.start_folder())
     os.umask(Run.umask)
-    with auto_close(pipe_with(line.input)) as stdin:
-        os.dup2(stdin, 0)
-    os.set_inheritable(0, True)
     close_others(())
     reset_signals()
-    os.execve(line.env["SHELL"], [line.env["SHELL"], "-c", line.command], line.env)
+    with admin.console.carrying_on(line.env["SHELL"]):
+        execute((line.env["SHELL"], "-c", line.command), line.env, {0: pipe_with(line.input)})
 
 
 # ==================================================================================================
@@ -13330,12 +12909,23 @@ def run_crontab_line(admin: Admin) -> None:
 FREQUENT = "it runs every five minutes or more often; if only the newest run matters, add --latest"
 SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
 PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
-TIDIERS = ("rm", "rmdir", "pkill", "killall", "diff", "cmp", *FILTERS)  # may fail when all is well
+TIDIERS = (
+    "rm",
+    "rmdir",
+    "pkill",
+    "killall",
+    "diff",
+    "cmp",
+    *GREPS,
+    "head",
+)  # may fail when all is well
 
 
 def busy_lock_skips(step: Step) -> bool:
     """Tell whether a step has a flock that gives up on a busy lock."""
-    words = list(itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", step.words()))
+    words = list(
+        itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", step.command.arguments())
+    )
     options = take_options(words[1:], PREFIXES["flock"][0].split()).keys()
     if options & {"-E", "--conflict-exit-code"}:
         raise Failure("with flock -E, a retry that meets a busy lock could pass for a success")
@@ -13344,10 +12934,10 @@ def busy_lock_skips(step: Step) -> bool:
 
 def stops_early(step: Step) -> bool:
     """Tell whether a stage may leave its input unread, which kills the stage before it."""
-    options = [word.text for word in step.words() if word.text.startswith("-")]
-    is_grep = step.name() in FILTERS[:-1]
+    options = [word.text for word in step.command.arguments() if word.text.startswith("-")]
+    is_grep = step.name in GREPS
     return (
-        any(set(option) & set("qml") for option in options) if is_grep else is_filter(step.words())
+        any(set(option) & set("qml") for option in options) if is_grep else is_filter(step.command)
     )
 
 
@@ -13356,8 +12946,8 @@ def work_in(steps: list[Step]) -> list[list[Step]]:
     found = []
     for pipeline in split_after(steps, "&&", "||"):
         first = pipeline[0]
-        is_minor = is_idle(first) or first.name() in (*QUICK_COMMANDS, *TIDIERS)
-        if (first.is_compound() or not is_minor) and not is_condition(pipeline[-1]):
+        is_minor = is_idle(first) or first.name in (*QUICK_COMMANDS, *TIDIERS)
+        if (first.is_compound or not is_minor) and not is_condition(pipeline[-1]):
             found.append(pipeline)
     return found
 
@@ -13366,8 +12956,8 @@ def writes_input_of(steps: list[Step], later: list[Step]) -> bool:
     """Tell whether some steps have a `>` into a file that later ones name, other than to tidy."""
     redirects = (each for step in steps for each in step.redirects if each.has_file())
     files = {each.target for each in redirects if each.operator in (">", "1>", ">|")}
-    readers = [step for step in later if step.name() != "rm"]
-    names = [word.text for step in readers for words, _ in step.parts for word in words[1:]]
+    readers = [step for step in later if step.name != "rm"]
+    names = [word.text for step in readers for part in step.parts for word in part.words[1:]]
     names += [each.target for step in readers for each in step.redirects if each.operator == "<"]
     return any(name.rpartition("@")[2] in files for name in names)  # as curl -d @file
 
@@ -13391,10 +12981,10 @@ class Converter:
         """Fill in the edits."""
         if self.shell not in SHELLS:
             raise Failure(f"its SHELL, {self.shell}, is not of the Bourne type")
-        steps = read_steps(self.command, self.env)
+        steps = group_steps(read_commands(self.command, self.env))
         if self.shell in ("sh", "dash") and uses_bash_redirect(steps):
             raise Failure("/bin/sh may read &> as &; write > file 2>&1")
-        self.guard_lists(split_after(steps, ";", "&", "\n"))
+        self.guard_lists(split_after(steps, *SEPARATORS))
         if not self.insertions:
             raise Failure("it starts no job")
         uses = [at for at in range(len(self.command)) if self.command.startswith("$$", at)]
@@ -13420,17 +13010,17 @@ class Converter:
             if later:
                 self.check_no_pause(steps)
             is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
-            if is_daemon or (steps[0].name() in ("pgrep", "pidof") and steps[0].operator == "||"):
+            if is_daemon or (steps[0].name in ("pgrep", "pidof") and steps[0].operator == "||"):
                 raise Failure("it seems to start a daemon, which a retry could start twice")
             self.guard_list(steps)
 
     def check_no_hidden_failure(self, lists: list[list[Step]]) -> None:
         """Refuse to quote lists in which a `;` or an `||` would hide a failure of their work."""
-        is_strict = has_errexit(step.words() for steps in lists for step in steps)
+        is_strict = has_errexit(step.command for steps in lists for step in steps)
         for steps in lists:
             work, is_last = work_in(steps), steps is lists[-1]
             if any(step.operator == "||" and not is_condition(step) for step in steps[:-1]):
-                is_waived = steps[-1].name() in ("true", ":") and not is_last
+                is_waived = steps[-1].name in ("true", ":") and not is_last
                 has_fallback = any(each[-1] is not steps[-1] for each in work)
                 if has_fallback and not (is_waived or exits_with_failure(steps[-1])):
                     raise Failure("what follows its || would hide the failure; use a script")
@@ -13446,9 +13036,7 @@ class Converter:
         """Guard one list of pipelines that && and || join."""
         pipelines = split_after(steps, "&&", "||")
         after_or = False
-        while pipelines[1:] and (
-            is_condition(pipelines[0][-1]) or pipelines[0][0].name() == "sleep"
-        ):
+        while pipelines[1:] and (is_condition(pipelines[0][-1]) or pipelines[0][0].name == "sleep"):
             has_later_and = any(pipeline[-1].operator == "&&" for pipeline in pipelines[1:])
             if pipelines[0][-1].operator == "||" and has_later_and:
                 break  # then what follows the && is owed in either case
@@ -13481,14 +13069,14 @@ class Converter:
         """Tell whether a step only reports, and needs no folder and no variable for that."""
         is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
         expands = set(self.command[step.start : step.end]) & set("$`*")
-        return step.name() in ("echo", *HARMLESS, *SINKS) and not (is_relative or expands)
+        return step.name in ("echo", *HARMLESS, *SINKS) and not (is_relative or expands)
 
     def guard_work(self, steps: list[Step]) -> None:
         """Guard the steps that are to succeed, leaving a filter at their end outside."""
         silent = (*PREPARATIONS, *SHELL_ONLY)
 
         def is_setup(step: Step) -> bool:
-            return step.name() in silent and step.operator == "&&" and not step.is_compound()
+            return step.name in silent and step.operator == "&&" and not step.is_compound
 
         setup = list(itertools.takewhile(is_setup, steps[:-1]))
         pipeline = steps[len(setup) :]
@@ -13503,11 +13091,17 @@ class Converter:
         self.lock_first(steps[: len(setup) + 1])
         # Outside the quotes, /dev/null hides nothing from us. It would silence a sourced file.
         last, end = steps[-1], steps[-1].end
-        if len(pipeline) == 1 and last.words() and not any(r.has_file() for r in last.redirects):
-            starts = [r.start for r in last.redirects if r.start > last.words()[-1].start]
-            is_sourced = any(step.name() in SOURCES for step in setup)
+        if (
+            len(pipeline) == 1
+            and last.command.arguments()
+            and not any(r.has_file() for r in last.redirects)
+        ):
+            starts = [
+                r.start for r in last.redirects if r.start > last.command.arguments()[-1].start
+            ]
+            is_sourced = any(step.name in SOURCES for step in setup)
             if len(starts) == len(last.redirects) and starts and not is_sourced:
-                end = last.words()[-1].end
+                end = last.command.arguments()[-1].end
         self.guard_whole(steps, end)
 
     def can_stay_outside(self, step: Step, has_setup: bool) -> bool:
@@ -13515,24 +13109,24 @@ class Converter:
         text = self.command[step.start : step.end]
         is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
         needs_setup = has_setup and ("$" in text or is_relative)
-        return step.name() in (*FILTERS[:-1], *SINKS) and not (needs_setup or stops_early(step))
+        return step.name in (*GREPS, *SINKS) and not (needs_setup or stops_early(step))
 
     def is_plain(self, step: Step) -> bool:
         """Tell whether a step means the same with the wrapper in front, and opens no file."""
-        words = step.words()
-        needs_shell = step.name() in (*BUILTINS, *SHELL_VERSIONS)
+        words = step.command.arguments()
+        needs_shell = step.name in (*BUILTINS, *SHELL_VERSIONS)
         if not words or needs_shell or words[0].text.startswith("-"):
             return False
-        assignments = step.parts[0][0][: -len(words)]
+        assignments = step.command.words[: -len(words)]
         is_literal = all(is_known(word.pattern) for word in assignments)
-        begins_with_word = step.start == step.parts[0][0][0].start
+        begins_with_word = step.start == step.command.words[0].start
         return is_literal and begins_with_word and not any(r.has_file() for r in step.redirects)
 
     def guard_plain(self, step: Step) -> None:
         """Put the wrapper in front of a step."""
         self.check_work([step])
-        if hides_failure([word.text for word in step.words()]):
-            raise Failure(f"{step.name()} -c hides a failure inside its pipeline; leave that out")
+        if hides_failure([word.text for word in step.command.arguments()]):
+            raise Failure(f"{step.name} -c hides a failure inside its pipeline; leave that out")
         self.insertions.append((step.start, f"{self.wrapper} "))
 
     def lock_first(self, steps: list[Step]) -> None:
@@ -13541,14 +13135,14 @@ class Converter:
         steps are the work's first command, and the preparations in front of it.
         """
         first, flock = steps[0], steps[-1]
-        if flock.name() != "flock" or not busy_lock_skips(flock):
+        if flock.name != "flock" or not busy_lock_skips(flock):
             return
-        words = flock.words()[1:]
+        words = flock.command.arguments()[1:]
         take_options(words, PREFIXES["flock"][0].split())
         is_found = words and (first is flock or words[0].pattern.startswith("/"))
         if not is_found or self.command[: first.start].rstrip().endswith("||"):
             return
-        probe = self.command[flock.words()[0].start : words[0].end]
+        probe = self.command[flock.command.arguments()[0].start : words[0].end]
         self.probed.append(flock)
         self.insertions.append((first.start, f"{probe} true && "))
 
@@ -13557,27 +13151,27 @@ class Converter:
         self.check_work(steps)
         if any(step.operator == "&" for step in steps[:-1]):
             raise Failure("the status of what it starts in the background would be lost")
-        last_list = split_after(steps, ";", "&", "\n")[-1]
+        last_list = split_after(steps, *SEPARATORS)[-1]
         if is_condition(steps[0]) and steps[0].operator == "&&" and steps[0] not in last_list:
             raise Failure("what follows its condition depends on what that guards")
         self.insertions.append((steps[0].start, f"{self.wrapper} '"))
-        for pipeline in split_after(steps, "&&", "||", ";", "&", "\n"):
+        for pipeline in split_after(steps, "&&", "||", *SEPARATORS):
             asks = is_condition(pipeline[-1]) and pipeline[-1].operator in ("&&", "||")
             if asks and pipeline[-1].operator == "&&" and pipeline[-1] in last_list[:-1]:
                 if any(s.operator == "||" for s in last_list[last_list.index(pipeline[-1]) : -1]):
                     raise Failure("what follows its || also answers a condition")
                 self.surround(pipeline[0].start, pipeline[-1].end, "exit 0")
             elif not asks:
-                if pipeline[1:] and pipeline[0].name() in FILTERS[:-1]:
+                if pipeline[1:] and pipeline[0].name in GREPS:
                     self.surround(pipeline[0].start, pipeline[0].end, "true")
                 for step in pipeline[1:]:
                     if stops_early(step):
                         raise Failure(
-                            f"{step.name()} may stop reading, so a failure before it can't be seen"
+                            f"{step.name} may stop reading, so a failure before it can't be seen"
                         )
-                    if step.name() in (*FILTERS, *SINKS):
+                    if step.name in (*GREPS, "head", *SINKS):
                         self.surround(step.start, step.end, "true")
-        self.check_no_hidden_failure(split_after(steps, ";", "&", "\n"))
+        self.check_no_hidden_failure(split_after(steps, *SEPARATORS))
         self.insertions.append((end or steps[-1].end, "'"))
         self.quoted.append(range(steps[0].start, end or steps[-1].end))
 
@@ -13589,24 +13183,24 @@ class Converter:
         """Refuse work that may fail when all is well, as it would be retried for ever."""
         last = steps[-1]
         is_piped = len(steps) > 1 and steps[-2].operator in PIPES
-        only_looks = last.name() in (*FILTERS[:-1], "diff", "cmp", "pkill", "killall")
+        only_looks = last.name in (*GREPS, "diff", "cmp", "pkill", "killall")
         if is_condition(last) or (only_looks and not is_piped):
-            raise Failure(f"the status of {last.name()} doesn't say that it has failed")
+            raise Failure(f"the status of {last.name} doesn't say that it has failed")
         if any(busy_lock_skips(step) and step not in self.probed for step in steps):
             raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
         if names_in(steps).intersection(SHUTDOWNS):
             raise Failure("a shutdown could cut it short, and it would then run again at boot")
-        for step in filter(Step.is_compound, steps):
+        for step in (step for step in steps if step.is_compound):
             previous, in_test = "", False
-            for words, operator in step.parts:
-                texts = [word.text for word in words]
+            for part in step.parts:
+                texts, operator = [word.text for word in part.words], part.operator
                 if {"then", "do"} & set(texts[:1]):
                     in_test = False
                 if {"if", "elif", "while", "until"} & set(texts[:2]):
                     in_test = True
                 name = next((text for text in texts if text not in KEYWORDS), "")
                 asks = name == "flock" or (name in (*CONDITIONS, "command") and operator == "&&")
-                if not in_test and (asks or (previous in PIPES and name in FILTERS)):
+                if not in_test and (asks or (previous in PIPES and name in (*GREPS, "head"))):
                     raise Failure(f"{name} inside a group can fail when all is well")
                 previous = operator
 
@@ -13631,6 +13225,180 @@ def convert_command(line: Line, written: str, wrapper: str) -> str:
             f"it would be longer than cron's {dialect.longest_command} bytes; use a script"
         )
     return converted
+
+
+# ==================================================================================================
+# Findings
+#
+# What is wrong with a line, as far as its text shows. --check, --convert, --status and the
+# scheduler's start all read the one list, Findings.
+# ==================================================================================================
+
+
+def without_wrappers(text: str, env: dict[str, str]) -> tuple[str, str]:
+    """Return shell text without its wrappers, and the first of those with its options."""
+    wrapper = ""
+    for words in (command.words for command in reversed(read_commands(text, env))):
+        at = next((at for at, word in enumerate(words[:-1]) if word.is_wrapper()), None)
+        if at is not None:
+            with ignoring(UsageError, IndexError):
+                job = words[-len(Options([word.text for word in words[at + 1 :]]).args)]
+                wrapper = text[words[at].start : job.start].strip()
+                text = text[: words[at].start] + text[job.start :]
+    return text, wrapper
+
+
+def quoted_form(line: Line) -> str:
+    """Return the advice to write a line as --convert would, keeping its wrapper's options."""
+    text, wrapper = without_wrappers(line.command, line.env)
+    onwards = line.form.commands_between(line.calls[0].start)
+    may_hide_failure = any(
+        command.operator in (*SEPARATORS, "||") and following.first_word() != "}"
+        for command, following in itertools.pairwise(onwards)
+    )
+    needs_wrapper = any(call.prefixes and is_shell_text(call.args) for call in line.calls)
+    has_several_users = len({call.options.given.get("-U") for call in line.calls}) > 1
+    if not (may_hide_failure or needs_wrapper or has_several_users or Form(text, line.env).calls):
+        with ignoring(Failure):
+            written = line.dialect.escape(text) + line.dialect.input_part(line.written)
+            return f"write: {convert_command(line, written, wrapper)}"
+    return "put the whole job behind one noexcuses, as text or a script that fails if any part does"
+
+
+class Findings:
+    """What is wrong with a line, the worst first. Each says what happens, and what to do."""
+
+    def __init__(self, line: Line) -> None:
+        self.line, self.form = line, line.form
+        self.fault = why_broken(line)  # its job never runs
+        self.problems: list[str] = []  # something will go wrong
+        self.risks: list[str] = []  # it goes without one of our guarantees
+        self.advice: list[str] = []  # it may be meant, but is worth knowing
+        if not line.calls:
+            self.look_for_hidden_wrapper()
+        elif any(call.needs_quotes for call in line.calls):
+            self.fault += f"; {quoted_form(line)}"
+        elif not self.fault:
+            self.look_at_schedule()
+            for index in range(len(line.calls)):
+                self.look_at_place(index)
+                self.look_at_step(index)
+            self.look_at_line()
+
+    def look_for_hidden_wrapper(self) -> None:
+        """Find noexcuses behind a program that we don't know."""
+        mentioners = (*GREPS, *CONDITIONS, *SINKS, *PYTHON_RUNNERS, "echo", "printf", "pkill")
+        for command in self.form.commands:
+            words, name = command.words, command.name()
+            at = next((at for at, word in enumerate(words) if word.is_wrapper()), 0)
+            if at and name not in mentioners and wrapper_call(words[at:], Call(env=self.line.env)):
+                self.risks.append(
+                    f"noexcuses is behind {quote(name)}, which we don't know, so the runs that it"
+                    " misses are not made up; put noexcuses first"
+                )
+
+    def look_at_schedule(self) -> None:
+        """Look at when the line runs."""
+        line, schedule = self.line, self.line.schedule
+        if schedule and schedule.first_after(time.time()) == FOREVER:
+            self.fault = (
+                "this schedule never fires; correct its dates, and write ranges from low to high"
+            )
+        if schedule and schedule.flaw:
+            self.problems.append(
+                f"{schedule.flaw}; BusyBox's crond keeps the line, but may run it at other times"
+            )
+        if line.delay() and line.has_option("--once"):
+            self.problems.append(
+                "RANDOM_DELAY gives each host another minute, so each runs it; use --jitter instead"
+            )
+        if line.is_frequent() and not any(map(line.has_option, ("--latest", "--skip-if-busy"))):
+            self.advice.append(FREQUENT)
+
+    def look_at_place(self, index: int) -> None:
+        """Look at what a wrapper's place in the line does to its retries."""
+        call, tail = self.line.calls[index], self.form.tails.get(index)
+        lost = WRONG_USER if tail and tail.changes_user else self.form.tail_problems.get(index)
+        inner = Form(call.inside, call.env)
+        lost = lost or next(iter(inner.tail_problems.values()), "")
+        files, problem = self.form.step_of[index].files, ""
+        if call.is_behind("flock"):
+            problem = "its retries run outside flock's lock"
+        elif hides_failure(call.args):
+            problem = f"{call.args[0]} -c hides a failure inside its pipeline"
+        elif lost:
+            problem = f"the rest of the line won't run after a retry, as {lost}"
+        elif call.has_option("--once") and any(each.replaces_file() for each in files):
+            problem = "with --once, each host that loses empties its > file"
+        elif self.form.why_steps_may_be_lost(index):
+            risk = "a failure may skip later steps, also if a retry succeeds"
+            self.risks.append(f"{risk}; {quoted_form(self.line)}")
+        if problem:
+            self.problems.append(f"{problem}; {quoted_form(self.line)}")
+
+    def look_at_step(self, index: int) -> None:
+        """Look at a wrapper's user, and at the steps next to it."""
+        line, call, step = self.line, self.line.calls[index], self.form.step_of[index]
+        at = self.form.steps.index(step)
+        earlier, following = self.form.steps[:at], self.form.steps[at + 1 : at + 2]
+        if call.user not in ("", line.user) and any(">" in each.operator for each in step.files):
+            self.advice.append(
+                f"the shell opens its file as {line.user}, but a retry does so as {call.user};"
+                " let that user write it, or change the user behind noexcuses"
+            )
+        if line.has_scheduler() and call.user and not call.has_option("-U"):
+            self.risks.append(
+                "it changes the user in front of noexcuses, so a restart needs that user's"
+                " account, and gives the job no group but that account's; put noexcuses first"
+            )
+        if not step.has_wrapper():
+            return
+        if earlier and earlier[-1].operator in PIPES:
+            self.advice.append(f"a failure before the pipe is not retried; {quoted_form(line)}")
+        is_unguarded = following and not following[0].has_wrapper()
+        if step.operator == ";" and is_unguarded and not self.form.tail_ends_line(index):
+            self.advice.append(
+                "the command after the ; doesn't wait for a retry; if it must, write && instead"
+            )
+        if step.operator == "||":
+            self.advice.append(
+                "what follows the || runs after a failed first attempt, before any retry"
+            )
+
+    def look_at_line(self) -> None:
+        """Look at what keeps the line's runs from being judged or made up."""
+        line, form = self.line, self.form
+        in_fleet = [index for index, call in enumerate(line.calls) if call.has_option("--once")]
+        if len(form.lists) > 1 and not all(map(form.tail_ends_line, in_fleet[:-1])):
+            self.advice.append(
+                "the hosts that stand by for one job go on to the next at once; for order, use &&"
+            )
+        if line.has_scheduler() and Marks(form).is_unsure():
+            self.risks.append(
+                "a failed cd or redirection can't be told from a test that says no, so a start"
+                " that makes no run is held; put those steps behind noexcuses, in quotes"
+            )
+        if line.at_boot:
+            return
+        if line.problem:
+            self.problems.append(f"its missed runs can't be found: {line.problem}")
+        if form.problem and not self.risks:
+            cause = f"if it is cut off between its jobs it can't go on, as {form.problem}"
+            self.risks.append(f"{cause}; give each its own line")
+        if line.late_problem:
+            self.risks.append(f"its runs from a downtime will be held, as {line.late_problem}")
+        if line.doubt:
+            self.advice.append(
+                f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
+            )
+
+
+# ==================================================================================================
+# Checking
+#
+# --check adds to a line's Findings what only this host can show: its programs, folders, spools and
+# stores. --convert prints a crontab with the Converter's edits, and the Findings of the result.
+# ==================================================================================================
 
 
 def restarts_at_boot(lines: Iterable[Line], user: str) -> bool:
@@ -13702,12 +13470,11 @@ def convert_crontab(admin: Admin) -> None:
         at = (row.partition("#")[0] if is_cut else row).rindex(line.written)
         rows[line.row] = row[:at] + converted + row[at + len(line.written) :]
         guarded.append(line)
-        calls = find_calls(line.dialect.split_input(converted)[0], Call(env=line.env))
-        if any(call.conditional for call in calls):
-            fate = "its missed runs will be held" if admin.scheduler else "-M must leave it out"
-            console.warn(f"{line.where}: {fate}: {why_not_late(calls[-1])}")
-        if line.is_frequent():
-            console.warn(f"{line.where}: {FREQUENT}")
+        line.written = converted
+        crontab.read_command(line, line.env)
+        findings = Findings(line)
+        for text in (*findings.problems, *findings.risks, *[FREQUENT] * line.is_frequent()):
+            console.warn(f"{line.where}: {text}")
     for problem in first_few(crontab.problems, crontab.path, 50):
         console.error(problem)
     reader.console = Console(mute=True)
@@ -13718,98 +13485,6 @@ def convert_crontab(admin: Admin) -> None:
     if not (is_covered or admin.scheduler or rows[-1]):
         rows[-1:] = [f"@reboot {'' if crontab.user else 'root '}{boot_line(wrapper)}", ""]
     console.write(os.fsencode("\n".join(rows)))
-
-
-# ==================================================================================================
-# Checking
-#
-# --check. Finds the problems of each guarded line and of the host, and gives advice.
-# ==================================================================================================
-
-
-def line_problems(line: Line) -> Iterator[str]:
-    """Yield what will go wrong with a guarded line, and how to mend it."""
-    if syntax_error := line.form().syntax_error:
-        yield cut_problem(line) or syntax_error
-    if line.schedule and line.schedule.first_after(time.time()) == FOREVER:
-        yield "this schedule never fires; correct its dates, and write ranges from low to high"
-    if line.schedule and line.schedule.flaw:
-        yield f"{line.schedule.flaw}; BusyBox's crond keeps the line, but may run it at other times"
-    if line.delay() and line.has_option("--once"):
-        yield "RANDOM_DELAY gives each host another minute, so each runs it; use --jitter instead"
-    if account_expiry(line.user) <= time.time():
-        yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
-    if not (line.dialect.homeless or line.is_copy or os.path.isdir(line.env["HOME"])):
-        yield f"cronie won't run it, as its HOME {line.env['HOME']} is missing; create that"
-    if problem := shape_problem(line):
-        yield f"{problem}; {remedy_for(line)}"
-    elif line.problem and not (line.at_boot and line.calls[0].conditional):
-        yield f"-M has to leave it out: {line.problem}"
-    for call in line.calls:
-        yield from call_problems(call)
-    yield from file_problems(line)
-
-
-def shape_problem(line: Line) -> str:
-    """Return what is wrong with the place of the wrapper in a line, or nothing."""
-    for call in line.calls:
-        if "part of the shell" in call.problem:
-            return call.problem.partition(";")[0]
-        if "flock" in map(os.path.basename, call.prefixes):
-            return "its retries run outside flock's lock"
-        if hides_failure(call.args):
-            return f"{call.args[0]} -c hides a failure inside its pipeline"
-        try:
-            text = call.caller_text or line.command
-            tail = None if line.form().syntax_error else find_tail(text, line.env, call.args)
-            if tail and tail.changes_user:
-                raise Failure(WRONG_USER)
-        except Failure as error:
-            return f"the rest of the line won't run after a retry, as {error}"
-    return ""
-
-
-def without_wrappers(command: str, env: dict[str, str]) -> tuple[str, str]:
-    """Return a command without its wrappers, and the first of those with its options."""
-    wrapper = ""
-    for words, _ in reversed(list(Lexer(command, env).commands())):
-        at = next((at for at, word in enumerate(words[:-1]) if is_wrapper(word)), None)
-        if at is not None:
-            with ignoring(UsageError, IndexError):
-                job = words[-len(Options([word.text for word in words[at + 1 :]]).args)]
-                wrapper = command[words[at].start : job.start].strip()
-                command = command[: words[at].start] + command[job.start :]
-        elif [word.text for word in words[-2:-1]] == ["-c"]:  # as in flock FILE -c TEXT
-            start, end = words[-1].start + 1, words[-1].end - 1
-            if is_quoted(command[start - 1 : end + 1]):
-                text, inner = without_wrappers(command[start:end], env)
-                command, wrapper = command[:start] + text + command[end:], inner or wrapper
-    return command, wrapper
-
-
-def may_hide_failure(line: Line) -> bool:
-    """Tell whether a line without its wrappers could hide the failure of one of their jobs."""
-    for call in line.calls:
-        onwards = line.form().commands_from(call.start)
-        for (_, operator), (words, _) in itertools.pairwise(onwards):
-            if operator in (";", "\n", "||", "&") and words[0].text != "}":
-                return True
-        if call.follows == "||":
-            return True
-    return False
-
-
-def remedy_for(line: Line) -> str:
-    """Return the advice to write a line as --convert would, keeping its wrapper's options."""
-    command, wrapper = without_wrappers(line.command, line.env)
-    needs_wrapper = any(call.prefixes and is_shell_text(call.args) for call in line.calls)
-    needs_wrapper |= len({call.options.given.get("-U") for call in line.calls}) > 1
-    with ignoring(Failure):
-        is_unsafe = needs_wrapper or may_hide_failure(line)
-        if wrapper and not (is_unsafe or find_calls(command, Call(env=line.env))):
-            written = line.dialect.escape(command) + line.dialect.input_part(line.written)
-            return f"write: {convert_command(line, written, wrapper)}"
-    return "put the whole job behind one noexcuses, as text or a script that fails if any part does"
 
 
 def call_problems(call: Call) -> Iterator[str]:
@@ -13840,148 +13515,56 @@ def call_problems(call: Call) -> Iterator[str]:
 def missing_folders(steps: list[Step], scope: Call) -> Iterator[str]:
     """Yield the folders that some steps change or write into, and that don't exist."""
     for at, step in enumerate(steps):
-        if step.name() == "mkdir" or step.is_compound() or is_condition(step):
+        if step.name == "mkdir" or step.is_compound or is_condition(step):
             return  # it may make the folder, or ask for it
-        if step.name() == "cd":
-            target = step.words()[-1].text if step.words()[1:] else scope.env["HOME"]
-            scope = change_folder(scope, target)
-            if is_known(scope.folder) and not os.path.isdir(scope.folder):
-                may_be_meant = step.operator == "||" or not all(map(is_idle, steps[:at]))
-                yield from () if may_be_meant else [scope.folder]
-                return
-        for redirect in (r for r in step.redirects if r.has_file() and ">" in r.operator):
+        scope = follow_cd(scope, step.command)
+        if step.name == "cd" and is_known(scope.folder) and not os.path.isdir(scope.folder):
+            may_be_meant = step.operator == "||" or not all(map(is_idle, steps[:at]))
+            yield from () if may_be_meant else [scope.folder]
+            return
+        for redirect in (each for each in step.files if ">" in each.operator):
             parent = os.path.dirname(os.path.join(scope.folder, redirect.target))
             if is_known(parent) and not os.path.isdir(parent):
                 yield parent
 
 
-def file_problems(line: Line) -> Iterator[str]:
-    """Yield what is wrong with the files and folders of a line, and of the text that it guards."""
-    steps = line.form().steps
-    texts = [(steps, line.folder or line.env["HOME"])]  # each with the folder where it begins
+def host_problems(line: Line) -> Iterator[str]:
+    """Yield what is wrong with the account, programs and folders that a guarded line needs."""
+    if account_expiry(line.user) <= time.time():
+        yield f"cron won't run it, as the account has expired; renew that: chage -E -1 {line.user}"
+    if not (line.dialect.homeless or line.is_copy or os.path.isdir(line.env["HOME"])):
+        yield f"cronie won't run it, as its HOME {line.env['HOME']} is missing; create that"
+    texts = [(line.form.steps, line.folder or line.env["HOME"])]  # each with its first folder
     for call in line.calls:
+        yield from call_problems(call)
         if is_shell_text(call.args) and is_known(call.args[0]):
-            texts.append((readable_steps(call.args[0], call.env), call.folder))
+            texts.append((Form(call.args[0], call.env).steps, call.folder))
     shell = os.path.basename(os.path.realpath(line.env.get("SHELL", "/bin/sh")))
-    if shell == "dash" and any(uses_bash_redirect(each) for each, _ in texts):
+    if shell == "dash" and any(uses_bash_redirect(steps) for steps, _ in texts):
         yield "dash reads &> as &, so the job's status is lost; write > file 2>&1"
-    for each, start in texts:
-        for folder in missing_folders(each, Call(env=line.env, folder=start)):
+    for steps, start in texts:
+        for folder in missing_folders(steps, Call(env=line.env, folder=start)):
             yield f"it needs {folder}, which doesn't exist; make that folder"
-    files = (redirect for step in steps for redirect in step.redirects if redirect.has_file())
-    if line.has_option("--once") and any(redirect.operator in (">", "1>") for redirect in files):
-        yield f"with --once, each host that loses empties its > file; {remedy_for(line)}"
 
 
-def form_advice(line: Line) -> str:
-    """Return how a line can lose a step or a run, or nothing."""
-    form, indexes = line.form(), range(len(line.calls))
-    if not shape_problem(line) and any(map(form.why_steps_may_be_lost, indexes)):
-        return f"a failure may skip later steps, also if a retry succeeds; {remedy_for(line)}"
-    in_fleet = [index for index in indexes if line.calls[index].has_option("--once")]
-    if len(form.lists) > 1 and not all(map(form.tail_ends_line, in_fleet[:-1])):
-        return "the hosts that stand by for one job go on to the next at once; for order, use &&"
-    if form.problem and not line.at_boot:
-        remedy = "give each its own line"
-        return f"if it is cut off between its jobs it can't go on, as {form.problem}; {remedy}"
-    return ""
-
-
-def foreign_file_advice(line: Line, step: Step) -> str:
-    """Return a warning if a line opens a file for a job whose retries run as another user."""
-    users = [call.user for call in line.calls if call.start == step.start and call.user]
-    has_file = any(each.has_file() and ">" in each.operator for each in step.redirects)
-    if not (has_file and users) or users[0] == line.user:
-        return ""
-    return (
-        f"the shell opens its file as {line.user}, but a retry does so as {users[0]};"
-        " let that user write it, or change the user behind noexcuses"
-    )
-
-
-def hidden_wrapper_advice(line: Line) -> str:
-    """Return a warning if an unguarded line seems to run noexcuses, behind an unknown program."""
-    mentioners = (*FILTERS, *CONDITIONS, *SINKS, *PYTHON_RUNNERS, "echo", "printf", "pkill")
-    for words, _ in Lexer(line.command, line.env).commands() if not line.calls else ():
-        at = next((at for at, word in enumerate(words) if is_wrapper(word)), 0)
-        name = os.path.basename(command_name(words))
-        if at and name not in mentioners and wrapper_call(words[at:], Call(env=line.env)):
-            return (
-                f"noexcuses is behind {quote(name)}, which we don't know, so the runs that it"
-                " misses are not made up; put noexcuses first"
-            )
-    return ""
-
-
-def user_change_advice(line: Line) -> str:
-    """Return a warning if a line changes its user in front of a wrapper, other than by -U."""
-    calls = [call for call in line.calls if call.user and not call.has_option("-U")]
-    if not calls:
-        return ""
-    costs = "needs that user's account, and gives the job no group but that account's"
-    if any(call.follows in ("&&", *PIPES) and not call.caller_text for call in calls):
-        costs += ", and no retry runs the && or | behind it"
-    return f"it changes the user in front of noexcuses, so a restart {costs}; put noexcuses first"
-
-
-def hidden_failure_advice(line: Line) -> str:
-    """Return a warning if a scheduler can't see all of a line's way to its wrappers."""
-    if not Marks(line.form()).is_unsure():
-        return ""
-    return (
-        "if a cd or a file fails on the way to noexcuses, that can't be told from a condition's no,"
-        " so a start that makes no run is held; put those steps behind noexcuses, in quotes"
-    )
-
-
-def scheduler_advice(line: Line) -> list[str]:
-    """List what costs a line some of a scheduler's guarantees, for --check and for its log."""
-    found = (hidden_wrapper_advice(line), user_change_advice(line), hidden_failure_advice(line))
-    return list(filter(None, found))
-
-
-def step_advice(line: Line, at: int) -> Iterator[str]:
-    """Yield what is worth knowing of the place of a wrapper that is one of a line's steps."""
-    steps = line.form().steps
-    earlier, step, following = steps[:at], steps[at], steps[at + 1 : at + 2]
-    yield foreign_file_advice(line, step)
-    if earlier and earlier[-1].operator in PIPES:
-        yield f"a failure before the pipe is not retried; {remedy_for(line)}"
-    is_unguarded = following and not following[0].has_wrapper()
-    if step.operator == ";" and is_unguarded and not has_errexit(map(Step.words, earlier)):
-        yield "what follows the ; runs after the first attempt, failed or not, if that ends"
-    if step.operator == "||":
-        yield "what follows the || runs after a failed first attempt, before any retry"
-
-
-def line_advice(line: Line) -> Iterator[str]:
-    """Yield what may be meant in a guarded line, but is worth knowing."""
-    for at, step in enumerate(line.form().steps):
-        if step.has_wrapper():
-            yield from filter(None, step_advice(line, at))
-    if not line.form().syntax_error and (advice := form_advice(line)):
-        yield advice
-    if line.doubt:
-        yield f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
-    if line.dialect is SCHEDULER:
-        yield from scheduler_advice(line)
-    if line.late_problem and not line.at_boot:
-        yield f"its runs from a downtime will be held, as {line.late_problem}"
-    if line.is_frequent() and not (
-        line.has_option("--latest") or line.has_option("--skip-if-busy")
-    ):
-        yield FREQUENT
-
-
-def checked_line(admin: Admin, line: Line, checked: set[object]) -> list[str]:
-    """Return all the problems of a guarded line. Its paths are looked at as its user."""
+def checked_line(admin: Admin, line: Line, checked: set[object]) -> dict[str, Any]:
+    """Return --check's row for a guarded line. Its paths are looked at as its user."""
+    findings, uid = Findings(line), user_named(line.user).pw_uid
+    problems = [findings.fault, *findings.problems]
     try:
-        problems = as_user(
-            user_named(line.user).pw_uid, MOUNT_TIME, lambda: list(line_problems(line))
-        )
+        problems += as_user(uid, MOUNT_TIME, lambda: list(host_problems(line)))
     except NoAnswer:
-        problems = ["its folder or its PATH doesn't answer; is a mount dead?"]
-    return problems + list(check_accounts(line, admin, checked))
+        problems.append("its folder or its PATH doesn't answer; is a mount dead?")
+    problems += check_accounts(line, admin, checked)
+    starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
+    if not admin.json:
+        admin.console.show(f"{line.where}: {line.written}")
+        admin.console.show(*(f"    next: {local_time(instant)}" for instant in starts))
+    return line.facts() | {
+        "next": list(map(iso_time, starts)),
+        "problems": list(dict.fromkeys(filter(None, problems))),
+        "advice": list(dict.fromkeys(findings.risks + findings.advice)),
+    }
 
 
 def storage_problems(config: Config, env: dict[str, str], console: Console) -> Iterator[str]:
@@ -14022,7 +13605,7 @@ def check_accounts(line: Line, admin: Admin, checked: set[object]) -> Iterator[s
         try:
             account = call_account(call, user_named(line.user), admin.given_host, admin.others)
         except Failure as error:
-            yield f"-M has to leave it out: {error}"
+            yield str(error)
             continue
         config = account.config
         store = (config.fleet, *map(call.env.get, STORE_VARIABLES)) if config.once else ()
@@ -14050,24 +13633,16 @@ def check_crontabs(admin: Admin) -> None:
         if not (admin.value or admin.scheduler or restarts_at_boot(crontabs.lines, user)):
             command = boot_line(quote(sys.argv[0]))
             advice.append(f"nothing seems to restart {user}'s jobs at boot; add: @reboot {command}")
-    for line in crontabs.lines:
-        if text := hidden_wrapper_advice(line):
-            advice.append(f"{line.where}: {text}")
-    rows: list[dict[str, Any]] = []
+    for line in (line for line in crontabs.lines if not line.calls):
+        findings = Findings(line)
+        general += [f"{line.where}: it is not guarded: {findings.fault}"] if findings.fault else []
+        advice += [f"{line.where}: {risk}" for risk in findings.risks]
     checked = set[object]()
-    for line in lines:
-        problems = [
-            problem for problem in checked_line(admin, line, checked) if problem not in general
-        ]
-        starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
-        next_runs = list(map(iso_time, starts))
-        findings = {"problems": problems, "advice": list(line_advice(line))}
-        rows.append({**line.facts(), "next": next_runs, **findings})
-        if not admin.json:
-            console.show(f"{line.where}: {line.written}")
-            console.show(*(f"    next: {local_time(instant)}" for instant in starts))
+    rows = [checked_line(admin, line, checked) for line in lines]
+    for row in rows:
+        row["problems"] = [problem for problem in row["problems"] if problem not in general]
     if general or advice:
-        no_line = dict.fromkeys(Line(env={}).facts())
+        no_line = dict.fromkeys(Line().facts())
         rows.append({**no_line, "next": [], "problems": general, "advice": advice})
     if admin.json:
         admin.show_json(rows)
@@ -14091,9 +13666,6 @@ def general_problems(admin: Admin, crontabs: CrontabReader) -> list[str]:
         problems.append(f"cron runs from {cron.folder}, which we don't read; correct cronpath")
     for path in crontabs.skipped:
         problems.append(f"{path}: cron skips it for its name; use only letters, digits, - and _")
-    for line in crontabs.lines:
-        if problem := mention_problem(line):
-            problems.append(f"{line.where}: it is not guarded: {problem}")
     # A line with --once is checked with its own variables, which may hold the credentials.
     used = any(line.has_option("--once") for line in crontabs.lines)
     ours = replace(admin.config, once=bool(admin.config.fleet) and not used)
@@ -14443,17 +14015,15 @@ def line_statuses(
     found = []
     for line in lines:
         status = JobStatus(admin, line, runs[line], verdicts.get(line, []))
-        status.diagnose(
-            max(matcher.due(line)[-1:], default=0),
-            "" if line.at_boot else audit.left_out.get(line, ""),
-        )
+        problem = Findings(line).fault or ("" if line.at_boot else audit.left_out.get(line, ""))
+        status.diagnose(max(matcher.due(line)[-1:], default=0), problem)
         found.append(status)
     return found
 
 
 def file_status(admin: Admin, path: str) -> JobStatus:
     """Return a row for a whole crontab."""
-    line = Line(where=path, user=admin.me.pw_name, when="-", written=path, env={})
+    line = Line(where=path, user=admin.me.pw_name, when="-", written=path)
     line.calls = [Call(args=(path,), env={})]
     return JobStatus(admin, line, [], [])
 
@@ -14577,9 +14147,9 @@ def program_label(args: Sequence[str]) -> str:
     """Return the name of a job's program, and nothing of its arguments or variables."""
     if not is_shell_text(args):
         return "".join(map(os.path.basename, split_assignments(args)[1][:1]))
-    for step in readable_steps(args[0], {}):
-        if step.name() not in (*PREPARATIONS, *SHELL_ONLY):
-            return step.name()
+    for step in Form(args[0], {}).steps:
+        if step.name not in (*PREPARATIONS, *SHELL_ONLY):
+            return step.name
     return "sh"
 
 
@@ -14643,13 +14213,10 @@ class Task(Cursor):
     first_words: Sequence[str] = ()  # of its Trail
     trusts_status: bool = False  # its one wrapper may be mute, but its status tells of that
     may_lose_environment: bool = False  # one of them may not know of us, as behind sudo
-    advice: str = ""  # if what is in front of its wrapper costs it some guarantees
+    warnings: Sequence[str] = ()  # its Findings
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
-    can_wait_for_file: bool = False  # each start opens the same `>` file, and may be made late
-    has_late_run: bool = False  # a wrapper of a claim's launch has been heard, and may be at work
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
-    goes_on_at_stop: bool = False  # so that its runs are saved, as no Recovery could find them
     args: Sequence[str] = ()
     env: dict[str, str]
     text: str = ""  # its input
@@ -14679,7 +14246,6 @@ class Shell(Record):
     runs: int = 0  # how many its wrappers have saved
     event: str = ""  # the last that was heard of them
     is_recorded: bool = False  # the record holds its line's cursor back for it
-    is_through: bool = False  # see look_at_trail()
     process: JobProcess | None = None
     status: int | None = None
     problem: str = ""  # why it could not be started
@@ -14696,18 +14262,7 @@ class Shell(Record):
 
     def is_settled(self) -> bool:
         """Tell whether it owes no more runs, so that the cursor may pass it."""
-        return self.is_through or (self.runs >= self.task.calls and not self.task.has_loop)
-
-    def look_at_trail(self) -> bool:
-        """Return whether its trail now shows that its conditions have refused all further runs."""
-        if self.is_settled():
-            return False
-        self.trail.read()
-        kinds = self.trail.kinds()
-        is_at_last = len(kinds) == self.task.calls and kinds[-1] == "step"
-        is_past = "past" in self.trail.words or is_at_last
-        self.is_through = is_past and self.runs >= self.trail.due_runs()
-        return self.is_through
+        return self.runs >= self.task.calls and not self.task.has_loop
 
     def may_owe_runs(self, is_stopping: bool) -> bool:
         """Tell whether it has ended, other than by a condition, before some of its wrappers."""
@@ -14718,7 +14273,9 @@ class Shell(Record):
             return True
         if not self.runs:
             return is_stopping or self.trail.was_cut_off(status)
-        return was_killed(status) or (is_stopping and not self.task.goes_on_at_stop)
+        kinds = self.trail.kinds()
+        was_at_last = len(kinds) == self.task.calls and kinds[-1] == "step"
+        return (is_stopping or was_killed(status)) and (self.task.has_loop or not was_at_last)
 
     def note_failed_start(self) -> None:
         """Tell the next Recovery what the log can't show of a start that lacks a run."""
@@ -14736,10 +14293,6 @@ class Shell(Record):
     def has_dropped_work(self) -> bool:
         """Tell whether no retry would see to what follows its last job."""
         return self.is_settled() and (self.event == "succeeded" or self.task.has_plain_end)
-
-    def is_finishing(self) -> bool:
-        """Tell whether what is left of its line is worth waiting for at a stop."""
-        return self.event == "succeeded" or (self.task.goes_on_at_stop and not self.is_settled())
 
     def facts(self) -> dict[str, Any]:
         """Describe it for the EventLog."""
@@ -14885,16 +14438,15 @@ def read_lines(admin: Admin, note: SchedulerNote, data: bytes) -> list[Line]:
     return reader.lines
 
 
-def is_lone_wrapper(line: Line) -> bool:
+def is_lone_wrapper(form: Form) -> bool:
     """Tell whether a line needs its shell only to start. That would report a TERM in the log."""
-    steps = line.form().steps
-    is_lone = len(steps) == 1 and not steps[0].operator
-    return is_lone and any(map(is_wrapper, steps[0].parts[0][0][:1]))
+    first, *others = form.commands
+    return not others and any(word.is_wrapper() for word in first.words[:1])
 
 
 def has_plain_end(form: Form) -> bool:
     """Tell whether a guarded line ends with unguarded work, behind a ; or the like."""
-    if not form.calls or form.tail_ends_line(-1):
+    if not form.calls or form.tail_ends_line(len(form.calls) - 1):
         return False
     return form.lists[-1] is not form.list_of[-1] and not all(map(is_idle, form.lists[-1]))
 
@@ -14912,50 +14464,30 @@ def source_of(line: Line) -> str:
 
 def task_for(line: Line) -> Task:
     """Return what the sleeping scheduler must know of a line, apart from its starts."""
-    form, marks = line.form(), Marks(line.form())
-    command = f"exec {line.command}" if is_lone_wrapper(line) else marks.text
-    task = Task(
+    form, marks, findings = line.form, Marks(line.form), Findings(line)
+    is_mute = any(call.may_lose_environment for call in line.calls)
+    is_scheduled = bool(line.calls) and not line.at_boot
+    command = f"exec {line.command}" if is_lone_wrapper(form) else marks.text
+    return Task(
         key=line.key,
         number=line.row + 1,
         when=line.when,
         zone=(line.schedule.zone or "") if line.schedule else "",
+        source=source_of(line) if is_scheduled else "",
         is_guarded=bool(line.calls),
         calls=len(line.calls),
-        may_lose_environment=any(map(Call.may_lose_environment, line.calls)),
-        advice="".join(scheduler_advice(line)[:1]),
+        may_lose_environment=is_mute,
+        trusts_status=is_mute and form.has_telling_status(),
+        warnings=findings.problems + findings.risks,
+        has_loop=is_scheduled and form.has_loop,
         has_latest=line.has_option("--latest"),
         first_words=marks.first_words,
-        can_wait_for_file=has_fixed_file(line.command) and not (line.problem or line.late_problem),
         has_plain_end=has_plain_end(form),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
         env=line.env,
         text=line.input,
     )
-    task.trusts_status = task.may_lose_environment and form.has_telling_status()
-    if line.at_boot:
-        task.goes_on_at_stop = task.calls > 1
-    elif line.calls:
-        task.source = source_of(line)
-        task.has_loop = form.has_loop
-        task.goes_on_at_stop = task.has_loop and task.calls == 1
-    return task
-
-
-def record_expected_places(admin: Admin, note: SchedulerNote, lines: list[Line]) -> None:
-    """Do note_place() for the wrappers that can't. Behind sudo they go by the machine's name."""
-    places = set()
-    for call in (call for line in lines for call in line.calls if call.is_silent_on_place()):
-        variants = [(call, note.host)]
-        if call.may_lose_environment():
-            variants.append((replace(call, env=call.env | {CONFIG_VARIABLE: ""}), ""))
-        for variant, host in variants:
-            with ignoring(Failure):
-                account = call_account(variant, admin.me, host, admin.others)
-                places.add((account.host, account.config.spool))
-    for place in places - {(note.host, note.spool())} if note.path else ():
-        with admin.console.carrying_on(f"{note.path}.places"):
-            SchedulerFile(note.path).add_place(*place)
 
 
 def make_plan(lines: list[Line], start: int) -> tuple[list[dict[str, Any]], int]:
@@ -14985,9 +14517,7 @@ class Timetable:
         """Put a text into force, or raise Failure. A new line's runs begin after passed."""
 
         def work() -> tuple[list[dict[str, Any]], int]:
-            lines = read_lines(self.admin, self.note, data)
-            record_expected_places(self.admin, self.note, lines)
-            return make_plan(lines, start)
+            return make_plan(read_lines(self.admin, self.note, data), start)
 
         start = int(time.time()) - LATEST_START
         rows, self.end = call_in_child(work, MINUTE)
@@ -15045,8 +14575,8 @@ class Timetable:
         tasks, self.refused = list(self.tasks.values()), ""
         guarded = sum(task.is_guarded for task in tasks)
         for task in tasks:
-            if task.advice:
-                self.console.tell(f"line {task.number}: {task.advice}")
+            for warning in task.warnings:
+                self.console.tell(f"line {task.number}: {warning}")
         self.console.warn(f"{self.note.crontab}: {plural(tasks, 'line')}, {guarded} guarded")
 
     def resume(self, now: int) -> None:
@@ -15056,14 +14586,6 @@ class Timetable:
         except Failure as error:
             self.console.tell(f"{error}; no run from before now is made up")
             cursors = {}
-        for cursor in cursors.values():
-            same = self.tasks.get(cursor.key)
-            where = f"line {same.number}" if same else f"the former line {cursor.number}"
-            for scheduled in cursor.halfway:
-                self.console.tell(
-                    f"{where}: its start of {scheduled} was cut off between its jobs;"
-                    " the later ones are not made up"
-                )
         for task in self.tasks.values():
             last = cursors.pop(task.key, None)
             task.passed = max(now, last.instant, last.passed) if last else now
@@ -15122,9 +14644,6 @@ class Shells:
 
         def prepare() -> None:
             os.setsid()
-            os.dup2(stdin, 0)
-            if trail.fd >= 0:
-                os.set_inheritable(trail.fd, True)
             reset_signals()
 
         trail = Trail(task.first_words)
@@ -15136,9 +14655,9 @@ class Shells:
         if not task.is_guarded:  # else its wrapper will say so
             self.event_log.write("started", task, **shell.facts())
         try:
-            env |= trail.open(task.args[-1])
-            with auto_close(pipe_with(task.text)) as stdin:
-                shell.process = JobProcess(task.args, env, prepare)
+            streams = {0: pipe_with(task.text)}
+            trail.open(task.args[-1], env, streams)
+            shell.process = JobProcess(task.args, env, streams, prepare)
             shell.process.start()
             self.running[shell.process.pid] = shell
         except OSError as error:
@@ -15155,51 +14674,24 @@ class Shells:
             if shell.id == facts["launch"]:
                 shell.event = facts["event"]
                 shell.runs += 1 if is_new else 0
-                self.note_halfway(shell)
-        task = self.table.tasks.get(facts["key"])
         if not is_new:
-            self.event_log.write(task=task, **facts)
-        elif task and is_claims_tag(facts["launch"]):
-            task.has_late_run = True
-
-    def note_halfway(self, shell: Shell) -> None:
-        """Record whether an @reboot line is between its wrappers. No Recovery would notice."""
-        task = shell.task
-        is_halfway = task.when == "@reboot" and shell.status is None and not shell.is_settled()
-        halfway = (
-            (shell.facts()["scheduled"],) if is_halfway and not task.may_lose_environment else ()
-        )
-        if halfway != task.halfway:
-            task.halfway, self.table.is_saved = halfway, False
+            self.event_log.write(task=self.table.tasks.get(facts["key"]), **facts)
 
     def end_line(self, launch: str, wrapper: int) -> None:
         """At a stop, end the shells round a wrapper whose job is unfinished, or they'd go on."""
         for pid, shell in self.running.items():
-            if self.is_stopping and shell.id == launch and not shell.task.goes_on_at_stop:
+            if self.is_stopping and shell.id == launch:
                 callers = [Process(wrapper)]
                 while callers[-1].session == pid:
                     callers.append(Process(callers[-1].parent))
                 for process in reversed(callers[1:-1]):
                     process.id().send(signal.SIGTERM)
 
-    def look_at_trails(self) -> None:
-        """Settle the shells that are past their wrappers, unless our own TERM may be the cause."""
-        for shell in self.running.values():
-            if not self.is_stopping and shell.look_at_trail():
-                self.note_halfway(shell)
-                self.table.is_saved = False
-
-    def stop(self) -> None:
-        """Note that the scheduler is stopping, before it sends any signal."""
-        self.look_at_trails()
-        self.is_stopping = True
-
     def record(self) -> float:
         """Make the record, if that is due. Return the seconds until it may be due again.
 
         A line that is slow to reach its wrappers must be recorded, in case a deploy drops it.
         """
-        self.look_at_trails()
         shells, now = self.running.values(), time.monotonic()
         unrecorded = (shell for shell in shells if not (shell.is_settled() or shell.is_recorded))
         patience = min((shell.began + SLOW_START - now for shell in unrecorded), default=FOREVER)
@@ -15221,8 +14713,6 @@ class Shells:
         is_told = status in (0, EXIT_RETRYING << 8) or shell.event in ("failed", "cancelled")
         self.table.is_saved = False  # only now, or its syncs would hold the wrapper's up
         shell.trail.close()
-        if not (self.is_stopping or was_killed(status)):
-            self.note_halfway(shell)
         if shell.may_owe_runs(self.is_stopping):
             task.owe(shell.span())
             if not self.is_stopping:
@@ -15270,19 +14760,10 @@ class Recovery:
                     found |= {state.path: state for state in account.spool.states(skip=found)}
         return list(found.values())
 
-    def is_ours(self, run: Run) -> bool:
-        """Tell whether a run is the scheduler's, also if its wrapper has not been told of that."""
-        if is_run_of(self.note, run):
-            return True
-        if run.scheduler or run.cron_started or run.host not in self.admin.place_hosts:
-            return False
-        calls = (call for line in self.lines for call in line.calls if call.may_lose_environment())
-        return any(fits(call.pattern, run.args) for call in calls)
-
     def restart(self) -> None:
         """Start the runs that have no owner, and say if another name's are left behind."""
         states = self.states()
-        ours = [state for state in states if self.is_ours(state.run)]
+        ours = [state for state in states if is_run_of(self.note, state.run)]
         if any(state.owned and state.run.boot != this_boot() for state in ours):
             self.console.error("the last scheduler's processes still have some runs")
         stopped = [state for state in ours if not state.owned]
@@ -15441,11 +14922,7 @@ class Shutdown:
         if not has_children():
             states = (state for state in self.spool.states() if state.run.host == self.spool.host)
             found = {state.run.pid for state in states if state.owned and state.owner().is_alive()}
-        everyone = sorted(processes(), key=lambda process: (process.born, process.pid))
-        for process in everyone:
-            if process.parent in found:
-                found.add(process.pid)
-        return [process for process in everyone if process.pid in found - {os.getpid()}]
+        return [each for each in with_descendants(found, processes()) if each.pid != os.getpid()]
 
     def release_lines(self, owners: Container[int], finishing: Container[int]) -> set[int]:
         """Return the sessions that are no longer to be spared."""
@@ -15461,10 +14938,10 @@ class Shutdown:
     def advance(self, kill: bool, finishing: Container[int]) -> bool:
         """Send the signals that are due, and return whether anything is left.
 
-        finishing has the sessions in which a run has succeeded, or another wrapper is to come.
+        finishing has the sessions in which a run has succeeded.
         """
         members = self.members()
-        owners = {process.pid: process.session for process in members if is_guard(process)}
+        owners = {process.pid: process.session for process in members if process.owns_run()}
         if self.is_first:
             self.waiting = {session: pid for pid, session in owners.items()}
         released = self.release_lines(owners, finishing)
@@ -15575,21 +15052,8 @@ class Scheduler:
         table.extend(now, margin=0)
         for task in table.tasks.values() if now < table.end else ():
             for instant in table.take_due(task, now):
-                if self.is_file_busy(task):
-                    task.owe(range(instant, instant + 1))
-                    table.is_saved = False
-                else:
-                    self.shells.launch(task, instant)
+                self.shells.launch(task, instant)
         table.extend(now, margin=2 * MINUTE)  # now, when it delays no start
-
-    def is_file_busy(self, task: Task) -> bool:
-        """Tell whether a run that is made up has the `>` file which a line's shell would empty."""
-        if task.can_wait_for_file and task.has_late_run:
-            claims = (state for state in self.admin.account.spool.states() if state.is_claim())
-            launching = (state.run.line for state in claims if state.run.attempt().is_alive())
-            task.has_late_run = task.key in launching
-            return task.has_late_run
-        return False
 
     def wait(self, seconds: float) -> None:
         """Make the record, sleep until anything happens, and deal with that."""
@@ -15597,7 +15061,7 @@ class Scheduler:
         numbers = set(self.signals.take_all())
         self.stops += len(numbers & {signal.SIGTERM, signal.SIGINT})
         if self.stops:
-            self.shells.stop()
+            self.shells.is_stopping = True
         elif signal.SIGHUP in numbers:
             self.console.told.clear()
             self.table.refused = ""
@@ -15630,7 +15094,7 @@ class Scheduler:
         while shutdown.advance(self.stops > 1, finishing):
             self.wait(0.1)
             shells = self.shells.running.items()
-            finishing = {pid for pid, shell in shells if shell.is_finishing()}
+            finishing = {pid for pid, shell in shells if shell.event == "succeeded"}
         self.wait(0)
         self.table.save(self.shells.running.values())
 
@@ -15903,7 +15367,9 @@ def container_user() -> pwd.struct_passwd | None:
     if os.geteuid() or not os.path.exists("/proc/1"):
         return None
     status = os.stat("/proc/1")
-    if not status.st_uid or "--cron" not in (word.partition("=")[0] for word in arguments_of(1)):
+    if not status.st_uid or "--cron" not in (
+        word.partition("=")[0] for word in Process(1).arguments()
+    ):
         return None
     user = find_user(status.st_uid)
     return pwd.struct_passwd((*user[:3], status.st_gid, *user[4:]))
@@ -15937,7 +15403,7 @@ def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
         last = next((note for note in notes if note.host == host), None)
         if last and options.action != "--cron":
             return last
-        zone = environment_of(Process(os.getpid())).get("TZ", "")
+        zone = Process(os.getpid()).environment().get("TZ", "")
         note = SchedulerNote(crontab=crontab, host=host, folder=os.getcwd(), zone=zone)
         note.config = account.config.config if "-C" in given else ""
         return note
@@ -16072,7 +15538,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     try:
         options.check()
     except NotAProgram as error:
-        line = quote_rest(shell_text_of(os.getppid()), error.words[0])
+        line = quote_rest(Process(os.getppid()).shell_text(), error.words[0])
         shell = cron_shell()
         line = line.replace("%", "\\%") if shell and shell.session == shell.pid else line
         raise NotAProgram(error.name, error.words, line) from None

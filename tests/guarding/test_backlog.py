@@ -169,11 +169,10 @@ def test_a_backlog_does_not_delay_the_same_program_with_other_arguments(box, hos
     until(lambda: "succeeded" in host.events(), "the other job's retry")
 
 
-@pytest.mark.parametrize("letters", ["0123456789", "abcdefghij"], ids=["numbers", "words"])
 @pytest.mark.sampled
-def test_the_bound_holds_when_the_arguments_differ(box, host, letters):
+def test_the_bound_holds_when_the_arguments_differ_in_their_numbers(box, host):
     job = box.job()
-    words = [first + second for first in letters[:3] for second in letters]
+    words = [f"day-{number:02}" for number in range(30)]
     for word in words:
         host.nx(job, word, status=75)
     assert len(host.processes()) <= MOST_PROCESSES

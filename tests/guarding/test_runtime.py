@@ -65,16 +65,17 @@ def test_a_wrapper_without_its_venv_keeps_the_timeout(box, host, installation):
     wrapper = host.start(installation.program, "--timeout", "2s", job)
     attempt = job.started()
     installation.move()
-    assert wrapper.wait(30) == 75 and not alive(attempt)
+    until(lambda: host.events() == ["failed"])
+    assert not alive(attempt) and wrapper.poll() is None
 
 
-def test_a_wrapper_without_its_venv_becomes_a_daemon(box, host, installation):
+def test_a_wrapper_without_its_venv_retries_in_the_foreground(box, host, installation):
     job = box.job(body=f"{HOLD}; test $NOEXCUSES_ATTEMPT = 2 || exit 1", allowed=True)
     wrapper = host.start(installation.program, "-d0", job)
     job.started()
     installation.move()
     job.release()
-    assert wrapper.wait(30) == 75
+    assert "retrying in the foreground" in wrapper.communicate()[1] and wrapper.returncode == 0
     host.settle()
     assert host.events() == ["failed", "succeeded"]
 

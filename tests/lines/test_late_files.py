@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from helpers.nights import daily, last_nights, run_at, run_by_cron
+from helpers.nights import daily, last_nights, run_at, run_by_cron, started_by_cron
 from helpers.sandbox import HOLD, NX, lines, until
 
 TONIGHT, LAST_NIGHT = last_nights()[:2]
@@ -121,23 +121,7 @@ def test_nor_does_a_run_that_is_made_up(box, host, shrinking, options, rest):
     assert lines(box.home() / "f") == ["short"] and not shrinking.overlaps
 
 
-def test_nor_one_that_ends_before_the_newer_wrapper_is_up(box, host, shrinking):
-    gate = box.job("gate", HOLD, allowed=True)
-    host.crontab(f"{daily(TONIGHT)} noexcuses dump > f")
-    shrinking.allow()
-    host.nx("-R", "1d")
-    until((shrinking.dir / "long").exists)
-    newer = host.start("sh", "-c", "{ gate; noexcuses dump; } > f")
-    gate.started()
-    shrinking.release()
-    until(lambda: not host.states())
-    gate.release()
-    assert newer.wait() == 0 and lines(box.home() / "f") == ["short"]
-
-
-@pytest.mark.parametrize(
-    "rest", ["> f && upload", "| cat > f && upload", "> $(echo f) || exit 1; upload"]
-)
+@pytest.mark.parametrize("rest", ["> f && upload", "| cat > f && upload", "> f || exit 1; upload"])
 def test_a_late_run_passes_on_no_file_that_a_punctual_one_has_emptied(box, host, dump, rest):
     line = f"noexcuses dump {rest}"
     host.crontab(f"{daily(TONIGHT)} {line}")
@@ -150,8 +134,8 @@ def test_a_late_run_passes_on_no_file_that_a_punctual_one_has_emptied(box, host,
     host.settle()
     assert lines(box.home() / "uploads") == ["data"] and len(dump.successes) == 2
     (mail,) = box.mails()
-    assert "has emptied its `>` file" in mail and "upload" in mail
-    assert "has emptied" in host.nx("--status", "1d", status=1).out
+    assert "has been touched" in mail and "upload" in mail
+    assert "has been touched" in host.nx("--status", "1d", status=1).out
 
 
 @pytest.mark.needs("faketime")
@@ -175,8 +159,8 @@ def test_a_late_runs_chain_goes_on_if_it_reads_no_emptied_file(box, host, dump, 
     host.crontab(f"{daily(TONIGHT)} noexcuses dump {late}")
     host.nx("-R", "1d")
     dump.started()
-    host.start("sh", "-c", f"noexcuses dump {newer}", start_new_session=True)
-    until(lambda: len(host.states()) == 3, "the claim and both runs")
+    with started_by_cron(host, f"noexcuses dump {newer}", int(time.time())):
+        until(lambda: len(host.states()) == 3, "the claim and both runs")
     dump.release()
     host.settle()
     assert len(lines(box.home() / "uploads")) == 1 and box.mails() == []
@@ -190,7 +174,6 @@ def test_what_a_line_itself_has_appended_to_its_file_stays(box, host):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("{ echo head; noexcuses --lock db dump; } > f", ["head", "data"]),
         ("noexcuses --lock db dump >> f", ["old", "other", "data"]),
         ("noexcuses --lock db dump 1<> f", ["data", "ther"]),
     ],

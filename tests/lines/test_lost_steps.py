@@ -9,7 +9,7 @@ from helpers.nights import daily, last_nights, run_by_cron
 
 
 def why_steps_may_be_lost(text):
-    return noexcuses.Form.parse(text.replace("NX", "noexcuses"), {}).why_steps_may_be_lost(0)
+    return noexcuses.Form(text.replace("NX", "noexcuses"), {}).why_steps_may_be_lost(0)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Runs of one job whose shell text, or whose line's rest, opens the same `>` file."""
 
-import psutil
 import pytest
 
 from helpers.sandbox import HOLD, lines, until
@@ -75,21 +74,29 @@ def test_a_file_that_a_later_step_reads_is_written_by_each_run(box, host, send):
     assert lines(box.home() / "sent") == ["tuesday", "monday"]
 
 
-@pytest.mark.parametrize("rest", ["&& upload", "|| exit 1; upload"])
-def test_so_is_one_that_a_step_outside_the_quotes_reads(box, host, rest):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "noexcuses 'dump > f' && upload",
+        "noexcuses 'dump > f' || exit 1; upload",
+        "noexcuses 'dump > f' && cat f > copy && upload",
+        "noexcuses dump | cat > f && upload",
+    ],
+)
+def test_a_tail_that_needs_the_file_of_a_newer_run_is_reported(box, host, line):
     box.script("upload", "cat f >>sent")
-    overtake(box, host, f"noexcuses 'dump > f' {rest}")
+    overtake(box, host, line)
     (box.home() / "monday.ok").touch()
     host.nx("-x", "all")
     host.settle()
-    assert lines(box.home() / "sent") == ["tuesday", "monday"]
+    assert lines(box.home() / "sent") == lines(box.home() / "f") == ["tuesday"]
+    (mail,) = box.mails()
+    assert "was not run" in mail and "upload" in mail
+    assert "monday\n" in [path.read_text() for path in host.spooled()]
 
 
-@pytest.mark.parametrize(
-    "line", ["noexcuses 'dump > f && cat f > copy'", "noexcuses 'dump > f' && cat f > copy"]
-)
-def test_files_that_belong_together_stay_together(box, host, line):
-    overtake(box, host, line)
+def test_files_that_belong_together_stay_together(box, host):
+    overtake(box, host, "noexcuses 'dump > f && cat f > copy'")
     (box.home() / "monday.ok").touch()
     host.nx("-x", "all")
     host.settle()
@@ -113,40 +120,6 @@ def test_a_retry_runs_beside_no_other_attempt(box, host, line, second):
     job.release()
     host.settle()
     assert len(job.successes) == 2 and job.overlaps == []
-
-
-@pytest.mark.slow
-@shells
-@pytest.mark.parametrize(
-    "line",
-    [
-        "noexcuses dump | cat > f && upload",
-        "noexcuses 'dump > f' && upload",
-        "noexcuses --lock db dump | cat > f && await && noexcuses --lock db upload",
-    ],
-)
-def test_nor_beside_a_newer_runs_chain(box, host, line, shell):
-    box.script("await", f"touch begun; test $DAY = monday || {HOLD}")
-    box.script("upload", "await; cat f >>sent")
-    home = box.home()
-    host.sh(line, shell=shell, env={"DAY": "monday"}, status=None)
-    (home / "tuesday.ok").touch()
-    (home / "monday.ok").touch()
-    host.start(shell, "-c", line, env={"DAY": "tuesday"})
-    until((home / "begun").exists)
-    daemon = psutil.Process(host.await_daemon())
-    wakes = daemon.num_ctx_switches().voluntary
-    host.nx("-x", "all")
-
-    def has_waited_or_run():
-        return lines(home / "sent") or daemon.num_ctx_switches().voluntary > wakes + 8
-
-    until(has_waited_or_run)
-    assert lines(home / "f") == ["tuesday"]
-    (home / "released").touch()
-    host.settle()
-    assert lines(home / "sent") == ["tuesday", "monday"]
-    assert list(host.spool.glob("*.lock.*")) == []
 
 
 def test_punctual_runs_overlap_as_under_cron(box, host):

@@ -313,7 +313,7 @@ class TestTheyRan:
         run_at(host, f"noexcuses {job}", nights[1], *runs)
         box.set_zone(zone)
         host.reboot()
-        assert assert_starts_nothing(host, job) == ""
+        assert "the time zone has changed" in assert_starts_nothing(host, job)
 
     @pytest.mark.parametrize("clock", ["1970", "a year ahead"])
     def test_the_clock_was_wrong_for_some_hours(self, host, job, hours, clock):
@@ -321,7 +321,7 @@ class TestTheyRan:
         for instant in (hours[0], hours[1] + error, hours[2] + error, hours[3]):
             run_at(host, f"noexcuses {job}", instant)
         host.reboot()
-        assert assert_starts_nothing(host, job, "4h") == ""
+        assert "the clock was wrong" in assert_starts_nothing(host, job, "4h")
 
     def test_two_runs_have_one_id(self, host, job, hours):
         run_at(host, f"noexcuses {job}", *hours)

@@ -105,7 +105,7 @@ def test_a_line_that_goes_into_the_background_during_the_search_is_not_missed(bo
     host.crontab(f"{schedule(due)} {WAIT}; flock -s second noexcuses true &")
     host.cron(due)
     shell = until(lambda: waiting(host))[0].ppid()
-    stop = ("strace", "-o", "trace", "-P", "/proc/1/cmdline", "-e", "inject=openat:signal=STOP")
+    stop = ("strace", "-o", "trace", "-P", "/proc/1/environ", "-e", "inject=openat:signal=STOP")
     tracer = host.start(*stop, NX, "--unsure", "-M", "1h")
     until(lambda: "--- stopped by SIGSTOP ---" in lines(box.home() / "trace"))
     gate.close()

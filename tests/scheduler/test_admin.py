@@ -300,7 +300,7 @@ def test_a_late_run_of_a_line_whose_meaning_changes_is_held(box, app, wrapper):
     app.stop()
     for count in (1, 2):
         app.start()
-        until(lambda count=count: len(app.notices("held")) == count)
+        until(lambda count=count: len(app.notices("is held")) == count)
         assert states(app.nx("--status", "--json", status=1)) == ["held"]
         app.stop()
     assert len(app.host.states()) == 1 and not job.starts and not app.notices("secret")
@@ -314,7 +314,7 @@ def test_such_a_run_is_started_or_dropped_on_request(box, app, action, runs):
     app.start(env=fake_clock(f"-{HOUR}"))
     app.stop()
     app.start()
-    (notice,) = until(lambda: app.notices("held"))
+    (notice,) = until(lambda: app.notices("is held"))
     app.nx(action, notice.split()[-1])
     until(lambda: not app.host.states())
     app.nx("--status")
@@ -331,7 +331,7 @@ def test_a_short_restart_holds_no_run_of_such_a_line(box, app):
     until(lambda: time.time() > successes(job)[-1] + 3)
     app.start()
     app.catch_up(job)
-    assert app.notices("held") == []
+    assert app.notices("is held") == []
 
 
 def test_the_actions_follow_the_schedulers_configuration_file(box, app, job):

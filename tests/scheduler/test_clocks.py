@@ -8,7 +8,7 @@ import pytest
 
 import noexcuses as nx
 from helpers.containers import Container
-from helpers.sandbox import DATA, HOLD, IS_WHOLE, iso, lines, until
+from helpers.sandbox import DATA, IS_WHOLE, iso, lines, until
 from helpers.stepping import SteppedContainer, instant_of, recorded_instants
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "setpriv", "faketime")]
@@ -415,23 +415,3 @@ def test_it_looks_back_as_far_as_it_is_told_and_warns_of_older_runs(app, options
     app.settle(NOON + 10 * DAY)
     assert runs(app) == [iso(NOON + day * DAY) for day in range(11 - days, 11)]
     assert len(app.notices("too old")) == 1
-
-
-@pytest.mark.parametrize("options", ["", "--latest"])
-@pytest.mark.parametrize("redirect", ["> {0}", "| cat > {0}"])
-@pytest.mark.crossed
-def test_a_line_is_not_started_while_its_made_up_run_has_its_file(box, app, options, redirect):
-    job = box.job(body=f"echo begin; {HOLD}; echo end", allowed=True)
-    file, uploads = job.dir / "dump", job.dir / "uploads"
-    rest = f"{redirect.format(file)} && cat {file} >> {uploads}"
-    app.write(f"@hourly noexcuses {options} {job} {rest}", plain("@hourly"))
-    app.start()
-    app.step(NOON + 30 * MINUTE)
-    until(lambda: lines(file) == ["begin"] and app.events("started"))
-    app.step(NOON + HOUR)
-    until(lambda: runs(app, "plain"))
-    job.release()
-    until(lambda: len(job.successes) == 2)
-    app.settle(NOON + HOUR)
-    assert [row.split()[0] for row in job.successes] == hours(0, 1)
-    assert lines(uploads) == ["begin", "end"] * 2

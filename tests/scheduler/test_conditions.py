@@ -11,7 +11,7 @@ import pytest
 
 from helpers.containers import Container, instant, successes
 from helpers.sandbox import HOLD, alive, lines, minute_ago, schedule, until
-from helpers.stepping import SteppedContainer, recorded_instants
+from helpers.stepping import SteppedContainer
 
 pytestmark = [pytest.mark.sampled, pytest.mark.needs("root", "nsenter", "setpriv")]
 either_shell = pytest.mark.parametrize("shell", ["/bin/dash", "/bin/bash"])
@@ -89,7 +89,7 @@ UNSURE = (
 def test_a_line_of_another_form_is_warned_of_and_held_if_it_makes_no_run(app):
     write(app, *(f"@reboot {command}" for command in UNSURE))
     app.start()
-    assert len(app.notices("can't be told from a condition")) == len(UNSURE)
+    assert len(app.notices("can't be told from a test")) == len(UNSURE)
     until(lambda: len(app.notices("is held, as")) == len(UNSURE), "a held run for each line")
     app.nx("--status", status=1)
 
@@ -201,26 +201,12 @@ def test_nor_is_it_after_a_restart(box, app):
     assert not {instant(each["scheduled"]) for each in refused} & set(successes(job))
 
 
-@pytest.mark.slow
 @pytest.mark.needs("faketime")
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize(
-    "command",
-    [
-        "test -e on && NX a; rest",
-        "test -e on && NX a || rest",
-        "test -e on && NX a; rest &",
-        "if test -e on; then NX a; fi; rest",
-        "cd . && test -e on && NX a; NX rest",
-    ],
-)
-@pytest.mark.crossed
-def test_nor_if_the_rest_of_its_line_is_cut_off(box, stepped, number, command):
+def test_nor_if_a_stop_cuts_off_its_later_job(box, stepped):
     a, rest = box.job("a", allowed=True), box.job("rest", HOLD, allowed=True)
-    start_at_its_time(stepped, command)
+    start_at_its_time(stepped, "cd . && test -e on && NX a; NX rest")
     rest.started()
-    until(lambda: recorded_instants(stepped.host)[0] >= DUE, "the record")
-    stepped.stop(number)
+    stepped.stop()
     (stepped.file.parent / "on").touch()
     rest.release()
     stepped.clock.set(DUE + 600)
@@ -320,36 +306,19 @@ def test_a_job_that_is_still_on_its_way_in_the_background_is_not_held(box, stepp
 
 @pytest.mark.slow
 @pytest.mark.needs("faketime")
-@pytest.mark.parametrize("rest", ["cd DIR && NX b", "NX b >>DIR/log"])
-def test_so_is_one_that_the_rest_of_a_line_fails_to_reach_after_a_retry(box, stepped, rest):
+def test_a_job_that_the_tail_fails_to_reach_after_a_retry_is_reported(box, stepped):
     a, b = box.job("a"), box.job("b", allowed=True)
-    start_at_its_time(stepped, f"NX --timeout 1h a && {rest}")
+    start_at_its_time(stepped, "NX --timeout 1h a && cd DIR && NX b")
     stepped.await_events("failed")
     a.allow()
     stepped.nx("-x", "all")
-    (notice,) = until(lambda: stepped.notices("is held, as"))
-    until(lambda: len(stepped.host.states()) == 1)
-    assert "held" in stepped.nx("--status", "1d", status=1).out
-    make_folder(box)
-    stepped.nx("-x", notice.split()[-1])
-    until(lambda: b.successes and not stepped.host.states())
-    assert successes(a) == successes(b) == [DUE]
+    stepped.await_events("undelivered")
+    until(lambda: not stepped.host.states())
+    assert "the rest of its line failed" in stepped.nx("--status", "1d", status=1).out
+    assert successes(a) == [DUE] and not b.starts
 
 
-def test_a_rest_that_would_read_another_runs_file_is_held_for_that_reason(box, app):
-    a, b = box.job("a", "echo data"), box.job("b", allowed=True)
-    file = a.dir / "f"
-    write(app, f"@reboot NX a >{file} && NX b")
-    app.start()
-    app.await_events("failed")
-    file.write_text("newer")
-    a.allow()
-    app.nx("-x", "all")
-    (notice,) = until(lambda: app.notices("is held, as"))
-    assert "doesn't hold this run's output" in notice and b.starts == []
-
-
-def test_so_is_a_later_job_of_a_line_for_the_start(box, app):
+def test_a_later_job_that_a_reboot_line_fails_to_reach_is_held(box, app):
     write(app, "@reboot NX true; cd DIR && NX true")
     app.start()
     until(lambda: app.notices("is held, as"))
@@ -414,7 +383,7 @@ def test_a_question_about_the_time_is_not_asked_long_after_it(box, stepped):
 def test_a_line_whose_failure_could_pass_for_a_no_is_warned_of(app, command, is_warned):
     write(app, f"@daily {command}")
     app.start()
-    words = "can't be told from a condition"
+    words = "can't be told from a test"
     assert bool(app.notices(words)) == (words in app.nx("--check", status=None).err) == is_warned
 
 

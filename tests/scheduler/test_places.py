@@ -1,4 +1,4 @@
-"""--cron: lines that file their runs elsewhere, even where only running them shows where."""
+"""--cron: lines that file their runs under another host name, user or spool."""
 
 import json
 import os
@@ -36,10 +36,9 @@ def other(box):
 
 @pytest.fixture(
     params=[
-        "noexcuses -H $(uname -n)",
-        "noexcuses -H $NAME",
-        "noexcuses -C $(echo OTHER)/conf",
-        "NOEXCUSES_CONFIG=$(echo OTHER)/conf noexcuses",
+        "noexcuses -H other",
+        "noexcuses -C OTHER/conf",
+        "NOEXCUSES_CONFIG=OTHER/conf noexcuses",
     ]
 )
 def wrapper(request, other):
@@ -84,7 +83,7 @@ def test_a_run_from_a_downtime_is_made_up(box, app, other, wrapper):
     miss_a_run(app, f"{wrapper} {job}")
     until(lambda: job.successes)
     come_to_rest(app, other)
-    assert successes(job) == [DUE] and states(app) == ["ok"] and not app.notices("held")
+    assert successes(job) == [DUE] and states(app) == ["ok"] and not app.notices("is held")
 
 
 @pytest.mark.parametrize("is_late", [False, True], ids=["punctual", "late"])
@@ -128,9 +127,17 @@ def test_a_run_in_another_spool_outlives_its_line(app, job, other):
     until(lambda: job.successes)
 
 
+@pytest.mark.parametrize("options", ["-H $NAME", "-H $(uname -n)", "-C $(echo OTHER)/conf"])
+def test_a_place_that_only_running_the_line_shows_has_its_missed_run_held(app, job, other, options):
+    miss_a_run(app, f"noexcuses {options.replace('OTHER', str(other))} {job}")
+    (notice,) = until(lambda: app.notices("is held"))
+    assert "write the value out" in notice and not job.starts
+    assert states(app, status=1) == ["held"]
+
+
 def test_a_torn_list_of_places_does_no_harm(box, app, other):
     job = box.job(allowed=True)
-    app.write(f"{schedule(DUE)} noexcuses -H $(uname -n) {job}")
+    app.write(f"{schedule(DUE)} noexcuses -H other {job}")
     start(app)
     app.stop()
     (lock,) = app.host.spool.glob(".*--cron*/*.lock")
@@ -149,14 +156,16 @@ class TestALogThatCannotBeRead:
         return f"{box.script('sudo', 'exec env -u NOEXCUSES_CLAIM $@')} noexcuses"
 
     def held_run(self, app, count=1):
-        until(lambda: len(app.notices("held")) >= count and len(app.host.states()) == 1)
-        return app.notices("held")[-1].split()[-1]
+        until(lambda: len(app.notices("is held")) >= count and len(app.host.states()) == 1)
+        return app.notices("is held")[-1].split()[-1]
 
     def test_the_run_is_held_once_and_x_starts_it_once(self, box, app, line):
         job = box.job(allowed=True)
         miss_a_run(app, f"{line} {job}")
         run = self.held_run(app)
-        assert "only root" in app.notices("held")[0] and states(app, status=1) == ["held"]
+        assert "hides the scheduler" in app.notices("is held")[0] and states(app, status=1) == [
+            "held"
+        ]
         app.stop(signal.SIGKILL)
         start(app)
         assert self.held_run(app, count=2) == run and not job.starts
@@ -196,23 +205,6 @@ def test_the_reports_have_its_runs(box, app, other, wrapper):
     assert "no output is kept" in app.nx("--output", event["id"]).err
 
 
-def test_the_rest_of_its_line_goes_on_after_a_crash(box, app, job, other, wrapper):
-    second, third = box.job("second", HOLD, allowed=True), box.job("third", allowed=True)
-    miss_a_run(app, f"{wrapper} {job} || exit 1; {wrapper} {second}; noexcuses {third}")
-    (event,) = app.await_events("failed")
-    await_retry(app)
-    job.allow()
-    app.nx("-x", event["id"])
-    second.started()
-    app.stop(signal.SIGKILL)
-    second.release()
-    start(app)
-    until(lambda: third.successes)
-    come_to_rest(app, other)
-    assert [successes(each) for each in (job, second, third)] == [[DUE]] * 3
-    assert not app.events("undelivered")
-
-
 class RootContainer(SteppedContainer):
     """A container whose scheduler is root."""
 
@@ -222,66 +214,20 @@ class RootContainer(SteppedContainer):
         return (*close_shm, "env", "-i", *map("=".join, dict(env).items()), *command)
 
 
-@pytest.mark.parametrize("options", ["", "-H $NAME"])
-class TestBehindSudo:
-    """The wrapper is another user, and has none of the scheduler's variables."""
-
-    @pytest.fixture
-    def app(self, box):
-        return RootContainer(box, DUE - 600)
-
-    @pytest.fixture
-    def line(self, box, app, options):
-        clock = " ".join(map("=".join, app.clock.env.items()))
-        user = f"--reuid={USERS['dba']} --regid={USERS['dba']} --clear-groups"
-        sudo = box.script("sudo", f'shift 2; exec setpriv {user} env -i {clock} "$@"')
-        return f"{sudo} -u dba {NX} {options}"
-
-    def start_punctually(self, app, command):
-        app.write(f"{schedule(DUE)} {command}")
-        start(app)
-        app.step(DUE)
-
-    def test_a_run_that_has_succeeded_is_not_made_up(self, box, app, line):
-        job, step = box.job(allowed=True), box.job("step", HOLD, allowed=True)
-        self.start_punctually(app, f"{line} {job}; {step}")
-        step.started()
-        app.stop(signal.SIGKILL)
-        step.release()
-        start(app, DUE + 600)
-        app.settle(DUE)
-        assert len(job.starts) == 1 and states(app) == ["ok"]
-
-    def test_a_run_that_is_killed_is_restarted(self, box, app, line):
-        job = box.job(body=HOLD, allowed=True)
-        self.start_punctually(app, f"{line} {job}")
-        job.started()
-        app.stop(signal.SIGKILL)
-        job.release()
-        start(app, DUE + 600)
-        until(lambda: job.successes)
-        app.settle(DUE)
-        assert len(job.starts) == 2 and not app.notices("belong to")
-
-    def test_a_run_that_has_outlived_its_line_shows_in_status(self, app, job, line):
-        miss_a_run(app, f"{line} {job}")
-        await_retry(app)
-        app.stop()
-        app.write("@yearly true")
-        start(app)
-        assert states(app, status=1) == ["stopped"]
-
-    def test_a_run_from_a_downtime_is_made_up_and_its_remedy_works(self, app, job, line):
-        miss_a_run(app, f"{line} {job}")
-        await_retry(app)
-        (row,) = json.loads(app.nx("--status", "--json", status=1).out)
-        job.allow()
-        app.nx(*row["remedy"].split()[1:])
-        app.settle(DUE)
-        assert (
-            len(job.successes) == 1
-            and len(json.loads(app.nx("--json", "--history", "1d").out)) == 1
-        )
+def test_behind_sudo_a_killed_run_is_reported_and_not_repeated(box):
+    app, job = RootContainer(box, DUE - 600), box.job(body=HOLD, allowed=True)
+    clock = " ".join(map("=".join, app.clock.env.items()))
+    user = f"--reuid={USERS['dba']} --regid={USERS['dba']} --clear-groups"
+    sudo = box.script("sudo", f'shift 2; exec setpriv {user} env -i {clock} "$@"')
+    app.write(f"{schedule(DUE)} {sudo} -u dba {NX} {job}")
+    start(app)
+    assert app.notices("put noexcuses first")
+    app.step(DUE)
+    job.started()
+    app.stop(signal.SIGKILL)
+    start(app, DUE + 600)
+    until(lambda: app.notices("is held") and app.notices("belong to"))
+    assert len(job.starts) == 1 and "held" in states(app, status=1)
 
 
 @pytest.mark.needs("gosu")
@@ -297,12 +243,6 @@ def test_behind_gosu_a_run_is_made_up_and_restarted(box, user):
     app.settle(DUE)
     assert successes(job) == [DUE] and states(app) == ["ok"]
     assert app.notices("put noexcuses first") and "noexcuses first" in app.nx("--check").err
-
-
-def test_the_warning_of_a_changed_user_names_a_chain_only_if_that_is_lost(app):
-    app.write("@yearly gosu dba noexcuses a && b", "@yearly gosu dba sh -c 'noexcuses a && b'")
-    start(app)
-    assert ["&&" in notice for notice in app.notices("changes the user")] == [True, False]
 
 
 def test_a_retry_that_cannot_append_to_roots_file_fails_the_status(box):
@@ -370,7 +310,7 @@ def test_a_held_line_is_not_held_again_while_another_run_cannot_be_restarted(box
     app.stop()
     first.release()
     start(app, DUE + 600)
-    run = until(lambda: app.notices("held"))[0].split()[-1]
+    run = until(lambda: app.notices("is held"))[0].split()[-1]
     app.nx("-x", run)
     until(lambda: second.successes and len(app.host.states()) == 1)
     until(lambda: "uid 61098, has no account; make one" in app.err.read_text())

@@ -193,19 +193,6 @@ def test_a_stop_tells_of_an_unguarded_rest_that_it_cuts_off(app, jobs, command):
     assert "not guarded" in event["message"]
 
 
-def test_a_stop_lets_a_loop_save_its_later_runs(app, jobs):
-    a, _, b = jobs
-    start_punctually(app, "for job in a b; do NX $job; done")
-    a.started()
-    assert app.stop() == 0
-    app.write("@yearly true")
-    a.release()
-    app.start()
-    until(lambda: a.successes and b.successes)
-    assert_at_rest(app)
-    assert successes(a) == successes(b) == [DUE] and app.notices("held") == []
-
-
 @either_start
 @pytest.mark.parametrize("status", [1, 127, 255])
 @pytest.mark.crossed

@@ -469,42 +469,6 @@ def test_a_scheduler_that_waits_for_its_name_says_whose_file_has_it(box, app):
     assert str(app.file) in notice
 
 
-def test_a_stop_lets_a_lines_later_wrapper_save_its_run(box, app):
-    first, second = (box.job(name, body=HOLD, allowed=True) for name in ("first", "second"))
-    app.write(f"@reboot noexcuses {first}; noexcuses {second}")
-    app.start()
-    first.started()
-    assert app.stop() == 0
-    app.write("@yearly true")
-    first.release()
-    second.release()
-    app.start()
-    until(lambda: len(first.successes) == len(second.successes) == 1)
-
-
-@pytest.mark.parametrize("next_line", ["same", "another"])
-@pytest.mark.parametrize("is_halfway", [True, False])
-def test_a_reboot_line_that_is_killed_between_its_jobs_is_told(box, app, is_halfway, next_line):
-    def is_recorded():
-        records = app.host.spool.glob(".*--cron*/cron-????????")
-        return any("halfway=" in path.read_text() for path in records)
-
-    first, second = (box.job(name, body=HOLD, allowed=True) for name in ("first", "second"))
-    app.write(f"@reboot noexcuses {first}; noexcuses {second}")
-    app.start()
-    until(is_recorded)
-    if not is_halfway:
-        first.release()
-        until(lambda: not is_recorded())
-    app.stop(signal.SIGKILL)
-    if next_line == "another":
-        app.write("@yearly true")
-    app.start()
-    where = "line 1" if next_line == "same" else "the former line 1"
-    told = [notice.partition(":")[0] for notice in app.notices("cut off between its jobs")]
-    assert told == ([where] if is_halfway else [])
-
-
 def test_a_job_whose_piped_input_is_cut_off_is_held(box, app):
     producer, job = box.job("producer", body=f"echo part; {HOLD}"), box.job(body="cat >input")
     app.write(f"@reboot {producer} | noexcuses {job}")

@@ -30,7 +30,7 @@ FIELDS = {
         zone=
     """,
     "CURSOR": """
-        guarded=False halfway=() instant=0 key= number=0 passed=0 retired=False source=
+        guarded=False instant=0 key= number=0 passed=0 retired=False source=
         unsettled=() when= zone=
     """,
     "FLEET": """

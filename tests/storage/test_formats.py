@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import time
-import zlib
 
 import pytest
 
@@ -182,16 +181,3 @@ def test_a_schedulers_record_and_its_saved_run(box, host):
     scheduler.terminate()
     assert scheduler.wait() == 0
     assert sorted(lines(out)) == [f"{minutes[0]} 2 eu", f"{minutes[1]} 1 us", f"{minutes[2]} 1 us"]
-
-
-def test_an_earlier_records_note_of_a_line_that_was_cut_off_is_told(box, host):
-    private = host.spool / ".noexcuses.--cron.root"
-    private.mkdir(0o700)
-    note, cursor, _ = (FORMAT_1 / "scheduler/cron-fa8da7cb").read_bytes().splitlines()
-    words = cursor.partition(b" ")[2] + b" halfway=2026-12-31T23:17:00+01:00"
-    (private / "cron-fa8da7cb").write_bytes(b"%s\n%08x %s\n" % (note, zlib.crc32(words), words))
-    shutil.copy(FORMAT_1 / "scheduler/crontab", host.tmp)
-    err = box.dir / "err"
-    with err.open("a") as file:
-        host.start("sh", "-c", "cd /var/tmp; exec noexcuses -R 1s --cron crontab", stderr=file)
-    until(lambda: "23:17:00+01:00 was cut off" in err.read_text())

@@ -155,7 +155,7 @@ def test_the_crontab_and_shell_parsers_take_any_text(seed):
                 for call in line.calls
                 for problem in nx.call_problems(call)
             )
-            form = line.form()
+            form = line.form
             assert nx.Marks(form).text.endswith(line.command)
             for index in range(len(line.calls)):
                 assert isinstance(form.why_steps_may_be_lost(index), str)
@@ -191,5 +191,5 @@ def test_whatever_a_real_shell_makes_of_some_words_fits_our_pattern(seed, shell,
         [shell, "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True, check=True
     )
     for command, row in zip(commands, run.stdout.splitlines(), strict=True):
-        (call,) = nx.find_calls(command, nx.Call(env=env))
+        (call,) = nx.Form(command, env).calls
         assert nx.fits(call.pattern, row.split("\0")[:-1]), command
