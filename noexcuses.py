@@ -24,7 +24,7 @@ Glossary:
     tail     The steps behind a call that wait for its success, as `| gzip > f && upload` does.
              Messages and stored fields call it the rest of the line.
     owed     Said of a run that cron should have started, and that nothing has excused.
-    verdict  What has become of a scheduled run that the log lacks: it is missed, is unsure, ...
+    verdict  What has become of a scheduled run that the log doesn't wholly account for.
     trail    What a scheduler's shell notes of its way to the calls, through marks in its text.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
@@ -100,7 +100,7 @@ else:
         return type(record)(**vars(record) | changes)
 
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 MIB = 1 << 20
@@ -1338,7 +1338,7 @@ def parse_cron(text: str) -> str:
 def parse_folder(text: str) -> str:
     """Accept an absolute path. A relative one would name another folder for each job."""
     if not text.startswith("/"):
-        raise Failure(f"bad folder {quote(text)}: write an absolute path")
+        raise Failure(f"bad directory {quote(text)}: write an absolute path")
     return os.path.normpath(text)
 
 
@@ -2182,7 +2182,7 @@ class Phase:
     ENDING = "ending"  # it has an outcome, and the records of that are being made
     # The run has no owner, so no process to take a signal. -x gives it one, and -k ends it.
     CUT_SHORT = "cut short"  # its owner died before any attempt had ended
-    STOPPED = "stopped"  # its owner died, or was stopped, later than that
+    STOPPED = "stopped"  # its owner has gone after a failure, or with the ending unfinished
     QUEUED = "queued"  # it waits in a Backlog, whose daemon takes it in its turn
     HELD = "held"  # it starts only if -x names it
 
@@ -4766,7 +4766,7 @@ class Form:
         closers = itertools.takewhile(lambda each: each.name() in ("", "fi", "done"), later)
         operators = {own.operator, *(each.operator for each in closers)}
         if call.is_captured or step.operator in PIPES or operators & {"&&", *PIPES}:
-            raise Failure("noexcuses is in a group, or behind another program")
+            raise Failure("noexcuses is inside a group, or another program starts it")
         return None
 
     def tail_ends_line(self, index: int) -> bool:
@@ -4780,7 +4780,7 @@ class Form:
         if index in self.tail_problems:
             return self.tail_problems[index]
         if own.first_word() in BLOCK_TESTS:
-            return "its job is the condition of a block"
+            return "its job is the test of an if or a loop"
         if step.operator == "||" and any(each.operator == "&&" for each in its_list[-2:]):
             return "its || and && can't be told apart"
         if self.tail_ends_line(index) or (its_list is self.lists[-1] and not step.is_compound):
@@ -4805,7 +4805,7 @@ class Form:
         if any(step.operator == "&" for step in self.steps):
             raise Failure("a part of it goes into the background")
         if self.has_loop or not all(map(self.is_plain_call, range(len(self.calls)))):
-            raise Failure("a job is in a group or a loop, or behind a program that may skip it")
+            raise Failure("a job is inside a group or a loop, or a program in front may skip it")
         for index in range(1, len(self.calls)):
             self.check_way_to(index)
             if re.search(r"\$\{?([?!$]|PIPESTATUS|RANDOM)", self.text_from(index)):
@@ -6902,7 +6902,7 @@ class RunRecords:
 
     1. The attempt's output and files are synced, and then the outcome in the state file:
        record_success(). From here on the job is never started again.
-    2. A fleet's store is told: FleetRun.report().
+    2. A fleet's store is told: FleetRun.tell_fleet().
     3. The output is copied into its `>` file, the rest of the line runs (TailRunner), and
        then the log gets its entry: log_ending().
     4. Mail and the notify command go out: tell_ending().
@@ -6925,14 +6925,15 @@ class RunRecords:
         entry.reason, entry.output = reason, output
         entry.machine, entry.boot = this_machine(), uptime_names(self.run.boot)[0]
         entry.mirrored = bool(self.account.config.mirror)
-        if event == "failed" and self.run.attempts == 1 and self.run.began > self.run.started + 1:
+        is_timed = event == "succeeded" or (event == "failed" and self.run.attempts == 1)
+        if is_timed and self.run.began > self.run.started + 1:
             entry.took = max(entry.written - self.run.began, 0.001)
         return entry
 
     def log(self, event: str, reason: str = "", output: tuple[str, ...] = ()) -> None:
         """Log an event other than the run's end."""
         self.append(self.entry(event, reason, output))
-        self.report(event, reason)
+        self.tell_scheduler(event, reason)
 
     def append(self, *entries: Entry) -> bool:
         """Add to the log, and return whether that worked. An unsaved run must leave some trace."""
@@ -6941,7 +6942,7 @@ class RunRecords:
             self.spool.log.note_loss()
         return is_logged
 
-    def report(self, event: str, reason: str = "") -> None:
+    def tell_scheduler(self, event: str, reason: str = "") -> None:
         """Tell the run's scheduler of an event, if it has one."""
         run = self.run
         if not run.scheduler or event in ("recovered", "closed"):
@@ -7002,14 +7003,13 @@ class RunRecords:
         if run.outcome == "closed" and not self.account.config.mirror:  # only a mirror needs it
             return True
         entry = self.entry(run.outcome, output=self.output.kept())
-        if run.outcome == "succeeded" and run.began > run.started + 1 and not again:
-            entry.took = max(entry.written - run.began, 0.001)
+        entry.took = 0.0 if again else entry.took  # after a crash, the attempt's end is not known
         return self.append(*for_each_minute(entry, run) or [entry])
 
     def tell_ending(self) -> None:
         """Take step 4."""
         run, command = self.run, quote_all(self.run.args)
-        self.report(
+        self.tell_scheduler(
             run.outcome, f"output is kept: noexcuses --output {run.id}" if self.output.files else ""
         )
         if run.outcome == "succeeded" and self.output.files and not self.has_mailed:
@@ -7587,7 +7587,7 @@ class Owner:
         self.input.capture(stdin)
         self.records.record_owner(daemon=False)
         self.ensure_saved()
-        self.records.report("saved")
+        self.records.tell_scheduler("saved")
         set_title(title_of(run))  # until the run was saved, -R could know it only by its arguments
         self.records.sync_mirror()
 
@@ -7875,9 +7875,9 @@ class Owner:
 
 REPEATS_GUARDED = "was cut short, and can't be run again without repeating a guarded job"
 WRONG_USER = "its guarded jobs would run as the user of the first one's -U"
-FILE_TOUCHED = "was not run, as its `>` file has been touched, or can't be written"
+FILE_TOUCHED = "was not run, as its `>` file has been touched by another run, or can't be written"
 
-TAIL_NOT_RUN = "may have been skipped at the failure, and no retry can run it"
+TAIL_NOT_RUN = "may have been skipped, or run on partial output, and must be run by hand"
 
 
 class Remainder(Record):
@@ -8116,13 +8116,13 @@ class RunFinisher:
         self.owner, self.state, self.run = owner, owner.state, owner.run
         self.records, self.waiter = owner.records, owner.waiter
 
-    def close(self, status: int, report: Callable[[], bool] = lambda: True) -> int:
+    def close(self, status: int, tell_fleet: Callable[[], bool] = lambda: True) -> int:
         """Make the records of the run's end, and return the exit status. See RunRecords.
 
-        report() tells the fleet, and returns whether that is done.
+        tell_fleet() returns whether the fleet knows.
         """
         records = self.records
-        is_reported = report()
+        is_reported = tell_fleet()
         owes_rest = self.run.owes_rest and self.run.outcome in ("succeeded", "elsewhere")
         if owes_rest and (tail := tail_of(self.run)):
             TailRunner(self.owner, tail).finish()
@@ -8136,7 +8136,7 @@ class RunFinisher:
         while not (is_reported and (is_logged or self.state.fd < 0 or self.state.commit())):
             self.owner.detach(status)
             self.await_another_try(is_reported)
-            is_reported = is_reported or self.state.request() == "cancelled" or report()
+            is_reported = is_reported or self.state.request() == "cancelled" or tell_fleet()
             is_logged = is_logged or records.log_ending(again=True)
         if is_logged:
             records.remove()
@@ -8216,7 +8216,7 @@ class FleetRun:
         self.owner.go_to_background()
         self.waiter.sleep(seconds)
 
-    def report(self) -> bool:
+    def tell_fleet(self) -> bool:
         """Tell the fleet how the run has ended. Return False if that must be tried again."""
         run, waiter = self.run, self.waiter
         ends_everywhere = run.outcome in ("succeeded", "expired", "skipped", "superseded")
@@ -8436,7 +8436,7 @@ class Guard:
                 self.records.report_tail(FILE_TOUCHED, spoilt.text)
         if not self.fleet:
             return RunFinisher(self.owner).close(status)
-        return RunFinisher(self.owner).close(status, self.fleet.report)
+        return RunFinisher(self.owner).close(status, self.fleet.tell_fleet)
 
     def must_follow_fleet(self) -> bool:
         """Tell whether a standby is to stand by for the next job of its line too."""
@@ -8478,7 +8478,7 @@ class Guard:
             self.errors = LastErrors(
                 streams, is_shared="scheduler" in (run.stdout[0], run.stderr[0])
             )
-            self.records.report("started" if run.attempts == 1 else "retrying")
+            self.records.tell_scheduler("started" if run.attempts == 1 else "retrying")
             job = owner.spawn(args, self.env | {"NOEXCUSES_ATTEMPT": str(run.attempts)}, streams)
             result = Attempt(owner, job, self.errors).carry_out()
         except (Failure, OSError) as error:
@@ -8893,7 +8893,7 @@ class Backlog:
             if count := self.count_vanished():
                 records = RunRecords(StateFile(self.run), self.account)
                 text = f"{count} queued run(s) have vanished from the spool, and can't be retried"
-                records.report("notice", text)
+                records.tell_scheduler("notice", text)
                 hint = "To list the runs that the log doesn't account for: noexcuses --unsure -M 7d"
                 records.mail(f"lost: {quote_all(self.run.args)}", [f"{text}.\n{hint}\n".encode()])
 
@@ -9040,7 +9040,7 @@ def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int
     guard, run = Guard(owner), owner.run
 
     def work() -> Backlog | int:
-        if stdin:
+        if stdin:  # the run is new
             guard.begin(stdin)
         else:
             guard.resume(handover)
@@ -9439,6 +9439,9 @@ def parse_schedule(when: str, dialect: Dialect, zone: str | None) -> Schedule:
 # ==================================================================================================
 
 
+NEVER_RUNS = "its job never runs: noexcuses refuses the arguments"
+
+
 class Line(Record):
     """A crontab's line that starts a command. It is guarded if it has calls."""
 
@@ -9455,7 +9458,7 @@ class Line(Record):
     input: str = ""  # what follows a %
     dialect: Dialect = DEBIAN
     variables: Mapping[str, str] = {}  # those that the crontab sets
-    env: dict[str, str] = UNSET  # see set_environment()
+    env: dict[str, str] = UNSET  # see parse()
     form: Form = UNSET
     calls: Sequence[Call] = ()
     key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
@@ -9466,7 +9469,7 @@ class Line(Record):
     folder: str = ""  # where a scheduler starts it; cron does in HOME
     unsettled: Sequence[range] | None = None  # under a scheduler: when a run can still be owed
 
-    def set_environment(self, defaults: dict[str, str]) -> None:
+    def parse(self, defaults: dict[str, str]) -> None:
         """Give it the variables that cron starts with, and parse its command."""
         self.env = {**defaults, **self.variables, **dict.fromkeys(self.dialect.fixed, self.user)}
         known = self.env | {"PATH": ONE} if self.doubt else self.env
@@ -9559,7 +9562,7 @@ def why_broken(line: Line) -> str:
     """Return why a line that names noexcuses will never run its job, or nothing."""
     if not line.calls:
         return mention_problem(line)
-    refusals = [f"noexcuses will refuse it: {call.problem}" for call in line.calls if call.problem]
+    refusals = [f"{NEVER_RUNS}: {call.problem}" for call in line.calls if call.problem]
     return cut_problem(line) or line.form.syntax_error or "".join(refusals[:1])
 
 
@@ -9678,7 +9681,7 @@ class Crontab:
         """Parse a line's command, and note what keeps its runs from being judged."""
         written = line.written.removeprefix(line.options())
         line.command, line.input = self.dialect.split_input(written)
-        line.set_environment(defaults)
+        line.parse(defaults)
         variables = map("=".join, line.variables.items())
         line.key = f"{digest(line.command)}.{digest(line.input, *variables)}"
         doubts = (why_not_late(call) or why_unseen(call) for call in line.calls)
@@ -9793,7 +9796,7 @@ def why_not_late(call: Call) -> str:
     given = call.options.given
     if call.conditional:
         return (
-            "its condition uses a command's output, which can't be asked about the past;"
+            "its test uses a command substitution, which may give another answer later;"
             " move the test into the job, which finds its date in $NOEXCUSES_SCHEDULED"
         )
     if "--once" in given and not is_known(given["--once"] or "".join((call.folder, *call.pattern))):
@@ -9810,7 +9813,7 @@ def why_unseen(call: Call) -> str:
     needs_variables = has_scheduler and (call.user or CONFIG_VARIABLE in call.env)
     if needs_variables and call.may_lose_environment:
         return "a program in front of noexcuses hides the scheduler from it; put noexcuses first"
-    return call.problem and f"noexcuses will refuse it: {call.problem}"
+    return call.problem and f"{NEVER_RUNS}: {call.problem}"
 
 
 # ==================================================================================================
@@ -10236,7 +10239,7 @@ class CrontabReader:
             for line in lines:
                 if (has_other_zone or self.cron.lacks(line, noted)) and not line.is_copy:
                     line.doubt = "the environment that it inherits from cron is not known"
-                line.set_environment(defaults)
+                line.parse(defaults)
 
     def new_crontab(self, path: str, user: str, changed: float) -> Crontab:
         """Return an empty crontab of the right dialect."""
@@ -10309,7 +10312,7 @@ class CrontabReader:
     def read_users(self) -> None:
         """Read our own crontab; as root, everyone's."""
         if self.config.cronpath and not os.path.isdir(self.folder):
-            raise Failure(f"the cronpath {self.folder} is not a folder")
+            raise Failure(f"the cronpath {self.folder} is not a directory")
         if not self.me.pw_uid:
             for user in crontab_owners(self.folder):
                 with self.console.carrying_on("cannot read a crontab"):
@@ -10498,7 +10501,7 @@ def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Acco
     try:
         known.apply(account.config, Console(mute=True))
     except UsageError as error:
-        raise Failure(f"noexcuses will refuse it: {error}") from None
+        raise Failure(f"{NEVER_RUNS}: {error}") from None
     return account
 
 
@@ -10553,11 +10556,11 @@ class RunMatcher:
     def __init__(self, lines: list[Line], start: int, end: int, real_names: dict[str, str]) -> None:
         self.start, self.end = start, end
         # A run that is too young to be missed must still take its entry, or an older one would.
-        self.owed: dict[Line, Sequence[int]] = {}
+        self.scheduled: dict[Line, Sequence[int]] = {}
         count = 0
         for line in lines:
-            self.owed[line] = line.schedule.starts(start, end + HOUR) if line.schedule else []
-            count += len(self.owed[line])
+            self.scheduled[line] = line.schedule.starts(start, end + HOUR) if line.schedule else []
+            count += len(self.scheduled[line])
             if count > MOST_RUNS:
                 raise TooMany
         self.delays = {line: line.delay() for line in lines}
@@ -10620,7 +10623,7 @@ class RunMatcher:
         """Return the line's latest run at an entry's start, or back runs before, if that fits."""
         import bisect
 
-        owed = self.owed[fit.line]
+        owed = self.scheduled[fit.line]
         at = bisect.bisect_right(owed, start)
         if at <= back or not EARLIEST_TIME < start < self.end + 5 * MINUTE:
             return None
@@ -10663,7 +10666,9 @@ class RunMatcher:
         """Count a line's starts at an instant."""
         from bisect import bisect_left, bisect_right
 
-        return bisect_right(self.owed[line], instant) - bisect_left(self.owed[line], instant)
+        return bisect_right(self.scheduled[line], instant) - bisect_left(
+            self.scheduled[line], instant
+        )
 
     def is_free(self, choice: Choice) -> bool:
         """Tell whether a run still lacks an entry for a call. After DST's gap it can need two."""
@@ -10721,13 +10726,17 @@ class RunMatcher:
 
     def newest(self, line: Line) -> int:
         """Return the last of a line's runs that is due, or has begun."""
-        young = itertools.takewhile(lambda instant: instant >= self.end, reversed(self.owed[line]))
+        young = itertools.takewhile(
+            lambda instant: instant >= self.end, reversed(self.scheduled[line])
+        )
         begun = [instant for instant in young if (line, instant) in self.taken]
-        return max(begun) if begun else next(t for t in reversed(self.owed[line]) if t < self.end)
+        return (
+            max(begun) if begun else next(t for t in reversed(self.scheduled[line]) if t < self.end)
+        )
 
     def due(self, line: Line) -> list[int]:
         """List the runs of a line that cron should have started by now."""
-        return [instant for instant in self.owed[line] if instant < self.end]
+        return [instant for instant in self.scheduled[line] if instant < self.end]
 
     def begun(self, line: Line) -> list[int]:
         """List the runs of a line that an entry accounts for, and that could still be owed."""
@@ -11038,7 +11047,7 @@ def may_be_cut_off(evidence: LineEvidence, instant: int, remainder: Remainder) -
         return False
     if remainder.is_owed or remainder.may_have_failed or remainder.was_interrupted():
         return True
-    owed = evidence.matcher.owed[line]
+    owed = evidence.matcher.scheduled[line]
     at = bisect_right(owed, instant)
     next_due = owed[at] if at < len(owed) else FOREVER
     uptimes = (timeline.boots.get(known.first.boot) for known in remainder.runs)
@@ -11501,7 +11510,7 @@ class Audit:
             evidence.unseen = self.left_out.get(line, "")
             for process in seen:
                 if process.uid == self.user.pw_uid and process.runs(line):
-                    owed = (t for t in self.matcher.owed[line] if t <= process.started)
+                    owed = (t for t in self.matcher.scheduled[line] if t <= process.started)
                     evidence.under_way.add(max(owed, default=0))
                     evidence.alive.append(TimeSpan(start=process.started, end=FOREVER))
             yield evidence
@@ -11724,8 +11733,8 @@ class Trail:
     """What one shell notes, through its Marks, of its way to the wrappers."""
 
     AFTER_WORK = "a job of its line could not be started, and a retry would repeat earlier work"
-    NO_AFTER_YES = "its condition said yes before its line failed, and now says no"
-    NO_OR_FAILED = "its line has not reached a job, which may be a failure or a condition's no"
+    NO_AFTER_YES = "its test said yes before its line failed, and now says no"
+    NO_OR_FAILED = "its line ended before its job, because a step failed or a test said no"
     PASSED_OVER = "its line has failed to reach one of its jobs, and can only be started anew"
 
     def __init__(self, first_words: Sequence[str] = ()) -> None:
@@ -12064,7 +12073,7 @@ class Launch:
         claim = self.claim
         claim.held, claim.note = reason, ""
         claim.began, claim.leftover, claim.pid = 0.0, 0, 0
-        self.records.report("notice", held_message(claim))
+        self.records.tell_scheduler("notice", held_message(claim))
         self.owner.hold(reason)
 
     def hold_minute(self, reason: str, first_call: int = 0) -> None:
@@ -12078,7 +12087,7 @@ class Launch:
         state = StateFile(held)
         self.records.spool.save(state)
         state.release()
-        self.records.report("notice", held_message(held))
+        self.records.tell_scheduler("notice", held_message(held))
 
     def await_runs(self, was_cut: bool) -> list[KnownRun]:
         """Find those runs, waiting up to an hour for what the launch has left in the background."""
@@ -12785,7 +12794,7 @@ def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Dae
         after = {verdict.run_id for verdict in verdicts if verdict.run_id}
         after |= {state.run.id for state in claims if state.run.line == line.key}
         for group in split_into_claims(verdict for verdict in verdicts if not verdict.run_id):
-            with console.carrying_on(line.where):
+            with console.carrying_on(f"{line.where}: not started, as it can't be saved"):
                 starting.append(save_claim(audit.line_accounts[line], group, after))
                 after = {starting[-1].run.id}
     for verdict in missed:
@@ -13262,7 +13271,7 @@ def quoted_form(line: Line) -> str:
         with ignoring(Failure):
             written = line.dialect.escape(text) + line.dialect.input_part(line.written)
             return f"write: {convert_command(line, written, wrapper)}"
-    return "put the whole job behind one noexcuses, as text or a script that fails if any part does"
+    return "move the steps into a script that fails if any of them does, and guard that"
 
 
 class Findings:
@@ -13293,8 +13302,8 @@ class Findings:
             at = next((at for at, word in enumerate(words) if word.is_wrapper()), 0)
             if at and name not in mentioners and wrapper_call(words[at:], Call(env=self.line.env)):
                 self.risks.append(
-                    f"noexcuses is behind {quote(name)}, which we don't know, so the runs that it"
-                    " misses are not made up; put noexcuses first"
+                    f"noexcuses is started by {quote(name)}, which it doesn't know, so missed runs"
+                    " are not made up; put noexcuses first"
                 )
 
     def look_at_schedule(self) -> None:
@@ -13323,11 +13332,11 @@ class Findings:
         lost = lost or next(iter(inner.tail_problems.values()), "")
         files, problem = self.form.step_of[index].files, ""
         if call.is_behind("flock"):
-            problem = "its retries run outside flock's lock"
+            problem = "its retries don't hold flock's lock"
         elif hides_failure(call.args):
             problem = f"{call.args[0]} -c hides a failure inside its pipeline"
         elif lost:
-            problem = f"the rest of the line won't run after a retry, as {lost}"
+            problem = f"the steps after the job won't run after a retry, as {lost}"
         elif call.has_option("--once") and any(each.replaces_file() for each in files):
             problem = "with --once, each host that loses empties its > file"
         elif self.form.why_steps_may_be_lost(index):
@@ -13344,7 +13353,7 @@ class Findings:
         if call.user not in ("", line.user) and any(">" in each.operator for each in step.files):
             self.advice.append(
                 f"the shell opens its file as {line.user}, but a retry does so as {call.user};"
-                " let that user write it, or change the user behind noexcuses"
+                " let that user write it, or write: noexcuses gosu USER job"
             )
         if line.has_scheduler() and call.user and not call.has_option("-U"):
             self.risks.append(
@@ -13362,7 +13371,7 @@ class Findings:
             )
         if step.operator == "||":
             self.advice.append(
-                "what follows the || runs after a failed first attempt, before any retry"
+                "the command after the || runs at the first failure, even if a retry succeeds"
             )
 
     def look_at_line(self) -> None:
@@ -13371,12 +13380,12 @@ class Findings:
         in_fleet = [index for index, call in enumerate(line.calls) if call.has_option("--once")]
         if len(form.lists) > 1 and not all(map(form.tail_ends_line, in_fleet[:-1])):
             self.advice.append(
-                "the hosts that stand by for one job go on to the next at once; for order, use &&"
+                "hosts that stand by for one job start the next at once; for order, write &&"
             )
         if line.has_scheduler() and Marks(form).is_unsure():
             self.risks.append(
                 "a failed cd or redirection can't be told from a test that says no, so a start"
-                " that makes no run is held; put those steps behind noexcuses, in quotes"
+                " that makes no run is held; put noexcuses first, and quote the rest"
             )
         if line.at_boot:
             return
@@ -13389,7 +13398,7 @@ class Findings:
             self.risks.append(f"its runs from a downtime will be held, as {line.late_problem}")
         if line.doubt:
             self.advice.append(
-                f"missed runs are unsure until cron has run a plain guarded line, as {line.doubt}"
+                f"missed runs are unsure until cron has started one guarded line, as {line.doubt}"
             )
 
 
@@ -13501,8 +13510,10 @@ def call_problems(call: Call) -> Iterator[str]:
         is_searchable = is_settled and is_known(name) and name not in call.tested
         lacks_folder = name.find("/") > 0 and not os.path.isdir(call.folder)  # told by itself
         if is_searchable and not lacks_folder and not find_program(name, path, call.folder):
-            problem = f"{quote(name)} is not a program on this crontab's PATH ({path})"
-            yield f"{problem}; give its full path, or set PATH"
+            if "/" in name:
+                yield f"{quote(name)} is missing or not executable; install it, or correct its path"
+            else:
+                yield f"{quote(name)} is not on this crontab's PATH ({path}); give its full path"
     if "PYTHONHOME" in call.env:
         yield "PYTHONHOME can keep noexcuses from starting; write noexcuses env PYTHONHOME=... job"
     try:
@@ -13544,7 +13555,7 @@ def host_problems(line: Line) -> Iterator[str]:
         yield "dash reads &> as &, so the job's status is lost; write > file 2>&1"
     for steps, start in texts:
         for folder in missing_folders(steps, Call(env=line.env, folder=start)):
-            yield f"it needs {folder}, which doesn't exist; make that folder"
+            yield f"it needs {folder}, which doesn't exist; run: mkdir -p {quote(folder)}"
 
 
 def checked_line(admin: Admin, line: Line, checked: set[object]) -> dict[str, Any]:
@@ -13554,7 +13565,7 @@ def checked_line(admin: Admin, line: Line, checked: set[object]) -> dict[str, An
     try:
         problems += as_user(uid, MOUNT_TIME, lambda: list(host_problems(line)))
     except NoAnswer:
-        problems.append("its folder or its PATH doesn't answer; is a mount dead?")
+        problems.append("its directory or its PATH doesn't answer; is a mount dead?")
     problems += check_accounts(line, admin, checked)
     starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
     if not admin.json:
@@ -13755,7 +13766,7 @@ def show_output(admin: Admin) -> None:
         admin.console.write(piece)
 
 
-UNHEALTHY = ("held", "stopped", "failing", "slow", "missed", "unsure")  # the worst first
+UNHEALTHY = ("broken", "held", "stopped", "failing", "slow", "missed", "unsure")  # the worst first
 MARKS = {
     "succeeded": ".",
     "elsewhere": ".",
@@ -13826,7 +13837,7 @@ class JobStatus:
             elif unfinished:
                 self.found("failing", unfinished[0].unfinished, "--output", unfinished[0].last.id)
             elif problem:
-                self.found("unsure", problem, "--check")
+                self.found("unsure", f"its missed runs can't be found: {problem}", "--check")
             else:
                 self.state = "running" if is_running else "ok" if last else "new"
                 if last and last.event == "cancelled":  # on purpose, so there is nothing to do
@@ -14015,8 +14026,11 @@ def line_statuses(
     found = []
     for line in lines:
         status = JobStatus(admin, line, runs[line], verdicts.get(line, []))
-        problem = Findings(line).fault or ("" if line.at_boot else audit.left_out.get(line, ""))
-        status.diagnose(max(matcher.due(line)[-1:], default=0), problem)
+        problem = "" if line.at_boot else audit.left_out.get(line, "")
+        if fault := Findings(line).fault or (problem if problem.startswith(NEVER_RUNS) else ""):
+            status.found("broken", fault, "--check")
+        else:
+            status.diagnose(max(matcher.due(line)[-1:], default=0), problem)
         found.append(status)
     return found
 
@@ -14053,7 +14067,7 @@ def job_statuses(admin: Admin) -> list[JobStatus]:
     rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
     for path, problem in crontabs.broken.items():
         rows.append(file_status(admin, path))
-        rows[-1].found("unsure", problem, "--check")
+        rows[-1].found("broken", problem, "--check")
     if isinstance(crontabs, SchedulerReader) and not crontabs.is_served():
         rows.append(file_status(admin, crontabs.note.crontab))
         rows[-1].found("stopped", "its scheduler is not running", "--cron", crontabs.note.crontab)
@@ -15163,7 +15177,7 @@ def run_scheduler(admin: Admin) -> None:
 # ==================================================================================================
 
 USAGE = "usage: noexcuses [options] [--] cmd args..."
-MANUAL_DATE = "2026-12-31"
+MANUAL_DATE = "2027-01-02"
 HTML_STYLE = """
 body { max-width: 50rem; margin: 2rem auto; padding: 0 1rem; font: 1rem/1.5 system-ui, sans-serif }
 :root { color-scheme: light dark }
@@ -15521,9 +15535,11 @@ def read_settings(options: Options, path: str, console: Console) -> tuple[Config
 
 def check_not_an_option(args: Sequence[str]) -> None:
     """Refuse `noexcuses status` and the like on a terminal, which would be retried for ever."""
-    is_option = args and f"--{args[0]}" in FLAGS and any(map(os.isatty, (0, 1, 2)))
-    if is_option and not find_program(args[0], os.environ.get("PATH", os.defpath)):
-        raise UsageError(f"there is no program {args[0]}; did you mean: noexcuses --{args[0]}")
+    word = "".join(args[:1])
+    flag = {"list": "-l", "cancel": "-k", "retry": "-x"}.get(word, f"--{word}")
+    is_option = flag in FLAGS and any(map(os.isatty, (0, 1, 2)))
+    if is_option and not find_program(word, os.environ.get("PATH", os.defpath)):
+        raise UsageError(f"there is no program {word}; did you mean: noexcuses {flag}")
 
 
 def run_command(words: Sequence[str], console: Console) -> int:
@@ -15620,463 +15636,277 @@ noexcuses - run a cronjob until it succeeds
 # SYNOPSIS
 
     noexcuses [options] [--] cmd args...
-    noexcuses --status [period] | --metrics [period]
-    noexcuses -l | -p | -k pid...|all | -x pid...|all
-    noexcuses [-D] [--unsure] -M period | -R period
-    noexcuses [-R period] [--json] --cron file
-    noexcuses -A host | -f
-    noexcuses --convert [file] | --check [file] | --run text
-    noexcuses --history period | --output id|pid
+    noexcuses action [options]
 
-# DESCRIPTION
+# DAILY USE
 
 Put `noexcuses` before a command in a crontab:
 
     0 2 * * * /usr/local/bin/noexcuses /opt/jobs/dump > /srv/db.sql
 
-If the command fails, noexcuses becomes a daemon and tries it again every hour until it succeeds.
-A run is one scheduled start of a command. It is saved on disk before its first attempt, so after
-a crash or a reboot `noexcuses -x all` picks it up. After downtime, `noexcuses -R 1d` starts the
-runs that cron never started. Another host can take the jobs over. In a container,
-`noexcuses --cron FILE` takes the place of cron too.
+If the command fails, noexcuses becomes a daemon and retries it every hour until it succeeds. A run
+is one scheduled start of a job. An attempt is one try of that run. A run is outstanding from its
+first failure until it ends. Each run is saved on disk first, so it survives a reboot. A job must
+report failure by its exit status, and be safe to start again.
 
-# DAILY USE
+To guard an existing crontab:
 
-To guard a crontab that you already have, and to see what will go wrong with it:
-
+    crontab -l > crontab.orig
     noexcuses --convert > new && crontab new && noexcuses --check
 
-That also adds the line which restarts and recovers your jobs at boot. To do this for all users, see
-AFTER A REBOOT; to do without cron, see IN A CONTAINER. From then on:
+That also adds an `@reboot` line, which restarts outstanding runs and makes up the runs that cron
+missed. `crontab crontab.orig` undoes it. From then on:
 
-    noexcuses --status           How is each job doing? Why does it fail?
-    noexcuses --output ID        What did that run print?
-    noexcuses -x ID              Try it again now; -x all for every run
-    noexcuses -k ID              Give it up
-    noexcuses -M 1d              What has cron missed? -R 1d starts that
-    noexcuses --run backup       Run that line now, exactly as cron would
-    noexcuses --history 7d       What has happened this week?
+    noexcuses --status        How is each job doing?
+    noexcuses --output ID     What did that run print?
+    noexcuses -x ID           Try it again now
+    noexcuses -k ID           Give it up
+    noexcuses -M 1d           What has cron missed? -R starts that
 
-A job must report failure by its exit status, and bear being started again. These are the options
-that jobs need most:
+## States
 
-    noexcuses -d 5m job          Retry every five minutes, not every hour
-    noexcuses --timeout 30m job  End an attempt that hangs
-    noexcuses --latest job       Let a new run replace the older ones
-    noexcuses --lock db job      Take turns with others under this name
-    noexcuses 'cd x && a | b'    Retry if any part of this fails
+`--status` shows one state for each line, with its reason and a command to paste. `-l -v` shows one
+for each run, with its ID. Only `ok`, `new` and `running` are healthy.
+
+- `ok`, `new`, `running`
+  All is well.
+- `failing`, `waiting`
+  An attempt has failed. Read `--output`, fix the cause, and use `-x`. A line is also `failing` if
+  its last run expired, or if a later command, such as `&& upload`, has not run.
+- `queued`
+  The run waits behind older runs of its job, and has no pid.
+- `slow`
+  An attempt has taken over a minute, and three times as long as usual. Look at it, or use `-k`.
+- `stopped`
+  The run has no daemon, as after a reboot. Use `-x`.
+- `held`
+  Starting the run might do harm. Read the reason; then `-x ID` starts it, and `-k ID` drops it.
+- `missed`
+  Cron did not start a run. `-R` starts it.
+- `unsure`
+  A run is not logged, but may have happened, so nothing starts it. Check by hand. `--unsure -R 1d`
+  starts it; otherwise the state clears at the line's next run.
+- `broken`
+  The line or its crontab has an error, so the job never runs. See `--check`.
+
+The last ten runs show as `.` (succeeded), `x` (failed), `>` (running), `m` (missed), `?` (unsure)
+or `-` (cancelled or skipped).
 
 # OPTIONS
 
-Options end at the first word that is not one, so `noexcuses ls -l` runs `ls -l`. Short options
-can be bundled; long ones can't be abbreviated. A period is `[#d][#h][#m][#s]`, such as `1h30m`, in
-any letter case. The usual words work too, as in `5min`, `"2 hours"` and `1w`. A bare number is
-seconds.
+Options end at the first other word. A period is `[#d][#h][#m][#s]`, such as `1h30m`; `5min`, `1w`
+and a bare number of seconds work too.
 
-- `-h`, `--help`
-  Show a summary of the options.
-- `-V`, `--version`
-  Show the version.
+- `-h`, `--help`, `-V`, `--version`
+  Show the options, or the version.
 - `-m`, `-r`, `-w`
-  Show this manual as text (paged on a terminal), as roff, or as an HTML page.
+  Show this manual as text, roff or HTML.
 - `-q`
-  Give no warnings. Errors still show.
+  Give no warnings.
 - `-v`
-  Announce each job that `-x`, `-R`, `-k`, `-A` or `-f` acts on. With `-l`, show a table.
-- `-d` period
-  The delay from the start of one attempt to the start of the next; 1h by default. A bad period
-  gives a warning, and the job runs with the default.
+  Name each job that is acted on. With `-l`, show a table of all runs.
 - `-C` file
-  Read this file instead of `/etc/noexcuses.conf`.
-
-## Administration
-
-These actions exclude one another. A user acts on their own jobs, and root on everyone's.
-
-- `-l`
-  List the outstanding jobs: those with a failed attempt, those whose wrapper or daemon has died,
-  and the recoveries of `-R` that are in progress or held. Another user's or host's job begins with
-  `user@host`. When all is well this prints nothing, so in a crontab it mails you only when a job is
-  stuck. With `-v` it shows every run, healthy first attempts too, with its id and its state:
-  running, waiting (its daemon has it), queued, or stopped (it has no daemon).
-- `-p`
-  Run ps(1) on the daemons of the outstanding jobs, and show their whole commands. A plain ps shows
-  only `noexcuses: PROGRAM (ID)`, as arguments may be secret.
-- `-k` pid...|all, `-c` pid...|all
-  Cancel: end the daemon and any running attempt with all its descendants (TERM, then KILL after 5
-  seconds), and log that. The id from `-l -v` can stand for the pid; after a reboot two jobs may
-  share a pid. `-k all` spares healthy first attempts, but cancels a recovery with all the runs that
-  it has yet to start; to pause one, send it SIGTERM.
-- `-x` pid...|all
-  Try now: wake the daemon, or start a new one. This doesn't wait for the job. If a daemon was
-  killed and its attempt lives on, the next attempt waits for that one to end.
-- `-M` period
-  Print the guarded runs that cron should have started in this period and didn't. See MISSED RUNS.
-- `-R` period
-  Start those runs.
-- `-D`
-  With `-M` or `-R`, first print the evidence: the runs that were due, the log entries, and the
-  unsure runs with their reasons.
-- `--unsure`
-  With `-M` or `-R`, include the runs of which it can't be told whether they were missed.
-- `--match` text
-  Limit `-l`, `-p`, `-k all`, `-x all`, `-M`, `-R`, `--history`, `--status` or `--metrics` to the
-  commands that contain this text. It is an error if no run and no guarded line does.
-- `--run` text
-  Run the one crontab line that contains this text, guarded or not, now and in the foreground, with
-  the user, shell, folder, environment and input that cron would give it. Its output and status are
-  yours. If no line or several match, nothing is run.
-- `--cron` file
-  Run this crontab in the foreground, in place of cron. See IN A CONTAINER.
+  Read this instead of `/etc/noexcuses.conf`.
 - `-U` user
-  Become this user first, to run a job or for any action. Only root can name another user. A job
-  keeps root's environment, apart from `HOME`, `LOGNAME` and `USER`. If the user can't enter the
-  current folder, the job runs in their home. A retry opens redirected files as that user, and keeps
-  its output in the spool if it can't.
+  Become this user first; for root only. The job keeps root's environment, except `HOME`, `LOGNAME`
+  and `USER`.
 - `-H` host
-  Act under this host's name, for hosts that share a spool or have a copy of one. `-H cron1 -x all`
-  runs the jobs of cron1 here, and `-x all` suggests that if it finds only such runs. A pid that was
-  recorded on another machine is never signalled.
-- `-A` host
-  Adopt that host's outstanding jobs from the mirror. See MOVING JOBS TO ANOTHER HOST.
-- `-f`, `-F`
-  Forget the local jobs that have been moved away from the mirror.
+  Act under this host name. `-H old -x all` restarts the runs of a former name.
 
 ## Controls for a job
 
-Each is off by default, is saved with the run, and shows in `-l`. A run that is skipped, superseded
-or expired is logged as such, and is not a missed run.
-
-- `--timeout` period
-  End an attempt that runs longer, with all its descendants: TERM, and KILL 10 seconds later. That
-  attempt has failed, whatever its status.
+- `-d` period
+  The delay from the start of one attempt to the start of the next; 1h by default.
 - `--backoff` period
-  Double the delay after each failure, from `-d` up to this.
+  Double the delay after each failure, up to this.
+- `--timeout` period
+  End a longer attempt with all its descendants: TERM, and KILL after 10 seconds. It has then
+  failed.
 - `--expire` period
-  Start no attempt later than this after the scheduled minute: give the run up, and mail its owner.
-  `-M` and `-R` leave out such runs. A first attempt that can start at once is always made.
+  Give the run up this long after its scheduled time, and mail its owner. Even a late run gets one
+  attempt, unless it would have to wait.
 - `--ok` codes
-  Exit statuses that count as success besides 0, such as `--ok 24` for rsync, or `--ok 1,2`.
+  Exit statuses that count as success besides 0, such as `--ok 23,24`.
 - `--jitter` period
-  Wait for a random time, up to this, before each attempt that `-x` didn't ask for.
+  Wait a random time, up to this, before each attempt.
 - `--silent`
-  Show or mail output only if the attempt fails. Output that is redirected to a file is data, and
-  still goes there.
+  Show or mail output only if the attempt fails. Redirected output is unaffected.
 - `--latest`
-  Only the newest run of this command in this folder matters, whatever its variables, input and
-  output; to tell two jobs apart, write `noexcuses --latest DB=a job`. A new run cancels older ones
-  that are waiting, and waits for an older attempt in progress, so that Monday's retry can't
-  overwrite Tuesday's result. `-R` recovers only the last missed run, and none if a later one has
-  run.
+  Let a new run of this command in this directory replace the older ones. It waits for an attempt in
+  progress. `-R` makes up only the newest run. This suits a poller or a mirror. Without it every run
+  is kept.
 - `--lock` name
-  This user's attempts under this name go one at a time, in order of arrival. The turn is held for
-  one attempt, never through a retry delay. A waiter that dies frees its place at once, and so does
-  a holder once its job has ended too. A job that calls noexcuses with its own lock doesn't wait.
+  This user's attempts under this name go one at a time, in order of arrival. A retry delay holds no
+  lock.
 - `--skip-if-busy`
-  With `--lock`: if the first attempt would have to wait, skip this run and exit 0.
+  If the first attempt would have to wait for its lock, log a skip and exit 0.
 - `--notify` command
-  Run this through `/bin/sh -c` after each attempt and at each other ending; see ENVIRONMENT. It has
-  30 seconds, of which noexcuses waits for one. A failure is logged, and changes nothing else. If
-  the command is itself guarded, it ignores the `notify` setting.
+  Run this shell command after each attempt and each other ending, for at most 30 seconds. See
+  ENVIRONMENT.
 - `--once`, `--once=`name
-  Succeed on just one of the hosts that have this line. See ONE CRONTAB ON MANY HOSTS.
+  Succeed on just one host. See SEVERAL HOSTS.
 
-## Reports
+## Actions
+
+A user acts on their own jobs, and root on everyone's. A run's id can stand for a pid.
 
 - `--status` [period]
-  Show how each guarded line is doing, and each outstanding job that has no line. See STATUS.
+  Show each guarded line's state over the last 7 days, or this period. Exit 1 unless all are
+  healthy. `NO_COLOR` turns colour off.
 - `--metrics` [period]
-  Print the same facts in Prometheus's text format.
-- `--convert` [file]
-  Print your crontab, or this file (`-` is stdin), with each job guarded. See CONVERTING A CRONTAB.
-- `--check` [file]
-  Print each guarded line of the crontabs, or of this file, with its next three runs. Then give
-  advice, and last the problems, each with its remedy; those make it exit 1. They include a line or
-  a file that cron rejects or cuts short, a line that holds the word but is not guarded, a program
-  or a folder that is missing, a wrapper whose place hides a failure or leaves a lock, a line that
-  `-M` has to leave out, and a spool, mirror or store that can't be used.
+  Print the same for Prometheus. See MONITORING.
+- `-l`
+  List the outstanding, stopped and held runs. When all is well it prints nothing.
+- `-p`
+  Run ps(1) on their daemons, with whole commands. A plain ps shows no arguments.
+- `-x` pid...|all
+  Try now, and restart the daemon if it is gone. `all` leaves held runs alone.
+- `-k` pid...|all, `-c` pid...|all
+  Cancel, and end any attempt: TERM, and KILL after 5 seconds. `all` spares healthy first attempts.
+- `-M` period, `-R` period
+  Print, or start, the runs that cron missed. See MISSED RUNS.
+- `-D`
+  With `-M` or `-R`, first print the evidence.
+- `--unsure`
+  With `-M` or `-R`, include the unsure runs.
+- `--match` text
+  Act only on commands that contain this text.
+- `--run` text
+  Run the one crontab line that contains this text, in the foreground, as cron would.
 - `--history` period
-  Show each run of this period: id, scheduled time, user, outcome, attempts, time from its start
-  to its success, and command. A line of totals follows.
+  Show each run with its outcome.
 - `--output` id|pid
-  Print the kept output of an outstanding or finished run, and why its last attempt failed: the last
-  4 KiB of that attempt's stderr, wherever that was going, except to a terminal. If shell text
-  redirects it, that takes a file whose name is written out. Others' lines in that file show too.
+  Print a run's kept output, and the last 4 KiB of stderr from its last failed attempt.
+- `--convert` [file]
+  Print your crontab, or this file (`-` is stdin), with each job guarded.
+- `--check` [file]
+  Show each guarded line's next runs, then advice, then problems. A problem makes it exit 1.
 - `--json`
-  With `-l`, `-M`, `--status`, `--history` or `--check`, print one JSON array; with `--cron`, write
-  its own lines as JSON. See JSON.
+  Print JSON; for `-l`, `-M`, `--status`, `--history`, `--check` and `--cron`.
+- `--cron` file
+  Run this crontab in place of cron. See CONTAINERS.
+- `-A` host, `-f`, `-F`
+  Adopt a host's runs, or forget the adopted ones. See SEVERAL HOSTS.
 
-# THE COMMAND
+# THE FORMS OF A LINE
 
-The first attempt gets the arguments, environment, folder, umask, signal dispositions, descriptors
-and terminal that it would have got without noexcuses. Any exit status but 0, death by a signal, or
-a failure to start is a failure. Words like `MODE=prod` in front of the command set variables, as
-with env(1).
+noexcuses understands these forms, and combinations of them. W stands for noexcuses.
 
-A lone argument that names no program but holds spaces or shell syntax is shell text:
+- `W job >> log 2>&1`
+  The job is retried, with its redirections. `W MODE=prod job` sets a variable.
+- `W 'cd x && dump | gzip > f'`
+  Quoted shell text is one job, and a retry begins at its start. It runs under `$SHELL`, or
+  `/bin/sh`. Any failed stage fails a pipeline, unless the text pipes into grep, head, or a sed or
+  awk that quits early, or out of yes.
+- `test -e on && cd /srv && W job`
+  A test that says no skips the run; so does an `if` round a single job. If a preparation fails, the
+  run is still owed. Preparations are `cd`, assignments, `export`, `umask`, `ulimit`, `mkdir -p`,
+  `touch`, `sleep` and sourced files. Any other command before `&&` or `||` is a test.
+- `W dump | gzip > f && ping`
+  The rest of the pipeline and of the `&&` chain runs once, after the retry succeeds. `|| exit` and
+  `set -e` count as `&&`. If that rest fails, it is logged and mailed, and the job is not repeated.
+  If the first attempt succeeds, noexcuses doesn't watch the commands after it. If it fails, the
+  `&&` waits, also after a pipeline.
+- `cd /srv; W a; W b`, `W a && W b`
+  If a crash cuts the line off, `-R` goes on after the last job that was reached.
 
-    0 2 * * * noexcuses 'cd /srv && dump | gzip > db.gz'
+For anything else, quote the whole command. That means a group or a loop round noexcuses, a program
+such as nice before it when `|` or `&&` follows, a test between two of them, `trap`, `eval`, or an
+unexported variable in the rest of the line. Each job in such a line is still retried, and a wholly
+missed run is made up. But a start that was cut off is unsure, and steps that a retry left undone
+are only reported. `--check` names these lines.
 
-It runs under `$SHELL` if that is a Bourne-type shell, and else under `/bin/sh`. A failure in any
-stage of a pipeline fails it (`pipefail`, through bash if the shell lacks that), unless the text
-anywhere pipes into grep, head, or a sed or awk that quits early, or out of yes. A word that only
-the shell knows, such as `cd`, `.`, `exec` or `if`, can begin such text, but is refused as the
-command itself. So is, on a terminal, a word such as `status` that names no program but an option.
+A command after `;` or `||` doesn't wait for the job's retry. A shell word such as `cd` can't be the
+job itself: write `noexcuses 'cd /srv && job'`. After `-U`, the rest of the line runs as that user
+too.
 
-After a failure the caller gets status 75 at once, and the daemon keeps none of the caller's
-descriptors, so neither cron nor an outer flock(1) waits for it. Under cron, noexcuses adds no
-output of its own; on a terminal one line says what failed and when it is tried again. No step of
-the wall clock changes that wait, and the time of a suspend counts towards it.
+A line counts as guarded if it calls noexcuses directly or in `sh -c`, or through nice, ionice, env,
+flock, timeout, time, nohup, setsid, stdbuf, taskset, chrt, xargs, chronic, cronic, run-one,
+nocache, eatmydata, systemd-cat, sudo, su, runuser, setpriv, gosu, su-exec, python or perl. The
+`run` of uv, poetry, pipenv and pdm counts too. A call inside a script is retried, but never made
+up.
 
-# CONVERTING A CRONTAB
+## Converting
 
-    noexcuses --convert > new && crontab new && noexcuses --check
-
-`--convert` installs nothing, and changes only the commands. When nothing fails, each does what it
-did before. A plain command gets the wrapper in front; work that has a `cd`, a pipe or a redirection
-into a file goes into quotes as a whole, so that a failure of the `cd`, of any stage or of the file
-is retried. What says "not now" stays outside, and so do a filter at the end and what follows `||`:
-
-    test -x /opt/sync && /opt/sync | grep -v noise
-    test -x /opt/sync && noexcuses /opt/sync | grep -v noise
+`--convert` installs nothing. It quotes work that has a `cd`, a pipeline or a redirection into a
+file, and leaves tests outside. A line that it can't guard safely stays as it is, with the reason on
+stderr.
 
     cd /srv && dump | gzip > db.gz
     noexcuses 'cd /srv && dump | gzip > db.gz'
 
-    flock -n lock job
-    flock -n lock true && noexcuses flock -n lock job
-
-In the last pair a busy lock skips the run as before, and a retry takes the lock too, which can make
-a new run skip. A line that can't be converted safely, and an `@reboot` line, stay as they are, with
-the reason on stderr. The line for boot is added if nothing restarts your jobs. A line that cron
-would reject makes it exit 1.
-
-What follows a `;` shares those quotes if it depends on the shell's state or names the `>` file. If
-it would hide a failure there, the line is left as it is. Otherwise each part is a job of its own,
-and none waits for another's retry.
-
-Read the result. As in a script, an `if`, a loop or a group inside the quotes can hide a
-failure, and then nothing is retried. A retry begins at the first step inside the quotes, so each
-must bear repeating: `mkdir` needs `-p`, and `mv log log.1 && send log.1` would overwrite what it
-has not yet sent. A `$(date)` there is the retry's. As under cron, a failed run's `>` empties the
-last good file, so for a backup write `noexcuses --latest 'dump > new && mv new db.sql'`, or name it
-as in EXAMPLES.
-
-# STATUS
-
-`--status` looks back 7 days, or as far as its period says. Unhealthy rows come first, each with its
-reason, the job's last error, and the command that deals with it. It exits 1 if there is any, so it
-serves as a monitoring check. It fits a terminal's width, and uses colour unless `NO_COLOR` is set.
-The last ten runs show as `.` (succeeded), `x` (failed), `>` (running), `m` (missed), `?` (unsure)
-or `-` (cancelled, skipped or superseded).
-
-- `ok`, `running`, `new`
-  Healthy: its last run has succeeded, or was cancelled or skipped; an attempt is in progress; it
-  has not been due yet.
-- `failing`
-  It has outstanding runs, or its last one expired, or its retry couldn't finish the line or write
-  its file.
-- `slow`
-  An attempt has taken over a minute, and over three times the longest of its last ten successes.
-- `stopped`, `held`
-  A run has no daemon, or waits until `-x` names it.
-- `missed`, `unsure`
-  As `-M` judges its latest due run. A line that `-M` has to leave out is unsure too, and so is a
-  crontab that cron finds fault with.
-
-`--metrics` has the gauges `noexcuses_healthy`, `noexcuses_last_success_timestamp_seconds`,
-`noexcuses_next_run_timestamp_seconds`, `noexcuses_last_duration_seconds`, and
-`noexcuses_outstanding_runs`, `noexcuses_missed_runs` and `noexcuses_unsure_runs`. Their labels are
-`user`, `program`, `schedule`, and `line`, a short hash of the command. For node_exporter's textfile
-collector, with an alert rule:
-
-    PROM=/var/lib/prometheus/node-exporter/noexcuses.prom
-    * * * * * /usr/local/bin/noexcuses -q --metrics > $PROM.new && mv $PROM.new $PROM
-
-    groups:
-      - name: noexcuses
-        rules:
-          - alert: CronjobUnhealthy
-            expr: noexcuses_healthy == 0
-            for: 30m
+As under cron, `>` empties the last good file before the job runs. For a backup with a fixed name,
+write `noexcuses --latest 'dump > new && mv new db.sql'`.
 
 # RETRIES
 
-A retry is the same run again, also after a reboot: the same arguments and environment byte for
-byte, and the same umask, niceness, resource limits and folder. It enters the folder by the name
-that the shell had for it, so after `cd current` it follows that symlink to the newest release. If
-the folder is gone, the attempt fails; if it was closed to the user all along, as root's home is
-behind sudo, the retry runs in `/`. Nothing of the restarting admin's environment reaches the job.
+After a failure the caller gets exit status 75 at once, so cron doesn't wait. An attempt fails if it
+exits non-zero, is killed, or can't start. In scripts, use `set -e -o pipefail` and `curl --fail`.
 
-What a program in front of the wrapper has taken away, as setpriv or gosu do, stays away when root
-restarts the run: groups, capabilities of the bounding set, securebits, and the use of setuid
-programs. That holds for the notify command too. The job gets no group that its account lacks; left
-with none, it has the account's primary one. Other confinement, such as a chroot, cgroup or SELinux
-label, lasts only if it stands behind the wrapper.
+A retry has the same arguments, environment, directory, umask, niceness and resource limits, also
+after a reboot. After `cd current` it follows that symlink anew. Groups and capabilities that were
+dropped stay dropped. A chroot or cgroup lasts only if it comes after noexcuses in the command.
 
 ## Input
 
-- A file
-  is read again from the same offset. One that has no name, such as a here-document, is copied.
-- A pipe of its own, as in `producer | noexcuses job`
-  is saved, up to 1 GiB, and a retry gets all of it, even if the first attempt read none. If the
-  producer has written nothing when the attempt fails, the daemon listens until the next one.
-- A pipe that the calling shell shares
-  is copied without being consumed, if its writer has finished. That covers cron's `%`, and the
-  body of a `while read` loop.
-- A terminal, or an open pipe that has carried no data
-  becomes `/dev/null`.
-- Input that could not be saved whole
-  is never silently cut short. That means more than the limit, a shared pipe that was still being
-  written, or a producer that a crash cut off. The caller is told, and the run is listed but waits
-  until `-x` names it by pid or id. Then it gets the part that was saved.
+A retry gets the same stdin. A file is read again. A pipe, a here-document or cron's `%` text is
+saved. A terminal becomes `/dev/null`. If only part of the input could be saved, the run is held.
 
 ## Output
 
 - `>> file`
-  is appended to that path, also after the file has been rotated. If that can't be opened, the
-  output is kept; under `--cron`, which mails nothing, `--status` then fails.
+  A retry appends to that path.
 - `> file`
-  is written to the spool, which needs room for it. On success it replaces what the first attempt
-  wrote. If anyone has touched the file since, such as the next night's run, the file is left alone
-  and the output is kept. After a first attempt that a crash cut short, the file counts as touched
-  if it changed more than 10 seconds after the last sign of life, or the command has run again.
-  If the run's user can't write the file, as when root's shell has opened it for `-U` or gosu, the
-  output is kept too, and `--status` fails.
-- `/dev/null`
-  stays `/dev/null`.
-- A pipe, a terminal, or cron's mail
-  is kept in the spool, unless the rest of the line takes it.
+  A retry writes to the spool, and on success replaces the file's contents. If something has touched
+  the file since, such as the next night's run, the file is left alone. The output is then kept, and
+  an `&&` after it is reported and not run.
+- No redirection
+  A successful retry's output is kept, and its first 1 MiB is mailed as by cron. `MAILTO`,
+  `MAILFROM`, `CONTENT_TYPE` and `CONTENT_TRANSFER_ENCODING` apply, and `--silent` stops it. Output
+  for a file or a pipe is never mailed; the mail says where it is kept.
 
-`2>&1` stays one stream. Of failed attempts only the last one's output is kept, and of that the
-first and the last 32 KiB. An attempt whose output is about to take the spool's last 64 MiB, or its
-last twentieth if that is less, is ended and has failed. When a retry succeeds and leaves kept
-output, the log entry names the file, and the first 1 MiB is mailed as cron would have: to `MAILTO`
-or else the owner, unless `MAILTO` is empty or there is no sendmail. `MAILFROM`, `CONTENT_TYPE` and
-`CONTENT_TRANSFER_ENCODING` set the headers, as under cron. `$NAME` and `${NAME}` in an address are
-taken from the job's environment.
+Of a failed retry's output, the first and last 32 KiB are kept. An attempt that would fill the spool
+is ended, and has failed. Redirected files are synced before a success is recorded; a job must sync
+the files that it opens itself.
 
-Output that was meant for a file or a pipe is never mailed; the mail only says where it is kept, and
-why. When many runs of a job end in a row, the first few send a mail each, and the others share one.
-
-Before a success is recorded, the job's stdout is synced to disk if it is a file, and so are the
-files of the redirections in shell text, or in the rest of the line after a retry. If the disk
-reports an error, the attempt has failed. If it hangs, the success is recorded after a minute.
-
-## The rest of the line
-
-    0 2 * * * noexcuses pg_dump app | gzip > app.gz && upload
-
-If the caller is `sh -c TEXT`, as under cron, what follows the wrapper in its pipeline and `&&`
-chain runs once after a retry's success, in the same shell, folder and environment, with the job's
-output as its input, or behind `&&` with what the job has left of the line's `%` input. If that
-fails, it is logged and mailed, the output is kept, and the job isn't repeated. After a failed first
-attempt, the last stage of a pipeline that `&&` follows is ended, so that nothing is uploaded yet.
-If the failure has ended the shell, as in `noexcuses dump || exit 1; upload` or after `set -e`, all
-the rest of the line runs in that way. That takes a wrapper with no pipe after it, and behind a
-sourced file, which may change the shell's options, an `|| exit` after each step but the last.
-
-None of this can be done if the rest uses an unexported variable, if the line has `exec`, `trap` or
-`eval`, or `set` with a pipeline, or if the wrapper is in a group, a loop or an `if`, or behind
-another program; `--check` says so. If the failure may then have kept the shell from a step, the
-retry's success is followed by a log entry and a mail that shows the line. `--status` fails until
-the line starts again. Run those steps by hand.
-
-After `-U` the rest runs as that user too. So if it has a guarded job of another user it is not run,
-but reported like a failure.
-
-If a crash cuts that rest short, it runs again, but repeats no guarded job that it has started.
-After a first attempt's success, though, the rest is the shell's own: a crash loses what is
-unguarded in it, and neither `--status` nor `--notify` learns of its failure. The whole line in
-quotes, as `--convert` writes it, is one job: it starts again from its beginning after a crash, or
-if it ends with a failure.
-
-In either form the line opens its `>` files itself, so a retry of it never runs beside another
-attempt of the same command. If such an attempt has gone on to its `&&`, the retry waits for the end
-of that line too. If it has just one such file, and a newer run has succeeded and written that, the
-retry's output is kept instead. But each run writes a file that a later step may read, as `upload`
-does above, and the files that the job opens itself. If only the newest counts, use `--latest`. A
-first attempt that has had to wait begins by dropping what another run has meanwhile written into
-its line's `>` file.
+A retry that opens a `>` file takes turns with the job's other attempts. If a newer run has already
+written that file, the retry's output stays in the spool, for `--output`. But quoted text that reads
+the file again, as `'dump > f && upload f'` does, always overwrites it. Two runs that overlap share
+the file, as they do under cron. Quoting the whole command avoids that.
 
 ## Signals
 
-Ctrl-C at the first attempt cancels the run. SIGTERM, as at shutdown, is passed on to the job and
-all its descendants, and leaves the run outstanding unless the job then exits 0. It spares a
-`flock`, and a shell that is seen to wait for its last command, behind a `cd` or at the end of a
-plain `&&` chain, so that this command's status counts. Other shell text is ended with its shell,
-and starts again. The attempt lasts until the last descendant has gone. SIGHUP to a daemon means try
-now. QUIT, USR1 and USR2 are passed on to an attempt in progress, and otherwise ignored.
-
-## Writing jobs
-
-A job must report failure by its exit status: use `set -e` and `set -o pipefail` in scripts, and
-`curl --fail`. It should be safe to repeat after a partial attempt: write to a temporary name and
-rename it, and use transactions. A file that the job opens itself may be lost in a power cut just
-after its success, unless the job syncs it, as with `sync FILE`. Take dates from
-`NOEXCUSES_SCHEDULED` rather than from the clock.
-
-A failing run never suppresses the next one, because noexcuses can't know whether Tuesday's run
-makes up for Monday's. If only the newest run matters, say so with `--latest`.
+Ctrl-C at the first attempt cancels the run. SIGTERM goes to the job and its descendants, and the
+run stays saved unless the job then exits 0. SIGHUP to a daemon means try now. QUIT, USR1 and USR2
+go to the attempt. A daemon that gets SIGKILL comes back with its user's next guarded job.
 
 ## Long outages
 
-The first five outstanding runs of a job have a daemon each. Further ones are queued: each is a file
-with no process, and one daemon takes them in turn. After each delay it tries the oldest and two
-others. Once one succeeds, or a new run does, it goes through them all, oldest first and one at a
-time; `-x all` asks for the same. An attempt that hangs holds up those behind it, so give such a job
-a `--timeout`. Standbys of `--once` are queued too, and so are the runs behind a `--lock` that has
-been held for over 3 seconds, whose callers then get status 75.
+The first five outstanding runs of a job have a daemon each. Further runs are queued, and share a
+sixth. After each delay it tries the oldest and two others. Once any run succeeds, it goes through
+them all, oldest first. A hung attempt holds them up, so give such a job `--timeout`. Runs that pile
+up behind a lock are queued too. When many runs end in a row, they share one mail.
 
-`-l` shows such a run as `queued ID`, and `-k` and `-x` take that id. Commands that differ only in
-their numbers count as one job from the ninth run on, and those with one program and folder from the
-eleventh; lines that cron starts in the same minute count as one run there.
+If the spool is full, a job still runs and is retried, and is saved when there is room. A run with a
+lock waits for room. A daemon whose state file is deleted saves it again. Queued runs that are
+deleted are lost, and a mail says how many.
 
-## A full or deleted spool
+# AT BOOT
 
-With no room for its state file, a job still runs and is retried, and its daemon saves it as soon as
-it can. If a reboot comes first, a run whose failure is in the log is missed, so `-R` starts it. If
-the log had no room either, the runs up to that time are unsure, and `--cron` holds them. That can't
-be noted on a file system that is read-only, or that needs free space to overwrite a file.
+Daemons end with the machine. This line restarts their runs and makes up missed ones, and is safe to
+repeat:
 
-If a run's state file is deleted, its daemon saves it again within a minute. Queued runs have no
-daemon of their own, so they are lost; a mail says how many.
+    @reboot /usr/local/bin/noexcuses -q -x all; /usr/local/bin/noexcuses -R 1d
 
-# AFTER A REBOOT
+Give `-R` a period longer than your longest outage. As root, the line serves every user. A spool
+that only a job's `-C` names needs its own `-x all`. If three attempts in a row end with the
+machine, the run is held.
 
-A daemon that is killed with SIGKILL, as by the OOM killer, comes back with one of its user's next
-guarded jobs: at most once a minute, these leave a sweep behind, which also tidies the spool. But
-daemons die with the machine, and their runs stay in the spool. Run this at boot:
-
-    noexcuses -x all; noexcuses -R 1d
-
-Both are safe to repeat. If three attempts in a row have ended with the machine, the job may be the
-cause, so the run is held: it is listed, and waits until `-x` names it by pid or id.
-
-Root serves every user, also those whose `~/.noexcusesrc` names a private spool. A user's home or
-spool that hangs costs a few seconds and an error. A spool that only a job's `-C` file names needs
-its own `noexcuses -C file -x all`. Without root, put the commands into your crontab:
-
-    @reboot $HOME/bin/noexcuses -q -x all; $HOME/bin/noexcuses -R 1d
-
-The script `noexcuses.init` takes `start`, `restart`, `stop` (which does nothing) and `status`. It
-reads `/etc/default/noexcuses.init`, or else `/etc/default/noexcuses`, and by default does nothing.
-Yes is `yes`, `y`, `true`, `on` or `1`, in any case. The steps go in the order below. One that fails
-sets the exit status and doesn't stop the others, and none waits for a job.
-
-- `noexcuses=`path
-  The program, if it is not in one of the usual bin folders.
-- `relocated=yes`
-  Run `-f`.
-- `cancel=yes`
-  Run `-k all`.
-- `restart=yes`
-  Run `-x all`.
-- `recover=yes`, `period=1h`
-  Run `-R` for this period, which should cover your longest likely outage.
-
-With systemd, install the script as `/usr/local/sbin/noexcuses.init`, and enable this unit as
-`/etc/systemd/system/noexcuses.service`. It leaves the daemons alive.
+The script `noexcuses.init` does the same for an init system. It takes `start`, `restart`, `stop`
+and `status`. It reads `/etc/default/noexcuses.init`, or else `/etc/default/noexcuses`, and by
+default does nothing. In this order, `relocated=yes` runs `-f`, `cancel=yes` runs `-k all`,
+`restart=yes` runs `-x all`, and `recover=yes` runs `-R` for `period=1h`. `noexcuses=` names the
+program. For systemd, enable this as `/etc/systemd/system/noexcuses.service`:
 
     [Unit]
     Description=Restart and recover guarded cronjobs
@@ -16093,257 +15923,37 @@ With systemd, install the script as `/usr/local/sbin/noexcuses.init`, and enable
 
 # MISSED RUNS
 
-While a host is down, cron starts nothing. `-M` compares the crontabs with the log and the saved
-runs, and prints what is missing, oldest first. It never executes any part of a line.
+`-M` compares the crontabs with the log, and prints the runs that are missing. It executes nothing.
 
     2027-01-04 02:00:00 host cron1 user dba cmd noexcuses /opt/jobs/dump
 
-The window begins at the start of the minute that lies one period back; the limit is 400 days. A run
-is not yet missed in the first 10 seconds of its minute (`-R` waits those out), nor while its line
-is still on its way to the wrapper, nor while cron is about to make it up after a step of the clock.
-Jobs of at(1) and anacron(8) are never recovered.
+`-R` starts each of those lines as cron would, with `NOEXCUSES_SCHEDULED` set to the missed time.
+Runs of one line go oldest first. `-R` doesn't wait for them, and never starts one twice. Through
+`env -i`, sudo or `su -`, the job sees the present time. Running the job by hand counts for its
+latest missed run.
 
-## Which lines
-
-Root reads all of `cronpath` and `syscron`. Others get their own crontab, through `crontab -l` if
-need be, and their lines in the system's files. Files that cron skips are skipped: one named after
-no user, one with a wrong owner, one that others can write, and most links. So are a user's crontab
-whose mode is not 0600, and the lines of an expired account. cronie follows a symlink, and with `-p`
-takes any file. A crontab or a log that can't be read is an error, and a mirror a warning. A bad
-line gets a warning, and the rest of its file still counts. A crontab's date says when it was
-changed, so don't install one with an old date.
-
-These are the schedules of Debian's cron; see OTHER CRONS. Day of month and day of week must both
-match if either field begins with `*`; otherwise one is enough. When the clocks change, a job whose
-minute or hour field begins with `*` follows the clock; any other runs once, right after a gap or in
-the first pass.
-
-The time zone is the system's, whatever `TZ` is in a crontab or in your shell. If cron itself was
-started with a `TZ`, as in many containers, root follows that while cron is running; it is safer to
-set `/etc/localtime`.
-
-A line is guarded if it runs noexcuses on a command: by any path, in a list, a pipeline, a subshell
-or `sh -c`, and behind nice, ionice, env, flock, timeout, time, nohup, setsid, stdbuf, taskset,
-chrt, xargs, chronic, cronic, run-one, nocache, eatmydata, systemd-cat, sudo, su, runuser, setpriv,
-gosu, su-exec, python or perl. The `run` of uv, poetry, pipenv and pdm counts too. Behind any other
-program, or inside a script, it is not seen; `--check` shows which lines are. An expansion in a line
-matches any text. Duplicate lines need a run each.
-
-## Did it run
-
-A logged or saved run accounts for the latest scheduled run, at or before its start, of a line that
-it matches; so running the job by hand afterwards counts. A run without one is missed only on proof:
+A run is missed only on proof:
 
 - It was owed.
-  The crontab has not changed since. Or it changed only after the outage (in this boot, or on a
-  standby), and the line's last runs are logged on this very schedule.
-- It would have been seen.
-  The log holds an earlier run of the line. Or the line is new, the log reaches back past the run,
-  and nothing shows that the host was up then.
+  The crontab has not changed since. A later edit is fine if the line's last runs fit its present
+  schedule.
+- It would have been logged.
+  The log has an earlier run of the line. Or the line is new, and the host was down.
 
-Any other is unsure, as when part of the log is lost, the clock was wrong or the zone has changed.
-It is never started by itself: a warning gives the reason, and `--unsure -R` starts it. If
-`cronpath` holds copies that cron doesn't read, a run is simply missed if nothing had been logged
-before it.
+Any other run is unsure, as when part of the log is lost, the clock was wrong, or the time zone has
+changed. A test that said no leaves no trace, so each `-R` asks it again. A line whose test uses a
+command substitution can't be judged. Jobs of at(1) and anacron(8) are never made up.
 
-Logs in the spool, in `/var/tmp` and in the mirror count, also rotated and packed ones. A line whose
-condition skipped the wrapper, as in `test -f x && noexcuses job`, leaves no trace, so each `-R`
-tests it again; one whose condition uses a command's output is left out with a warning.
+Root reads all crontabs, and a user their own lines. A file that cron skips is skipped. Its date
+says when it changed, so don't install one with an old date. The time zone is the system's.
 
-## Recovering
+## Other crons
 
-`-R` starts the whole line as cron would: as its user, through the crontab's `SHELL`, in `HOME`,
-with cron's environment and `%` input, and with `NOEXCUSES_SCHEDULED` set to the missed minute. Its
-shell opens a `>` file anew, once no first attempt of the job is writing one. `--cron` starts the
-line's next run only after that. Under cron a punctual run waits too, but its shell has emptied the
-file by then. So a late run's `&&` that may read the file is not run; that is mailed, and `--status`
-fails. Once the `&&` has begun, it is as exposed as in any two runs that overlap under cron. The
-whole line in quotes is safe from both. Other output goes where a retry's would. Runs of one line go
-oldest first, each after the first attempt of the one before, and different lines start `stagger`
-apart. `-R` doesn't wait for them. A run is started once, however often and however concurrently
-`-R` is called. A first attempt that was cut short is taken by whichever of `-x` and `-R` comes
-first. Behind `env -i`, sudo or `su -l`, the wrapper doesn't learn the missed minute, and its job
-sees the present one. A user whose logs are slow to read holds up the next user by 2 seconds at
-most.
-
-## Several jobs in one line
-
-    0 2 * * * cd /srv; noexcuses ./dump; noexcuses ./report
-
-If the machine goes down during `dump`, the shell never gets to `report`. Then `-M` prints the job
-that was cut short and what is left of the line. `-R` starts the one, and after that attempt the
-other. What is left begins after the last wrapper that was reached, so an unguarded step in front of
-the next one may run again. Of the earlier steps, only those that prepare the shell are repeated,
-with their tests: `cd`, variables and sourced files.
-
-That takes a plain list: `;`, `&&`, `|| exit` or `set -e` between the wrappers, and only
-preparations such as `cd` in front of a later one. A line can't go on if it has a group, a loop or
-an `&`, if a test, a pipe or another `||` leads to a later wrapper, or if its shell holds a value
-such as `$?`, `$$` or `F=$(mktemp)`; `--check` names such lines.
-
-A start of such a line that lacks a run is unsure if it may have been cut off: its last wrapper was
-stopped or killed, or the host went down before the line was next due. So it is if a `cd`, a sourced
-file or a redirection may have failed in front of that job. `--unsure -R` starts the line from its
-beginning, finished jobs included. So give each job its own line, or put them all behind one
-wrapper.
-
-# IN A CONTAINER
-
-    noexcuses --cron /app/crontab
-
-runs a crontab in the foreground, as pid 1 if need be, in a container or on any host without cron. A
-volume at `/var/noexcuses` that its uid can write is all the set-up; without one it says so at the
-start. It needs no account, `HOME`, writable root or lasting host name, but keep the uid and the
-file's path. The tests use namespaces in place of a container; nothing was run under Docker itself.
-
-    0 2 * * *  noexcuses /app/dump
-    @every 30s noexcuses --latest /app/poll
-    @hourly    /app/tidy
-
-Every line runs, in the scheduler's folder, under `/bin/sh` or the file's `SHELL`, with the
-scheduler's environment and the file's variables on top. A line with `noexcuses` is guarded, and the
-bare word needs no `PATH`; MISSED RUNS lists what may stand in front, and any other program gets a
-warning. The others are simply run, as by cron. Unlike under supercronic, a line's runs may overlap;
-`--lock NAME --skip-if-busy` prevents that.
-
-## The file
-
-It is a user's crontab in Debian's dialect; CRLF, a BOM or a missing final newline does no harm.
-`CRON_TZ` in the file, or else the scheduler's `TZ`, sets the zone. `@reboot` lines run at its
-start. `@every` period runs at the multiples of that period since 1970, so that with `--once` the
-hosts of a fleet agree. There is no seconds field.
-
-A bad file is an error that names the line: a sixth time field, `5#2`, an unknown zone, or a bare
-`%` that cuts a quote, a `$(...)` or `date +%F` in two. To find that out before a deploy, run
-`noexcuses --cron FILE --check`; `--convert` goes with `--cron` too. The file is read again before
-each start, once a minute, and on SIGHUP. If it has gone, or is empty or bad, that is reported and
-the old lines stay in force.
-
-## Stops and restarts
-
-On SIGTERM or SIGINT it starts nothing more, passes TERM to the jobs, waits for them, and exits 0. A
-line whose job was cut short goes no further, unless it is a loop round one wrapper. The restart
-takes it up if it has another guarded job; unguarded steps behind a `;` at its end are dropped. If
-the job succeeds after all, the line gets 10 seconds more, but a later guarded job gets its TERM at
-once. A second signal kills them all. A second scheduler for the same file and spool, as in a
-rolling update, waits for the first to go.
-
-An `@reboot` line begins afresh at each start, and only the runs that it has saved are restarted. So
-at a stop, one with several wrappers does go on, up to the last of them. If it is killed between
-jobs that a `;` parts, the next start says so.
-
-At its start it restarts the outstanding runs, and makes up the guarded runs that fell into its
-downtime, oldest first and beside the runs that come due. It does the same after a pause or a
-forward step of the clock. It looks back 7 days, or as far as `-R` period says, and at most 100,000
-runs; it warns of older ones. A step back repeats nothing, as it waits for the clock, unless that
-has gone back further than it looks back and over 7 days. Attempts that end with the container don't
-count towards a hold.
-
-A line is owed its runs from when the scheduler first reads it, whatever the file's date. It stays
-the same line when it moves or the variables change; with another schedule or command it is a new
-one. If a line has been changed or removed during the downtime, the runs that fell into that are not
-made up, and a warning says so. The runs that were due while the scheduler had it still go on.
-
-A run that can't be made up safely is held, with a message; `-x` starts it, and `-k` drops it. These
-are such runs:
-
-- A line that was cut off between its wrappers, and can't go on
-  See MISSED RUNS. `-x` starts the line from its beginning.
-- A line that has failed on its way to a wrapper, but has done other work
-  That may be a later job. Another try would repeat it; `-x` does. Work is any command but those
-  that must succeed, `date`, `logger`, and plain tests: `test`, `grep`, `pgrep`, `ping`,
-  `command -v` and the like.
-- A line that has made no run, where a failure can't be told from a no
-  See What comes before the wrapper.
-- A line that has failed behind its condition, which now says no
-  `-x` asks once more.
-- The rest of a line that has failed after a retry, before its guarded jobs
-  `-x` runs just that rest, on the files as they are then.
-- A job whose piped input was cut off
-  `-x` gives it the part that was saved.
-- A late run of a line whose meaning changes with time
-  That is one with a condition like `[ $(date +\%u) = 1 ]`, or with `--once`, expansions and no
-  name. Late is over a minute, or over five for the line's newest run.
-- A run whose log the scheduler can't read
-  That is one of another user, as behind sudo, unless the scheduler is root and the line's `-C`,
-  `-H` and user are written out. Such a line is unsure to `--status`.
-
-To drop root, put the wrapper first: `noexcuses gosu app job`. A line that changes the user in front
-of it gets a warning. Its runs are made up too, but a restart needs that user's account; see
-RETRIES. Behind sudo or `su -` the job also sees the present minute, and a retry's output is kept,
-not shown.
-
-A restarted run has the environment that it began with, which is saved on the volume; so after a
-deploy that corrects a variable, cancel the old runs or use `--latest`. That also keeps a guarded
-`@reboot` line from adding a copy at each restart; the old runs then wait 5 seconds, so that it can
-replace its own.
-
-## Output
-
-All output of jobs and their retries goes to the scheduler's stdout and stderr, unless the line
-redirects it; a SIGKILL can drop what a guarded job wrote to stderr in its last instant. Nothing is
-mailed. Its own lines go to stderr, unless that has not been read for 5 seconds. They show no
-argument or variable:
-
-    2027-01-04T02:00:09+00:00 noexcuses: failed line=1 program=dump
-    id=aB3xYz scheduled=2027-01-04T02:00:00+00:00 attempt=1 status=3
-    duration=9.012: retry due in 59m51s
-
-Besides the log's events there are `started` and `retrying`; `unreached`, for a guarded line that
-ended before its wrapper; and `ended`, for one that failed outside its job.
-
-## What comes before the wrapper
-
-    0 2 * * * test -e /app/on && cd /srv && noexcuses ./dump >> dump.log
-
-If the test says no, no run is owed. If the `cd` or the `>>` fails, or the line is killed on its
-way, the run is owed: `--status` fails, and the whole line is tried again, with what follows its `;`
-or `||`. The pauses grow from `mindelay` up to `delay`. The line's later runs wait behind it,
-where `-M` shows them. They get their turn once it has gone on or been cancelled, so it takes a
-second `-k all` to drop them too. Put a test before the `cd`, or it is first asked when that works.
-After `cd dir;` the job runs and is retried wherever the shell then is.
-
-The steps that must succeed are `cd`, `pushd`, a sourced file, an assignment, `export`, `umask`,
-`ulimit`, `mkdir -p`, `touch`, and the wrapper's redirections. Any other command in front is a
-condition, unless it ends the line with status 126 or 127; so guard what must not fail. So is a step
-that has a fallback behind `||`, or `exit 0`, and so is the test of an `if`. In front of `&&`, a
-sourced file fails if its last command does. A run that is made up, or tried again, asks its
-conditions then.
-
-To tell these apart, the shell gets such a line with calls of a function `_nx` in it, which ps and
-`set -x` show. They don't reach into a group, a loop, the branch of an `if` or the text of `sh -c`,
-nor behind flock, nor into a line that has over 5000 characters, uses `$?` or `$_` on the way, or
-has a `SHELL` of another type. If such a part has a `cd`, a sourced file or a redirection into a
-file, the scheduler and `--check` warn of the line, and a start that lacks its run is held.
-
-## Looking after it
-
-In the same container, as root or as the scheduler's user, `--status`, `-l`, `-k`, `-x`, `--run` and
-the other actions need no options; they also follow the scheduler's `-C`, unless that file moves the
-spool. `--status` is unhealthy when the scheduler is gone. While it lives, a guarded run counts as
-missed once it is 6 minutes late. `--status` looks back no more than 10,000 runs unless it is given
-a period. Where cron is in use too, or there are several schedulers, add `--cron FILE` to the
-action. The runs are filed under `host` or `-H`, or else under a name that is made from the file's
-path; only one scheduler at a time has a name, so those of a fleet that share a volume each need an
-`-H`.
-
-The log on the volume grows by about 400 bytes with each attempt. This line keeps a month or two:
-
-    @monthly for log in /var/noexcuses/*.log; do mv "$log" "$log.1"; done
-
-# OTHER CRONS
-
-Debian's cron, cronie (Red Hat, Fedora, Amazon Linux, SUSE, Arch) and BusyBox's crond (Alpine) read
-a crontab differently. noexcuses follows the one that root runs, or else the installed one, or the
-setting `cron`. `--check` names it, and the folders that were read. The tests run Debian 12's cron,
-cronie 1.7.2 (also with `-P`) and BusyBox 1.35, all on Debian. Those of guarding, streams, timeouts
-and `--cron`, apart from those that fake the clock, have also passed on a Python built for musl, but
-nothing was run on Alpine itself. Ubuntu's `-P`, cronie's PAM and Debian 13's `MAILTO=` are followed
-from their sources and manuals, but were not run.
+noexcuses follows the running cron, or else the installed one. `--check` names it.
 
                        Debian's cron     cronie            BusyBox's crond
     A bad line         stops its file    is dropped        may run at other times
-    % in a command     starts the input  starts the input  is plain; # cuts the line
+    % in a command     starts stdin      starts stdin      is plain; # cuts the line
     Variables          any               any               only SHELL and MAILTO
     From the daemon    PATH, with -P     LANG; PATH (-P)   all variables
     Day */2            odd days          odd days          even days
@@ -16352,223 +15962,224 @@ from their sources and manuals, but were not run.
     Still running      starts another    starts another    skips the run
     /etc/cron.d        no dotted names   dotted names too  is not read
 
-Under cronie, `CRON_TZ` is followed, and a run is not missed until its `RANDOM_DELAY` is over: a
-`-R` before that warns, and leaves it to the next one. `-n` doesn't silence a retry or a recovered
-run; `--silent` does. A line with `~` or a reversed range such as `sat-sun` is left out with a
-warning. A run that BusyBox has skipped, as the previous one was still running, is not missed. It
-doesn't see retries and recovered runs, so give such a job `--lock`. As pid 1 it reaps no daemon, so
-in a container `--cron` is the better choice. BusyBox doesn't pass `MAILTO` on, so set it in front
-of the wrapper too.
+cronie's `CRON_TZ` and `RANDOM_DELAY` are followed; `~` and reversed ranges can't be judged. Under
+BusyBox or `-P`, runs are unsure until cron has started one guarded line, which notes the daemon's
+variables. BusyBox doesn't pass `MAILTO` on, so also set it before noexcuses.
 
-A recovered run gets the variables that it would have inherited from the daemon. Only root can read
-those, and only while cron runs; so a wrapper that cron starts notes them in its private folder.
-With neither, a run under BusyBox or `-P` is unsure. For `-P`, a `PATH` in the crontab or the
-setting `path` settles that. To recover at boot from a folder that only `crond -c` names, other than
-`/etc/crontabs`, set `cronpath`.
+# CONTAINERS
 
-systemd may kill a daemon that a job of anacron(8) has left. Its run comes back as after any
-SIGKILL.
+    noexcuses --cron /app/crontab
 
-# MOVING JOBS TO ANOTHER HOST
+This runs a crontab in the foreground, as pid 1 if need be. Mount a volume at `/var/noexcuses`, and
+keep the uid and the file's path across deploys. No account or lasting host name is needed.
 
-With `mirror` set, each log line, state file and saved input is also written there. A mirror that is
-unmounted, full or hanging, or that changes the owner of our files (NFS's `root_squash`), gives one
-warning and delays a job by at most 5 seconds. A run that `-R` has queued for later, by `stagger` or
-behind another, asks it afresh when its turn comes. The user's next invocation catches the mirror
-up, with at most the newest 50,000 log lines. It counts as mounted for a host when a log of that
-host is in it; otherwise `-A` and `-f` change nothing, warn, and exit 1.
+    0 2 * * *  noexcuses /app/dump
+    @every 30s noexcuses --latest /app/poll
+    @hourly    /app/tidy
 
-When cron1 has gone down, run this on cron2, which has the same crontabs:
+Lines run in the scheduler's directory, with its environment and the file's variables. Only those
+with noexcuses are guarded. `CRON_TZ`, or else `TZ`, sets the zone. `@reboot` lines run afresh at
+each start. Nothing is mailed: all output goes to stdout and stderr, with a line for each event.
+
+The file is read again before each start and on SIGHUP. A bad file is an error at the start; later,
+the old lines stay in force. `noexcuses --cron FILE --check` finds that out before a deploy.
+
+In the container, `--status` and the other actions need no options. Elsewhere, or with several
+schedulers, add `--cron FILE`. Schedulers of a fleet that share a volume each need an `-H`.
+
+## Stops and deploys
+
+On SIGTERM or SIGINT the scheduler passes TERM to the jobs, waits for them, and exits 0. A second
+signal kills them. A line whose job is cut short goes no further until the restart, and unguarded
+steps after a `;` are dropped.
+
+At its start the scheduler restarts the outstanding runs, and makes up those of its downtime. It
+looks back 7 days, or as far as `-R` period says, and at most 100,000 runs. Editing a line's
+schedule or command forfeits its missed runs; its failed runs are still retried. A restarted run
+keeps its old environment. If a preparation fails, the line is tried again, with pauses that grow
+from `mindelay` to `delay`; its later runs wait. After the clock goes back, the scheduler waits for
+it.
+
+A run that can't be made up safely is held, with its reason. That happens to other forms of line, to
+a late run whose test uses a command substitution, and when noexcuses comes after sudo. To drop
+root, write `noexcuses gosu app job`.
+
+A second scheduler for the same file and spool waits for the first.
+
+# SEVERAL HOSTS
+
+## A standby
+
+With `mirror` set, state files, saved input and log lines are also written there. A mirror that
+fails or hangs gives a warning, delays a job by at most 5 seconds, and is caught up later by at most
+50,000 lines. When cron1 is down, run this on cron2, which has the same crontabs:
 
     noexcuses -A cron1; noexcuses -x all; noexcuses -H cron1 -R 1h
 
-When cron1 is back, run this on cron1:
+When cron1 is back, run this there:
 
     noexcuses -f; noexcuses -x all; noexcuses -R 1h
 
-Each run succeeds once. Of several hosts that adopt at once, one gets each job. A daemon on cron1
-looks for the record of an adoption before each attempt, so this holds even without `-f`. The `-R`
-on cron1 sees what cron2 recovered for it, and what cron2's own cron ran from the adoption until
-cron1 ran a job again. `-f` keeps a job that never reached the mirror, and one that is in
-mid-attempt.
+Each run succeeds once. But the mirror is a copy, not a lock: adopt only from a host that is down.
 
-Take care in a cluster: the mirror is a copy, not a lock. A cron1 that is alive but can't reach the
-mirror keeps retrying, and an attempt that is in progress there goes on, so a run may then succeed
-on both hosts. Adopt only from a host that is down, or use `--once`.
-
-# ONE CRONTAB ON MANY HOSTS
+## One crontab on many hosts
 
 Install the extra `redis` or `consul`, set `fleet`, and give every host the same line:
 
-    fleet = redis://db.example.org:6379/0
-
     0 2 * * * /usr/local/bin/noexcuses --once /opt/jobs/invoice
 
-Each scheduled run has one record in the store. The host that gets it runs the job; the others exit
-75 silently and stand by until it is done, or exit 0 if it is done already. If the holder dies,
-another host takes over after `lease`, and a watchdog sees to it that the first host's job is dead
-by then. A holder that can't reach the store for two thirds of the lease ends its job. After a
-failure, a host that has not tried yet goes first. If the store can't be used, the run is saved,
-exits 75 with a warning, and starts when the store is back or the configuration is corrected.
+One host runs the job, and the `&&` after it. The others exit 75 and stand by. If that host dies or
+the job fails there, another takes over. A host that can't reach the store waits for it, and ends
+its attempt before `lease` runs out. A run can succeed twice only if its host is cut off as it
+succeeds, is frozen, or the store loses writes.
 
-What follows the job behind `&&` runs on the host where the job has succeeded, so there a host that
-finds the run done exits 75 too. If that is another `--once` job, all hosts go on to it, and it can
-be taken over in its turn. What follows a `;` runs at once on each host that stands by.
+A run is known by its user, arguments, directory and minute. If the arguments have expansions, name
+it: `--once=invoice`. `--lock` then holds across the fleet. `-k ID` cancels on all hosts, and `-k
+all` only here. The store keeps finished runs for 7 days and abandoned ones for 30; an older missed
+run is held.
 
-The run succeeds at least once, as long as one host that saw it survives and the store comes back.
-It succeeds exactly once when nothing fails. No two attempts overlap, unless a holder's machine is
-frozen past its lease or the store loses writes. Twice is possible when the holder is cut off just
-as it succeeds.
-
-The record's key is `fleetprefix`, the user, a hash of the arguments and the shell's name for the
-folder, and the run's minute. So give a line with expansions in its arguments a name:
-`--once=invoice`. A command is never read from the store.
-
-`--lock` with `--once` holds across the fleet, in no particular order, and `--skip-if-busy` first
-waits for a sign that the holder is alive. `-l` hides a standby while the run is healthy, and
-`-l -v` names the holder. `-x` skips a retry delay but never displaces a holder. `-k` with a pid or
-id cancels on all hosts, and `-k all` only this host's copies. `-M` and `-R` leave out what another
-host has done; for a run that is unfinished elsewhere, `-M` warns and `-R` starts a standby.
-Finished records last 7 days, and those that no host works on any more 30. An older run with no
-record is reported as unknown; `-R` saves it, and it starts only if `-x` names it.
-
-## The store
-
-Redis must not forget, and by default it does when it crashes. `--check` writes and removes a probe,
-and fails for a replica, a Cluster node or a lack of rights. It also fails unless Redis evicts no
-keys and runs like this; where CONFIG is refused, it says what it couldn't see:
-
-    redis-server --appendonly yes --appendfsync always
-
-A password goes into the URL, with special characters written as `%XX`, so keep that configuration
-file private. Credentials appear in no message, log or process listing.
+Redis needs `appendonly yes`, `appendfsync always` and no eviction, and must not be a cluster;
+`--check` tests that. Write special characters in a password as `%XX`, and keep the file private:
 
     fleet = rediss://:password@db:6379/0?ssl_ca_certs=/etc/ssl/db-ca.pem
     fleet = consuls://:token@consul.example.org:8501?dc=west
 
-If Consul's URL has no token, `CONSUL_HTTP_TOKEN` in the crontab serves. Its certificate is checked
-against the first of `CONSUL_CACERT`, `SSL_CERT_FILE`, `SSL_CERT_DIR` and the system's store.
+Consul also takes `CONSUL_HTTP_TOKEN`, `CONSUL_CACERT`, `SSL_CERT_FILE` and `SSL_CERT_DIR` from the
+crontab.
+
+# MONITORING
+
+The simplest check is the exit status of `--status`, which fails for a hung job too. `--metrics` has
+these gauges, each with `noexcuses_` in front: `healthy`, `last_success_timestamp_seconds`,
+`next_run_timestamp_seconds`, `last_duration_seconds`, `outstanding_runs`, `missed_runs` and
+`unsure_runs`. The labels are `user`, `program`, `schedule`, and `line`, a hash of the command. For
+node_exporter:
+
+    PROM=/var/lib/prometheus/node-exporter/noexcuses.prom
+    * * * * * /usr/local/bin/noexcuses -q --metrics > $PROM.new && mv $PROM.new $PROM
+
+    groups:
+      - name: noexcuses
+        rules:
+          - alert: CronjobUnhealthy
+            expr: noexcuses_healthy == 0
+            for: 30m
+
+To ping Healthchecks with each result, put this into `~/.noexcusesrc`:
+
+    notify = curl -fsS "https://hc-ping.com/UUID/$NOEXCUSES_STATUS"
+
+To send an alert at the third failure:
+
+    ALERT=test $NOEXCUSES_EVENT$NOEXCUSES_ATTEMPT != failed3 || /opt/jobs/page
+    0 2 * * * noexcuses --notify "$ALERT" /opt/jobs/dump
+
+# EXAMPLES
+
+## A small server whose jobs must never run together
+
+    0 3 * * *   noexcuses --lock cron /opt/jobs/backup
+    0 3 * * *   noexcuses --lock cron /opt/jobs/reindex
+    */5 * * * * noexcuses --lock cron --skip-if-busy /opt/jobs/poll
+
+## Different commands on different weekdays
+
+    0 23 * * 1-6     noexcuses --expire 2h /opt/jobs/start
+    0 1  * * *       noexcuses /opt/jobs/stop
+    0 12 * * 3       noexcuses /opt/jobs/load full
+    0 12 * * 0-2,4-6 noexcuses /opt/jobs/load partial
+
+## A nightly dump named after its night
+
+    DUMP=/opt/jobs/dump
+    0 2 * * * noexcuses '$DUMP > "db-${NOEXCUSES_SCHEDULED\%T*}.sql"'
 
 # CONFIGURATION
 
-noexcuses reads `/etc/noexcuses.conf` (failing that, `/usr/local/etc/noexcuses.conf`), then
-`~/.noexcusesrc`, then the command line; the later wins. Lines are `name = value`, and a `#` outside
-quotes starts a comment. Letter case of names, spacing, quotes round a value, CRLF and a BOM make no
-difference. An empty value means the default. A bad line gives a warning and never stops the job.
-Folders are absolute paths, or begin with `~/`.
+noexcuses reads `/etc/noexcuses.conf` (or else `/usr/local/etc/noexcuses.conf`), then
+`~/.noexcusesrc`, then the command line. Lines are `name = value`, and `#` starts a comment. An
+empty value means the default. A bad line gives a warning, and never stops the job. Directories are
+absolute, or begin with `~/`.
 
-- `delay = 1h`
-  As `-d`.
-- `mindelay = 1m`
-  The least pause between attempts, whatever the delay.
+- `delay = 1h`, `mindelay = 1m`
+  As `-d`; and the least pause between attempts.
 - `stagger = 1s`
   The pause between the jobs that `-x` or `-R` starts.
 - `spool = /var/noexcuses`
-  Where runs and logs are kept: a folder that root has made with mode 1777, or a private one. If it
-  is missing or can't be written, `/var/tmp` is used, which some systems clean of old files. If that
-  can't be written either, the job still runs and is retried, and the caller is told that it would
-  not survive a reboot. Under `--lock` or `--latest`, the attempts fail until there is room for a
-  place in the queue.
+  Where runs and logs are kept: made by root with mode 1777, or private. Failing that, `/var/tmp`.
 - `host`
-  The name to act under, as with `-H`. Set it where the host's own name may change.
+  As `-H`. Set it where the host name may change.
 - `mirror`
-  A second copy of the spool, on other storage. None by default.
+  A second copy of the spool. On NFS it needs `no_root_squash`.
 - `keep = 30d`
-  How long the kept output of finished runs stays.
+  How long the output of finished runs is kept.
 - `cron`
-  `debian`, `cronie` or `busybox`. By default it is detected; set it for copies from another kind of
-  host.
+  `debian`, `cronie` or `busybox`, if detection won't do.
 - `cronpath`
-  The folder of users' crontabs. By default it is the one that this host's cron reads.
+  The directory of users' crontabs. If cron doesn't read it, runs from before the log began count as
+  missed.
 - `syscron = /etc/crontab /etc/cron.d`
-  The crontabs that have a user column, and folders of them. Here an empty value means none.
+  The crontabs with a user column. Empty means none.
 - `path = /usr/bin:/bin`, `supath = /usr/bin:/bin`
-  `PATH` for users and for root, when `-R` or `-x` starts a job that has none. Unless they are set,
-  `-R` uses cron's own default.
+  `PATH` for users and for root, when `-R` or `-x` starts a job that has none.
 - `psfp = ps -fp`
-  The command for `-p`; also called `psfull`. `pslp` and `pslong` are accepted and ignored.
-- `timeout`, `backoff`, `expire`, `ok`, `jitter`, `silent` (yes or no), `lock`, `notify`
-  As the options of these names.
-- `fleet`
-  The store for `--once`: a `redis://`, `rediss://`, `consul://` or `consuls://` URL.
-- `fleetprefix = noexcuses/`
-  The beginning of every key in the store.
-- `lease = 60s`
-  How long a silent holder keeps a fleet run.
-
-# GUARANTEES
-
-Once a run has been saved, it is carried through to success or an explicit ending. Two attempts of
-one run never overlap. A success is repeated only if the machine or the wrapper dies during that
-attempt, before its output is synced and its success recorded, or if that sync fails. No tool
-can close that gap: the job's work and the record of it are two steps, and a crash can fall between
-them.
-
-The tests show this much, on Linux. The program is killed at each system call that changes a file or
-a process, in a first attempt, a retry, `--once`, `-x`, `-k`, `-R`, `-A` and the launches of
-`--cron`, and is then restarted as at boot: no run is lost, no attempts overlap, and a success is
-repeated only in that gap. The same holds when each call fails instead. A trace shows that each file
-and its folder are synced before anything depends on them; power is not really cut. The spool is
-made full, short of inodes and read-only, and is taken away. State files and log lines are cut at
-every byte. 200 jobs run at once beside random admin actions.
-
-Root takes on the ids and groups of a file's owner before it opens, signals or runs anything for
-them. If the run in it is another user's, as after a restore with `cp -r` or when a uid is reused,
-the file is reported and left alone; give it back with chown(1). Symlinks, hard links,
-FIFOs and other users' files under the name of a state file or log are refused with a message. A
-damaged state file, or one of a newer format, is reported and left alone.
+  The command for `-p`; also called `psfull`. `pslp` and `pslong` are ignored.
+- `timeout`, `backoff`, `expire`, `ok`, `jitter`, `silent`, `lock`, `notify`
+  As the options.
+- `fleet`, `fleetprefix = noexcuses/`, `lease = 60s`
+  The store for `--once`; the start of its keys; and how long a silent host keeps a run.
 
 # ENVIRONMENT
 
-The job gets these besides its own variables. noexcuses never reads these two.
+A job gets:
 
 - `NOEXCUSES_SCHEDULED`
-  The minute that the run belongs to, in ISO 8601 with offset: the one in which cron started its
-  line. By hand, in the background, or when a loop calls one job again, it is the minute of the
-  call. Under `@every` it has seconds too. It is the same on every attempt.
+  The run's scheduled time, in ISO 8601 with offset. It is the same at every attempt.
 - `NOEXCUSES_ATTEMPT`
-  The number of the attempt, from 1.
+  The attempt's number, from 1.
 
-`--cron` also gives its lines `NOEXCUSES_CRON`, `NOEXCUSES_CLAIM`, `NOEXCUSES_TRAIL` and, under
-`-C`, `NOEXCUSES_CONFIG`, through which their wrappers find it. Leave them as they are.
-
-The notify command gets the first two and the following. Quote them: they are never pasted into its
-text.
+The notify command also gets:
 
 - `NOEXCUSES_EVENT`
-  One of `succeeded`, `failed`, `expired`, `cancelled`, `skipped` and `superseded`.
-- `NOEXCUSES_ID`, `NOEXCUSES_COMMAND`
-  The run's id, and its command, quoted as for a shell.
-- `NOEXCUSES_ERROR`
-  The last 4 KiB of the last failed attempt's stderr; empty after a success.
+  `succeeded`, `failed`, `expired`, `cancelled`, `skipped` or `superseded`.
+- `NOEXCUSES_ID`, `NOEXCUSES_COMMAND`, `NOEXCUSES_ERROR`
+  The run's id, its command, and the end of the last failed attempt's stderr.
 - `NOEXCUSES_STATUS`
-  0 exactly when the run has succeeded, also with `--ok`. Otherwise the last attempt's exit status,
-  128 plus the number for a signal, 127 if it couldn't start, or else 1.
+  0 for a success. Otherwise the exit status, 128 plus a signal's number, 127 if the job couldn't
+  start, or 1.
+
+`--cron` sets `NOEXCUSES_CRON`, `NOEXCUSES_CLAIM`, `NOEXCUSES_TRAIL` and `NOEXCUSES_CONFIG` for its
+own use.
 
 # FILES
 
-All have mode 0600. HOST is the host name up to its first dot.
+These are in the spool, with mode 0600. A file that is damaged, is a link, or has the wrong owner is
+reported and left alone.
 
 - `noexcuses.HOST.state.ID`
   A run that has not ended.
-- `noexcuses.HOST.stdin.ID.*`, `noexcuses.HOST.output.ID.*`, `noexcuses.HOST.errors.ID.*`
-  Its saved input, and its kept output. That of the rest of a line has `rest` in its name, and what
-  was meant for a newer run's file `diverted`.
-- `noexcuses.HOST.lock.*`, `noexcuses.HOST.draft.*`
-  Places in the queue for a lock, and state files that are being written.
+- `noexcuses.HOST.ROLE.ID.*`
+  Its `stdin`, and its kept `output`, `errors`, `rest` (of the line) or `diverted` output. A `lock`
+  or `draft` is temporary.
 - `noexcuses.HOST.USER.log`
-  One line for each attempt and each ending. If something else has taken this name, the lines go to
-  `noexcuses.HOST.USER.log.spare-*`.
-- `.noexcuses.HOST.USER/`
-  A private folder, with a note of the log's last entry, an index of the saved runs, the ends of
-  failed attempts' stderr, and the variables that jobs inherit from cron. Under BusyBox those are
-  all of the daemon's.
-- `.noexcuses.--cron.USER/`
-  For each scheduler, a lock, the record of its lines and of how far each has got, and a list of
-  the other host names and spools that its lines have used.
+  A line for each attempt and ending; in `.log.spare-*` if that name is taken.
+- `.noexcuses.HOST.USER/`, `.noexcuses.--cron.USER/`
+  Indexes and notes; and each scheduler's record.
 
-Logs may be rotated within their folder, and packed with gzip, bzip2 or xz. Keep each job's last
-run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:
+A log line looks like this, on one line:
+
+    2027-01-04 02:00:01 host=cron1 user=dba config=/etc/noexcuses.conf
+    delay=1h cmd=<</opt/jobs/dump>> <<two words>> rc=768
+    logtime=2027-01-04 02:00:09 # id=aB3xYz started=... event=failed
+
+`rc` is the raw wait status, or -1. `started`, `scheduled` and `written` are seconds since 1970.
+`attempt`, `reason`, `output` and `interrupted` appear where they apply. Unprintable bytes are
+written as `\xNN`. Besides the notify events there are `elsewhere` (another host finished it),
+`adopted`, `forgotten`, `takeover`, `undelivered` (a mail, notify command, later step or file
+failed), `crashed` (a fault in noexcuses), and for `-R`, `recovered`, `unreached` and `closed`.
+
+Logs may be rotated within the spool, and packed with gzip, bzip2 or xz. Keep each job's last run,
+and as much as `-R` looks back. For logrotate:
 
     /var/noexcuses/noexcuses.*.log {
         su root root
@@ -16580,150 +16191,60 @@ run, and as much as `-R` looks back. As `/etc/logrotate.d/noexcuses`:
         delaycompress
     }
 
-A log line looks like this, on one line:
-
-    2027-01-04 02:00:01 host=cron1 user=dba config=/etc/noexcuses.conf
-    delay=1h cmd=<</opt/jobs/dump>> <<two words>> rc=768
-    logtime=2027-01-04 02:00:09 # id=aB3xYz started=... event=failed
-
-Times are the system's local time. `rc` is the raw wait status, or -1 if the job didn't start. After
-the `#`, `started`, `scheduled` and `written` are seconds since 1970, `attempt` counts from 1,
-`reason` explains a failure, `output` names kept output, and `interrupted` says that the first
-wrapper was stopped or killed. Bytes that would break a line are written as `\xNN`. Besides the
-notify command's events there are `elsewhere` (another host finished it), `adopted`, `forgotten`,
-`takeover`, `undelivered` (the notify command, sendmail, the rest of the line or a `>` file failed)
-and `crashed` (a fault in noexcuses has stopped the run; `-x` restarts it), and for the launches of
-`-R`, `recovered`, `unreached` and `closed`.
-
 # JSON
 
-Times are ISO 8601 with offset, lengths of time are seconds, and what doesn't apply is null. A job's
-environment is never shown.
+Times are ISO 8601, lengths of time are seconds, and what doesn't apply is null.
 
 - `-l`
   `id`, `pid`, `user`, `host`, `state`, `outstanding`, `scheduled`, `age`, `attempts`,
-  `last_result`, `next_attempt`, `holder`, `config`, `delay`, and the arrays `options` and
-  `command`.
+  `last_result`, `next_attempt`, `holder`, `config`, `delay`, `options`, `command`.
 - `-M`
-  `scheduled`, `host`, `user`, `command` as the crontab has it, and `where`, its file and line. With
-  `--unsure`, such a run has its reason in `unsure`. If only a part of the line is left, that is in
-  `remainder`.
+  `scheduled`, `host`, `user`, `command`, `where`; and if they apply, `unsure` and `remainder`.
 - `--status`
   `state`, `healthy`, `where`, `user`, `schedule`, `command`, `last_runs`, `last_success`,
-  `usual_time` (the median of the last ten), `next`, the counts `outstanding`, `missed` and
-  `unsure`, `error`, `reason` and `remedy`.
+  `usual_time`, `next`, `outstanding`, `missed`, `unsure`, `error`, `reason`, `remedy`.
 - `--history`
-  `id`, `scheduled`, `started`, `user`, `outcome`, `attempts`, `time_to_success`, and the array
-  `command`.
-- `--cron`
-  One object on each line: `time`, `event`, `line`, `program`, `id`, `scheduled`, `attempt`,
-  `status` (as `NOEXCUSES_STATUS`), `duration` and `message`. Other messages have the event
-  `notice`.
+  `id`, `scheduled`, `started`, `user`, `outcome`, `attempts`, `time_to_success`, `command`.
 - `--check`
-  `where`, `user`, `command`, and the arrays `next`, `problems` and `advice`. Those that belong to
-  no guarded line come last, with a null `where`.
+  `where`, `user`, `command`, `next`, `problems`, `advice`. General findings have a null `where`.
+- `--cron`
+  One object a line: `time`, `event`, `line`, `program`, `id`, `scheduled`, `attempt`, `status`,
+  `duration`, `message`. Further events are `started`, `retrying`, `ended` (the line failed outside
+  its job) and `notice`.
 
 # EXIT STATUS
 
 - 0
-  The job or the action succeeded; or the run was skipped, superseded, or ended by another host.
+  Success; or the run was skipped, superseded, or done by another host.
 - 75
-  The run has not succeeded yet, and is being retried or is waiting; or another host has ended it,
-  or a newer run has superseded it or emptied its file, and the `&&` after it is not ours to follow.
+  The run has not succeeded here yet, so the `&&` after it must not run.
 - 1
-  An action failed, wholly or in part, or `--status` or `--check` found a fault; or the run was
-  cancelled or expired while its caller waited.
+  An action failed or found a fault; or the run was cancelled or expired.
 - 2
   The command line is wrong. The job was not run.
 
-# EXAMPLES
-
-Mail me each morning if any job is stuck:
-
-    0 8 * * * noexcuses -l
-
-Ping Healthchecks with each result, and send an alert at the third failure, in `~/.noexcusesrc`
-and in a crontab:
-
-    notify = curl -fsS "https://hc-ping.com/UUID/$NOEXCUSES_STATUS"
-
-    ALERT=test $NOEXCUSES_EVENT$NOEXCUSES_ATTEMPT != failed3 || /opt/jobs/page
-    0 2 * * * noexcuses --notify "$ALERT" /opt/jobs/dump
-
-## A small server whose jobs must never run together
-
-Daily jobs wait their turn, and frequent ones skip theirs.
-
-    0 3 * * *   noexcuses --lock cron /opt/jobs/backup
-    0 3 * * *   noexcuses --lock cron /opt/jobs/reindex
-    */5 * * * * noexcuses --lock cron --skip-if-busy /opt/jobs/poll
-
-## Different commands on different weekdays
-
-Start at 23:00 except on Sunday, and stop at 01:00. Make one load at noon on Wednesday, and another
-on the other days. `noexcuses --history 7d` is the log of all that ran.
-
-    0 23 * * 1-6     noexcuses --expire 2h /opt/jobs/start
-    0 1  * * *       noexcuses /opt/jobs/stop
-    0 12 * * 3       noexcuses /opt/jobs/load full
-    0 12 * * 0-2,4-6 noexcuses /opt/jobs/load partial
-
-## A nightly dump named after its night
-
-The name is right even when the run is recovered days later. The single quotes leave the expansion
-to each attempt, and cron needs the backslash before `%`.
-
-    DUMP=/opt/jobs/dump
-    0 2 * * * noexcuses '$DUMP > "db-${NOEXCUSES_SCHEDULED\%T*}.sql"'
-
 # LIMITS
 
-A period for `-M`, `-R` or `--history` may hold 200,000 runs of one user. Saved input is limited to
-1 GiB, a state file to 16 MiB, and a configuration file or crontab to 4 MiB; a crontab also to 5000
-guarded lines and 1000 variables. Descriptors above 2 reach the first attempt only. A stderr that is
-a pipe, a socket or `/dev/null` is reached through a pipe of ours, and so is a stdout that shares
-that pipe or socket. A job always starts with SIGPIPE and SIGXFSZ at their defaults, because Python
-hides what the caller had chosen. Only root can give a restarted job a higher priority or hard limit
-than its own. `-R` doesn't apply PAM's limits.
+Two attempts of one run never overlap. A success is repeated only if the machine or noexcuses dies
+before it is recorded.
 
-A command that has replaced or outlived its line's shell is known only by its job's arguments. While
-it runs, it hides the latest missed run of any line with the same job; a later `-R` finds that run.
+A period may reach back 400 days, and hold 200,000 runs of one user. Saved input is limited to 1
+GiB, a state file to 16 MiB, and a configuration file or crontab to 4 MiB. A crontab may have 5000
+guarded lines and 1000 variables.
 
-A `PYTHONHOME` in a crontab reaches noexcuses too, and a bad one stops Python before noexcuses can
-save the run. Set it for the job alone: `noexcuses env PYTHONHOME=... job`.
+noexcuses needs Linux with `/proc`. Under `hidepid` it can't end a set-uid job. Descriptors above 2
+reach only the first attempt. A job's stderr may be a pipe of ours. SIGPIPE and SIGXFSZ start at
+their defaults. `-R` doesn't apply PAM's limits. A `PYTHONHOME` in a crontab can stop noexcuses;
+write `noexcuses env PYTHONHOME=... job`.
 
-noexcuses needs Linux, with `/proc` mounted: processes, redirected files and shared pipes
-are recognised through it. If it hides other users' processes (`hidepid`), it also hides a job that
-is itself set-uid, such as sudo: noexcuses can't end that, or wait for it once its wrapper has died.
+# THE PERL ORIGINAL
 
-# COMPARISON
+This is a clone of raf's Perl noexcuses, and reads the logs and saved jobs of its versions 0.2 and
+1.0, also in `/var/run/noexcuses`. To replace it, end its daemons with SIGKILL and run `-x all`.
 
-anacron(8), and systemd timers with `Persistent=`, make up for downtime with one run, however many
-were missed. anacron counts in days, and doesn't retry. A systemd service can be restarted when it
-fails, but not across a reboot. supercronic runs a crontab in a container, but doesn't retry, and
-drops the runs that fall into a restart. noexcuses keeps every single run.
-
-The design is raf's: this is a Python clone of his Perl noexcuses, with the same options, settings
-and file names. It can replace that program while jobs are outstanding. The logs of its versions
-0.2 and 1.0 count for `-M`, their saved jobs are listed, cancelled, restarted and adopted (they run
-in the owner's home), and a Perl daemon that is still alive is signalled rather than doubled. Its
-files are also found in `/var/run/noexcuses`, which a reboot empties. A job moves from there into
-the spool when `-x` restarts it, so end the Perl daemons with SIGKILL, and run `noexcuses -x all`.
-These differences are deliberate:
-
-- Exit status 75
-  The original exits 0 after a failed first attempt, so `noexcuses dump && cleanup` cleaned up.
-- Retries
-  The original saves a run only after it fails, and retries in `/` with no input or output.
-- Periods and `PATH`
-  A bare number is seconds, and the default `PATH` has no trailing colon.
-- Settings
-  The original prefers `/usr/local/etc/noexcuses.conf` to that in `/etc`, and its `delay` setting
-  wins over `-d`.
-- Crontabs
-  The system's are read too, and a guarded line may use any shell syntax.
-- The init script
-  Its switches may be combined.
+It differs on purpose. The original exits 0 after a failed first attempt, and retries in `/` with no
+input or output. It reads no system crontabs, prefers `/usr/local/etc/noexcuses.conf`, and lets
+`delay` win over `-d`.
 
 # SEE ALSO
 

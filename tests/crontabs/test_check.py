@@ -34,8 +34,8 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
         ("@daily {nx} echo $(date +%F)\n", r"write \%"),
         ("0 0 31 2 * {nx} true\n", "never fires"),
         ("0 0 * * sat-sun {nx} true\n", "never fires"),
-        ("@daily noexcuses true\n", "noexcuses is not a program on this crontab's PATH"),
-        ("@daily {nx} nosuchjob\n", "nosuchjob is not a program"),
+        ("@daily noexcuses true\n", "noexcuses is not on this crontab's PATH"),
+        ("@daily {nx} nosuchjob\n", "nosuchjob is not on this"),
         ("@daily cd /gone && {nx} ./job\n", "/gone, which doesn't exist"),
         ("@daily {nx} 'cd /gone && true'\n", "/gone, which doesn't exist"),
         ("@daily (cd /; {nx} true; true) 2>&1 | cat\n", "won't run after a retry"),
@@ -44,7 +44,7 @@ def test_each_guarded_line_is_shown_with_its_next_three_runs(host):
         ("@daily (cd / && {nx} true) && true\n", "won't run after a retry"),
         ("@daily [ $(id -u) = 0 ] && {nx} true\n", "its missed runs can't be found"),
         ("@daily {nx} -C $(echo x) true\n", "its missed runs can't be found"),
-        ("@daily {nx} --timeout soon true\n", "noexcuses will refuse it"),
+        ("@daily {nx} --timeout soon true\n", "its job never runs"),
         ("PYTHONHOME=/x\n@daily {nx} true\n", "noexcuses env PYTHONHOME="),
         ("@daily {nx} --once true $(date)\n", "--once=NAME"),
         ("@daily {nx} --once true\n", "needs the `fleet` setting"),
@@ -100,7 +100,7 @@ def check(host, *commands, status, when="@daily", first=()):
         ("noexcuses sh -c 'true | cat'", "hides a failure"),
         ("noexcuses true &>log", "> file 2>&1"),
         ("noexcuses 'true &>log'", "> file 2>&1"),
-        ("flock -n lock noexcuses true", "outside flock's lock"),
+        ("flock -n lock noexcuses true", "don't hold flock's lock"),
         ("noexcuses --once ls >dump", "empties"),
         ("noexcuses true >/var/gone/log", "/var/gone"),
         ("noexcuses true 2>>gone/log", "gone, which doesn't exist"),
@@ -152,13 +152,13 @@ def test_bash_knows_its_own_redirect(host):
         ("@daily", "noexcuses true; echo", "after the ;"),
         ("@daily", "noexcuses -U dba true >/var/tmp/f", "a retry does so as dba"),
         ("@daily", "cd / && noexcuses -U dba true 2>>/var/tmp/f", "a retry does so as dba"),
-        ("@daily", "noexcuses true || echo", "follows the ||"),
+        ("@daily", "noexcuses true || echo", "after the ||"),
         ("*/5 * * * *", "noexcuses true", "--latest"),
         ("@daily", "noexcuses true && test -e x && noexcuses ls", "if it is cut off"),
         ("@daily", "set -e; nice noexcuses true; noexcuses ls", "may skip later steps"),
         ("@daily", "if noexcuses true; then noexcuses ls; fi", "may skip later steps"),
         ("@daily", "if noexcuses true; then ls; fi", "may skip later steps"),
-        ("@daily", "for n in 1 2; do noexcuses echo $n; done", "in a group or a loop"),
+        ("@daily", "for n in 1 2; do noexcuses echo $n; done", "inside a group or a loop"),
         ("@daily", "mkdir -p x && cd x; noexcuses true; noexcuses ls", "its mkdir prepares"),
     ],
 )
@@ -185,7 +185,7 @@ def test_the_line_that_is_advised_for_boot_ends_that_advice(host):
 def test_problems_come_after_the_lines_and_the_advice(host):
     host.crontab("@daily noexcuses unknown", "* * * * * noexcuses true")
     *_, advice, problem = host.sh("noexcuses --check 2>&1", status=1).out.splitlines()
-    assert "advice" in advice and "unknown is not a program" in problem
+    assert "advice" in advice and "unknown is not on this" in problem
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_a_remedy_passes_when_it_is_pasted_back(host, command):
 )
 def test_no_line_is_offered_in_which_a_job_would_lose_its_retry(host, command):
     said = check(host, command, status=None)
-    assert "fails if any part does" in said and "write:" not in said
+    assert "fails if any of them does" in said and "write:" not in said
 
 
 def test_a_remedy_is_the_line_that_convert_writes(host):
@@ -274,3 +274,18 @@ def test_a_file_that_is_no_crontab_is_named_and_left_alone(box, host, data):
     assert result.err.startswith("noexcuses: tab")
     assert all(message.isprintable() for message in result.err.splitlines())
     assert path.read_bytes() == data and not host.spooled()
+
+
+def test_a_program_that_is_missing_at_its_full_path_is_named_as_that(host):
+    assert "/usr/bin/nothing is missing or not" in check(
+        host, "noexcuses /usr/bin/nothing", status=1
+    )
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["@daily noexcuses echo 'open", "0 0 31 2 * noexcuses true", "@daily noexcuses --ok x ls"],
+)
+def test_a_line_whose_job_never_runs_is_broken(host, row):
+    host.crontab(row)
+    assert host.nx("--status", status=1).out.splitlines()[1].startswith("broken")

@@ -90,7 +90,7 @@ def run_as_a_line(host, job, form):
 
 def test_every_prefix_of_the_manual_is_tried(host):
     manual = " ".join(host.nx("-m").out.split())
-    listed = re.search(r"or sh -c, and behind (.*?)\. ", manual)[1]
+    listed = re.search(r"in sh -c, or through (.*?)\. ", manual)[1]
     tried = set(map(program_of, PREFIXED + AS_ANOTHER_USER))
     assert set(re.split(", | or ", listed)) == tried | NOT_IN_DEBIAN
 
@@ -131,4 +131,4 @@ def test_the_run_of_a_package_manager(box, host, runner):
 def test_check_names_a_program_that_hides_the_wrapper(host, command, is_named):
     host.crontab(f"{daily(minute_ago(5))} {command}")
     assert host.missed("1d", "--unsure") == []
-    assert ("behind wait-for" in host.nx("--check").err) == is_named
+    assert ("started by wait-for" in host.nx("--check").err) == is_named

@@ -373,7 +373,7 @@ class TestUnsure:
             (". ./settings; activate; NX a; NX b", "can't be repeated"),
             ("pushd sub; NX a; NX b", "can't be repeated"),
             ("NX a $$; NX b $$", "values of the first shell"),
-            ("nice NX a && NX b", "behind another program"),
+            ("nice NX a && NX b", "another program starts it"),
             ("true && NX $(echo a); NX $(echo b)", "which of its jobs"),
         ],
     )

@@ -293,7 +293,7 @@ def test_a_rest_that_cannot_be_reproduced_is_left_and_check_says_so(box, host, d
     host.use_system_crontabs()
     host.crontab(f"@daily {line}")
     problems = host.nx("--check", status=1).err
-    assert "rest of the line" in problems and reason in problems
+    assert "steps after the job" in problems and reason in problems
 
 
 def test_check_accepts_a_rest_that_can_be_reproduced(host):

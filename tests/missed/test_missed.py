@@ -200,7 +200,7 @@ def test_a_condition_about_the_past_is_left_out(host, due):
     )
     result = host.nx("-M", "1h")
     assert commands(result.out.splitlines()) == ["D=$(date +\\%F) && noexcuses d $D"]
-    assert result.err.count("can't be asked about the past") == 3
+    assert result.err.count("may give another answer later") == 3
 
 
 @pytest.mark.slow
@@ -271,7 +271,7 @@ def test_a_torn_log_line_is_named_and_costs_only_itself(host, due):
         ("# old Mac\r* * * * * noexcuses x\n{good}\n", "line 1: it has a CR"),
         ("*\xa0* * * * noexcuses x\n{good}\n", "a no-break space is not a blank"),
         ("* * * * * noexcuses " + "x" * 999 + "\n{good}\n", "line 1: the command is longer"),
-        ("* * * * * noexcuses --tiemout 1s x\n{good}\n", "line 1: left out, as noexcuses will"),
+        ("* * * * * noexcuses --tiemout 1s x\n{good}\n", "line 1: left out, as its job never runs"),
     ],
 )
 def test_a_bad_line_is_named_and_the_rest_counts(host, due, text, cause):

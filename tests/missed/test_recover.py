@@ -274,8 +274,7 @@ def test_the_path_settings_stand_in_for_crons(box, host, due):
 def manual_example(host, heading):
     """Give the lines of the first example under a heading of the manual."""
     text = host.nx("-m").out.split(heading)[1]
-    block = next(block for block in text.split("\n\n") if block.startswith(" " * 8))
-    return [row.strip() for row in block.splitlines()]
+    return [row.strip() for row in text.split("\n\n")[0].splitlines()[1:]]
 
 
 class TestRecipes:

@@ -367,7 +367,7 @@ def test_a_question_about_the_time_is_not_asked_long_after_it(box, stepped):
     until(lambda: "its line ended" in stepped.nx("--status", "1d", status=None).out)
     stepped.clock.set(DUE + 600)
     (notice,) = until(lambda: stepped.notices("is held, as"))
-    assert "can't be asked about the past" in notice and not job.starts
+    assert "may give another answer later" in notice and not job.starts
 
 
 @pytest.mark.parametrize(

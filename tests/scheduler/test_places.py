@@ -260,7 +260,7 @@ def test_a_program_that_hides_the_wrapper_is_named_at_the_start(app):
     app.write("@daily ./wait-for db -- noexcuses job")
     start(app)
     (notice,) = app.notices("not made up")
-    assert notice.startswith("line 1: noexcuses is behind wait-for")
+    assert notice.startswith("line 1: noexcuses is started by wait-for")
 
 
 class TestAFirstJobOfAnotherUser:
