@@ -25,7 +25,7 @@ Glossary:
              Messages and stored fields call it the rest of the line.
     owed     Said of a run that cron should have started, and that nothing has excused.
     verdict  What has become of a scheduled run that the log doesn't wholly account for.
-    trail    What a scheduler's shell notes of its way to the calls, through marks in its text.
+    trail    What a shell that we start notes of its way to the calls, through marks in its text.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
 The life cycle. A job comes in by main(), run_command(), guard_command() and guard_run(). Phase
@@ -224,6 +224,7 @@ class Console:
         self.failed = False
         self.may_pass = False  # one of the failures may not come again
         self.told: set[str] = set()
+        self.errors: set[str] = set()
         self.write_error: Callable[[bytes], None] = lambda message: write_all(2, message)
 
     def write(self, data: bytes) -> None:
@@ -259,6 +260,7 @@ class Console:
     def error(self, message: str, may_pass: bool = True) -> None:
         """Tell, and remember that an admin action has failed in part."""
         self.failed, self.may_pass = True, self.may_pass or may_pass
+        self.errors.add(message)
         self.tell(message)
 
     def carrying_on(self, subject: str = "") -> ignoring:
@@ -717,6 +719,13 @@ def this_machine() -> str:
     return os.uname().nodename.partition(".")[0]
 
 
+def machine_id() -> str:
+    """Return what tells this machine from others under any name, if it has such an id."""
+    with ignoring(OSError), open("/etc/machine-id", "rb", buffering=0) as file:
+        return digest(text) if (text := os.fsdecode(file.read()).strip()) else ""
+    return ""
+
+
 def read_proc(path: str) -> bytes:
     """Read a file of Linux's /proc, or return nothing."""
     try:
@@ -977,7 +986,7 @@ def cron_origin() -> tuple[float, str]:
     if not shell:
         return 0, ""
     text = shell.shell_text()
-    return min(instant_of(shell.born) + 0.5, time.time()), digest(text) if text else ""
+    return min(instant_of(shell.born) + 0.5, time.time()) // 1, digest(text) if text else ""
 
 
 def inherited_environment() -> list[str]:
@@ -1460,6 +1469,7 @@ class Config(Controls):
     psfp: str = setting("ps -fp", parse_text)
     pslp: str = setting("", str)  # the Perl tool's; it has no effect
     keep: int = setting(30 * DAY, parse_period)
+    rotate: bool = setting(True, parse_switch)
     fleet: str = setting("", parse_fleet)
     fleetprefix: str = setting("noexcuses/", parse_text)
     lease: int = setting(MINUTE, parse_span)
@@ -1887,6 +1897,7 @@ class Progress(Record):
     scheduled: int = 0
     scheduled_text: str = ""  # the same as the job sees it
     machine: str = ""  # where its last owner ran; -H does not change this
+    machine_id: str = ""  # nor does a new host name change this
     boot: str = ""
     pid: int = 0
     born: float = 0.0
@@ -2417,6 +2428,8 @@ def entry_for(run: Run, user: str, event: str) -> Entry:
         entry.rc = NOT_STARTED  # whoever greps for rc=0 wants successes
     if isinstance(run, Claim):
         entry.launch = run.tag()
+        if event == "skipped":  # that ends one of its runs, and not the claim
+            entry.id = new_id()
     return entry
 
 
@@ -2518,6 +2531,9 @@ KEPT_ROLES = (*OUTPUT_ROLES, "rest", "diverted")
 SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
 LONGEST_CATCH_UP = 50_000  # log lines
 MOST_RUNS = 200_000  # of one user, and log lines, that an action takes into memory
+LARGEST_LOG = 8 * MIB  # a larger one is rotated
+KEPT_RUNS, MOST_JOBS = 12, 10_000  # in a Summary: of each job, and in all
+
 UNKNOWN_TIME = -1.0
 
 
@@ -2530,6 +2546,11 @@ def parse_name(name: str) -> tuple[str, str, str]:
         if len(parts) == (4 if parts[2:3] == ["state"] else 5):
             return parts[1], parts[2], parts[3]
     return "", "", ""
+
+
+def draft_path(path: str, host: str) -> str:
+    """Name a file beside another, to be renamed once it is whole. Spool.tidy() removes the rest."""
+    return f"{os.path.dirname(path)}/noexcuses.{host}.draft.{new_id()}.{new_id()}"
 
 
 def rightful_user(run: Run, owner: pwd.struct_passwd) -> str:
@@ -2652,7 +2673,7 @@ class StateFile:
         data = encode_run(self.run)
         if len(data) > LARGEST_STATE:
             raise OSError(errno.EFBIG, "arguments and environment are over 16 MiB", path)
-        draft = f"{os.path.dirname(path)}/noexcuses.{self.run.host}.draft.{new_id()}.{new_id()}"
+        draft = draft_path(path, self.run.host)
         fd = create(draft)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
@@ -2997,7 +3018,7 @@ class Spool:
         for folder in self.private_folders():
             for name in list_folder(folder):
                 role, _, tag = name.partition(".")
-                if role in ("error", "line"):
+                if role in ("error", "line", "draft"):
                     names.append((f"{folder}/{name}", self.host, role, tag))
         for path, _, role, tag in names:
             with ignoring(OSError):
@@ -3092,32 +3113,38 @@ class Log:
         return max(instant for instant in instants if 0 <= instant < 2e11)
 
     def paths(self) -> list[str]:
-        """List the files that are named like it, whoever owns them."""
-        return [
-            f"{folder}/{name}"
-            for folder, name in self.spool.paths(self.name)
-            if name == self.name or name.startswith((f"{self.name}.", f"{self.name}-"))
-        ]
+        """List the files that are named like it, whoever owns them; ours with the newest first."""
+        found, prefixes = list(self.spool.paths(self.name)), (f"{self.name}.", f"{self.name}-")
+        current = [f"{folder}/{name}" for folder, name in found if name == self.name]
+        others = [f"{folder}/{name}" for folder, name in found if name.startswith(prefixes)]
+        return current + others[::-1]
 
     def lines_of(self, path: str, since: float) -> Iterator[bytes]:
         """Read one file's lines, newest first: all written since then, and some from before."""
         since = since if since < time.time() + HOUR else 0  # a wrong time sets no bound
         oldest = since - 2 * HOUR  # the Perl tool logs local time, which can go back
         suffix = path.rpartition(".")[2]
+        is_packed = suffix in ("gz", "bz2", "xz", "zst", "lz4", "Z")
+        if is_packed and EARLIEST_TIME < os.lstat(path).st_mtime < since:
+            return
         with auto_close(open_own(path, os.O_RDONLY)) as fd:
             try:
-                if suffix not in ("gz", "bz2", "xz", "zst", "lz4", "Z"):
-                    yield from lines_backwards(fd, oldest)
-                elif not EARLIEST_TIME < os.fstat(fd).st_mtime < since:
+                if is_packed:
                     yield from lines_compressed(fd, suffix, oldest)
+                else:
+                    yield from lines_backwards(fd, oldest)
             except Exception as error:  # each way of packing has its own
                 raise Failure(f"{path}: {explain(error)}") from None
 
-    def lines(self, since: float) -> Iterator[bytes]:
-        """Read the lines of all its files that can be read."""
-        for path in self.paths():
-            with ignoring(Failure, OSError):
-                yield from self.lines_of(path, since)
+    def lines(self, since: float, known: Container[bytes] = ()) -> Iterator[bytes]:
+        """Read the lines of all its files that can be read, each up to a known line."""
+        seen: set[str] = set()
+        while paths := [path for path in self.paths() if path not in seen]:  # after a rotation too
+            seen.update(paths)
+            for path in paths:
+                with ignoring(Failure, OSError):
+                    lines = self.lines_of(path, since)
+                    yield from itertools.takewhile(lambda line: line not in known, lines)
 
     def entries(self, since: float, word: str = "") -> Iterator[Entry]:
         """Read the entries that hold word, newest first, skipping whatever can't be read."""
@@ -3139,6 +3166,148 @@ class Log:
     def ending(self, run: Run) -> str:
         """Return the event with which a run ended, or nothing."""
         return next((event for event in self.events(run.id, run.started) if event in ENDINGS), "")
+
+
+def rotate_log(log: Log) -> None:
+    """Set a large log aside, pack what was set aside, and remove what is over 400 days old.
+
+    A file stays unpacked for some hours, as late writers and most readers still need it.
+    """
+    import re
+
+    for path in filter(is_own, log.paths()):
+        name, status = os.path.basename(path), os.lstat(path)
+        age = time.time() - status.st_mtime
+        ours = re.fullmatch(re.escape(log.name) + r"\.\d{8}T\d{6}Z-\w{6}(\.xz)?", name)
+        if name == log.name and status.st_size > LARGEST_LOG:
+            os.rename(path, f"{path}.{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{new_id()}")
+            sync_folder(path)
+        elif ours and age > LONGEST_WINDOW and status.st_mtime > EARLIEST_TIME:
+            remove(path)
+        elif ours and not ours[1] and age > 3 * HOUR * status.st_size / LARGEST_LOG:
+            pack_file(path, log.spool.host)
+
+
+def pack_file(path: str, host: str) -> None:
+    """Replace a file by one that xz has packed. The new one is durable before the old one goes."""
+    import lzma
+
+    draft = draft_path(path, host)
+    packer = lzma.LZMACompressor(filters=[{"id": lzma.FILTER_LZMA2, "dict_size": MIB, "pb": 0}])
+    with auto_close(open_own(path, os.O_RDONLY)) as source, auto_close(create(draft)) as fd:
+        try:
+            for piece in chunks(source):
+                write_all(fd, packer.compress(piece))
+            write_durably(fd, [packer.flush()])
+            os.utime(fd, (os.fstat(source).st_mtime,) * 2)
+            os.rename(draft, f"{path}.xz")
+        finally:
+            remove(draft)
+    sync_folder(path)
+    remove(path)
+
+
+def job_of(entry: Entry) -> tuple[str, str]:
+    """Return what the runs of one job have in common, though its arguments may hold a date."""
+    import re
+
+    dates = r"(?<!\d)(20[2-9]\d\D?[01]\d[\d:._T-]*|[12]\d{9,})"
+    return entry.pwd or entry.cwd, re.sub(dates, "", "\0".join(entry.args))
+
+
+def telling_runs(runs: Iterable[list[Entry]]) -> list[list[Entry]]:
+    """Choose among one job's runs, each given as its entries, those that a verdict may need."""
+    now = time.time()
+    ordered = sorted(runs, key=lambda run: run[0].began() * (run[0].began() < now + HOUR))
+    successes = [run for run in ordered if any(entry.event == "succeeded" for entry in run)]
+    days: dict[str, list[list[Entry]]] = {}
+    for run in ordered:
+        days.setdefault((run[0].local or run[0].wall)[:10], []).append(run)
+    ends_of_days = [day[at] for day in list(days.values())[-8:] for at in (0, -1)]
+    return [ordered[0], *successes[-1:], *ends_of_days, *ordered[-KEPT_RUNS:]]
+
+
+def thin_out(entries: Iterable[Entry]) -> set[Entry]:
+    """Choose the entries of a log that stand for the whole of it.
+
+    Those are each job's telling runs, each boot's first and last entry, and the entries that
+    show where a part of the log is lost.
+    """
+    ordered = sorted(entries, key=lambda entry: entry.written)
+    jobs: dict[object, dict[object, list[Entry]]] = {}
+    names: dict[object, object] = {}  # job_of() is slow
+    boots: dict[str, list[Entry]] = {}
+    for entry in ordered:
+        command = (entry.args, entry.pwd, entry.cwd)
+        name = names.get(command) or names.setdefault(command, job_of(entry))
+        jobs[name] = jobs.pop(name, {})  # so the most recent come last
+        jobs[name].setdefault(entry.run_key(), []).append(entry)
+        boots.setdefault(entry.boot, []).append(entry)
+    kept = {boot[at] for boot in list(boots.values())[-50:] for at in (0, -1)}
+    for job in list(jobs.values())[-MOST_JOBS:]:
+        kept.update(entry for run in telling_runs(job.values()) for entry in (run[0], *run[-3:]))
+    by_time = {entry.written: entry for entry in ordered}
+    kept.update(entry for entry in ordered if entry.previous and entry.previous not in by_time)
+    linked = kept
+    while linked := {by_time[e.previous] for e in linked if e.previous in by_time} - kept:
+        kept |= linked
+    return kept
+
+
+class Summary:
+    """A log, thinned out: its size doesn't grow with time. It can always be rebuilt from the log.
+
+    A copy in the private folder spares all but the newest lines from being read again.
+    """
+
+    BATCH = 20_000  # lines
+    WORTH_SAVING = 1000  # new lines
+
+    def __init__(self, log: Log) -> None:
+        self.log, self.entries = log, dict[bytes, Entry]()  # by their lines
+        self.saved = 0.0  # when the copy was
+
+    def read(self) -> dict[bytes, Entry]:
+        """Return its lines with their entries, oldest first. Save it if it is well behind."""
+        began, count = time.time(), 0
+        if self.log.paths():
+            self.load()
+        lines = self.log.lines(self.saved, known=set(self.entries))
+        while batch := list(itertools.islice(lines, self.BATCH)):
+            count += len(batch)
+            self.add(batch)
+            kept = thin_out(self.entries.values())
+            self.entries = {line: entry for line, entry in self.entries.items() if entry in kept}
+        self.entries = dict(sorted(self.entries.items(), key=lambda item: item[1].written))
+        if count >= self.WORTH_SAVING:
+            with ignoring(OSError):
+                self.save(began)
+        return self.entries
+
+    def add(self, lines: Iterable[bytes]) -> None:
+        """Take some lines, apart from torn ones."""
+        for line in lines:
+            with ignoring(ValueError, OverflowError):
+                self.entries[line] = decode_entry(line)
+
+    def load(self) -> None:
+        """Read the copy, if there is a whole one."""
+        for folder in self.log.spool.private_folders():
+            path = f"{folder}/summary"
+            with ignoring(Failure, OSError), auto_close(open_own(path, os.O_RDONLY)) as fd:
+                saved, *lines = os.fsencode(unseal(b"".join(chunks(fd)))).split(b"\n")
+                if saved.isdigit() and self.saved < int(saved) <= time.time():
+                    self.saved = int(saved)
+                    self.add(lines)
+
+    def save(self, instant: float) -> None:
+        """Replace the copy. It needs no sync, as a torn one is rebuilt."""
+        folder = self.log.spool.private_folder(os.path.dirname(self.log.paths()[0]), make=True)
+        if folder:
+            draft = f"{folder}/draft.{new_id()}"
+            with auto_close(create(draft)) as fd:
+                write_all(fd, seal(os.fsdecode(b"\n".join([b"%d" % instant, *self.entries]))))
+            os.rename(draft, f"{folder}/summary")
 
 
 def without_numbers(text: str) -> str:
@@ -4304,6 +4473,7 @@ class Call(Record):
     may_lose_environment: bool = False  # a program in front clears it, as `env -i` and sudo do
     inside: str = ""  # the text of the `sh -c`, or the like, that it is in
     host_may_vary: bool = False  # its -H comes from a variable
+    skips_if_busy: bool = False  # a program in front does, as `flock -n`
     is_captured: bool = False  # it is in a command substitution
     loops: int = 0  # how many it is inside
 
@@ -4410,6 +4580,22 @@ def take_options(words: list[Word], valued: Sequence[str]) -> dict[str, str]:
     return options
 
 
+def take_prefix(name: str, words: list[Word]) -> tuple[dict[str, str], str]:
+    """Remove the options and the operand of one of PREFIXES from words, and return them."""
+    valued, has_operand = PREFIXES[name]
+    options, operand = take_options(words, valued.split()), ""
+    is_named = name == "runuser" and options.keys() & {"-u", "--user"}
+    if has_operand and words and not is_named:
+        operand = words.pop(0).text
+        options |= take_options(words, valued.split())
+    return options, operand
+
+
+def gives_up(options: Iterable[str]) -> bool:
+    """Tell whether flock's options make it give up on a busy lock."""
+    return not {"-n", "--nonblock", "--nb", "-w", "--wait", "--timeout"}.isdisjoint(options)
+
+
 def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
     """Find noexcuses in one simple command, behind the programs that only run another."""
     while words:
@@ -4419,20 +4605,15 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
         name = name.rstrip("0123456789.")  # python3.12
         if name not in PREFIXES:
             break
-        valued, has_operand = PREFIXES[name]
-        scope = replace(scope, prefixes=(*scope.prefixes, words[0].text))
-        words = words[1:]
-        options = take_options(words, valued.split())
+        scope, words = replace(scope, prefixes=(*scope.prefixes, words[0].text)), words[1:]
+        options, operand = take_prefix(name, words)
         user = options.get("-u") or options.get("--user")
-        operand = ""
-        if has_operand and words and not (name == "runuser" and user):
-            operand = words.pop(0).text
-            options |= take_options(words, valued.split())
         if name in PYTHON_RUNNERS and operand != "run":
             break
         scope.may_lose_environment |= name == "sudo" or not options.keys().isdisjoint(
             CLEARING.get(name, ())
         )
+        scope.skips_if_busy |= name == "run-one" or (name == "flock" and gives_up(options))
         if name in ("sudo", "su", "runuser", "gosu", "su-exec"):
             scope = change_user(scope, name, user or operand or "root", options)
         elif "--reuid" in options:
@@ -4505,7 +4686,7 @@ def config_path(call: Call) -> str:
 # head again.
 #
 # The admin actions and the scheduler have Line.form. A wrapper has no crontab, so tail_of() parses
-# the text of its parent shell. Marks shows a scheduler how far a line's shell has got.
+# the text of its parent shell. Marks shows us how far a line's shell has got.
 # ==================================================================================================
 
 
@@ -4737,6 +4918,18 @@ class Form:
         may_be_skipped = call.is_behind("flock", "run-one", "xargs", "setsid")
         return is_step and not (may_be_skipped or may_escape)
 
+    def has_test(self) -> bool:
+        """Tell whether something in front of the first call asks whether it is to run."""
+        call = self.calls[0]
+        front = self.commands_between(self.step_of[0].start, call.start + 1)
+        has_block = any(command.first_word() in BLOCK_TESTS for command in front)
+        return has_block or call.skips_if_busy or any(map(self.is_test, self.head))
+
+    def has_preparation(self) -> bool:
+        """Tell whether a `cd` or a sourced file comes before the first call."""
+        front = self.commands_between(0, self.calls[0].start)
+        return self.calls[0].moved or any(each.name() in ("pushd", *SOURCES) for each in front)
+
     def may_skip_first(self) -> bool:
         """Tell whether a test may keep the shell from the first call."""
         return any(map(self.is_test, self.head)) or not self.is_plain_call(0)
@@ -4862,8 +5055,8 @@ class Form:
 
 # Marks
 #
-# A line's status can't tell a failed `cd` from a test that has said no. So under --cron its shell
-# notes in a Trail each step that it begins, as CALL=KIND. The last word for a call counts:
+# A line's status can't tell a failed `cd` from a test that has said no. So a shell that we
+# start notes in a Trail each step that it begins, as CALL=KIND. The last word for a call counts:
 #
 #   step    That step must succeed, so the call owes a run.
 #   test    That step may say no, so it owes none. A `lookup` may do so with status 127.
@@ -4877,7 +5070,7 @@ LONGEST_MARKED = 5000  # as the text with its marks must fit into one argument
 
 
 class Marks:
-    """The text that a scheduler's shell runs for a line, and the first words of its Trail."""
+    """The text that we give to a line's shell, and the first words of its Trail."""
 
     def __init__(self, form: Form) -> None:
         import re
@@ -4889,7 +5082,7 @@ class Marks:
         self.all_words: set[str] = set()
         for pipeline in split_after(form.steps, "&&", "||", *SEPARATORS):
             self.mark(pipeline)
-        if self.all_words <= {"0=step"}:
+        if self.all_words <= {"0=step"} or not self.insertions:
             return
         end = form.step_of[-1].end
         uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", form.text[:end])  # a mark, then
@@ -4898,7 +5091,7 @@ class Marks:
         if uses_last_step or is_odd or form.syntax_error or not is_bourne:
             kind = "maybe" if may_fail_on_the_way(form.commands_between(0, end)) else "test"
             self.all_words = {f"{index}={kind}" for index in range(len(form.calls))}
-            self.first_words += self.all_words
+            self.first_words += sorted(self.all_words)
             return
         for at, text in sorted(self.insertions, key=lambda insertion: insertion[0])[::-1]:
             self.text = self.text[:at] + text + self.text[at:]
@@ -4916,8 +5109,10 @@ class Marks:
         words = [f"{index}={self.kind_of_call(index)}" for index in inside]
         if later and not inside and (kind := self.kind_of_step(pipeline[-1])):
             words = [f"{later[0]}={kind}"]
-        if words:
-            self.all_words.update(words)
+        self.all_words.update(words)
+        if pipeline[0] is form.steps[0]:  # the shell is sure to begin that
+            self.first_words += words
+        elif words:
             self.insertions += [(start, f"{{ _nx {' '.join(words)}; "), (end, "; }")]
 
     def kind_of_step(self, step: Step) -> str:
@@ -6973,7 +7168,8 @@ class RunRecords:
         if run.boot != me.boot:
             run.forget_processes()
         run.pid, run.born, run.boot = me.pid, me.born, me.boot
-        run.machine, run.daemon, run.parked = this_machine(), daemon, False
+        run.machine, run.machine_id = this_machine(), machine_id()
+        run.daemon, run.parked = daemon, False
         self.state.commit()
 
     def record_success(self, status: int) -> None:
@@ -8711,8 +8907,25 @@ def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     return sorted(states, key=lambda state: state.is_claim())
 
 
+def tend_log(log: Log, config: Config) -> None:
+    """Rotate a log and bring its Summary up to date, unless another process is at that."""
+    paths = list(filter(is_own, log.paths()))
+    if len(paths) < 2 and sum(map(os.path.getsize, paths)) < MIB:
+        return
+    private = log.spool.private_folder(os.path.dirname(paths[0]), make=True)
+    with auto_close(os.open(private, os.O_RDONLY)) as fd:
+        if try_lock(fd, fcntl.LOCK_EX):
+            os.nice(10)
+            Summary(log).read()
+            if config.rotate:
+                rotate_log(log)
+
+
 def start_sweep(account: Account) -> None:
-    """Have a child tidy the spool and revive daemons, unless one has in the last minute."""
+    """Have a child tidy the spool and revive daemons, unless one has in the last minute.
+
+    Once an hour it tends the log too.
+    """
 
     def sweep(_: int) -> None:
         drop_inherited(fd)
@@ -8722,6 +8935,12 @@ def start_sweep(account: Account) -> None:
         spool.index.mend(states)
         spool.tidy(account.config.keep)
         revive(states, account)
+        if time.time() // HOUR != swept // HOUR:
+            os.close(fd)  # the next sweep need not wait for this
+            tend_log(spool.log, account.config)
+            if account.config.mirror and not account.mirror_down:
+                remote = account.mirror().remote.log
+                call_in_child(lambda: tend_log(remote, account.config), 10 * MINUTE)
 
     private = "".join(account.spool.private_folders()[:1])
     path = f"{private}/swept"
@@ -9347,11 +9566,15 @@ class Schedule:
         # Both day fields must match if either is a star. Otherwise one is enough.
         both = fields[2].is_star or fields[4].is_star
         choices = [(day, weekday)] if both else [(day, "*"), ("*", weekday)]
-        has_times = month and self.hours and self.minutes
+        self.times = [h * HOUR + m * MINUTE for h in self.hours for m in self.minutes]
+        has_times = month and self.times
         self.dates = [f"0 0 {d} {month} {w}" for d, w in choices if d and w and has_times]
+        self.is_daily = bool(self.dates) and (len(days), len(months), len(weekdays)) == (31, 12, 7)
 
     def days(self, start: int, end: int) -> list[int]:
         """List the matching midnights between two wall times. croniter only gets plain lists."""
+        if self.is_daily:
+            return list(range(start - start % DAY + DAY, end, DAY))
         from datetime import datetime, timedelta
 
         from croniter import CroniterBadDateError, croniter
@@ -9384,12 +9607,14 @@ class Schedule:
 
     def matches(self, start: int, end: int) -> list[int]:
         """List those instants as the local clock has them."""
-        found = []
-        times = [hour * HOUR + minute * MINUTE for hour in self.hours for minute in self.minutes]
+        from bisect import bisect_left
+
+        found, times = [], self.times
         for day in self.days(start - 2 * DAY, end + DAY):
             offset = utc_offset(day - DAY)
             if offset == utc_offset(day + 2 * DAY):
-                found += [day + wall - offset for wall in times]
+                first, last = (bisect_left(times, each + offset - day) for each in (start, end))
+                found += [day + wall - offset for wall in times[first:last]]
             else:
                 found += [instant for wall in times for instant in self.starts_at(day + wall)]
         return sorted(instant for instant in found if start <= instant < end)
@@ -9402,11 +9627,17 @@ class Schedule:
 
     def next_starts(self, start: int, count: int) -> list[int]:
         """List the next few starts. A leap day falls on a given weekday within 40 years."""
-        for days in (2, 100, 1200, 365 * 125):
-            found = self.starts(start, start + days * DAY)
-            if len(found) >= count:
+        for span in (HOUR, 4 * DAY, 100 * DAY, 1200 * DAY, 125 * 365 * DAY):
+            if len(found := self.starts(start, start + span)) >= count:
                 break
         return list(found[:count])
+
+    def last_starts(self, end: int, count: int) -> list[int]:
+        """List the last few starts before end, within the longest window."""
+        for span in (HOUR, 16 * DAY, LONGEST_WINDOW):
+            if len(found := self.starts(end - span, end)) >= count:
+                break
+        return list(found[-count:])
 
 
 class Every(Schedule):
@@ -10557,12 +10788,9 @@ class RunMatcher:
         self.start, self.end = start, end
         # A run that is too young to be missed must still take its entry, or an older one would.
         self.scheduled: dict[Line, Sequence[int]] = {}
-        count = 0
+        self.count = 0
         for line in lines:
-            self.scheduled[line] = line.schedule.starts(start, end + HOUR) if line.schedule else []
-            count += len(self.scheduled[line])
-            if count > MOST_RUNS:
-                raise TooMany
+            self.look_back(line, start)
         self.delays = {line: line.delay() for line in lines}
         # A scheduler tells its lines apart, twins too, and its runs have their line's key.
         self.named = {line.key: line for line in lines if line.dialect is SCHEDULER}
@@ -10577,6 +10805,13 @@ class RunMatcher:
             for key in keys:
                 self.index.setdefault(key, []).append(line)
         self.lengths = sorted({len(key) for key in self.index if isinstance(key, tuple)})
+
+    def look_back(self, line: Line, start: int) -> None:
+        """List a line's runs from start on. Raise TooMany if that makes too many."""
+        self.scheduled[line] = line.schedule.starts(start, self.end + HOUR) if line.schedule else []
+        self.count += len(self.scheduled[line])
+        if self.count > MOST_RUNS:
+            raise TooMany
 
     def folder_match(self, entry: Entry, call: Call) -> int:
         """Rate an entry's folder: 2 the call's, 1 perhaps, 0 not, -1 not in spite of a cd."""
@@ -10766,6 +11001,9 @@ class RunMatcher:
 UNSEEN = "it may have run unseen ({})"
 CUT_OFF = "it may have been cut off between its jobs, and can only be started anew ({})"
 LOG_LOST = "that part of the log is lost, or could not be written"
+LINE_IS_NEW = "the line is new since then"
+TEST_OR_FAILURE = "its test may have said no, or a step before its job may have failed"
+
 RUNS_OF_PROOF = 3  # how many of a line's last runs must fit its schedule
 
 
@@ -10821,7 +11059,7 @@ class Timeline:
         own = (e for e in everything if not (host.is_standby and e.launch and e.machine != e.host))
         self.entries = sorted(set(own) - wrong, key=lambda entry: entry.written)
         self.times = [entry.written for entry in self.entries]
-        self.boots: dict[str, TimeSpan] = {}  # by the name that entries have for them
+        self.boot_ends: dict[str, float] = {}  # by the name that entries have for the boot
         self.uptimes = self.find_uptimes()
         self.lost_until = 0.0  # up to then, a part of the log is missing
         written = {entry.written for entry in everything}
@@ -10837,15 +11075,20 @@ class Timeline:
                 self.lost_until = max(self.lost_until, following)
 
     def find_uptimes(self) -> list[TimeSpan]:
-        """List the stretches in which the host, and so cron, is known to have been up."""
-        host, boots = self.host, self.boots
+        """List the stretches in which cron is known to have been up.
+
+        In this boot, an outage lasts until the running cron started; or until now, if none runs.
+        """
+        host, spans = self.host, dict[object, TimeSpan]()
         for entry in self.entries:
-            if entry.boot:
-                is_by_cron = entry.cron_started and entry.is_prompt()
-                start = minute_of(entry.cron_started) if is_by_cron else entry.written
-                stretch = boots.setdefault(entry.boot, TimeSpan(start=start, end=0))
-                stretch.end = host.now if entry.boot in host.boot_names else entry.written
-        return [*boots.values(), TimeSpan(start=host.cron_since, end=host.now)]
+            is_by_cron = entry.cron_started and entry.is_prompt()
+            start = minute_of(entry.cron_started) if is_by_cron else entry.written
+            is_first = entry.attempt <= 1 and not entry.launch and entry.started < host.cron_since
+            is_present = entry.boot in host.boot_names
+            self.boot_ends[entry.boot] = host.now if is_present else entry.written
+            if entry.boot and (is_first or not is_present):
+                spans.setdefault(entry.boot, TimeSpan(start=start, end=0)).end = entry.written
+        return [*spans.values(), TimeSpan(start=host.cron_since, end=host.now)]
 
     def is_guest(self, entry: Entry) -> bool:
         """Tell whether an entry comes from another machine than the one before it."""
@@ -10867,11 +11110,14 @@ class Timeline:
         return self.entries[max(0, at - 1) : at + 1]
 
     def last_up(self, instant: float) -> float:
-        """Return the last moment, up to an instant, at which the host is known to have been up."""
-        if any(stretch.start <= instant <= stretch.end for stretch in self.uptimes):
-            return instant
-        entry = self.entry_before(instant)
-        return entry.written if entry else 0
+        """Return the last moment, up to an instant, at which cron is known to have been up."""
+        ends = (min(span.end, instant) for span in self.uptimes if span.start <= instant)
+        before = self.entry_before(instant)
+        return max(*ends, 0, before.written if before and not before.boot else 0)  # the Perl's
+
+    def was_up(self, instant: float) -> bool:
+        """Tell whether cron is known to have been up at an instant."""
+        return self.last_up(instant) == instant
 
     def is_in_this_boot(self, instant: float) -> bool:
         """Tell whether an instant lies after the last boot."""
@@ -10901,6 +11147,7 @@ class LineEvidence:
         self.alive: list[TimeSpan] = []  # when a start of the line by cron had yet to end
         self.unseen = ""  # why its wrappers' logs can't be read
         self.has_home = True
+        self.lacks_folder = False  # for a file that its first wrapper's step opens
         self.account_expiry = FOREVER
         self.expire = FOREVER  # as --expire
         self.latest = False  # as --latest
@@ -10918,22 +11165,28 @@ class LineEvidence:
         ]
 
     def has_skipped(self, last: int) -> bool:
-        """Tell whether, in the week up to a run, the host was up at a due time with no run."""
+        """Tell whether, in the week up to a run, cron was up at a due time that has no run.
+
+        Only each day's first and last time are asked about, as a Summary has only their runs.
+        """
         if last not in self.skipped and self.line.schedule:
-            due = self.line.schedule.starts(max(self.minutes[0], last - 7 * DAY), last)
-            unlogged = set(due).difference(self.minutes)
-            self.skipped[last] = any(self.timeline.last_up(t) == t for t in unlogged)
+            offset, ends = utc_offset(last), set[int]()
+            for midnight in range(last - (last + offset) % DAY - 7 * DAY, last, DAY):
+                due = self.line.schedule.starts(midnight, midnight + DAY)
+                ends.update(due[:1], due[-1:])
+            unlogged = (t for t in ends.difference(self.minutes) if self.minutes[0] <= t < last)
+            self.skipped[last] = any(map(self.timeline.was_up, unlogged))
         return self.skipped[last]
 
     def overlaps(self, instant: int) -> bool:
         """Tell whether an earlier start was alive to BusyBox, which looks every 10 seconds."""
-        slack = 11 if self.timeline.last_up(instant) == instant else 0
+        slack = 11 if self.timeline.was_up(instant) else 0
         return any(each.start < instant <= each.end + slack for each in self.alive)
 
     def is_scheduled(self, entry: Entry) -> bool:
         """Tell whether an entry says something of this line's schedule, and not of a twin's."""
         twins = [fit.line for fit in self.matcher.fitting(entry) if fit.line is not self.line]
-        if not twins or self.line.changed < self.matcher.start:  # then it is never asked
+        if not twins:
             return True
         return self.line.is_due_at(entry.began()) or not any(
             twin.is_due_at(entry.began()) for twin in twins
@@ -10953,6 +11206,7 @@ class Verdict(Record):
     RAN = "ran"  # though no entry fits it, as on another host of the fleet
     UNDER_WAY = "under way"  # cron has started it, or is about to
     NOT_OWED = "not owed"  # cron would have skipped it, or a control has dropped it
+    BEFORE_LINE = "before line"  # the line is new since then, though --unsure takes it in
     MISSED = "missed"  # there is proof that cron owed it, and that it didn't run
     CUT_SHORT = "cut short"  # its wrapper died in the first attempt: Audit.cut_short()
     UNFINISHED = "unfinished"  # another host of the fleet may be at it
@@ -11015,7 +11269,15 @@ def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
     if line.has_scheduler() and instant <= evidence.timeline.lost_until:
         return Verdict.UNSURE, LOG_LOST
     has_proof = line.has_scheduler() or remainder  # a record, or its first runs
-    if not has_proof and (doubt := find_doubt(evidence, instant)):
+    doubt = "" if has_proof else find_doubt(evidence, instant)
+    if doubt == LINE_IS_NEW:
+        return Verdict.BEFORE_LINE, doubt
+    may_be_refused = not (has_proof or instant in evidence.vanished) and line.form.has_test()
+    if may_be_refused and evidence.timeline.was_up(instant):
+        if line.form.has_preparation() or evidence.lacks_folder:
+            return Verdict.UNSURE, TEST_OR_FAILURE
+        return Verdict.NOT_OWED, "its test has said no"
+    if doubt:
         return Verdict.UNSURE, doubt
     if record and host.now - instant >= RECORD_LIFE:
         return Verdict.FORGOTTEN, "unknown, as the store keeps 7 days"
@@ -11050,8 +11312,8 @@ def may_be_cut_off(evidence: LineEvidence, instant: int, remainder: Remainder) -
     owed = evidence.matcher.scheduled[line]
     at = bisect_right(owed, instant)
     next_due = owed[at] if at < len(owed) else FOREVER
-    uptimes = (timeline.boots.get(known.first.boot) for known in remainder.runs)
-    return all(uptime.end < min(next_due, timeline.host.now) for uptime in uptimes if uptime)
+    ends = (timeline.boot_ends.get(known.first.boot, 0) for known in remainder.runs)
+    return all(end < min(next_due, timeline.host.now) for end in ends)
 
 
 def remainder_doubt(evidence: LineEvidence, instant: int, remainder: Remainder) -> str:
@@ -11095,6 +11357,9 @@ def find_doubt(evidence: LineEvidence, instant: int) -> str:
         return ""  # the admin vouches for it, as with the Perl tool
     if instant in evidence.vanished:
         return log_doubt(evidence, instant) or line.doubt
+    is_new = line.changed >= instant and not (evidence.past and evidence.past[0].began() < instant)
+    if is_new and instant > timeline.lost_until:
+        return LINE_IS_NEW
     if doubt := dialect_doubt(evidence, instant) or log_doubt(evidence, instant):
         return doubt
     if line.changed >= instant:
@@ -11115,7 +11380,7 @@ def dialect_doubt(evidence: LineEvidence, instant: int) -> str:
         return "its HOME is missing, and then cronie starts nothing"
     has_rest = len(line.form.commands_between(line.calls[0].start)) > 1
     may_overlap = line.dialect.skips_overlap and has_rest
-    if may_overlap and evidence.timeline.last_up(instant) == instant:
+    if may_overlap and evidence.timeline.was_up(instant):
         return "BusyBox's crond may have skipped it, if the rest of the line was still running"
     return line.doubt
 
@@ -11179,14 +11444,27 @@ def stand_in_entries(mirror: Mirror, since: float) -> Iterator[Entry]:
                 yield known.last
 
 
-def mirrored_lines(mirror: Mirror, since: float) -> tuple[dict[str, list[bytes]], list[bytes]]:
+def mirrored_lines(
+    mirror: Mirror, since: float, is_brief: bool
+) -> tuple[dict[str, list[bytes]], list[bytes]]:
     """Read a host's logs in a mirror, and make log lines of all else that it knows of that host."""
     log, others = mirror.remote.log, []
+    if is_brief:
+        summary = Summary(log).read()
+        logs = {f"{mirror.folder}/{log.name}": list(summary)[::-1]}
+        takeovers = (entry.written for entry in summary.values() if entry.event == "takeover")
+        since = max(min(takeovers, default=since), since - 7 * DAY)
+    else:
+        logs = {path: at_most(log.lines_of(path, since)) for path in filter(is_own, log.paths())}
     for entry in stand_in_entries(mirror, since):
         entry.event = entry.event or "failed"  # a saved run has none
         others.append(encode_entry(entry).rstrip(b"\n"))
-    paths = filter(is_own, log.paths())
-    return {path: at_most(log.lines_of(path, since)) for path in paths}, others
+    return logs, others
+
+
+def summary_lines(mirror: Mirror) -> list[bytes]:
+    """Return the lines of the Summary of a host's log in a mirror."""
+    return list(Summary(mirror.remote.log).read())
 
 
 def describe_host(account: Account, now: float) -> Host:
@@ -11196,6 +11474,8 @@ def describe_host(account: Account, now: float) -> Host:
     if host.is_standby:
         return host
     host.boot_names, host.boot_time = uptime_names(this_boot()), instant_of(Process(1).born)
+    if not Process(1).alive:  # /proc hides cron from us
+        host.cron_since = host.boot_time
     if cron := running_cron():
         host.cron_since = instant_of(cron.born)
         # Its pid file has the time of its start by the clock as that was then.
@@ -11208,10 +11488,10 @@ def describe_host(account: Account, now: float) -> Host:
 
 
 class Evidence:
-    """What the state files and logs say of the runs since some time."""
+    """What the state files and logs say of the runs since some time; if brief, of the last few."""
 
-    def __init__(self, console: Console, since: float) -> None:
-        self.console, self.since = console, since
+    def __init__(self, console: Console, since: float, is_brief: bool = False) -> None:
+        self.console, self.since, self.is_brief = console, since, is_brief
         self.states: dict[str, StateFile] = {}
         self.logs: dict[str, list[Entry]] = {}
         self.mirrors: set[object] = set()  # those that have been asked
@@ -11243,6 +11523,12 @@ class Evidence:
         # Before the log, so that the entry which it names is there already.
         self.last_written.setdefault(log.name, log.last_written())
         paths = log.paths()
+        if self.is_brief and paths and current not in self.logs:
+            if current in paths:
+                os.close(open_own(current, os.O_RDONLY))
+            self.logs[current] = list(Summary(log).read().values())
+        if self.is_brief:
+            return
         for path in paths:
             with ignoring(FileNotFoundError):
                 # Anyone can plant a file. Only where the log belongs may that stop a recovery.
@@ -11260,12 +11546,14 @@ class Evidence:
         if place in self.mirrors:
             return
         self.mirrors.add(place)
-        patience = MOUNT_TIME + (time.time() - self.since) / DAY / 4
+        patience = HELPER_TIME if self.is_brief else MOUNT_TIME + (time.time() - self.since) / DAY
         answered = False
         try:
             call_in_child(lambda: len(os.listdir(mirror.folder)), MOUNT_TIME)
             answered = True
-            logs, others = call_in_child(lambda: mirrored_lines(mirror, self.since), patience)
+            logs, others = call_in_child(
+                lambda: mirrored_lines(mirror, self.since, self.is_brief), patience
+            )
         except Failure as error:
             self.mirror_down = self.mirror_down or not answered
             self.console.warn(f"cannot read the mirror {mirror.folder}: {error}")
@@ -11282,7 +11570,7 @@ class Evidence:
         files = {path: log for path, log in self.logs.items() if f"/{name}" in path}
         has_current = any(path.endswith(name) or ".spare-" in path for path in files)
         last_written = self.last_written[name] or (0 if has_current else UNKNOWN_TIME)
-        if 0 < last_written < self.since:  # its entry may be in a file that we had no need to read
+        if 0 < last_written < self.since and not self.is_brief:  # we may not have read its file
             last_written = 0
         return Timeline(host, [*files.values(), *([entry] for entry in older)], last_written)
 
@@ -11349,38 +11637,11 @@ class LineStarts:
         return found
 
 
-def older_lines(log: Log, path: str, matcher: RunMatcher, lines: set[Line]) -> Iterator[bytes]:
-    """Search one file, before the matcher's window, for its last line and some lines' last runs."""
-    import re
-
-    def search_words() -> re.Pattern[bytes]:
-        calls = (call for line in wanted for call in line.calls)
-        words = (re.findall(r"(?a)[\w/.-]+", " ".join(call.pattern)) for call in calls)
-        longest = {re.escape(max(each, key=len, default="")) for each in words}
-        return re.compile("|".join(longest).encode())
-
-    wanted = {line: set[float]() for line in lines}  # with the starts that have been found
-    words = re.compile(b"")
-    for text in log.lines_of(path, matcher.start - LONGEST_WINDOW):
-        if not words.search(text) or not EARLIEST_TIME < written_at(text) < matcher.start:
-            continue
-        with ignoring(ValueError):
-            entry = decode_entry(text)
-            matched = matcher.lines_of(entry) & wanted.keys()
-            if matched or not words.pattern:
-                yield text
-            for line in matched:
-                wanted[line].add(entry.started)
-                # A changed crontab takes a week of runs, to show a day that the line left out.
-                reach = 8 * DAY if line.changed >= matcher.start else 0
-                has_reached = max(wanted[line]) - entry.started >= reach
-                has_enough = len(wanted[line]) >= RUNS_OF_PROOF * len(line.calls)
-                if has_enough and has_reached and not entry.launch:
-                    del wanted[line]
-            if not wanted:
-                return
-            if matched or not words.pattern:
-                words = search_words()
+def output_folders(line: Line) -> list[str]:
+    """List the folders of the files that a line opens for its first wrapper, as far as known."""
+    targets = (redirect.target for redirect in line.form.step_of[0].files)
+    paths = (os.path.join(line.calls[0].folder, target) for target in targets)
+    return list(filter(is_known, map(os.path.dirname, paths)))
 
 
 class Audit:
@@ -11421,7 +11682,8 @@ class Audit:
         # The log's local times may be in another zone than ours.
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
         margin = DAY if zoned and lines[0].dialect is not SCHEDULER else 0
-        self.evidence = Evidence(self.console, window.start - margin)
+        # With no window, each line gets one of its own, from the log's Summary.
+        self.evidence = Evidence(self.console, window.start - margin, is_brief=not window)
 
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
@@ -11459,25 +11721,34 @@ class Audit:
             self.evidence.read_mirror(mirror)
 
     def read_older(self, lines: set[Line]) -> list[Entry]:
-        """Return the entries from before the window that bear on some lines."""
+        """Return the entries from before the window that the Summaries of some lines' logs have."""
+        found: dict[bytes, Entry] = {}
+        accounts = (account for line in lines for account in self.wrappers[line])
+        places = {(each.spool.log.name, *each.spool.folders): each for each in accounts}
+        for account in () if self.evidence.is_brief else places.values():
+            with account.acting():
+                found |= Summary(account.spool.log).read()
+            for mirror in () if self.evidence.mirror_down else self.mirrors(account):
+                try:
+                    texts = as_user(account.user.pw_uid, HELPER_TIME, summary_lines, mirror)
+                    found |= {text: decode_entry(text) for text in texts}
+                except Failure as error:
+                    self.console.warn(f"the search of {mirror.folder} was cut short: {error}")
+        return [entry for entry in found.values() if EARLIEST_TIME < entry.written < self.start]
 
-        def search(log: Log) -> list[bytes]:
-            found: list[bytes] = []
-            for path in log.paths():
-                with ignoring(Failure, OSError):
-                    found += older_lines(log, path, self.matcher, lines)
-            return found
-
-        searches: dict[object, tuple[int, Log]] = {}
-        for account in (account for line in lines for account in self.wrappers[line]):
-            mirrors = [] if self.evidence.mirror_down else self.mirrors(account)
-            for spool in (account.spool, *(mirror.remote for mirror in mirrors)):
-                searches[(spool.log.name, *spool.folders)] = (account.user.pw_uid, spool.log)
-        texts: set[bytes] = set()
-        for uid, log in searches.values():
-            with ignoring(Failure):
-                texts.update(as_user(uid, HELPER_TIME, search, log))
-        return list(map(decode_entry, texts))
+    def give_windows(self, lines: list[Line], entries: list[Entry]) -> None:
+        """Have each line's last ten runs judged, and all those since its last logged one."""
+        end, starts = self.matcher.end, {line: list[int]() for line in lines}
+        for entry in entries:
+            for line in self.matcher.lines_of(entry) & starts.keys():
+                starts[line] += [start_minute(entry)] if is_plausible(entry.began()) else []
+        earliest = earliest_affordable(lines, end, MOST_RUNS // 10)
+        for line in lines:
+            logged = sorted(starts[line])
+            due = line.schedule.last_starts(end, 10) if line.schedule else []
+            start = min([end, *due, max(logged[-1], earliest) if logged else end])
+            has_more = len(logged) >= KEPT_RUNS  # the Summary may lack the runs before those
+            self.matcher.look_back(line, max(start, logged[-KEPT_RUNS]) if has_more else start)
 
     def line_evidence(
         self, lines: set[Line], entries: list[Entry], seen: list[UnderWay]
@@ -11490,7 +11761,10 @@ class Audit:
                 past[line].append(entry)
         timelines: dict[str, Timeline] = {}
         homes = (line.env["HOME"] for line in lines if not (line.dialect.homeless or line.is_copy))
-        has_home = ask_each(self.user.pw_uid, os.path.isdir, homes)
+        folders = {line: output_folders(line) for line in lines if line.form.has_test()}
+        exists = ask_each(
+            self.user.pw_uid, os.path.isdir, itertools.chain(homes, *folders.values())
+        )
         alive = self.first_attempts({line for line in lines if line.dialect.skips_overlap})
         for line in lines:
             account, configs = self.wrappers[line][0], [each.config for each in self.wrappers[line]]
@@ -11503,7 +11777,8 @@ class Audit:
             evidence = LineEvidence(line, self.matcher, timelines[name], past[line])
             if line.dialect is not SCHEDULER:
                 evidence.account_expiry = account_expiry(line.user)
-            evidence.has_home = has_home.get(line.env["HOME"], True)
+            evidence.has_home = exists.get(line.env["HOME"], True)
+            evidence.lacks_folder = not all(map(exists.get, folders.get(line, ())))
             evidence.alive = alive.get(line, [])
             evidence.expire = max(config.expire or FOREVER for config in configs)
             evidence.latest = all(config.latest for config in configs)
@@ -11595,6 +11870,8 @@ class Audit:
         stuck = {known for known in history if known.state and known.state.run.note}
         self.runs = [k for k in history if k in firsts or k in stuck or not k.is_claim()]
         entries = [known.last for known in firsts]
+        if self.evidence.is_brief:
+            self.give_windows(lines, entries)
         self.matcher.assign_entries(entries)
 
         # Judge those that have none, and the starts that may lack their later jobs.
@@ -11985,7 +12262,12 @@ class Launch:
         left = self.remainder(runs)
         if claim.scheduler:  # no later -R would come back to its run
             self.retry_or_hold(result, len(runs), left)
-        self.advance(runs, result.problem, is_whole=bool(runs) and not (left and left.is_owed))
+        may_have_failed = self.trail.due_runs() or self.trail.was_cut_off(result.status)
+        if runs or may_have_failed or not self.form.has_test():
+            is_whole = runs and not (left and left.is_owed)
+            self.advance(runs, result.problem, "recovered" if is_whole else "unreached")
+        else:
+            self.advance([], "its test has said no", "skipped")
 
     def retry_or_hold(self, result: Result, runs: int, left: Remainder | None) -> None:
         """Hold what a launch with so many runs has left undone, or raise Failure to retry it."""
@@ -12039,9 +12321,8 @@ class Launch:
         env[LAUNCH_VARIABLE] = LaunchNote.encode(claim, owner.account.mirror_down)
         claim.attempts += 1
         self.trail.close()  # if the last launch could not be started
-        if claim.scheduler:
-            marks = Marks(Form(text, env, claim.cwd))
-            text, self.trail = marks.text, Trail(marks.first_words)
+        marks = Marks(Form(text, env, claim.cwd))
+        text, self.trail = marks.text, Trail(marks.first_words)
         streams = owner.open_streams()
         self.trail.open(text, env, streams)
         result = Attempt(owner, owner.spawn((*claim.args[:-1], text), env, streams)).carry_out()
@@ -12103,14 +12384,14 @@ class Launch:
                 return runs
             self.waiter.sleep(next(pauses))
 
-    def advance(self, runs: list[KnownRun], problem: str = "", is_whole: bool = True) -> None:
+    def advance(self, runs: list[KnownRun], problem: str = "", event: str = "recovered") -> None:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
         claim, output = self.claim, self.records.output
         kept = output.kept()
-        is_shown = is_whole and any(known.last.launch for known in runs)
+        is_shown = event == "recovered" and any(known.last.launch for known in runs)
         is_second_start = claim.first_call or (claim.forced and self.form.has_several_runs)
         if kept or is_second_start or not is_shown:
-            self.records.log("recovered" if is_whole else "unreached", problem, kept)
+            self.records.log(event, problem, kept)
         if kept:
             self.records.mail(claim.args[-1], output.for_mail(is_piped=False))
         output.close()
@@ -12282,7 +12563,7 @@ class Admin:
     def command(self, *words: str) -> str:
         """Return a command to suggest, which acts for the same user, host and settings as ours."""
         flags = ["-C", "-U", "-H"] + ([] if {"-R", "--cron"} & set(words) else ["--cron"])
-        if "all" in words or "-R" in words:
+        if "all" in words and "--match" not in words:
             flags.append("--match")
         kept = [word for flag in flags if flag in self.given for word in (flag, self.given[flag])]
         return quote_all(["noexcuses", *kept, *words])
@@ -12649,6 +12930,8 @@ def forget(admin: Admin) -> None:
 
 # -M and -R
 
+SEE_UNSURE = "this lists them, and with -R in place of -M it starts them"
+
 HEAD_START = 2  # seconds that -R gives one user before it turns to the next
 
 
@@ -12669,13 +12952,14 @@ def select_verdicts(admin: Admin, verdicts: list[Verdict], *kinds: str) -> list[
     """Return the verdicts of some kinds, and with --unsure those too. Else warn of the unsure."""
     verdicts = [verdict for verdict in verdicts if admin.wants(verdict.line.written)]
     if "--unsure" in admin.given:
-        return [verdict for verdict in verdicts if verdict.kind in (*kinds, Verdict.UNSURE)]
+        return [v for v in verdicts if v.kind in (*kinds, Verdict.UNSURE, Verdict.BEFORE_LINE)]
     for line, runs in by_line(v for v in verdicts if v.kind == Verdict.UNSURE).items():
         times = " to ".join(dict.fromkeys(local_time(run.instant) for run in (runs[0], runs[-1])))
         reasons = ", and ".join(dict.fromkeys(run.reason for run in runs))
+        command = admin.command("--unsure", "--match", line.written, "-M", admin.value)
         admin.console.warn(
             f"{line.where}: can't tell whether {len(runs)} run(s) were missed ({times}), as"
-            f" {reasons}; to start them: {admin.command('--unsure', '-R', admin.value)}"
+            f" {reasons}; {SEE_UNSURE}: {command}"
         )
     return [verdict for verdict in verdicts if verdict.kind in kinds]
 
@@ -12733,7 +13017,10 @@ def window_start(admin: Admin) -> int:
 def guarded_lines(
     admin: Admin, crontabs: CrontabReader, patient: bool, at_boot: bool = False
 ) -> tuple[list[list[Line]], range, list[UnderWay]]:
-    """Read the crontabs. Return each user's lines, the window, and the lines that are under way."""
+    """Read the crontabs. Return each user's lines, the window, and the lines that are under way.
+
+    Without a period, the window is empty.
+    """
     start = window_start(admin)
     crontabs.read_all()
     for problem in crontabs.problems:
@@ -12748,10 +13035,9 @@ def guarded_lines(
     if patient and is_early and any(line.is_due_at(now) for line in crontabs.lines):
         sleep(minute + CRON_SLACK - now)
         now = minute + CRON_SLACK
-    if admin.scheduler and not admin.value:  # a health check must be quick, also with @every 1s
-        start = max(start, earliest_affordable(crontabs.lines, int(now), MOST_RUNS // 20))
     seen = crontabs.under_way() if by_user else []
-    return list(by_user.values()), range(start, int(now) - CRON_SLACK + 1), seen
+    end = int(now) - CRON_SLACK + 1
+    return list(by_user.values()), range(start if admin.value else end, end), seen
 
 
 def show_missed(admin: Admin) -> None:
@@ -12778,7 +13064,7 @@ def show_missed(admin: Admin) -> None:
         )
         if verdict.command() != verdict.line.written:
             rows[-1]["remainder"] = verdict.command()
-        if verdict.kind == Verdict.UNSURE:
+        if verdict.kind in (Verdict.UNSURE, Verdict.BEFORE_LINE):
             rows[-1]["unsure"] = verdict.reason
     admin.show_json(rows)
 
@@ -12938,7 +13224,7 @@ def busy_lock_skips(step: Step) -> bool:
     options = take_options(words[1:], PREFIXES["flock"][0].split()).keys()
     if options & {"-E", "--conflict-exit-code"}:
         raise Failure("with flock -E, a retry that meets a busy lock could pass for a success")
-    return bool(options & {"-n", "--nonblock", "--nb", "-w", "--wait", "--timeout"})
+    return gives_up(options)
 
 
 def stops_early(step: Step) -> bool:
@@ -13394,6 +13680,9 @@ class Findings:
         if form.problem and not self.risks:
             cause = f"if it is cut off between its jobs it can't go on, as {form.problem}"
             self.risks.append(f"{cause}; give each its own line")
+        if form.has_test() and form.has_preparation() and not line.has_scheduler():
+            risk = "a failed cd can't be told from a test that says no, so such runs are unsure"
+            self.risks.append(f"{risk}; {quoted_form(line)}")
         if line.late_problem:
             self.risks.append(f"its runs from a downtime will be held, as {line.late_problem}")
         if line.doubt:
@@ -13795,10 +14084,12 @@ class JobStatus:
         ]
         self.last_success = max((entry.written for entry in successes), default=0)
         self.times = [entry.duration() for entry in successes if entry.event == "succeeded"][-10:]
-        # A new line has no past to be unsure of.
+        # Copies owe runs to an empty log, but a new line has no past to show.
         first = min(self.runs[0].last.scheduled if runs else FOREVER, line.changed if line else 0)
         doubts = (verdict for verdict in verdicts if verdict.kind in DOUBTS)
-        self.doubts = [v for v in doubts if v.instant >= first or v.kind != Verdict.UNSURE]
+        self.doubts = [doubt for doubt in doubts if doubt.instant >= first or admin.value]
+        last_run = self.runs[-1].last.scheduled if runs else 0
+        self.series = [doubt for doubt in self.doubts if doubt.instant >= last_run]  # unbroken
         self.user = line.user if line else runs[0].last.user
         self.args = line.calls[0].args if line else runs[0].last.args
         self.state, self.reason, self.remedy, self.error = "", "", "", ""
@@ -13814,8 +14105,8 @@ class JobStatus:
         )
         return instant if instant < FOREVER else 0
 
-    def diagnose(self, due: int, problem: str) -> None:
-        """Set the state, its reason and its remedy. due is the last run's; problem is -M's."""
+    def diagnose(self, problem: str) -> None:
+        """Set the state, its reason and its remedy. problem is why -M leaves the line out."""
         last = self.runs[-1].last if self.runs else None
         newest = self.last_start()
         expired = [known.last for known in newest if known.last.event == "expired"]
@@ -13830,8 +14121,8 @@ class JobStatus:
                 self.error = self.last_error(expired[0].id, expired[0].host)
             elif unsaved:
                 self.found("failing", "its last run has failed, and could not be saved", "--check")
-            elif self.doubts and self.is_current(self.doubts[-1], due):
-                self.diagnose_doubt(self.doubts[-1])
+            elif self.series:
+                self.diagnose_series()
             elif unfinished and TAIL_NOT_RUN in unfinished[0].unfinished:
                 self.found("failing", unfinished[0].unfinished, "--check")
             elif unfinished:
@@ -13842,14 +14133,6 @@ class JobStatus:
                 self.state = "running" if is_running else "ok" if last else "new"
                 if last and last.event == "cancelled":  # on purpose, so there is nothing to do
                     self.reason = "its last run was cancelled"
-
-    def is_current(self, doubt: Verdict, due: int) -> bool:
-        """Tell whether a doubt is about the last run that can be judged.
-
-        A live scheduler has minutes to start a run, so a frequent line's newest never can be.
-        """
-        has_later_run = any(known.last.scheduled >= doubt.instant for known in self.runs)
-        return doubt.instant == due or (doubt.line.has_scheduler() and not has_later_run)
 
     def last_start(self) -> list[KnownRun]:
         """List the last run of each job that the line's last start has made."""
@@ -13877,43 +14160,60 @@ class JobStatus:
             self.found("held", f"held, as {held[0].run.hold_reason()}{more}", "-x", held[0].run.id)
         elif stopped:
             self.found("stopped", f"{plural(stopped, 'run')} with no daemon", *self.wake(stopped))
+            if missed := [doubt for doubt in self.series if doubt.kind == Verdict.MISSED]:
+                self.reason += f", and {plural(missed, 'missed run')}"
+                self.remedy += f"; {self.admin.command(*self.recovery(missed, '-R'))}"
         elif failing:
             dues = [state.run.due for state in failing if state.phase() == Phase.WAITING]
             due = f", next attempt {short_time(min(dues))}" if dues and min(dues) > self.now else ""
             self.found("failing", f"{plural(failing, 'run')} outstanding{due}", *self.wake(failing))
-        for state in self.saved:
-            took = self.now - state.run.began
-            is_slow = self.times and took > max(3 * max(self.times), MINUTE)
-            is_attempt = state.phase() in Phase.ATTEMPTING and not state.is_claim()
-            if is_slow and is_attempt and not self.state:
-                longest = short_period(max(self.times))
-                reason = f"an attempt has taken {format_period(took)}, against {longest} at most"
-                self.found("slow", reason, "-k", state.run.id)
+        if self.state and not self.line:
+            words = ["-k" if word == "-x" else word for word in self.wake(stuck)]
+            self.reason += f"; no line has this job, so to give it up: {self.admin.command(*words)}"
+        for state in (state for state in self.saved if not state.is_claim()):
+            if state.phase() in Phase.ATTEMPTING and not self.state:
+                self.diagnose_slow(state.run)
         return bool(self.state)
 
-    def diagnose_doubt(self, verdict: Verdict) -> None:
-        """Record that the last run is missed or unsure."""
-        when, state = short_time(verdict.instant), DOUBTS[verdict.kind]
-        start = verdict.instant - 10 * MINUTE  # so that the remedy is good for a while
-        if verdict.kind == Verdict.UNSURE and verdict.line.schedule:  # but starts no older run
-            earlier = verdict.line.schedule.starts(start - MINUTE, verdict.instant)
-            start = min(
-                max([start, *(each + MINUTE for each in earlier)]), minute_of(verdict.instant)
-            )
-        period = format_period(max(minute_of(self.now) - minute_of(start), MINUTE))
-        remedy = [*self.narrow(), "-R", period]
-        if verdict.remainder and not self.admin.match:  # its first job's words may be few
-            remedy[:-2] = ["--match", verdict.line.written]
-        if verdict.remainder and state == "missed":
-            self.found(state, f"the run of {when} did not get to: {verdict.command()}", *remedy)
-        elif verdict.remainder:
-            self.found(state, f"the run of {when}: {verdict.reason}", "--unsure", *remedy)
-        elif state == "missed":
-            self.found(state, f"cron has not started the run of {when}", *remedy)
+    def diagnose_slow(self, run: Run) -> None:
+        """Record it if an attempt has outlasted three usual ones, or three later starts."""
+        took, schedule = self.now - run.began, self.line.schedule if self.line else None
+        later = schedule.next_starts(int(run.began) + 1, 3)[2:] if schedule else []
+        reason = f"an attempt has taken {format_period(took)}"
+        if self.times and took > max(3 * max(self.times), MINUTE):
+            longest = short_period(max(self.times))
+            self.found("slow", f"{reason}, against {longest} at most", "-k", run.id)
+        elif later and later[0] < self.now and took > MINUTE:
+            self.found("slow", f"{reason}, and its line has started 3 times since", "-k", run.id)
+
+    def diagnose_series(self) -> None:
+        """Record that the runs since the last logged one are missed or unsure."""
+        missed = [doubt for doubt in self.series if doubt.kind != Verdict.UNSURE]
+        doubts = missed or self.series
+        first, form = doubts[0], doubts[0].line.form
+        runs = f"the run of {short_time(first.instant)}"
+        runs += f" and {plural(doubts[1:], 'later one')}" if doubts[1:] else ""
+        if not missed:
+            reason = f"{runs} may have been missed, but {doubts[-1].reason}; {SEE_UNSURE}"
+            self.found("unsure", reason, "--unsure", *self.recovery(doubts, "-M"))
+            return
+        if first.remainder:
+            reason = f"{runs} did not get to: {first.command()}"
+        elif form.has_preparation():
+            reason = f"cron has not started {runs}, or a step before the job has failed"
         else:
-            self.found(
-                state, f"the run of {when} is not logged, but {verdict.reason}", "--unsure", *remedy
-            )
+            reason = f"cron has not started {runs}"
+        self.found("missed", reason, *self.recovery(doubts, "-R"))
+
+    def recovery(self, doubts: list[Verdict], action: str) -> list[str]:
+        """Return the options that make -M or -R cover some runs of the line, and no older one."""
+        first, line = doubts[0].instant, doubts[0].line
+        start = first - 10 * MINUTE  # so that they are good for a while
+        if doubts[0].kind == Verdict.UNSURE and line.schedule:
+            earlier = line.schedule.starts(start - MINUTE, first)
+            start = min(max([start, *(each + MINUTE for each in earlier)]), minute_of(first))
+        period = min(max(minute_of(self.now) - minute_of(start), MINUTE), LONGEST_WINDOW)
+        return ["--match", line.written, action, format_period(period)]
 
     def wake(self, states: list[StateFile]) -> list[str]:
         """Return the options that start some runs now."""
@@ -13950,7 +14250,7 @@ class JobStatus:
 
     def facts(self) -> dict[str, Any]:
         """Describe it for --json."""
-        kinds = [DOUBTS[verdict.kind] for verdict in self.doubts]
+        kinds = [DOUBTS[each.kind] for each in (self.doubts if self.admin.value else self.series)]
         median = round(sorted(self.times)[len(self.times) // 2], 3) if self.times else None
         return {
             "state": self.state,
@@ -14030,7 +14330,7 @@ def line_statuses(
         if fault := Findings(line).fault or (problem if problem.startswith(NEVER_RUNS) else ""):
             status.found("broken", fault, "--check")
         else:
-            status.diagnose(max(matcher.due(line)[-1:], default=0), problem)
+            status.diagnose(problem)
         found.append(status)
     return found
 
@@ -14057,12 +14357,14 @@ def job_statuses(admin: Admin) -> list[JobStatus]:
     for state in admin.states():
         if state.is_claim() and state.owned and state.run.line in keys:
             continue  # its line's row shows what it has launched
-        if state.path not in placed and state.phase() in Phase.OUTSTANDING and admin.is_ours(state):
+        is_renamed = not state.owned and state.run.machine_id == machine_id() != ""
+        is_ours = admin.is_ours(state) or is_renamed
+        if is_ours and state.path not in placed and state.phase() in Phase.OUTSTANDING:
             job = (state.uid, state.run.queue or (state.run.args, state.run.folder()))
             jobs.setdefault(job, History()).add_state(state, name_of(state))
     for history in jobs.values():
         rows.append(JobStatus(admin, None, list(history.runs.values()), []))
-        rows[-1].diagnose(0, "")
+        rows[-1].diagnose("")
     order = (*UNHEALTHY, "")
     rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
     for path, problem in crontabs.broken.items():
@@ -14147,24 +14449,29 @@ METRICS: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
     ),
     "outstanding_runs": ("Its runs that have yet to succeed", lambda row: len(row.outstanding)),
     "missed_runs": (
-        "Its runs in the period that cron didn't start",
+        "Its runs that cron didn't start",
         lambda row: row.facts()["missed"],
     ),
     "unsure_runs": (
-        "Its runs in the period that may have been missed",
+        "Its runs that may have been missed",
         lambda row: row.facts()["unsure"],
     ),
 }
 
 
 def program_label(args: Sequence[str]) -> str:
-    """Return the name of a job's program, and nothing of its arguments or variables."""
-    if not is_shell_text(args):
-        return "".join(map(os.path.basename, split_assignments(args)[1][:1]))
-    for step in Form(args[0], {}).steps:
-        if step.name not in (*PREPARATIONS, *SHELL_ONLY):
-            return step.name
-    return "sh"
+    """Return the name of a job's program, past flock and the like; nothing of its arguments."""
+    if is_shell_text(args):
+        steps = (s for s in Form(args[0], {}).steps if s.name not in (*PREPARATIONS, *SHELL_ONLY))
+        return next((program_label(step.command.texts()) for step in steps), "sh")
+    name, *rest = split_assignments(args)[1] or [""]
+    name = os.path.basename(name)
+    if name not in PREFIXES or name in (*SHELLS, "python", "perl"):
+        return name
+    words = list(map(Word, rest))
+    options, _ = take_prefix(name, words)
+    text = options.get("-c") if name in ("flock", "su", "runuser") else ""
+    return program_label([text] if text else [word.text for word in words]) or name
 
 
 def metric_labels(rows: list[JobStatus]) -> Iterator[str]:
@@ -14199,6 +14506,10 @@ def show_metrics(admin: Admin) -> None:
             if (value := measure(row)) is not None:
                 lines.append(f"noexcuses_{name}{{{label}}} {round(value, 3)}")
         admin.console.show(*lines)
+    meaning = "How many crontabs, logs and state files could not be read"
+    lines = [f"# HELP noexcuses_errors {meaning}.", "# TYPE noexcuses_errors gauge"]
+    admin.console.failed = False  # or the collector would keep its last file
+    admin.console.show(*lines, f"noexcuses_errors {len(admin.console.errors)}")
 
 
 # ==================================================================================================
@@ -15676,7 +15987,8 @@ for each run, with its ID. Only `ok`, `new` and `running` are healthy.
 - `queued`
   The run waits behind older runs of its job, and has no pid.
 - `slow`
-  An attempt has taken over a minute, and three times as long as usual. Look at it, or use `-k`.
+  An attempt has taken three times as long as usual, or has outlasted three later starts. Look at
+  it, or use `-k`.
 - `stopped`
   The run has no daemon, as after a reboot. Use `-x`.
 - `held`
@@ -15751,7 +16063,7 @@ and a bare number of seconds work too.
 A user acts on their own jobs, and root on everyone's. A run's id can stand for a pid.
 
 - `--status` [period]
-  Show each guarded line's state over the last 7 days, or this period. Exit 1 unless all are
+  Show each guarded line's state over its last ten runs, or this period. Exit 1 unless all are
   healthy. `NO_COLOR` turns colour off.
 - `--metrics` [period]
   Print the same for Prometheus. See MONITORING.
@@ -15941,8 +16253,10 @@ A run is missed only on proof:
   The log has an earlier run of the line. Or the line is new, and the host was down.
 
 Any other run is unsure, as when part of the log is lost, the clock was wrong, or the time zone has
-changed. A test that said no leaves no trace, so each `-R` asks it again. A line whose test uses a
-command substitution can't be judged. Jobs of at(1) and anacron(8) are never made up.
+changed. A line that has never run is new since its crontab's last change; only `--unsure` looks
+further back. If a line has a test and the host was up, the test has said no, and nothing is owed.
+With a preparation in that line too, the run is unsure. A line whose test uses a command
+substitution can't be judged. Jobs of at(1) and anacron(8) are never made up.
 
 Root reads all crontabs, and a user their own lines. A file that cron skips is skipped. Its date
 says when it changed, so don't install one with an old date. The time zone is the system's.
@@ -16051,9 +16365,9 @@ crontab.
 
 The simplest check is the exit status of `--status`, which fails for a hung job too. `--metrics` has
 these gauges, each with `noexcuses_` in front: `healthy`, `last_success_timestamp_seconds`,
-`next_run_timestamp_seconds`, `last_duration_seconds`, `outstanding_runs`, `missed_runs` and
-`unsure_runs`. The labels are `user`, `program`, `schedule`, and `line`, a hash of the command. For
-node_exporter:
+`next_run_timestamp_seconds`, `last_duration_seconds`, `outstanding_runs`, `missed_runs`,
+`unsure_runs`, and `errors`, which counts what couldn't be read. The labels are `user`, `program`,
+`schedule`, and `line`, a hash of the command. For node_exporter:
 
     PROM=/var/lib/prometheus/node-exporter/noexcuses.prom
     * * * * * /usr/local/bin/noexcuses -q --metrics > $PROM.new && mv $PROM.new $PROM
@@ -16062,7 +16376,8 @@ node_exporter:
       - name: noexcuses
         rules:
           - alert: CronjobUnhealthy
-            expr: noexcuses_healthy == 0
+            expr: noexcuses_healthy == 0 or noexcuses_errors > 0
+              or time() - node_textfile_mtime_seconds{file=~".*noexcuses.prom"} > 600
             for: 30m
 
 To ping Healthchecks with each result, put this into `~/.noexcusesrc`:
@@ -16113,6 +16428,8 @@ absolute, or begin with `~/`.
   A second copy of the spool. On NFS it needs `no_root_squash`.
 - `keep = 30d`
   How long the output of finished runs is kept.
+- `rotate = yes`
+  Pack the log as it grows, and remove the packed files after 400 days.
 - `cron`
   `debian`, `cronie` or `busybox`, if detection won't do.
 - `cronpath`
@@ -16178,8 +16495,9 @@ written as `\xNN`. Besides the notify events there are `elsewhere` (another host
 `adopted`, `forgotten`, `takeover`, `undelivered` (a mail, notify command, later step or file
 failed), `crashed` (a fault in noexcuses), and for `-R`, `recovered`, `unreached` and `closed`.
 
-Logs may be rotated within the spool, and packed with gzip, bzip2 or xz. Keep each job's last run,
-and as much as `-R` looks back. For logrotate:
+noexcuses rotates a log at 8 MiB, into `.log.TIME-ID`, and packs that with xz some hours later. Logs
+may also be rotated by others within the spool, and packed with gzip, bzip2 or xz. Keep each job's
+last run, and as much as `-R` looks back. For logrotate:
 
     /var/noexcuses/noexcuses.*.log {
         su root root

@@ -58,7 +58,7 @@ def test_a_failing_line_is_unhealthy_but_no_error(host, job, rare):
 
 
 def test_missed_and_unsure_runs_are_counted(host, job):
-    host.crontab(f"{schedule(minute_ago(30))} noexcuses {job}")
+    host.crontab(f"{schedule(minute_ago(30))} noexcuses {job}", age=86400)
     names = ("healthy", "missed_runs", "unsure_runs")
     assert list(map(values(host, "job").get, names)) == [0, 1, 0]
     host.use_system_crontabs()
@@ -114,7 +114,7 @@ def test_promtool_accepts_odd_names_and_duplicate_lines(box, host, job, rare):
 def test_the_manuals_crontab_line_writes_the_collectors_file(host):
     folder = host.var / "lib/prometheus/node-exporter"
     folder.mkdir(parents=True)
-    block = manual_block(host, "noexcuses.prom").replace("/usr/local/bin/", f"{host.box.bin}/")
+    block = manual_block(host, "PROM=").replace("/usr/local/bin/", f"{host.box.bin}/")
     host.crontab(*block.splitlines(), "@daily noexcuses true")
     assert host.nx("--run", "$PROM").err == ""
     (written,) = folder.iterdir()

@@ -129,7 +129,7 @@ def test_running(box, host):
 
 def test_failing_until_its_remedy_is_followed(box, host):
     job = box.job(body="echo connecting >&2; echo connection refused >&2")
-    host.crontab(rare(job))
+    host.crontab(rare(job), age=0)
     host.fail(job)
     host.fail(job)
     row = only_row(host)
@@ -235,10 +235,12 @@ def test_missed(box, host):
 def test_unsure(box, host):
     job = box.job(allowed=True)
     host.use_system_crontabs()
-    host.crontab(f"{schedule(minute_ago(30))} noexcuses {job}")
+    host.crontab(f"{schedule(minute_ago(30))} noexcuses {job}", age=DAY)
     row = only_row(host)
     assert (row["state"], row["missed"], row["unsure"]) == ("unsure", 0, 1)
-    follow_remedy(host, row)
+    assert host.sh(row["remedy"]).out.endswith(f"{job}\n") and not job.starts
+    host.sh(row["remedy"].replace(" -M ", " -R "))
+    host.settle()
     assert only_row(host)["state"] == "ok" and len(job.successes) == 1
 
 
@@ -265,7 +267,7 @@ def test_a_remedy_can_be_pasted_from_a_narrow_terminal(host):
 
 
 def test_a_command_is_shown_with_the_quotes_that_its_words_need(host):
-    host.crontab(rare("sh -c 'a 1; b'"), rare("'a 2; b'"))
+    host.crontab(rare("sh -c 'a 1; b'"), rare("'a 2; b'"), age=0)
     _, first, second = host.nx("--status").out.splitlines()
     assert first.endswith("  sh -c 'a 1; b'") and second.endswith("  a 2; b")
 
@@ -285,7 +287,7 @@ def test_an_outstanding_job_without_a_line_has_one_row(host, job):
 
 
 def test_unhealthy_rows_come_first_and_the_others_keep_their_order(host, job):
-    host.crontab(rare("true b"), rare(job), rare("true a"))
+    host.crontab(rare("true b"), rare(job), rare("true a"), age=0)
     host.nx("true", "a")
     host.fail(job)
     assert [row["state"] for row in rows(host)] == ["failing", "new", "ok"]
@@ -335,13 +337,11 @@ def test_root_sees_every_users_rows_and_a_user_only_their_own(box, host):
     assert len(job.successes) == 1
 
 
-def test_the_remedy_for_an_unsure_run_starts_no_older_one(box, host):
-    job = box.job(allowed=True)
+def test_the_remedy_for_unsure_runs_shows_no_older_one(host):
     minutes = ",".join(schedule(minute_ago(age)).split()[0] for age in (26, 23, 20))
     host.use_system_crontabs()
-    host.crontab(f"{minutes} * * * * noexcuses {job}")
-    follow_remedy(host, only_row(host))
-    assert len(job.successes) == 1
+    host.crontab(f"{minutes} * * * * noexcuses true", age=25 * 60)
+    assert len(host.sh(only_row(host)["remedy"]).out.splitlines()) == 2
 
 
 @pytest.mark.needs("root")

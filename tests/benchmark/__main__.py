@@ -15,7 +15,7 @@ import time
 
 import psutil
 
-from benchmark import growth, scheduler
+from benchmark import growth, scheduler, years
 from benchmark.measuring import median_seconds, missed, private_memory, report
 from helpers import fleets, released, sandbox, stores, waits
 from helpers.sandbox import HOLD, NX, kill, until
@@ -50,13 +50,13 @@ def start_and_daemon(box):
     host = box.host("start")
     bare, ours = measure(host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=500)
     report("python -c pass", bare[0] * 1000, " ms")
-    report("noexcuses true, against that", ours[0] / bare[0], "x", 2.5)
+    report("noexcuses true, against that", ours[0] / bare[0], "x", 1.9)
     bare, ours = measure(
         host, [sys.executable, "-c", "pass"], [NX, "true"], rounds=500, stderr=subprocess.PIPE
     )
-    report("  with stderr on a pipe, as under cron", ours[0] / bare[0], "x", 2.5)
+    report("  with stderr on a pipe, as under cron", ours[0] / bare[0], "x", 1.9)
     daemon = psutil.Process(host.fail("false"))
-    report("private memory of a waiting daemon", private_memory(daemon.pid), " MiB", 9)
+    report("private memory of a waiting daemon", private_memory(daemon.pid), " MiB", 6)
     before = sum(daemon.num_ctx_switches())
     time.sleep(5)
     report("times that it woke in 5 s", sum(daemon.num_ctx_switches()) - before, "", 0)
@@ -67,7 +67,7 @@ def start_and_daemon(box):
         "private memory of a daemon that -x started",
         private_memory(host.jobs()[0]["pid"]),
         " MiB",
-        9,
+        6,
     )
     host.crash()
 
@@ -114,14 +114,6 @@ def missed_runs(box):
     )
 
 
-def status(box):
-    host = host_with_log(box, "status", 100, 10**6)
-    ((seconds, memory),) = measure(host, [NX, "--status"], rounds=5)
-    host.log_path().unlink()
-    report("--status, 100 hourly lines, a million log lines", seconds, " s", 1)
-    report("  its peak memory", memory, " MiB")
-
-
 def against_release(box):
     """Compare CPU times with those of the released program."""
     old, host = released.program(box), host_with_log(box, "compared", 100, 10**5)
@@ -136,7 +128,7 @@ def against_release(box):
         (old_host, old, "true"),
         rounds=50,
     )
-    report("noexcuses true, against python -c pass", ours / bare, "x", 2.5)
+    report("noexcuses true, against python -c pass", ours / bare, "x", 1.9)
     report(f"  the same for {released.COMMITS[0]}", theirs / bare, "x")
 
 
@@ -232,7 +224,7 @@ def waiting(box):
 PARTS = {
     "start": start_and_daemon,
     "missed": missed_runs,
-    "status": status,
+    "years": years.years,
     "listing": listing,
     "fleet": fleet,
     "waiting": waiting,

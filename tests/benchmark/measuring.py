@@ -48,13 +48,19 @@ def report(name, value, unit, target=None):
         missed.append(name)
 
 
-def cost(host, *command, status=0):
+def cost(host, *command, status=0, env=()):
     """Run a command that leaves no daemon."""
-    meter = host.start(sys.executable, "-S", "-c", METER, *command)
+    meter = host.start(sys.executable, "-S", "-c", METER, *command, env=env)
     output, errors = meter.communicate()
     result = Cost(*json.loads(output), errors)
     assert status in (None, result.status), result
     return result
+
+
+def cpu_and_memory(host, *command, env=()):
+    """Give the median CPU time of five runs, and their peak memory."""
+    costs = [cost(host, *command, status=None, env=env) for _ in range(5)]
+    return statistics.median(each.seconds for each in costs), max(each.memory for each in costs)
 
 
 def median_seconds(*cases, rounds):

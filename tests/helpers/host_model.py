@@ -45,6 +45,7 @@ class Times:
 class Job:
     times: Times
     guarded: bool = True
+    has_test: bool = False  # which says no during maintenance
 
 
 @dataclass
@@ -80,6 +81,8 @@ class ModelHost:
         self.note = 0.0  # of the last entry
         self.serial = itertools.count()
         self.owed, self.ran = set(), set()  # of pairs: a job's name and an instant
+        self.in_maintenance = False
+        self.refused = set()  # the runs whose test has said no
         self.disturbed = 0  # when a log was last lost, or the zone changed
         self.set_zone(0)
         self.boot()
@@ -105,6 +108,10 @@ class ModelHost:
 
     def stay_up(self, seconds):
         for order, (name, instant) in enumerate(self.pass_time(seconds)):
+            if self.in_maintenance and self.jobs[name].has_test:
+                self.owed.remove((name, instant))
+                self.refused.add((name, instant))
+                continue
             self.ran.add((name, instant))
             if self.jobs[name].guarded:
                 self.log_run(name, instant, instant + 1 + order / 1000)
@@ -113,6 +120,13 @@ class ModelHost:
         self.tell("shut down")
         self.pass_time(seconds)
         self.boot()
+
+    def stop_cron(self, seconds, meanwhile):
+        self.tell("stop cron")
+        self.pass_time(seconds)
+        meanwhile()
+        self.tell("start cron")
+        self.cron_since = self.now
 
     def boot(self):
         self.tell("boot")
@@ -137,7 +151,10 @@ class ModelHost:
     def crontab_rows(self):
         for name, job in self.jobs.items():
             wrapper = "noexcuses " if job.guarded else ""
-            yield f"{job.times} {wrapper}{name}"
+            yield f"{job.times} {self.test_of(name)}{wrapper}{name}"
+
+    def test_of(self, name):
+        return "test ! -e /etc/maint && " if self.jobs[name].has_test else ""
 
     def guarded_lines(self):
         crontab = nx.Crontab("crontab", USER, self.changed, dialect=nx.DEBIAN)
@@ -158,7 +175,8 @@ class ModelHost:
         if line:
             entry.launch, entry.line = f"{run_id}-0", line.key
         else:
-            entry.cron_started, entry.line = instant + 0.5, nx.digest(f"noexcuses {name}")
+            entry.cron_started = instant + 0.5
+            entry.line = nx.digest(f"{self.test_of(name)}noexcuses {name}")
         rows = self.files[0].rows
         if not rows:
             entry.previous = self.note or nx.UNKNOWN_TIME
@@ -218,10 +236,8 @@ class ModelHost:
         lacking = {line for line in lines if matcher.unaccounted(line)}
         if not lacking:
             return []
-        texts = [
-            text for file in self.files for text in nx.older_lines(file, LOG, matcher, lacking)
-        ]
-        older = [nx.decode_entry(text) for text in texts]
+        everything = (nx.decode_entry(row.text) for file in self.files for row in file.rows)
+        older = [entry for entry in nx.thin_out(everything) if entry.written < start]
         timeline = self.timeline(evidence, older)
         found = []
         for line in (line for line in lines if line in lacking):

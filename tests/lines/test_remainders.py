@@ -359,9 +359,9 @@ class TestUnsure:
     @pytest.mark.parametrize(
         ("text", "cause"),
         [
-            ("(NX a; NX b) >>log", "in a group"),
-            ("(cd sub && NX a); NX b", "in a group"),
-            ("sh -c 'NX a; NX b'", "in a group"),
+            ("(NX a; NX b) >>log", "inside a group"),
+            ("(cd sub && NX a); NX b", "inside a group"),
+            ("sh -c 'NX a; NX b'", "inside a group"),
             ("for job in a b; do NX $job; done", "loop"),
             ("NX a; NX b &", "background"),
             ("NX a; test -d sub && NX b", "between two jobs"),

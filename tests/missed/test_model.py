@@ -39,6 +39,7 @@ class Life:
             self.add_line()
         events = {
             self.outage: 8,
+            self.cron_outage: 2,
             self.recover: 3,
             self.edit: 4,
             host.rotate: 3,
@@ -63,6 +64,10 @@ class Life:
         for event, chance in zip(at_boot, [0.2, 0.2, 0.02, 0.03], strict=True):
             if self.rng.random() < chance:
                 event()
+        self.recover()
+
+    def cron_outage(self):
+        self.host.stop_cron(self.some_time(), self.rng.choice([self.add_line, lambda: None]))
         self.recover()
 
     def edit(self):
@@ -227,3 +232,32 @@ def test_a_run_is_not_missed_for_a_zone_that_has_been_changed_and_changed_back()
     host.set_zone(0)
     host.stay_up(HOUR)
     assert kinds(host, 3) - {nx.Verdict.RAN} == {nx.Verdict.UNSURE}
+
+
+def test_a_line_that_has_just_been_guarded_has_no_past():
+    host = ModelHost()
+    host.write_crontab(job=Job(Times((0,)), guarded=False))
+    host.stay_up(2 * DAY)
+    host.write_crontab(job=Job(Times((0,))))
+    host.stay_up(3 * HOUR)
+    host.go_down(MINUTE)
+    assert kinds(host, 1) == {nx.Verdict.BEFORE_LINE}
+
+
+def test_runs_are_missed_while_cron_is_stopped_though_another_line_is_edited():
+    host = host_with(Times((0, 30)))
+    host.stay_up(9 * DAY)
+    host.stop_cron(HOUR, lambda: host.write_crontab(other=Job(Times((0,), (3,)), guarded=False)))
+    assert [verdict.kind for verdict in host.verdicts(int(host.now) - DAY)] == ["missed"] * 2
+
+
+def test_a_run_that_its_test_has_refused_is_not_owed_but_one_from_an_outage_is():
+    host = ModelHost()
+    host.write_crontab(job=Job(Times((0,)), has_test=True), other=Job(Times((1,))))
+    host.stay_up(DAY)
+    host.in_maintenance = True
+    host.stay_up(3 * HOUR + 5 * MINUTE)
+    host.go_down(HOUR)
+    verdicts = {run_of(verdict): verdict.kind for verdict in host.verdicts(int(host.now) - DAY)}
+    assert [verdicts.pop(run) for run in host.refused] == [nx.Verdict.NOT_OWED] * 3
+    assert list(verdicts.values()) == [nx.Verdict.MISSED] * 2

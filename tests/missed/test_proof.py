@@ -204,13 +204,13 @@ class TestUnderCron:
     def test_the_word_is_put_in_front_of_a_line_that_has_run(self, host, job, nights):
         run_at(host, "noexcuses true", nights[1])
         self.run_night(host, job, nights[0], job)
-        assert UNSURE in self.boot(host, f"{daily(nights[0])} noexcuses {job}", age=0)
+        assert self.boot(host, f"{daily(nights[0])} noexcuses {job}", age=0) == ""
         assert len(job.starts) == 1
 
     def test_a_crontab_is_installed_for_the_first_time(self, host, job, nights):
         hours = ",".join(str(time.gmtime(nights[0] - n * HOUR).tm_hour) for n in range(6))
-        assert "6 run(s)" in self.boot(host, f"0 {hours} * * * noexcuses {job}", age=0)
-        assert job.starts == []
+        assert self.boot(host, f"0 {hours} * * * noexcuses {job}", age=0) == ""
+        assert job.starts == [] and len(host.unaccounted("1d")) == 6
 
     @pytest.mark.parametrize("fields", ["1 {hour} * * *", "*/30 * * * *"])
     def test_the_time_of_a_line_that_has_run_is_moved(self, host, job, nights, fields):

@@ -187,7 +187,7 @@ def test_m_lists_the_downtime_and_what_r_has_made_up_is_not_repeated(box, app):
 
 @pytest.mark.slow
 @pytest.mark.needs("faketime")
-def test_status_looks_back_10000_runs_unless_it_is_given_a_period(app):
+def test_status_looks_back_ten_runs_unless_it_is_given_a_period(app):
     def missed(*period):
         rows = json.loads(outside(app, "--json", "--status", *period, status=1).out)
         return sum(row["missed"] for row in rows)
@@ -195,7 +195,7 @@ def test_status_looks_back_10000_runs_unless_it_is_given_a_period(app):
     app.write("@every 5s noexcuses true")
     app.start(env=fake_clock(f"-{DAY}"))
     app.stop()
-    assert 9000 < missed() <= 10_010 and missed("2d") > 17_000
+    assert missed() == 10 and missed("2d") > 17_000
 
 
 def test_with_several_schedulers_cron_file_chooses(box, host):

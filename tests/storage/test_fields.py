@@ -17,8 +17,9 @@ FIELDS = {
         alive=0.0 attempts=0 began=0.0 boot= born=0.0 by_daemon=False cursor=0 daemon=False
         due=0.0 failures=0 first_call=0 former=() got_yes=False held= holder= host= id= input=
         input_read=0 input_size=0 interrupted=False job=0 job_born=0.0 leftover=0 machine=
-        moment= note= outcome= owes_rest=False parked=False pid=0 piped=False queue= reboots=0
-        scheduled=0 serial=0 stamps=() status=0 stopped=False trouble= vouched=False wrote=0.0
+        machine_id= moment= note= outcome= owes_rest=False parked=False pid=0 piped=False queue=
+        reboots=0 scheduled=0 serial=0 stamps=() status=0 stopped=False trouble= vouched=False
+        wrote=0.0
     """,
     "ENTRY": """
         attempt=0 boot= by= by_daemon=False claim= cwd= event= fired=0.0 id= inherited=False
