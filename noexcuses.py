@@ -89,6 +89,7 @@ if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
     T = TypeVar("T")
+    C = TypeVar("C", bound="Cursor")
 else:
     import _signal as signal  # the same calls, without the time that it takes to make the enums
 
@@ -357,6 +358,7 @@ def poll_until(condition: Callable[[], object], seconds: float) -> bool:
 
 CHUNK = 128 * 1024
 SQUASHED = "it gives our files another owner; on NFS, export it with no_root_squash"
+TRUST_VARIABLE = "NOEXCUSES_TRUSTED"  # the device of the volume of --trust-spool
 
 
 def new_id() -> str:
@@ -371,14 +373,30 @@ def digest(*parts: str) -> str:
     return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"
 
 
+def is_trusted(status: os.stat_result) -> bool:
+    """Tell whether a file is on a volume that we trust, where owner and mode mean nothing."""
+    return os.environ.get(TRUST_VARIABLE) == str(status.st_dev)
+
+
+def owner_of(status: os.stat_result) -> int:
+    """Return the uid that a file belongs to."""
+    return os.geteuid() if is_trusted(status) else status.st_uid
+
+
+def make_private(fd: int) -> None:
+    """Give a file the mode 0600, whatever the job's umask."""
+    if not is_trusted(os.fstat(fd)):
+        os.fchmod(fd, 0o600)
+
+
 def refuse_untrusted(path: str, status: os.stat_result) -> None:
     """Raise unless this is a plain file that only we can have written."""
     for wrong, what in (
         (stat.S_ISLNK(status.st_mode), "is a symlink"),
         (not stat.S_ISREG(status.st_mode), "is not a regular file"),
         (status.st_nlink > 1, "has a second hard link"),
-        (status.st_uid != os.geteuid(), "belongs to another user"),
-        (status.st_mode & stat.S_IWOTH, "can be written by anyone"),
+        (owner_of(status) != os.geteuid(), "belongs to another user"),
+        (status.st_mode & stat.S_IWOTH and not is_trusted(status), "can be written by anyone"),
     ):
         if wrong:
             raise Failure(f"{path}: refused, as it {what}")
@@ -400,9 +418,9 @@ def create(path: str, flags: int = 0) -> int:
     """Make a new private file."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | flags, 0o600)
     try:
-        if os.fstat(fd).st_uid != os.geteuid():
+        if owner_of(os.fstat(fd)) != os.geteuid():
             raise OSError(errno.EPERM, SQUASHED)
-        os.fchmod(fd, 0o600)  # whatever the job's umask
+        make_private(fd)
     except OSError:
         remove(path)
         os.close(fd)
@@ -426,7 +444,7 @@ class auto_close:
 def is_own(path: str) -> bool:
     """Tell whether something belongs to the current user."""
     with ignoring(FileNotFoundError, NotADirectoryError, PermissionError):
-        return os.lstat(path).st_uid == os.geteuid()
+        return owner_of(os.lstat(path)) == os.geteuid()
     return False
 
 
@@ -647,9 +665,13 @@ def is_user(name: str, user: pwd.struct_passwd) -> bool:
     return named is not None and named.pw_uid == user.pw_uid
 
 
-def set_effective_user(user: pwd.struct_passwd, without: Container[str] = ()) -> None:
-    """Set the effective uid, gid and groups to a user's, without some of those gids."""
-    groups = [gid for gid in os.getgrouplist(user.pw_name, user.pw_gid) if str(gid) not in without]
+def groups_of(user: pwd.struct_passwd, without: Container[str] = ()) -> list[int]:
+    """List a user's gids, without some."""
+    return [gid for gid in os.getgrouplist(user.pw_name, user.pw_gid) if str(gid) not in without]
+
+
+def set_effective_user(user: pwd.struct_passwd, groups: list[int]) -> None:
+    """Set the effective uid and gid to a user's, with some groups."""
     os.setgroups(groups)
     os.setegid(groups[0] if groups and user.pw_gid not in groups else user.pw_gid)
     os.seteuid(user.pw_uid)
@@ -667,10 +689,10 @@ def commit_identity() -> None:
         os.setreuid(os.geteuid(), os.geteuid())
 
 
-def become(user: pwd.struct_passwd, without: Container[str] = ()) -> None:
-    """Become a user for good, without some of that user's gids."""
+def become(user: pwd.struct_passwd, groups: list[int]) -> None:
+    """Become a user for good, with some groups."""
     if user.pw_uid != os.geteuid():
-        set_effective_user(user, without)
+        set_effective_user(user, groups)
         commit_identity()
 
 
@@ -687,7 +709,7 @@ class acting_as:
 
     def __enter__(self) -> None:
         if self.user.pw_uid != self.uid:
-            set_effective_user(self.user)
+            set_effective_user(self.user, groups_of(self.user))
 
     def __exit__(self, *_: object) -> None:
         if self.user.pw_uid != self.uid:
@@ -1271,6 +1293,8 @@ SYSTEM_CONFIGS = ("/etc/noexcuses.conf", "/usr/local/etc/noexcuses.conf")
 DEFAULT_SPOOL, FALLBACK_SPOOL = "/var/noexcuses", "/var/tmp"
 PERL_SPOOL = "/var/run/noexcuses"  # it is only read, since a reboot empties it
 CONFIG_VARIABLE = "NOEXCUSES_CONFIG"  # stands for -C, from the scheduler to its jobs
+SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all that it starts
+GIVEN_VARIABLE = "NOEXCUSES_GIVEN"  # see describe_given()
 FLEET_SCHEMES = ("redis", "rediss", "consul", "consuls")
 
 
@@ -1459,6 +1483,7 @@ class Config(Controls):
     """All the settings in force. Those added here are not saved: each process reads them anew."""
 
     stagger: int = setting(1, parse_period)
+    grace: int = setting(5, parse_period)
     spool: str = setting(DEFAULT_SPOOL, parse_folder)
     host: str = setting("", parse_host)
     cron: str = setting("", parse_cron)
@@ -1611,6 +1636,8 @@ ADMIN_OPTIONS = (
     ("--match", "text", "only the commands that contain this text"),
     ("--run", "text", "run the crontab line that contains this, as cron would"),
     ("--cron", "file", "run this crontab in the foreground, in place of cron"),
+    ("--grace", "period", "with --cron: the time for jobs to finish at a stop (default 5s)"),
+    ("--trust-spool", "", "with --cron: use a volume that forces an owner or a mode"),
     ("-U", "user", "become this user first (root only)"),
     ("-H", "host", "act under this host's name"),
     ("-A", "host", "adopt this host's jobs from the mirror"),
@@ -1651,9 +1678,11 @@ ACTIONS = (
     *(flag for flag, _, _ in REPORT_OPTIONS if flag != "--json"),
     "--cron",  # last: with another action, it only says which scheduler that is for
 )
+REPORTS = ("--status", "--metrics", "--check", "--history", "--output", "-M")
 MODIFIERS = {  # and the actions that each goes with
     "-D": ("-M", "-R"),
     "--unsure": ("-M", "-R"),
+    "--grace": ("--cron",),
     "--json": ("-l", "-M", "--status", "--history", "--check", "--cron"),
     "--match": ("-l", "-p", "-k", "-x", "-M", "-R", "--history", "--status", "--metrics"),
 }
@@ -1735,7 +1764,7 @@ class Options:
             raise UsageError(f"{actions[0]} and {actions[1]} exclude one another")
         for flag, allowed in MODIFIERS.items():
             if flag in given and self.action not in allowed:
-                raise UsageError(f"{flag} needs {', '.join(allowed[:-1])} or {allowed[-1]}")
+                raise UsageError(f"{flag} needs {' or '.join(', '.join(allowed).rsplit(', ', 1))}")
         if "-D" in given and "--json" in given:
             raise UsageError("-D needs -M or -R, without --json")
         if self.action == "--cron" and "-U" in given:
@@ -1865,6 +1894,10 @@ class Recipe(Record):
 
     args: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
+    # Under --cron, env has only what its line has set. The scheduler gives the rest to each retry.
+    inherits: bool = False
+    file_env: tuple[str, ...] = ()  # the crontab's variables, for when the line has left that
+    unset: tuple[str, ...] = ()  # the names that its line has removed
     user: str = ""  # whose run it is, whoever owns the file; the first release left this out
     umask: int = 0o022
     nice: int = 0
@@ -1932,9 +1965,12 @@ class Progress(Record):
 class Run(Controls, Start, Recipe, Progress, Handoff):
     """One scheduled start of a command."""
 
+    given: Mapping[str, str] = {}  # the variables that it inherits; they are never stored
+
     def environment(self) -> dict[str, str]:
         """Return the job's variables."""
-        return as_variables(self.env)
+        inherited = {name: value for name, value in self.given.items() if name not in self.unset}
+        return inherited | as_variables(self.env)
 
     def is_with_caller(self) -> bool:
         """Tell whether its wrapper has yet to get a status for the line's shell."""
@@ -2162,6 +2198,7 @@ class Cursor(Record):
     """A line that a scheduler has, and how far it has seen to that line's runs."""
 
     key: str = ""  # as Line.key
+    identity: str = ""  # as Line.identity
     instant: int = 0  # no run up to this one is owed any more
     passed: int = 0  # the scheduler has had the line at least until then
     unsettled: tuple[str, ...] = ()  # START:STOP of the times up to then that may owe runs
@@ -2170,6 +2207,8 @@ class Cursor(Record):
     number: int = 0  # of the line in its file
     when: str = ""
     zone: str = ""
+    former_zone: str = ""  # of the last scheduler, while its downtime owes runs
+    rezoned: int = 0  # when that one last had the line, if its zone was another
     is_guarded: bool = False
 
     def open_times(self, end: int) -> list[range]:
@@ -2611,7 +2650,7 @@ class StateFile:
                 run = decode_run(data)
             if self.perl:  # its daemon holds no lock
                 self.owned = perl_daemon(run, status.st_uid).is_alive()
-            owner = find_user(status.st_uid)
+            owner = find_user(owner_of(status))
             if not self.owned and (user := rightful_user(run, owner)):
                 raise Failure(f"it is a run of {user}, but the file belongs to {owner.pw_name}")
         except Failure as error:
@@ -2839,7 +2878,8 @@ class Spool:
             make_private_folder(path)
         with ignoring(OSError):
             status = os.lstat(path)
-            if status.st_uid == os.geteuid() and status.st_mode & 0o170022 == stat.S_IFDIR:
+            is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+            if stat.S_ISDIR(status.st_mode) and (is_private or is_trusted(status)):
                 return path
         return ""
 
@@ -3024,7 +3064,7 @@ class Spool:
             with ignoring(OSError):
                 status = os.lstat(path)
                 age = time.time() - status.st_mtime
-                if not role or status.st_uid != os.geteuid():
+                if not role or owner_of(status) != os.geteuid():
                     continue
                 is_perls = role == "state" and status.st_size < FIXED_AT  # its date is its start
                 if tag[:6] in live:
@@ -3094,7 +3134,7 @@ class Log:
         if private := self.spool.private_folder(folder, make=True):
             path, flags = f"{private}/logged", os.O_WRONLY | os.O_CREAT
             with ignoring(OSError), auto_close(os.open(path, flags, 0o600)) as fd:
-                os.fchmod(fd, 0o600)
+                make_private(fd)
                 os.write(fd, b"%20.3f\n" % instant)
                 if sync:
                     os.fsync(fd)
@@ -3637,6 +3677,7 @@ class Account:
     def of_saved_run(state: StateFile, console: Console | None = None) -> Account:
         """Return the effective user's account as one of their runs has known it."""
         run = state.run
+        inherit_variables(run)
         config = load_config(run.config, run.home())
         config.mirror = config.mirror or run.mirror
         folder = os.path.dirname(state.path)
@@ -3779,13 +3820,19 @@ class SchedulerFile:
         path, flags = f"{self.path}.places", os.O_WRONLY | os.O_APPEND | os.O_CREAT
         is_new = (host, spool) not in self.places()
         with auto_close(os.open(path, flags | os.O_NOFOLLOW, 0o600)) as fd:
-            os.fchmod(fd, 0o600)  # whatever the job's umask
+            make_private(fd)
             write_durably(fd, [b"\n" + seal(f"{host} {escape(spool)}")] if is_new else [])
         sync_folder(path)
 
-    def open_lock(self) -> int:
-        """Open the file that its scheduler keeps locked."""
-        return os.open(f"{self.path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    def open_locks(self) -> list[int]:
+        """Open the files that its scheduler keeps locked: one for all users, and its own."""
+        private, host = os.path.split(self.path)
+        shared, locks = f"{os.path.dirname(private)}/.noexcuses-cron.{host}.lock", []
+        with ignoring(OSError), auto_close(os.open(shared, os.O_CREAT | os.O_EXCL)) as fd:
+            os.fchmod(fd, 0o666)  # on NFS, only a writer can lock
+        with ignoring(OSError):
+            locks.append(os.open(shared, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK))
+        return [*locks, os.open(f"{self.path}.lock", os.O_RDWR | os.O_CREAT, 0o600)]
 
     def is_locked(self) -> bool:
         """Tell whether a scheduler has it."""
@@ -3800,6 +3847,73 @@ def current_note(text: str) -> SchedulerNote:
     with ignoring(ValueError):
         SCHEDULER_CODEC.unpack(note, text)
     return SchedulerFile(note.path).note() or note
+
+
+def call_scheduler(run: Run, message: dict[str, Any]) -> int:
+    """Send an event to a run's scheduler; or, with {"stream": 1 or 2}, return a copy of that.
+
+    With {"environment": KEY}, return a file that holds the present variables of that line.
+    With {"stopped": PID, "launch": TAG} a wrapper says that it is about to die of a SIGTERM.
+    The run goes on without a scheduler, so any failure gives -1.
+    """
+    import _socket  # socket and json, which wrap these, would each add a third to a start
+    from _json import encode_basestring_ascii
+
+    def encode(value: object) -> str:
+        is_text = isinstance(value, str)
+        return encode_basestring_ascii(printable(str(value))[:1000]) if is_text else str(value)
+
+    note = current_note(run.scheduler)
+    fields = {"secret": note.secret, **message}
+    pairs = (f'"{name}": {encode(value)}' for name, value in fields.items() if value is not None)
+    with ignoring(OSError):
+        link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        try:
+            link.settimeout(GRACE)
+            link.connect(f"\0{note.socket}")
+            peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
+            if peer.cast("I")[1] in (0, os.geteuid()):
+                link.send(("{" + ", ".join(pairs) + "}").encode())
+                if "event" not in message:  # the others wait for an answer
+                    answer = link.recvmsg(1, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
+                    for _, _, data in answer[1]:
+                        return int.from_bytes(data, sys.byteorder)
+        finally:
+            link.close()
+    return -1
+
+
+def fingerprint(item: str) -> str:
+    """Name a NAME=value item without its value."""
+    return f"{item.partition('=')[0]}:{digest(item)[:8]}"
+
+
+def describe_given(env: dict[str, str], from_file: Container[str] = ()) -> dict[str, str]:
+    """Add to a line's variables the one by which its wrappers know them. + marks the file's."""
+    words = ("+" * (name in from_file) + fingerprint(f"{name}={env[name]}") for name in env)
+    return env | {GIVEN_VARIABLE: " ".join(words)}
+
+
+def separate_given(run: Run) -> None:
+    """Keep a new run from storing the variables that its line has from a scheduler."""
+    env = run.environment()
+    words = set(env.get(GIVEN_VARIABLE, "").split())
+    if words and SCHEDULER_VARIABLE in env:
+        run.file_env = tuple(item for item in run.env if f"+{fingerprint(item)}" in words)
+        given = {*run.file_env, *(item for item in run.env if fingerprint(item) in words)}
+        run.given = as_variables([*given, f"{GIVEN_VARIABLE}={env[GIVEN_VARIABLE]}"])
+        run.env = tuple(item for item in run.env if item.partition("=")[0] not in run.given)
+        run.unset = tuple({word.lstrip("+").rpartition(":")[0] for word in words} - env.keys())
+        run.inherits = True
+
+
+def inherit_variables(run: Run) -> None:
+    """Ask a run's scheduler for the variables that it inherits now. Failing that, the last stay."""
+    fd = call_scheduler(run, {"environment": run.line}) if run.inherits else -1
+    if fd >= 0:
+        with auto_close(fd):
+            has_line, *items = os.fsdecode(b"".join(chunks(fd))).split("\0")
+        run.given = as_variables(items if has_line else (*run.file_env, *items))
 
 
 def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
@@ -4474,6 +4588,7 @@ class Call(Record):
     inside: str = ""  # the text of the `sh -c`, or the like, that it is in
     host_may_vary: bool = False  # its -H comes from a variable
     skips_if_busy: bool = False  # a program in front does, as `flock -n`
+    is_in_login: bool = False  # in a login shell, which sets a PATH of its own
     is_captured: bool = False  # it is in a command substitution
     loops: int = 0  # how many it is inside
 
@@ -4622,7 +4737,7 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
             scope = change_folder(scope, folder) if name in ("env", "sudo") else scope
         text = options.get("-c") or options.get("--command")
         if name in SHELLS and "-c" in options and words:
-            text = words[0].text
+            text, scope.is_in_login = words[0].text, bool(options.keys() & {"-l", "--login"})
         if text and name in (*SHELLS, "flock", "su", "runuser"):
             return find_calls(
                 read_commands(text, scope.env), replace(scope, inside=text), depth + 1
@@ -4808,6 +4923,19 @@ class TailFinder:
             shares_input=not (has_own_input or own.operator in PIPES),
             is_fleets=bool(is_job_next) and calls[0].has_option("--once"),
         )
+
+
+def without_wrappers(text: str, env: dict[str, str]) -> tuple[str, str]:
+    """Return shell text without its wrappers, and the first of those with its options."""
+    wrapper = ""
+    for words in (command.words for command in reversed(read_commands(text, env))):
+        at = next((at for at, word in enumerate(words[:-1]) if word.is_wrapper()), None)
+        if at is not None:
+            with ignoring(UsageError, IndexError):
+                job = words[-len(Options([word.text for word in words[at + 1 :]]).args)]
+                wrapper = text[words[at].start : job.start].strip()
+                text = text[: words[at].start] + text[job.start :]
+    return text, wrapper
 
 
 def can_prepare_again(step: Step) -> bool:
@@ -5524,39 +5652,6 @@ def describe_output(fd: int, scheduler: str) -> tuple[str, ...]:
     if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND or is_crons_own(fd):
         return "append", path
     return "replace", path, str(os.lseek(fd, 0, os.SEEK_CUR)), str(os.fstat(fd).st_ino)
-
-
-def call_scheduler(run: Run, message: dict[str, Any]) -> int:
-    """Send an event to a run's scheduler; or, with {"stream": 1 or 2}, return a copy of that.
-
-    With {"stopped": PID, "launch": TAG} a wrapper says that it is about to die of a SIGTERM.
-    The run goes on without a scheduler, so any failure gives -1.
-    """
-    import _socket  # socket and json, which wrap these, would each add a third to a start
-    from _json import encode_basestring_ascii
-
-    def encode(value: object) -> str:
-        is_text = isinstance(value, str)
-        return encode_basestring_ascii(printable(str(value))[:1000]) if is_text else str(value)
-
-    note = current_note(run.scheduler)
-    fields = {"secret": note.secret, **message}
-    pairs = (f'"{name}": {encode(value)}' for name, value in fields.items() if value is not None)
-    with ignoring(OSError):
-        link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        try:
-            link.settimeout(GRACE)
-            link.connect(f"\0{note.socket}")
-            peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
-            if peer.cast("I")[1] in (0, os.geteuid()):
-                link.send(("{" + ", ".join(pairs) + "}").encode())
-                if "stream" in message or "stopped" in message:  # these wait for the scheduler
-                    answer = link.recvmsg(1, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
-                    for _, _, data in answer[1]:
-                        return int.from_bytes(data, sys.byteorder)
-        finally:
-            link.close()
-    return -1
 
 
 def stamp(path: str) -> str:
@@ -6567,7 +6662,7 @@ class QueueFile:
     def lock(self) -> bool:
         """Become its daemon, and return True; unless it has one. Call this in mutex()."""
         fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        os.fchmod(fd, 0o600)
+        make_private(fd)
         if take_lock(fd):
             self.fd = fd
         else:
@@ -6649,7 +6744,8 @@ def note_shell(run: Run) -> None:
     shell = "".join(parent.arguments()[:1])
     if os.path.basename(shell) in SHELLS and any(mark in text for mark in ("|", "&&", "set ")):
         run.shell = (shell, text)
-        run.shell_env = tuple(set(map("=".join, parent.environment().items())) - set(run.env))
+        originals = () if run.inherits else map("=".join, parent.environment().items())
+        run.shell_env = tuple(set(originals) - set(run.env))
 
 
 def note_callers(run: Run) -> None:
@@ -7148,7 +7244,7 @@ class RunRecords:
             facts["attempt"], facts["program"] = run.attempts, program_of(run)
         if event in ("succeeded", "failed", "unreached"):
             facts["status"] = run.status and failure_status(run.status)
-            facts["duration"] = round(time.time() - run.began, 3)
+            facts["duration"] = round(time.time() - run.began, 3) if run.began else None
         if event == "failed":
             pause = format_period(round(run.due - time.time()))
             plan = "stopped, and saved for a restart" if run.stopped else f"retry due in {pause}"
@@ -7359,7 +7455,6 @@ def clear_tickets(run: Run, spool: Spool) -> None:
 # ==================================================================================================
 
 LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
-SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all that it starts
 HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 HEARTBEAT = 5  # seconds
 SPOOL_FULL = "its output would fill the spool"
@@ -7828,7 +7923,8 @@ class Owner:
             self.console.error(f"cannot save the run ({error}); it would not survive a reboot")
 
     def reread_config(self) -> None:
-        """Pick up a mirror or a store that has been set, or corrected, since the run began."""
+        """Pick up a mirror, a store or a scheduler's variable that has changed since the start."""
+        inherit_variables(self.run)
         fresh = load_config(self.run.config, self.run.home())
         vars(self.account.config).update(vars(fresh))
 
@@ -8230,7 +8326,7 @@ class TailRunner:
     def environment(self) -> dict[str, str]:
         """Return the shell's variables: the job's, without those that were set for it alone."""
         env, names = self.run.environment(), self.tail.own_variables
-        originals = (item.split("=", 1) for item in self.run.shell_env if "=" in item)
+        originals = {**self.run.given, **as_variables(self.run.shell_env)}.items()
         kept = {name: value for name, value in env.items() if name not in names}
         # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
         if self.tail.calls:
@@ -8573,7 +8669,7 @@ class Guard:
         self.owner, self.run = owner, owner.run
         self.records, self.waiter, self.spool = owner.records, owner.waiter, owner.account.spool
         self.fleet = FleetRun(owner) if self.run.once else None
-        self.env = self.run.environment()
+        self.defaults: dict[str, str] = {}  # for the variables that the run lacks
         self.gate = AttemptGate(owner, self.fleet)
         self.errors: LastErrors | None = None  # of the attempt that has yet to be recorded
         self.error_files: ErrorFiles | None = None
@@ -8586,7 +8682,7 @@ class Guard:
     def resume(self, handover: Handover, is_daemon: bool = False) -> None:
         """Take over a run that has no owner."""
         run, config = self.run, self.owner.account.config
-        self.env.setdefault("PATH", config.path if os.geteuid() else config.supath)
+        self.defaults = {"PATH": config.path if os.geteuid() else config.supath}
         self.owner.resume(handover, is_daemon)
         self.waiter.wait_for_orphan()
         run.attempt_pid = 0
@@ -8675,7 +8771,9 @@ class Guard:
                 streams, is_shared="scheduler" in (run.stdout[0], run.stderr[0])
             )
             self.records.tell_scheduler("started" if run.attempts == 1 else "retrying")
-            job = owner.spawn(args, self.env | {"NOEXCUSES_ATTEMPT": str(run.attempts)}, streams)
+            env = self.defaults | run.environment() | {"NOEXCUSES_ATTEMPT": str(run.attempts)}
+            env.pop(GIVEN_VARIABLE, None)
+            job = owner.spawn(args, env, streams)
             result = Attempt(owner, job, self.errors).carry_out()
         except (Failure, OSError) as error:
             result = Result(problem=f"cannot start: {explain(error)}")
@@ -8710,7 +8808,7 @@ class Guard:
         run = self.run
         direct = ("append", "replace") if self.owner.has_caller else ("append",)
         paths = [run.stdout[1]] if run.stdout[0] in direct else []
-        files = written_files(shell_text_in(run.args), self.env, run.folder())
+        files = written_files(shell_text_in(run.args), run.environment(), run.folder())
         return paths + [path for path, _, _ in files]
 
     def record_if_succeeded(self, result: Result) -> bool:
@@ -8828,7 +8926,7 @@ class DaemonStarter:
                 os.execve(sys.executable, [sys.executable, sys.argv[0], title_of(state.run)], env)
             raise Failure
 
-        finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME")  # the job never sees these
+        finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME", TRUST_VARIABLE)  # not for the job
         env = {name: os.environ[name] for name in finding_us if name in os.environ}
         handover = Handover(fd=state.fd, path=state.path, pause=self.next_pause(), named=named)
         handover.try_all = self.try_all
@@ -8950,7 +9048,7 @@ def start_sweep(account: Account) -> None:
             return
         with auto_close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
             if try_lock(fd, fcntl.LOCK_EX):
-                os.fchmod(fd, 0o600)
+                make_private(fd)
                 os.utime(fd)
                 Child(sweep).leave(MOUNT_TIME)
 
@@ -9139,6 +9237,7 @@ class Backlog:
             with ignoring(Failure):
                 if state.take():
                     count_reboot(state)
+                    state.run.given = self.run.given  # in case the scheduler has gone
                     return Owner(state, Account.of_saved_run(state), self.signals, has_caller=False)
         return None
 
@@ -9469,6 +9568,8 @@ def parse_field(text: str, dialect: Dialect, what: str, low: int, high: int, nam
         if start > stop and dialect.has_options:  # to Debian's cron it is empty
             problem = f"cronie's versions differ on the reversed range {quote(item)}"
             raise NotImitated(f"{problem}; write it from low to high, or as a list")
+        if start > stop and dialect is SCHEDULER:
+            raise Failure(f"bad {what} {quote(item)}: write ranges from low to high, or a list")
         if match.end() < len(item):  # junk ends the field: 5#2 is 5
             if not dialect.ignores_junk:
                 raise Failure(f"bad {what} {quote(text)}")
@@ -9698,6 +9799,9 @@ class Line(Record):
     late_problem: str = ""  # under a scheduler: why a run can't be made up long after its time
     condition_passed: bool = False  # under a scheduler: an owed start has failed behind its test
     folder: str = ""  # where a scheduler starts it; cron does in HOME
+    identity: str = ""  # under a scheduler: what stays the same when its wrappers' options change
+    warnings: Sequence[str] = ()  # under a scheduler: how another one would read it differently
+    rezoned: Container[int] = ()  # under a scheduler: the runs that only a change of zone owes
     unsettled: Sequence[range] | None = None  # under a scheduler: when a run can still be owed
 
     def parse(self, defaults: dict[str, str]) -> None:
@@ -9780,17 +9884,23 @@ def mention_problem(line: Line) -> str:
         return ""
     if "noexcuses" not in line.command:
         return "cron ends the command at the first %, before noexcuses; write \\%"
-    form = line.form
-    if form.syntax_error or not form.steps:
-        return form.syntax_error
-    first = "".join(form.steps[0].command.texts()[:1])
-    if look_up_user(first) and not find_program(first, line.env.get("PATH", "")):
-        return f"a user's crontab has no column for the user; remove {first}"
+    return line.form.syntax_error or user_column(line)
+
+
+def user_column(line: Line) -> str:
+    """Return that a command begins with a user's name, as in /etc/crontab, if it seems to."""
+    name, *rest = line.form.commands[0].texts() or [""]
+    is_user = name in ("root", "www-data", "nobody") or look_up_user(name)
+    if rest and is_user and not find_program(name, line.env.get("PATH", "")):
+        return f"this crontab has no column for the user; remove {name}"
     return ""
 
 
 def why_broken(line: Line) -> str:
     """Return why a line that names noexcuses will never run its job, or nothing."""
+    is_judged = line.calls or line.dialect is SCHEDULER
+    if is_judged and line.schedule and line.schedule.first_after(time.time()) == FOREVER:
+        return "this schedule never fires; correct its dates, and write ranges from low to high"
     if not line.calls:
         return mention_problem(line)
     refusals = [f"{NEVER_RUNS}: {call.problem}" for call in line.calls if call.problem]
@@ -9983,7 +10093,7 @@ class SchedulerCrontab(Crontab):
     def split_entry(self, line: Line, text: str) -> list[str]:
         import re
 
-        sixth = r"(?i)([^@\s]\S*\s+){5}([-\d*?/,]|sun|mon|tue|wed|thu|fri|sat)+\s"
+        sixth = r"(?i)([^@\s]\S*\s+){5}([-\d*?/,#]|(?<=\d)L|sun|mon|tue|wed|thu|fri|sat)+\s"
         if re.match(sixth, text):
             raise Failure("it has more than five time fields; for seconds, write @every 10s")
         fields = super().split_entry(line, text)
@@ -10010,16 +10120,37 @@ class SchedulerCrontab(Crontab):
         if "noexcuses" in line.written and not find_program("noexcuses", path):
             line.variables = {**line.variables, "PATH": f"{path}:{os.path.dirname(sys.argv[0])}"}
         super().read_command(line, defaults)
-        if problem := cut_problem(line) or why_broken(line):
+        if self.dialect.input_part(line.written):
+            raise Failure(
+                "cron would end the command at the %, and other schedulers not; write \\%"
+            )
+        if problem := why_broken(line) or user_column(line):
             raise Failure(problem)
+        days = line.when.split()[2::2]
+        if "*" not in days and any(field.startswith("*") for field in days):
+            line.warnings = ["both of its day fields must match; under supercronic, either may"]
         # Its record shows which runs were not started, so a condition hides nothing from us.
         line.problem = next(filter(None, map(why_unseen, line.calls)), "")
         line.late_problem = next(filter(None, map(why_not_late, line.calls)), "")
         # A line stays the same one, wherever it stands and whatever the variables are.
-        name = digest(line.when, line.written.rstrip())
-        self.copies[name] = self.copies.get(name, 0) + 1
-        line.key = f"{digest(line.command.rstrip())}.{name}-{self.copies[name]}"
+        command = line.command.rstrip()
+        line.key = f"{digest(command)}.{self.numbered(line.when, line.written.rstrip())}"
+        jobs = without_wrappers(command, line.env)[0]
+        line.identity = self.numbered(line.when, jobs, str(len(line.calls)))
         line.unsettled = ()
+
+    def numbered(self, *parts: str) -> str:
+        """Name a line by some of its parts, and by how many lines so far have had the same."""
+        name = digest(*parts)
+        self.copies[name] = self.copies.get(name, 0) + 1
+        return f"{name}-{self.copies[name]}"
+
+    def take_variable(self, text: str, where: str) -> bool:
+        is_variable = super().take_variable(text, where)
+        if self.lines and "CRON_TZ" in self.env and "CRON_TZ" not in self.lines[0].variables:
+            warning = "the CRON_TZ below it applies only to later lines; move that to the top"
+            self.lines[0].warnings = list(dict.fromkeys([*self.lines[0].warnings, warning]))
+        return is_variable
 
 
 def why_not_late(call: Call) -> str:
@@ -10613,6 +10744,12 @@ class CrontabReader:
             return self.ask_command()[0]
 
 
+def pop_same_line(cursors: dict[str, C], key: str, identity: str) -> C | None:
+    """Take a line's cursor out of some others, also if its wrappers had other options."""
+    same = (each.key for each in cursors.values() if each.identity == identity)
+    return cursors.pop(key if key in cursors else next(same, ""), None)
+
+
 def stuck_lines(states: Iterable[StateFile]) -> set[str]:
     """Return the keys of the lines that have a claim whose launch keeps failing."""
     return {state.run.line for state in states if state.is_claim() and state.run.note}
@@ -10661,7 +10798,7 @@ class SchedulerReader(CrontabReader):
         end = int(time.time()) - (LATEST_START + MINUTE if self.is_served() else 0)
         stuck = stuck_lines(self.account.spool.states())  # it puts off their later runs
         for line in self.lines:
-            if cursor := cursors.get(line.key):
+            if cursor := pop_same_line(cursors, line.key, line.identity):
                 recorded = cursor.passed + 1 if line.key in stuck else 0
                 line.unsettled = cursor.open_times(max(end, recorded))
 
@@ -10681,7 +10818,10 @@ def scheduler_environment(note: SchedulerNote, config: Config) -> dict[str, str]
     """Return the variables with which a scheduler starts its lines. If it has gone, ours serve."""
     own = Process(note.pid if note.process().is_alive() else os.getpid()).environment()
     env = {"PATH": config.path, "HOME": effective_user().pw_dir, **own, "SHELL": "/bin/sh"}
-    env.pop(LAUNCH_VARIABLE, None)
+    for name in (LAUNCH_VARIABLE, GIVEN_VARIABLE):
+        env.pop(name, None)
+    if TRUST_VARIABLE in os.environ:
+        env[TRUST_VARIABLE] = os.environ[TRUST_VARIABLE]
     if config.config not in SYSTEM_CONFIGS:
         env[CONFIG_VARIABLE] = config.config
     return env | {SCHEDULER_VARIABLE: SCHEDULER_CODEC.pack(note)}
@@ -11264,6 +11404,8 @@ def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
         return Verdict.UNSURE, UNSEEN.format(evidence.unseen)
     if remainder and (doubt := remainder_doubt(evidence, instant, remainder)):
         return Verdict.UNSURE, doubt
+    if instant in line.rezoned:
+        return Verdict.UNSURE, "the time zone has changed, and that day's run has been made"
     if line.late_problem and not is_timely(evidence, instant):
         return Verdict.UNSURE, line.late_problem
     if line.has_scheduler() and instant <= evidence.timeline.lost_until:
@@ -11532,7 +11674,7 @@ class Evidence:
         for path in paths:
             with ignoring(FileNotFoundError):
                 # Anyone can plant a file. Only where the log belongs may that stop a recovery.
-                if os.lstat(path).st_uid not in (0, os.geteuid()) and path != current:
+                if owner_of(os.lstat(path)) not in (0, os.geteuid()) and path != current:
                     self.console.warn(f"{path}: ignored, as it belongs to another user")
                 elif path not in self.logs:
                     self.add_log(path, at_most(log.lines_of(path, self.since)))
@@ -11863,15 +12005,15 @@ class Audit:
         history = self.evidence.history()
         vanished = self.vanished_runs(history)
         history = [known for known in history if known not in vanished]
-        owed_again = self.owe_again(vanished)
-
-        # Give each logged run to a scheduled one.
         firsts = dict.fromkeys(one_for_each_launch(history))
-        stuck = {known for known in history if known.state and known.state.run.note}
-        self.runs = [k for k in history if k in firsts or k in stuck or not k.is_claim()]
         entries = [known.last for known in firsts]
         if self.evidence.is_brief:
             self.give_windows(lines, entries)
+        owed_again = self.owe_again(vanished)
+
+        # Give each logged run to a scheduled one.
+        stuck = {known for known in history if known.state and known.state.run.note}
+        self.runs = [k for k in history if k in firsts or k in stuck or not k.is_claim()]
         self.matcher.assign_entries(entries)
 
         # Judge those that have none, and the starts that may lack their later jobs.
@@ -11988,6 +12130,9 @@ def save_claim(
     if line.dialect is SCHEDULER:
         claim.scheduler = env[SCHEDULER_VARIABLE]
         claim.stdout, claim.stderr = ("scheduler", "1"), ("scheduler", "2")
+        if current_note(claim.scheduler).process().is_alive():  # else the variables are our own
+            claim.inherits, claim.env = True, ()
+            claim.file_env = tuple(map("=".join, line.variables.items()))
     with account.acting():
         claim.cwd = line.start_folder()
         state = StateFile(claim)
@@ -12429,6 +12574,7 @@ class Admin:
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.targets, self.match = options.targets, self.given.get("--match", "")
         self.has_matched = False
+        self.commands: set[str] = set()  # of the lines that have been read
         self.others = Accounts(self.console, last=self.config.spool)
         self.rc_owners: set[int] | None = None
 
@@ -12506,6 +12652,11 @@ class Admin:
         is_wanted = any(self.match in command for command in commands)
         self.has_matched = self.has_matched or is_wanted
         return is_wanted
+
+    def wants_line(self, line: Line) -> bool:
+        """Tell the same of a line. A line's whole command, as in a remedy, names no longer one."""
+        is_whole = self.match in self.commands
+        return (line.written == self.match or not is_whole) and self.wants(line.written)
 
     def wants_job(self, args: Sequence[str]) -> bool:
         """Tell the same of a run's arguments."""
@@ -12613,7 +12764,7 @@ def owners_in(spool: Spool) -> list[int]:
     owners = set()
     for folder, name in spool.paths():
         with ignoring(FileNotFoundError):
-            owners.add(os.lstat(f"{folder}/{name}").st_uid)
+            owners.add(owner_of(os.lstat(f"{folder}/{name}")))
     return list(owners)
 
 
@@ -12797,7 +12948,7 @@ def resume(text: str, console: Console) -> int:
     HANDOVER_CODEC.unpack(handover, text)
     with ignoring(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
-    user = find_user(os.fstat(handover.fd).st_uid)
+    user = find_user(owner_of(os.fstat(handover.fd)))
     has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
     if not has_account and user.pw_uid != os.geteuid():
         remedy = "make one, or cancel the run with -k"
@@ -12808,10 +12959,14 @@ def resume(text: str, console: Console) -> int:
         state.read(state.fd)
     if user.pw_uid != os.geteuid():  # the job's own process could no longer do it
         drop_capabilities(state.run)
-    become(user, without=state.run.dropped_groups)
+    become(user, groups_of(user, without=state.run.dropped_groups))
     state.uid = user.pw_uid
     os.set_inheritable(state.fd, False)
     account = Account.of_saved_run(state, console)
+    if state.run.inherits and not (state.run.given or state.run.outcome):
+        raise Failure(
+            f"{state.run.id} needs its scheduler's variables, and waits until that starts"
+        )
     account.mirror_down = handover.mirror_down
     owner = Owner(state, account, Signals(), has_caller=False)
     if isinstance(claim := state.run, Claim):
@@ -12950,7 +13105,7 @@ def by_line(verdicts: Iterable[Verdict]) -> dict[Line, list[Verdict]]:
 
 def select_verdicts(admin: Admin, verdicts: list[Verdict], *kinds: str) -> list[Verdict]:
     """Return the verdicts of some kinds, and with --unsure those too. Else warn of the unsure."""
-    verdicts = [verdict for verdict in verdicts if admin.wants(verdict.line.written)]
+    verdicts = [verdict for verdict in verdicts if admin.wants_line(verdict.line)]
     if "--unsure" in admin.given:
         return [v for v in verdicts if v.kind in (*kinds, Verdict.UNSURE, Verdict.BEFORE_LINE)]
     for line, runs in by_line(v for v in verdicts if v.kind == Verdict.UNSURE).items():
@@ -12967,7 +13122,7 @@ def select_verdicts(admin: Admin, verdicts: list[Verdict], *kinds: str) -> list[
 def warn_of_runs(admin: Admin, verdicts: list[Verdict], *kinds: str) -> None:
     """Give the reasons of the verdicts of some kinds."""
     for verdict in verdicts:
-        if verdict.kind in kinds and verdict.reason and admin.wants(verdict.line.written):
+        if verdict.kind in kinds and verdict.reason and admin.wants_line(verdict.line):
             when = local_time(verdict.instant)
             admin.console.warn(f"{verdict.line.where}: the run of {when} is {verdict.reason}")
 
@@ -13026,6 +13181,7 @@ def guarded_lines(
     for problem in crontabs.problems:
         admin.console.warn(problem)
     by_user: dict[str, list[Line]] = {}
+    admin.commands = {line.written for line in crontabs.lines}
     for line in crontabs.lines:
         if at_boot or not line.at_boot:
             by_user.setdefault(line.user, []).append(line)
@@ -13128,7 +13284,7 @@ def recover_user(
         if admin.debug:
             show_evidence(admin, [audit], verdicts)
         warn_of_runs(admin, verdicts, Verdict.FORGOTTEN, Verdict.UNDER_WAY)
-        verdicts = [verdict for verdict in verdicts if admin.wants(verdict.line.written)]
+        verdicts = [verdict for verdict in verdicts if admin.wants_line(verdict.line)]
         verdicts = hold_doubtful(admin, audit, verdicts)
         # For an unfinished run of the fleet, that starts a standby.
         kinds = (Verdict.MISSED, Verdict.CUT_SHORT, Verdict.UNFINISHED)
@@ -13186,7 +13342,8 @@ def run_crontab_line(admin: Admin) -> None:
     (line,) = lines
     if line.doubt:
         admin.console.warn(f"{line.where}: {line.doubt}")
-    become(user_named(line.user))
+    user = user_named(line.user)
+    become(user, groups_of(user))
     os.chdir(line.start_folder())
     os.umask(Run.umask)
     close_others(())
@@ -13530,19 +13687,6 @@ def convert_command(line: Line, written: str, wrapper: str) -> str:
 # ==================================================================================================
 
 
-def without_wrappers(text: str, env: dict[str, str]) -> tuple[str, str]:
-    """Return shell text without its wrappers, and the first of those with its options."""
-    wrapper = ""
-    for words in (command.words for command in reversed(read_commands(text, env))):
-        at = next((at for at, word in enumerate(words[:-1]) if word.is_wrapper()), None)
-        if at is not None:
-            with ignoring(UsageError, IndexError):
-                job = words[-len(Options([word.text for word in words[at + 1 :]]).args)]
-                wrapper = text[words[at].start : job.start].strip()
-                text = text[: words[at].start] + text[job.start :]
-    return text, wrapper
-
-
 def quoted_form(line: Line) -> str:
     """Return the advice to write a line as --convert would, keeping its wrapper's options."""
     text, wrapper = without_wrappers(line.command, line.env)
@@ -13567,7 +13711,7 @@ class Findings:
         self.line, self.form = line, line.form
         self.fault = why_broken(line)  # its job never runs
         self.problems: list[str] = []  # something will go wrong
-        self.risks: list[str] = []  # it goes without one of our guarantees
+        self.risks = list(line.warnings)  # it goes without one of our guarantees
         self.advice: list[str] = []  # it may be meant, but is worth knowing
         if not line.calls:
             self.look_for_hidden_wrapper()
@@ -13595,10 +13739,6 @@ class Findings:
     def look_at_schedule(self) -> None:
         """Look at when the line runs."""
         line, schedule = self.line, self.line.schedule
-        if schedule and schedule.first_after(time.time()) == FOREVER:
-            self.fault = (
-                "this schedule never fires; correct its dates, and write ranges from low to high"
-            )
         if schedule and schedule.flaw:
             self.problems.append(
                 f"{schedule.flaw}; BusyBox's crond keeps the line, but may run it at other times"
@@ -13646,6 +13786,10 @@ class Findings:
                 "it changes the user in front of noexcuses, so a restart needs that user's"
                 " account, and gives the job no group but that account's; put noexcuses first"
             )
+        is_bare = call.is_in_login and "/" not in call.program
+        if is_bare and not find_program(call.program, "/usr/local/bin:/usr/bin:/bin"):
+            findings = self.problems if line.has_scheduler() else self.risks
+            findings.append(f"a login shell sets its own PATH; write noexcuses as {sys.argv[0]}")
         if not step.has_wrapper():
             return
         if earlier and earlier[-1].operator in PIPES:
@@ -14208,7 +14352,7 @@ class JobStatus:
     def recovery(self, doubts: list[Verdict], action: str) -> list[str]:
         """Return the options that make -M or -R cover some runs of the line, and no older one."""
         first, line = doubts[0].instant, doubts[0].line
-        start = first - 10 * MINUTE  # so that they are good for a while
+        start = first - DAY  # so that they are good for a while
         if doubts[0].kind == Verdict.UNSURE and line.schedule:
             earlier = line.schedule.starts(start - MINUTE, first)
             start = min(max([start, *(each + MINUTE for each in earlier)]), minute_of(first))
@@ -14317,12 +14461,10 @@ def line_statuses(
     rare = {
         line for line in audit.wrappers if not any(k.last.event == "succeeded" for k in runs[line])
     }
-    older = History()
-    older.add_log(sorted(audit.read_older(rare), key=lambda entry: entry.written))
-    for key, known in older.runs.items():
-        for line in matcher.lines_of(known.last) & rare:
-            if known.last.event in ENDINGS and all(k.last.run_key() != key for k in runs[line]):
-                runs[line].append(known)
+    successes = (entry for entry in audit.read_older(rare) if entry.event == "succeeded")
+    newest = {line: entry for entry in successes for line in matcher.lines_of(entry) & rare}
+    for line, entry in newest.items():
+        runs[line].append(KnownRun(entry))
     found = []
     for line in lines:
         status = JobStatus(admin, line, runs[line], verdicts.get(line, []))
@@ -14370,6 +14512,11 @@ def job_statuses(admin: Admin) -> list[JobStatus]:
     for path, problem in crontabs.broken.items():
         rows.append(file_status(admin, path))
         rows[-1].found("broken", problem, "--check")
+    folders = admin.account.spool.folders
+    if not any(os.access(folder, os.W_OK) for folder in folders):
+        rows.append(file_status(admin, folders[0]))
+        reason = f"no run can be saved; mount a volume there that uid {os.geteuid()} can write"
+        rows[-1].found("broken", reason, "--check")
     if isinstance(crontabs, SchedulerReader) and not crontabs.is_served():
         rows.append(file_status(admin, crontabs.note.crontab))
         rows[-1].found("stopped", "its scheduler is not running", "--cron", crontabs.note.crontab)
@@ -14535,6 +14682,7 @@ class Task(Cursor):
 
     program: str = ""
     calls: int = 0  # how many wrappers it has
+    users: Sequence[str] = ()  # as whom they run, if that is another user
     first_words: Sequence[str] = ()  # of its Trail
     trusts_status: bool = False  # its one wrapper may be mute, but its status tells of that
     may_lose_environment: bool = False  # one of them may not know of us, as behind sudo
@@ -14641,6 +14789,12 @@ class EventLog:
         """Write one of the Console's messages."""
         self.write("notice", message=os.fsdecode(message).removeprefix("noexcuses: ").rstrip())
 
+    def may_be_in_line(self) -> bool:
+        """Tell whether a job may have left a line of stderr unfinished. Only a file can show."""
+        if stat.S_ISREG(os.fstat(2).st_mode) and can_read_back(2):
+            return read_end("/proc/self/fd/2")[-1:] not in (b"", b"\n")
+        return True
+
     def write(self, event: str, task: Task | None = None, **given: Any) -> None:
         """Write an event, with those of EVENT_FACTS that apply."""
         if task:
@@ -14662,7 +14816,8 @@ class EventLog:
             self.dropped += 1
             return
         with ignoring(OSError):
-            write_all(2, os.fsencode(text + "\n"))
+            opening = "\n" if self.as_json and self.may_be_in_line() else ""
+            write_all(2, os.fsencode(f"{opening}{text}\n"))
         if dropped := self.dropped:
             self.dropped = 0
             self.write("notice", message=f"{dropped} of our lines were dropped, as none was read")
@@ -14672,7 +14827,7 @@ LARGEST_MESSAGE = 16 * 1024  # bytes
 TOLD_EVENTS = (*EVENTS, "saved", "started", "retrying", "notice")
 MESSAGE_TYPES = {
     **dict.fromkeys(("secret", "event", "key", "launch", "id", "scheduled"), str),
-    **dict.fromkeys(("program", "message"), str),
+    **dict.fromkeys(("program", "message", "environment"), str),
     **dict.fromkeys(("attempt", "status", "stream", "stopped"), int),
     "duration": float,
 }
@@ -14699,10 +14854,11 @@ class SchedulerSocket:
 
     MOST_WAITING, MOST_LINKS = 4096, 200  # callers: in the kernel's queue, and with a descriptor
 
-    def __init__(self, note: SchedulerNote, last: SchedulerNote | None) -> None:
+    def __init__(self, table: Timetable, last: SchedulerNote | None) -> None:
         """Listen, if possible where the last scheduler did, and put the place into the note."""
         import _socket
 
+        self.table, note = table, table.note
         self.listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         self.secret = note.secret = last.secret if last else os.urandom(16).hex()
         fresh = f"noexcuses.{os.urandom(8).hex()}"
@@ -14739,6 +14895,10 @@ class SchedulerSocket:
         """Deal with one caller, and hang up."""
         import _socket
 
+        def send(descriptor: int) -> None:
+            data = descriptor.to_bytes(4, sys.byteorder)
+            link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, data)])
+
         link = _socket.socket(fileno=fd)
         try:
             link.setblocking(False)
@@ -14746,8 +14906,13 @@ class SchedulerSocket:
             if message.pop("secret", None) != self.secret:
                 return
             if message.get("stream") in (1, 2):
-                stream = message["stream"].to_bytes(4, sys.byteorder)
-                link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, stream)])
+                send(message["stream"])
+            elif "environment" in message:
+                peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
+                if items := self.table.variables_for(message["environment"], peer.cast("I")[1]):
+                    with auto_close(memory_file("environment")) as file:
+                        write_all(file, os.fsencode("\0".join(items)))
+                        send(file)
             elif "stopped" in message or message.get("event") in TOLD_EVENTS:
                 yield {"key": "", "launch": ""} | message
         finally:
@@ -14795,6 +14960,7 @@ def task_for(line: Line) -> Task:
     command = f"exec {line.command}" if is_lone_wrapper(form) else marks.text
     return Task(
         key=line.key,
+        identity=line.identity,
         number=line.row + 1,
         when=line.when,
         zone=(line.schedule.zone or "") if line.schedule else "",
@@ -14810,7 +14976,8 @@ def task_for(line: Line) -> Task:
         has_plain_end=has_plain_end(form),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
         args=(line.env["SHELL"], "-c", command),
-        env=line.env,
+        env=describe_given(line.env, line.variables),
+        users=[call.user for call in line.calls],
         text=line.input,
     )
 
@@ -14848,7 +15015,7 @@ class Timetable:
         rows, self.end = call_in_child(work, MINUTE)
         old, self.tasks, self.data, self.start = self.tasks, {}, data, start
         for row in rows:
-            if not (task := old.pop(row["key"], None)):
+            if not (task := pop_same_line(old, row["key"], row["identity"])):
                 task = self.retired.pop(row["key"], Task(env={}))
                 task.passed, task.is_retired = max(task.passed, passed), False
             vars(task).update(row)
@@ -14861,6 +15028,19 @@ class Timetable:
     def all_tasks(self) -> list[Task]:
         """List the lines in force, and the retired ones."""
         return [*self.tasks.values(), *self.retired.values()]
+
+    def variables_for(self, key: str, uid: int) -> list[str]:
+        """Return whether we have a line, and its variables; nothing for a user who has no line."""
+        users = (user for task in self.all_tasks() for user in task.users if user)
+        if uid not in (0, os.geteuid()) and not any(is_user(u, find_user(uid)) for u in users):
+            return []
+        task = self.tasks.get(key)
+        env = (
+            task.env
+            if task
+            else describe_given(scheduler_environment(self.note, self.admin.config))
+        )
+        return ["found" if task else "", *map("=".join, env.items())]
 
     def extend(self, now: float, margin: int) -> None:
         """Plan anew, unless the plan covers now and so many seconds more."""
@@ -14912,10 +15092,14 @@ class Timetable:
             self.console.tell(f"{error}; no run from before now is made up")
             cursors = {}
         for task in self.tasks.values():
-            last = cursors.pop(task.key, None)
+            last = pop_same_line(cursors, task.key, task.identity)
             task.passed = max(now, last.instant, last.passed) if last else now
             if last and task.is_guarded and last.instant > EARLIEST_TIME:
                 task.owe(*last.open_times(task.passed + 1))
+                if last.rezoned and last.unsettled:
+                    task.former_zone, task.rezoned = last.former_zone, last.rezoned
+                elif last.zone != task.zone:
+                    task.former_zone, task.rezoned = last.zone, max(last.instant, last.passed)
         self.gone = list(cursors.values())
         for last in self.gone:
             if last.source:
@@ -15057,6 +15241,18 @@ class Shells:
         self.event_log.write(event, task, message=problem or None, **shell.facts())
 
 
+def owed_by_new_zone(line: Line, task: Task) -> set[int]:
+    """Return the runs of a downtime whose local times the last scheduler had already passed."""
+    if not (task.rezoned and line.schedule):
+        return set()
+    with in_zone(task.former_zone or "/etc/localtime"):
+        wall = task.rezoned + utc_offset(task.rezoned)
+    with in_zone(task.zone or "/etc/localtime"):
+        end = wall - utc_offset(task.rezoned) + 1
+    former = parse_schedule(line.when, SCHEDULER, task.former_zone or "/etc/localtime")
+    return set(line.schedule.starts(task.rezoned, end)) - set(former.starts(task.rezoned, end))
+
+
 class Recovery:
     """The work of a scheduler's child: -x all at the start, and -R for the runs that are owed."""
 
@@ -15069,9 +15265,10 @@ class Recovery:
             with self.console.carrying_on(where):
                 (line,) = read_lines(admin, table.note, os.fsencode(task.source))
                 self.lines.append(replace(line, key=task.key, where=where))
-        failed_after_yes = {task.key for task in table.all_tasks() if task.condition_passed}
+        tasks = {task.key: task for task in table.all_tasks()}
         for line in self.lines:
-            line.condition_passed = line.key in failed_after_yes
+            line.condition_passed = tasks[line.key].condition_passed
+            line.rezoned = owed_by_new_zone(line, tasks[line.key])
         self.starter = DaemonStarter(admin.config.stagger, admin.console)
         self.starter.try_all = True
 
@@ -15102,31 +15299,44 @@ class Recovery:
 
     def make_up(self, owed: dict[str, Sequence[range]]) -> set[str]:
         """Save claims for the runs in those times. Return the keys that must be looked at again."""
-        stuck = stuck_lines(self.states())
+        stuck, seen = stuck_lines(self.states()), SchedulerReader(self.admin.account, self.note)
         earliest = earliest_affordable(self.lines, self.now, MOST_RUNS // 2)
-        start, starts = max(self.now - self.look_back, earliest), list[int]()
-        for line in self.lines:
-            if line.schedule and line.key in owed.keys() - stuck:
-                spans = owed[line.key]
-                oldest = line.schedule.first_after(spans[0].start - 1)
-                if oldest < min(start, spans[-1].stop):
-                    self.console.tell(
-                        f"{line.where}: its runs from {local_time(oldest)} until"
-                        f" {local_time(start)} are too old to be made up"
-                    )
-                line.unsettled = [range(max(span.start, start), span.stop) for span in spans]
-                for span in line.unsettled:
-                    starts += line.schedule.starts(span.start, span.stop)[:1]
-        if starts:
-            seen = SchedulerReader(self.admin.account, self.note).under_way()
-            stops = (span.stop for spans in owed.values() for span in spans)
-            window = range(min(starts), max(self.now + 1, *stops))
-            audit = Audit(self.admin.account, self.note.host, self.admin.others, self.lines, window)
-            verdicts = recover_user(self.admin, audit, seen, self.starter)
+        start = max(self.now - self.look_back, earliest)
+        end = max([self.now + 1, *(span.stop for spans in owed.values() for span in spans)])
+        wanted = [line for line in self.lines if line.key in owed.keys() - stuck]
+        firsts = {line: self.first_owed(line, owed[line.key], start) for line in wanted}
+        # A rare line's old run is judged alone, or the others would have too many.
+        groups = [([line], first) for line, first in firsts.items() if first < start]
+        recent = [line for line in self.lines if firsts.get(line, start) >= start]
+        groups.append((recent, min((firsts.get(line, end) for line in recent), default=end)))
+        for lines, first in (group for group in groups if group[1] < end):
+            admin, window = self.admin, range(first, end)
+            audit = Audit(admin.account, self.note.host, admin.others, lines, window)
+            verdicts = recover_user(admin, audit, seen.under_way(), self.starter)
             stuck |= {each.line.key for each in verdicts if each.kind == Verdict.UNDER_WAY}
             for line, runs in by_line(v for v in verdicts if v.kind == Verdict.MISSED).items():
                 self.console.warn(f"{line.where}: making up {plural(runs, 'run')}")
         return stuck & owed.keys()
+
+    def first_owed(self, line: Line, spans: Sequence[range], start: int) -> int:
+        """Have a line owe its runs in some spans from start on, and return the first one's time.
+
+        Unless -R has set the limit, its newest run is owed however old it is.
+        """
+        never = self.now + LONGEST_PERIOD
+        if not line.schedule:
+            return never
+        oldest = line.schedule.first_after(spans[0].start - 1)
+        if oldest < min(start, spans[-1].stop) and "-R" not in self.admin.given:
+            start = min([start, *line.schedule.last_starts(spans[-1].stop, 1)])
+        if oldest < min(start, spans[-1].stop):
+            self.console.tell(
+                f"{line.where}: its runs from {local_time(oldest)} until"
+                f" {local_time(start)} are too old to be made up"
+            )
+        line.unsettled = [range(max(span.start, start), span.stop) for span in spans]
+        firsts = (line.schedule.starts(span.start, span.stop)[:1] for span in line.unsettled)
+        return min(itertools.chain(*firsts), default=never)
 
     def claim_failed_starts(self, tasks: Iterable[Task]) -> None:
         """Save the claims that those tasks ask for, and start those that are not to be held."""
@@ -15299,6 +15509,11 @@ class Scheduler:
         self.signals, self.table = Signals(), Timetable(admin, note)
         self.recoveries = RecoveryRunner(admin, self.table)
         self.shells = Shells(self.table, EventLog(self.console, admin.json))
+        self.stop_signals = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
+        if not any(map(os.isatty, (0, 1, 2))):  # images built on Apache stop with this
+            self.stop_signals.add(signal.SIGWINCH)
+            signal.signal(signal.SIGWINCH, lambda number, _: self.signals.pending.add(number))
+        self.grace = window_length(admin.given.get("--grace", str(admin.config.grace)))
         self.stops = 0  # how many signals have asked us to stop
         self.looked = 0.0  # when start_due() was last called
         self.due = 0  # the instant that we sleep towards
@@ -15314,7 +15529,7 @@ class Scheduler:
         last = SchedulerFile(note.path).note()
         if not last:
             warn_of_other_records(self.admin.account)
-        self.socket = SchedulerSocket(note, last)
+        self.socket = SchedulerSocket(table, last)
         me = Process(os.getpid()).id()
         note.pid, note.born, note.boot = me.pid, me.born, me.boot
         note.streams = file_id(1), file_id(2)
@@ -15338,17 +15553,18 @@ class Scheduler:
 
     def await_lock(self) -> bool:
         """Become the file's one scheduler on this spool. Return False if a signal comes first."""
+        check_volume(self.admin.config.spool)
         folder = scheduler_folder(self.admin.account)
         if not folder:
             return True
         self.note.path = f"{folder}/{self.note.host}"
-        lock = SchedulerFile(self.note.path).open_lock()
-        while not take_lock(lock):
+        locks = SchedulerFile(self.note.path).open_locks()
+        while not all(map(take_lock, locks)):
             other = SchedulerFile(self.note.path).note() or self.note
             name = "" if other.crontab == self.note.crontab else f", which is also {other.host},"
             self.console.tell(f"waiting for the other scheduler of {other.crontab}{name} to end")
             self.signals.poll([], 0.5, [])
-            if {signal.SIGTERM, signal.SIGINT} & set(self.signals.take_all()):
+            if self.stop_signals & set(self.signals.take_all()):
                 return False
         return True
 
@@ -15384,10 +15600,8 @@ class Scheduler:
         """Make the record, sleep until anything happens, and deal with that."""
         self.signals.poll(self.socket.wanted(), min(seconds, self.shells.record()), [])
         numbers = set(self.signals.take_all())
-        self.stops += len(numbers & {signal.SIGTERM, signal.SIGINT})
-        if self.stops:
-            self.shells.is_stopping = True
-        elif signal.SIGHUP in numbers:
+        self.stops += len(numbers & self.stop_signals)
+        if signal.SIGHUP in numbers and not self.stops:
             self.console.told.clear()
             self.table.refused = ""
             self.start_due()
@@ -15412,9 +15626,18 @@ class Scheduler:
                 elif recovery and pid == recovery.pid:
                     self.recoveries.finish(recovery, status)
 
+    def is_busy(self) -> bool:
+        """Tell whether a line or a retry is running."""
+        spool = self.admin.account.spool.under(self.note.host)
+        return bool(self.shells.running) or any(s.run.attempt().is_alive() for s in spool.states())
+
     def stop(self) -> None:
-        """Pass TERM on, and wait until all has ended. A second signal kills what is left."""
+        """After the grace, pass TERM on, and wait until all has ended. A second signal kills."""
         self.console.warn("stopping")
+        grace = Deadline(self.grace)
+        while self.stops < 2 and not grace.has_passed() and self.is_busy():
+            self.wait(0.1)
+        self.shells.is_stopping = True
         shutdown, finishing = Shutdown(self.admin.account.spool), set[int]()
         while shutdown.advance(self.stops > 1, finishing):
             self.wait(0.1)
@@ -15434,6 +15657,22 @@ def is_lasting(folder: str) -> bool:
     return kind not in PASSING_TYPES and not (point == "/" and os.getpid() == 1)
 
 
+def check_volume(spool: str) -> None:
+    """Raise Failure if a spool forces an owner or a mode on files, as its runs would be refused."""
+    path = f"{spool}/.noexcuses-probe.{new_id()}"
+    with ignoring(OSError), auto_close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600)) as fd:
+        status = os.fstat(fd)
+        remove(path)
+        if is_trusted(status) or (status.st_uid == os.geteuid() and not status.st_mode & 0o022):
+            return
+        raise Failure(
+            f"the volume at {spool} gives our files the owner {status.st_uid} and the mode"
+            f" {stat.S_IMODE(status.st_mode):04o}, so others may be able to change them; mount it"
+            f" for uid {os.geteuid()} alone, or add --trust-spool if all who can write there may"
+            " run commands as that user"
+        )
+
+
 def scheduler_folder(account: Account) -> str:
     """Return the private folder for a scheduler's record, or nothing. Warn unless it will last."""
     records, console = SchedulerFile.spool(account), account.spool.console
@@ -15442,7 +15681,8 @@ def scheduler_folder(account: Account) -> str:
         for host in (records.host, account.host):  # Kubernetes opens a volume's files to its group
             path = f"{folder}/.noexcuses.{host}.{records.user}"
             if is_own(path) and stat.S_ISDIR(os.lstat(path).st_mode):
-                os.chmod(path, 0o700)
+                with ignoring(PermissionError):
+                    os.chmod(path, 0o700)
         found = found or records.private_folder(folder, make=True)
     if found and not account.spool.log.last_written():  # so that note_loss() will have room
         account.spool.log.note_written(os.path.dirname(found), 0)
@@ -15666,20 +15906,20 @@ def check_match(admin: Admin) -> None:
             raise Failure(f"no run and no guarded line contains {quote(admin.match)}")
 
 
-def switch_user(user: pwd.struct_passwd, env: list[str]) -> list[str]:
+def switch_user(user: pwd.struct_passwd, env: list[str], groups: Iterable[int] = ()) -> list[str]:
     """Do what -U asks, and return the environment as it is for that user."""
     name = user.pw_name
     if user.pw_uid == os.geteuid():
         return env
     if os.geteuid():
         raise Failure(f"only root can act as {name}")
-    become(user)
+    become(user, [*groups_of(user), *groups])
     with ignoring(OSError):
         if not os.access(os.getcwd(), os.X_OK):  # a retry could never get back there
             os.chdir(user.pw_dir if os.access(user.pw_dir, os.X_OK) else "/")
     own = {"HOME": user.pw_dir, "LOGNAME": name, "USER": name}
     # The user's settings name commands, such as psfp, which must learn nothing of root's.
-    passed_on = ("PATH", LAUNCH_VARIABLE, SCHEDULER_VARIABLE, CONFIG_VARIABLE)
+    passed_on = ("PATH", LAUNCH_VARIABLE, SCHEDULER_VARIABLE, CONFIG_VARIABLE, TRUST_VARIABLE)
     kept = {name: os.environ[name] for name in passed_on if name in os.environ}
     os.environ.clear()
     os.environ.update(kept | own)
@@ -15687,17 +15927,51 @@ def switch_user(user: pwd.struct_passwd, env: list[str]) -> list[str]:
     return [*others, *map("=".join, own.items())]
 
 
-def container_user() -> pwd.struct_passwd | None:
-    """If we are root in a container whose pid 1 is another user's scheduler, return that user."""
-    if os.geteuid() or not os.path.exists("/proc/1"):
+def with_gid(uid: int, gid: int) -> pwd.struct_passwd:
+    """Return a user with another primary group, as a container may give them."""
+    user = find_user(uid)
+    return pwd.struct_passwd((*user[:3], gid, *user[4:]))
+
+
+def is_scheduler(process: Process, *flags: str) -> bool:
+    """Tell whether a process has --cron among its arguments, and some other options."""
+    return {word.partition("=")[0] for word in process.arguments()} >= {"--cron", *flags}
+
+
+def scheduler_user(
+    options: Options, account: Account
+) -> tuple[pwd.struct_passwd, list[int]] | None:
+    """Return the user and groups of another user's scheduler, if root's action is meant for that.
+
+    It is if that is pid 1, or if --cron names it. A report also is if nothing else runs jobs here.
+    """
+    first = Process(1)
+    if is_scheduler(first) and (uid := int(first.status("Uid")[1])):
+        return with_gid(uid, int(first.status("Gid")[1])), list(map(int, first.status("Groups")))
+    is_named, is_report = "--cron" in options.given, options.action in REPORTS
+    if not (is_named or is_report) or SchedulerFile.notes(account):
         return None
-    status = os.stat("/proc/1")
-    if not status.st_uid or "--cron" not in (
-        word.partition("=")[0] for word in Process(1).arguments()
-    ):
-        return None
-    user = find_user(status.st_uid)
-    return pwd.struct_passwd((*user[:3], status.st_gid, *user[4:]))
+    crontab = as_typed(options.given["--cron"]) if is_named else ""
+    for name in sorted(list_folder(account.config.spool)):
+        if name.startswith(".noexcuses.--cron."):
+            status = os.lstat(f"{account.config.spool}/{name}")
+            user = with_gid(status.st_uid, status.st_gid)
+            with acting_as(user):
+                notes = SchedulerFile.notes(Account(user, account.config, account.host))
+            if any(crontab in ("", note.crontab) for note in notes):
+                return (user, []) if is_named or not is_cron_in_use(account) else None
+    return None
+
+
+def trust_spool(options: Options, spool: str) -> None:
+    """Trust the spool's volume if --trust-spool was given: to us, or to our own scheduler."""
+    others = processes() if options.action else [Process(1)]
+    schedulers = (process for process in others if is_scheduler(process, "--trust-spool"))
+    is_asked = any(each.status("Uid")[1:2] == [str(os.geteuid())] for each in schedulers)
+    if is_asked or "--trust-spool" in options.given:
+        with ignoring(OSError):
+            if (device := os.stat(spool).st_dev) != os.stat("/").st_dev:
+                os.environ[TRUST_VARIABLE] = str(device)
 
 
 def as_typed(path: str) -> str:
@@ -15820,6 +16094,7 @@ def guard_command(
     if scheduler:
         note_place(scheduler, account)
         state.run.scheduler = SCHEDULER_CODEC.pack(scheduler)
+        separate_given(state.run)
         with in_zone(state.run.environment().get("CRON_TZ") or scheduler.zone or None):
             state.run.scheduled_text = iso_time(state.run.scheduled)
     if state.run.cron_started and not note:
@@ -15885,9 +16160,12 @@ def run_command(words: Sequence[str], console: Console) -> int:
     set_zone(None)
     if "-U" in given:
         env = switch_user(user_named(given["-U"]), env)
-    elif options.action not in ("", "--cron") and (user := container_user()):
-        env = switch_user(user, env)
+    elif options.action not in ("", "--cron") and not os.geteuid():
+        roots = Account(effective_user(), read_settings(options, path, console)[1], host)
+        if found := scheduler_user(options, roots):
+            env = switch_user(found[0], env, found[1])
     system, config = read_settings(options, path, console)
+    trust_spool(options, config.spool)
     account = Account(effective_user(), config, host, console)
     if scheduler := find_scheduler(account, options):
         if scheduler.config and not (path or CONFIG_VARIABLE in os.environ):
@@ -16095,7 +16373,7 @@ A user acts on their own jobs, and root on everyone's. A run's id can stand for 
   Show each guarded line's next runs, then advice, then problems. A problem makes it exit 1.
 - `--json`
   Print JSON; for `-l`, `-M`, `--status`, `--history`, `--check` and `--cron`.
-- `--cron` file
+- `--cron` file, `--grace` period, `--trust-spool`
   Run this crontab in place of cron. See CONTAINERS.
 - `-A` host, `-f`, `-F`
   Adopt a host's runs, or forget the adopted ones. See SEVERAL HOSTS.
@@ -16298,27 +16576,40 @@ each start. Nothing is mailed: all output goes to stdout and stderr, with a line
 The file is read again before each start and on SIGHUP. A bad file is an error at the start; later,
 the old lines stay in force. `noexcuses --cron FILE --check` finds that out before a deploy.
 
-In the container, `--status` and the other actions need no options. Elsewhere, or with several
-schedulers, add `--cron FILE`. Schedulers of a fleet that share a volume each need an `-H`.
+                         supercronic        noexcuses
+    Seconds, years, 5#2  accepted           an error; write @every 10s
+    fri-sun, 22-2        wrap round         an error; write a list
+    %                    is plain           an error; write \%
+    0 2 */2 * mon        either day field   both day fields
+    CRON_TZ              the whole file     the lines below it
+    Overlapping runs     skipped            started
+
+In the container, `--status` and the other actions need no options, as root or as its user.
+Elsewhere, or with several schedulers, add `--cron FILE`. Schedulers of a fleet that share a volume
+each need an `-H`.
 
 ## Stops and deploys
 
-On SIGTERM or SIGINT the scheduler passes TERM to the jobs, waits for them, and exits 0. A second
+On SIGTERM, SIGINT or SIGQUIT, or SIGWINCH without a terminal, the scheduler starts nothing more.
+Jobs get 5 seconds to finish, or `--grace`, and then TERM. It waits for them, and exits 0. A second
 signal kills them. A line whose job is cut short goes no further until the restart, and unguarded
 steps after a `;` are dropped.
 
 At its start the scheduler restarts the outstanding runs, and makes up those of its downtime. It
-looks back 7 days, or as far as `-R` period says, and at most 100,000 runs. Editing a line's
-schedule or command forfeits its missed runs; its failed runs are still retried. A restarted run
-keeps its old environment. If a preparation fails, the line is tried again, with pauses that grow
-from `mindelay` to `delay`; its later runs wait. After the clock goes back, the scheduler waits for
-it.
+looks back as far as `-R` period says, and at most 100,000 runs. By default that is 7 days, and each
+line's newest run however old. Editing a line's schedule or job forfeits its missed runs; its failed
+runs are still retried. A retry gets the present environment, with its own line's variables on top.
+If a preparation fails, the line is tried again, with pauses that grow from `mindelay` to `delay`;
+its later runs wait. After the clock goes back, the scheduler waits for it.
 
 A run that can't be made up safely is held, with its reason. That happens to other forms of line, to
-a late run whose test uses a command substitution, and when noexcuses comes after sudo. To drop
-root, write `noexcuses gosu app job`.
+a late run whose test uses a command substitution, after a change of zone, and when noexcuses comes
+after sudo. To drop root, write `noexcuses gosu app job`.
 
-A second scheduler for the same file and spool waits for the first.
+A second scheduler for the same file and spool waits for the first, if the volume's locks reach
+both; under gVisor they don't. A volume that forces an owner or a mode on files, as Azure Files and
+EFS access points do, is refused. `--trust-spool` accepts it; then whoever can write there can run
+commands as the scheduler's user.
 
 # SEVERAL HOSTS
 
@@ -16441,7 +16732,7 @@ absolute, or begin with `~/`.
   `PATH` for users and for root, when `-R` or `-x` starts a job that has none.
 - `psfp = ps -fp`
   The command for `-p`; also called `psfull`. `pslp` and `pslong` are ignored.
-- `timeout`, `backoff`, `expire`, `ok`, `jitter`, `silent`, `lock`, `notify`
+- `timeout`, `backoff`, `expire`, `ok`, `jitter`, `silent`, `lock`, `notify`, `grace`
   As the options.
 - `fleet`, `fleetprefix = noexcuses/`, `lease = 60s`
   The store for `--once`; the start of its keys; and how long a silent host keeps a run.
@@ -16465,8 +16756,7 @@ The notify command also gets:
   0 for a success. Otherwise the exit status, 128 plus a signal's number, 127 if the job couldn't
   start, or 1.
 
-`--cron` sets `NOEXCUSES_CRON`, `NOEXCUSES_CLAIM`, `NOEXCUSES_TRAIL` and `NOEXCUSES_CONFIG` for its
-own use.
+Other variables that begin with `NOEXCUSES_` are for its own use; leave them as they are.
 
 # FILES
 
@@ -16481,7 +16771,8 @@ reported and left alone.
 - `noexcuses.HOST.USER.log`
   A line for each attempt and ending; in `.log.spare-*` if that name is taken.
 - `.noexcuses.HOST.USER/`, `.noexcuses.--cron.USER/`
-  Indexes and notes; and each scheduler's record.
+  Indexes and notes; and each scheduler's record. `.noexcuses-cron.*.lock`, which anyone can open,
+  keeps a second scheduler waiting.
 
 A log line looks like this, on one line:
 
@@ -16528,7 +16819,8 @@ Times are ISO 8601, lengths of time are seconds, and what doesn't apply is null.
 - `--cron`
   One object a line: `time`, `event`, `line`, `program`, `id`, `scheduled`, `attempt`, `status`,
   `duration`, `message`. Further events are `started`, `retrying`, `ended` (the line failed outside
-  its job) and `notice`.
+  its job) and `notice`. On a pipe, a newline comes before each object, in case a job has left a
+  line unfinished.
 
 # EXIT STATUS
 

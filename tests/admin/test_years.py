@@ -50,11 +50,12 @@ def test_a_missed_monthly_run_is_unhealthy_until_the_line_has_run(box, host):
     assert rows(host)[0]["state"] == "ok"
 
 
-def test_the_remedy_covers_the_whole_series(box, host):
+def test_the_remedy_covers_the_whole_series_and_no_other_line(box, host):
     job, (fields, last) = box.job(allowed=True), hourly()
-    host.crontab(f"{fields} noexcuses {job}")
-    write_log(host, [(last - hours * HOUR, (str(job),)) for hours in (17, 15)])
-    (row,) = rows(host)
+    host.crontab(f"{fields} noexcuses {job}", f"{fields} noexcuses {job} other")
+    jobs = ((str(job),), (str(job), "other"))
+    write_log(host, [(last - hours * HOUR, args) for hours in (17, 15) for args in jobs])
+    row, _ = rows(host)
     assert (row["state"], row["missed"]) == ("missed", 15)
     host.sh(row["remedy"])
     host.settle()

@@ -90,9 +90,9 @@ class Container:
         until(find_first_process, "pid 1")
 
     def start(self, *options, env=(), wait=True):
-        """Start the scheduler with --json, and wait until it has its crontab."""
+        """Start the scheduler with --json and no grace, and wait until it has its crontab."""
         loads = len(self.notices(" guarded"))
-        self.launch(NX, "--json", *options, "--cron", self.file, env=env)
+        self.launch(NX, "--json", "--grace", "0", *options, "--cron", self.file, env=env)
         if wait:
             until(lambda: len(self.notices(" guarded")) > loads, "the scheduler to start")
 

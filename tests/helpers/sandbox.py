@@ -302,7 +302,7 @@ class Host:
 
     def spooled(self):
         """List what is in the spool, apart from the users' private folders."""
-        return sorted(set(self.spool.iterdir()) - set(self.spool.glob(".noexcuses.*.*/")))
+        return sorted(set(self.spool.iterdir()) - set(self.spool.glob(".noexcuses[.-]*.*")))
 
     def sweep_stamps(self, user="root"):
         """Give the time of a user's last sweep, by the file that it keeps locked while it runs."""

@@ -481,7 +481,7 @@ def test_a_job_whose_piped_input_is_cut_off_is_held(box, app):
     assert len(job.starts) == 1
 
 
-def test_a_restarted_run_keeps_its_environment_and_the_name_of_its_program(box, app):
+def test_a_restarted_run_gets_the_new_environment_and_keeps_the_name_of_its_program(box, app):
     job = box.job(body='echo "$WORD"')
     app.write(f"@reboot noexcuses {job}")
     app.start(env={"WORD": "old"})
@@ -490,7 +490,7 @@ def test_a_restarted_run_keeps_its_environment_and_the_name_of_its_program(box, 
     app.write("@yearly true")
     app.start(env={"WORD": "new"})
     assert app.await_events("failed", 2)[1]["program"] == "job"
-    assert app.output() == ["old", "old"]
+    assert app.output() == ["old", "new"]
 
 
 @pytest.mark.parametrize("slowness", ["", "sleep 0.5;"])

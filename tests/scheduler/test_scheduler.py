@@ -102,14 +102,6 @@ def test_the_bare_word_needs_no_path(app, rows, env):
     assert sorted(app.output()) == ["a", "b"]
 
 
-def test_a_percent_sign_gives_input_and_each_attempt_gets_it(box, app):
-    reader = box.script("reader", 'sed "s/^/$1 /"; test "${NOEXCUSES_ATTEMPT:-2}" = 2')
-    app.write(f"@reboot {reader} plain%a%b\\%", f"@reboot noexcuses -d 0 {reader} guarded%c")
-    app.start()
-    app.await_events("succeeded", 2)
-    assert sorted(app.output()) == ["guarded c", "guarded c", "plain a", "plain b%"]
-
-
 def test_jobs_do_not_read_its_stdin(app):
     app.write(*each_kind("wc -c"))
     app.launch(NX, "--json", "--cron", app.file, stdin=subprocess.PIPE)

@@ -12,6 +12,7 @@ FIELDS = {
         no_new_privs=False notify= ok= once=False once_name= pwd= scheduler= securebits=0
         shell=() shell_env=() silent=False skip_if_busy=False started=0.0 stderr=(stdout,)
         stdin_offset= stdin_path= stdout=(keep,) text= timeout=0 umask=18 user=
+        inherits=False file_env=() unset=()
     """,
     "PROGRESS": """
         alive=0.0 attempts=0 began=0.0 boot= born=0.0 by_daemon=False cursor=0 daemon=False
@@ -32,7 +33,7 @@ FIELDS = {
     """,
     "CURSOR": """
         guarded=False instant=0 key= number=0 passed=0 retired=False source=
-        unsettled=() when= zone=
+        unsettled=() when= zone= identity= former_zone= rezoned=0
     """,
     "FLEET": """
         attempts=0 ended=0 expires=0 failures=0 holder= patience=0.0 serial=0 state= tried=()
