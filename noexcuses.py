@@ -1295,6 +1295,7 @@ PERL_SPOOL = "/var/run/noexcuses"  # it is only read, since a reboot empties it
 CONFIG_VARIABLE = "NOEXCUSES_CONFIG"  # stands for -C, from the scheduler to its jobs
 SCHEDULER_VARIABLE = "NOEXCUSES_CRON"  # a SchedulerNote, from --cron to all that it starts
 GIVEN_VARIABLE = "NOEXCUSES_GIVEN"  # see describe_given()
+EPOCH_VARIABLE = "NOEXCUSES_EPOCH"
 FLEET_SCHEMES = ("redis", "rediss", "consul", "consuls")
 
 
@@ -1465,8 +1466,9 @@ class Controls(Record):
         False, parse_switch, "--latest", "let a new run of this command replace older ones", False
     )
     lock: str = setting("", parse_text, "--lock name", "take turns with other jobs under this name")
+    flock: str = setting("", parse_text, "--flock file", "lock this file, as flock(1) does", False)
     skip_if_busy: bool = setting(
-        False, parse_switch, "--skip-if-busy", "with --lock: skip this run rather than wait", False
+        False, parse_switch, "--skip-if-busy", "skip this run rather than wait for a lock", False
     )
     notify: str = setting(
         "", parse_text, "--notify command", "run this after each attempt and each other ending"
@@ -1648,6 +1650,7 @@ REPORT_OPTIONS = (
     ("--metrics", "[period]", "print the same for Prometheus"),
     ("--convert", "[file]", "print the crontab with each job guarded"),
     ("--check", "[file]", "look for what will go wrong in the crontabs"),
+    ("--system", "", "with those two: the file has a user column"),
     ("--history", "period", "show the runs of this period"),
     ("--output", "id|pid", "show a run's kept output"),
     ("--json", "", "with -l, -M, --cron and the reports: JSON"),
@@ -1675,7 +1678,7 @@ ACTIONS = (
     "-A",
     "-f",
     "--run",
-    *(flag for flag, _, _ in REPORT_OPTIONS if flag != "--json"),
+    *(flag for flag, value, _ in REPORT_OPTIONS if value),
     "--cron",  # last: with another action, it only says which scheduler that is for
 )
 REPORTS = ("--status", "--metrics", "--check", "--history", "--output", "-M")
@@ -1683,6 +1686,7 @@ MODIFIERS = {  # and the actions that each goes with
     "-D": ("-M", "-R"),
     "--unsure": ("-M", "-R"),
     "--grace": ("--cron",),
+    "--system": ("--convert", "--check"),
     "--json": ("-l", "-M", "--status", "--history", "--check", "--cron"),
     "--match": ("-l", "-p", "-k", "-x", "-M", "-R", "--history", "--status", "--metrics"),
 }
@@ -1800,8 +1804,8 @@ class Options:
                 except Failure as error:
                     raise UsageError(f"{control.flag}: {error}") from None
         config.once_name = self.given.get("--once", "")
-        if config.skip_if_busy and not config.lock:
-            raise UsageError("--skip-if-busy needs --lock")
+        if config.skip_if_busy and not (config.lock or config.flock):
+            raise UsageError("--skip-if-busy needs --lock or --flock")
         try:
             config.delay = parse_period(self.given.get("-d", str(config.delay)))
         except Failure as error:
@@ -1987,6 +1991,10 @@ class Run(Controls, Start, Recipe, Progress, Handoff):
     def home(self) -> str:
         """Return the folder whose .noexcusesrc the run has read."""
         return self.environment().get("HOME") or effective_user().pw_dir
+
+    def time_variables(self) -> dict[str, str]:
+        """Return the variables that tell a job its scheduled time."""
+        return {"NOEXCUSES_SCHEDULED": self.scheduled_text, EPOCH_VARIABLE: str(self.scheduled)}
 
     def attempt(self) -> ProcessId:
         """Return the process of the attempt in progress, which may have outlived its owner."""
@@ -4112,7 +4120,7 @@ class Word:
 
     def __init__(self, text: str = "", pattern: str = "") -> None:
         self.text, self.pattern = text, pattern
-        self.inner: list[str] = []  # the commands that it substitutes
+        self.inner: dict[int, str] = {}  # the commands that it substitutes, by where they begin
         self.start = self.end = 0  # where it stands in the command
 
     def add(self, text: str, pattern: str = "") -> None:
@@ -4168,6 +4176,7 @@ class Command:
         self.words: list[Word] = []
         self.redirects: list[Redirect] = []
         self.operator = ""
+        self.inner: dict[int, str] = {}  # as Word.inner, for its words and redirections
         self.start = self.end = -1  # where it stands in the text, unless it is empty
         self.is_unclosed = False  # the text ends inside one of its quotes or brackets
 
@@ -4194,10 +4203,6 @@ class Command:
     def files(self) -> list[Redirect]:
         """List its redirections that open a file."""
         return [redirect for redirect in self.redirects if redirect.has_file()]
-
-    def substitutions(self) -> list[str]:
-        """List the commands whose output it uses."""
-        return [text for word in self.words for text in word.inner]
 
 
 class Lexer:
@@ -4240,8 +4245,9 @@ class Lexer:
             return True
         opener = self.match(r"\$[({\d@*#?$!-]|`" + (r"|[<>]\(" if wildcard == MANY else ""))
         if opener and opener[-1] in "({`":
-            inside = self.closed_by({"(": ")", "{": "}", "`": "`"}[opener[-1]])
-            word.inner += [inside] if opener[-1] != "{" and not inside.startswith("(") else []
+            start, inside = self.at, self.closed_by({"(": ")", "{": "}", "`": "`"}[opener[-1]])
+            if opener[-1] != "{" and not inside.startswith("("):
+                word.inner[start] = inside
         word.add(wildcard if opener else "")
         return bool(opener)
 
@@ -4290,10 +4296,10 @@ def read_commands(text: str, env: dict[str, str]) -> list[Command]:
             command.is_unclosed = lexer.unclosed
             return commands
         if operator := lexer.match(r"(?:\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?)[ \t]*"):
-            target = lexer.word().text
-            span = slice(start + len(operator), lexer.at)
+            target, span = lexer.word(), slice(start + len(operator), lexer.at)
+            command.inner |= target.inner
             command.redirects.append(
-                Redirect(operator=operator.strip(), target=target, start=start, span=span)
+                Redirect(operator=operator.strip(), target=target.text, start=start, span=span)
             )
         elif operator := lexer.match(r"&&|\|\||\|&|[;&|()\n]"):
             command.operator = operator
@@ -4304,6 +4310,7 @@ def read_commands(text: str, env: dict[str, str]) -> list[Command]:
             for word in lexer.word().split():
                 word.start, word.end = start, lexer.at
                 command.words.append(word)
+                command.inner |= word.inner
         command.start, command.end = start if command.start < 0 else command.start, lexer.at
 
 
@@ -4455,7 +4462,7 @@ def uses_bash_redirect(steps: list[Step]) -> bool:
 def ignores_files(command: Command) -> bool:
     """Tell whether a command only reports or tidies, and so reads none of a job's files."""
     name, args = command.name(), command.texts()[1:]
-    if command.substitutions() or any("<" in each.operator for each in command.redirects):
+    if command.inner or any("<" in each.operator for each in command.redirects):
         return False
     if name == "find":
         return args[-1:] == ["-delete"]
@@ -4522,7 +4529,7 @@ def needs_pipefail(text: str) -> bool:
     while texts:
         after_pipe = False
         for command in read_commands(texts.pop(), {}):
-            texts += command.substitutions()
+            texts += command.inner.values()
             is_tamed = command.operator == "||" and command.first_word() == "{"
             may_fail = after_pipe and is_filter(command) and not is_tamed
             if may_fail or (command.operator in PIPES and command.name() == "yes"):
@@ -4749,7 +4756,7 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
 def asks_for_output(command: Command, scope: Call, commands: list[Command]) -> bool:
     """Tell whether a command is a test that uses another's output, as `[ $(date +%u) = 1 ]`."""
     has_expansion = not all(is_known(word.pattern) for word in command.words)
-    if not (command.substitutions() or (scope.tainted and has_expansion)):
+    if not (any(word.inner for word in command.words) or (scope.tainted and has_expansion)):
         return False
     if any(word.text in (*BLOCK_TESTS, "case") for word in command.words[:2]):
         return True
@@ -4767,7 +4774,7 @@ def find_calls(commands: list[Command], scope: Call, depth: int = 0) -> list[Cal
         here = take_assignments(words, scope)
         here.loops += {"do": 1, "done": -1}.get(command.first_word(), 0)
         found = command_calls(words, here, depth)
-        for text in command.substitutions():
+        for text in command.inner.values():
             inner = replace(scope, is_captured=True)
             found += find_calls(read_commands(text, scope.env), inner, depth + 1)
         calls += [replace(call, start=command.start) for call in found]
@@ -4940,7 +4947,7 @@ def without_wrappers(text: str, env: dict[str, str]) -> tuple[str, str]:
 
 def can_prepare_again(step: Step) -> bool:
     """Tell whether a step does no work, and leaves a second shell as it has left the first."""
-    if step.is_compound or step.files or step.command.substitutions():
+    if step.is_compound or step.files or step.command.inner:
         return False
     return is_idle(step) or step.name in ("", *SOURCES, "set", "unset")
 
@@ -5179,6 +5186,21 @@ class Form:
             name = step.name or ("group" if step.is_compound else "assignment")
             raise Failure(f"its {name} prepares the shell for later jobs, and can't be repeated")
         return self.text_of(steps) + joint
+
+
+def program_label(args: Sequence[str]) -> str:
+    """Return the name of a job's program, past flock and the like; nothing of its arguments."""
+    if is_shell_text(args):
+        steps = (s for s in Form(args[0], {}).steps if s.name not in (*PREPARATIONS, *SHELL_ONLY))
+        return next((program_label(step.command.texts()) for step in steps), "sh")
+    name, *rest = split_assignments(args)[1] or [""]
+    name = os.path.basename(name)
+    if name not in PREFIXES or name in (*SHELLS, "python", "perl"):
+        return name
+    words = list(map(Word, rest))
+    options, _ = take_prefix(name, words)
+    text = options.get("-c") if name in ("flock", "su", "runuser") else ""
+    return program_label([text] if text else [word.text for word in words]) or name
 
 
 # Marks
@@ -6142,6 +6164,10 @@ class Turn:
     def assign(self, process: ProcessId) -> None:
         """Name the process that uses the turn."""
 
+    def streams(self) -> dict[int, int]:
+        """Return the descriptors that a job which uses the turn inherits, as for execute()."""
+        return {}
+
     def renew(self) -> None:
         """Keep the turn, if it can run out."""
 
@@ -6270,6 +6296,29 @@ class Ticket(Turn):
         with ignoring(OSError):
             for place in self.others()[:1]:
                 place.process.send(signal.SIGCHLD)  # it wakes a waiter, and can harm no process
+
+
+class FileLock(Turn):
+    """The lock that flock(1) takes. As there, it lasts while any process of the job has it open."""
+
+    def __init__(self, path: str) -> None:
+        flags = os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK
+        if os.access(path, os.W_OK) and os.path.isfile(path):
+            flags |= os.O_RDWR  # on NFS, only a writer can lock
+        self.fd = os.open(path, flags if os.path.isdir(path) else flags | os.O_CREAT, 0o666)
+        self.pauses = growing_pauses(1)
+
+    def acquire(self) -> bool:
+        return try_lock(self.fd, fcntl.LOCK_EX)
+
+    def next_look(self) -> Deadline:
+        return Deadline(next(self.pauses))
+
+    def streams(self) -> dict[int, int]:
+        return {self.fd: os.dup(self.fd)}
+
+    def release(self) -> None:
+        os.close(self.fd)
 
 
 def decode_record(key: str, text: str) -> FleetRecord:
@@ -6848,7 +6897,7 @@ def is_waiting_shell(process: Process, others: Iterable[Process]) -> bool:
         return process.name == "flock"
     *setup, job = steps
     is_set_up = all(step.name in (*PREPARATIONS, *SOURCES) for step in setup)
-    has_output = any(step.command.substitutions() for step in steps)
+    has_output = any(step.command.inner for step in steps)
     is_at_job = is_set_up or is_past(setup, job, children)
     return is_at_job and bool(job.name) and not (job.operator or has_output)
 
@@ -7122,7 +7171,7 @@ def notify(run: Run, event: str, error: bytes) -> str:
         "NOEXCUSES_ERROR": os.fsdecode(error.replace(b"\0", b"")),
         "NOEXCUSES_ATTEMPT": str(run.attempts),
         "NOEXCUSES_STATUS": "0" if event == "succeeded" else str(failure_status(run.status)),
-        "NOEXCUSES_SCHEDULED": run.scheduled_text,
+        **run.time_variables(),
         "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
     }
     restore_restrictions(run)
@@ -7951,7 +8000,9 @@ class Owner:
             reset_signals(set(map(int, run.ignored)), blocked)
 
         run = self.run
-        return JobProcess(args, env | {"NOEXCUSES_SCHEDULED": run.scheduled_text}, streams, prepare)
+        for turn in self.waiter.turns:
+            streams |= turn.streams()
+        return JobProcess(args, env | run.time_variables(), streams, prepare)
 
     def open_streams(self) -> dict[int, int]:
         """Return the descriptors that the next attempt gets in the place of 0, 1 and 2."""
@@ -8565,6 +8616,8 @@ class AttemptGate:
         self.records, self.waiter, self.spool = owner.records, owner.waiter, owner.account.spool
         self.has_counted = False  # the runs like it, while waiting for a turn
         self.has_met_other = False  # a run that had a turn or an attempt before ours
+        # A made-up run waits for a lock, as that may be held by its own job's retry.
+        self.may_skip = self.run.skip_if_busy and not is_claims_tag(self.run.launch)
 
     def wait_until_allowed(self) -> None:
         """Wait until an attempt may start, with all the turns that it needs."""
@@ -8583,7 +8636,9 @@ class AttemptGate:
             owner.ensure_saved()
         # Turns are always taken in this order, so that two runs can't wait for each other.
         if run.lock:
-            self.take(Ticket(self.spool, "lock", run.lock), run.skip_if_busy)
+            self.take(Ticket(self.spool, "lock", run.lock), self.may_skip)
+        if run.flock:
+            self.take(FileLock(os.path.join(run.folder(), run.flock)), self.may_skip)
         if run.latest:
             self.take(Ticket(self.spool, "latest", run.folder(), *run.args), may_skip=False)
         else:
@@ -8616,7 +8671,7 @@ class AttemptGate:
         run, config = self.run, self.owner.account.config
         lock = Lease(config, run, fleet_key(config, self.spool.user, ".lock", run.lock))
         try:
-            self.take(lock, run.skip_if_busy)
+            self.take(lock, self.may_skip)
         except Failure as error:
             fleet.await_remedy(str(error), lock.interval())
             raise TurnLost from None
@@ -8737,7 +8792,9 @@ class Guard:
         return bool(tail and tail.is_fleets and self.run.line and not self.owner.has_caller)
 
     def must_stop_chain(self) -> bool:
-        """Tell whether an && follows that is another's: a newer run's, or another host's."""
+        """Tell whether an && follows that is another run's, or another host's."""
+        if self.run.outcome == "skipped" and self.run.flock:  # as flock -n does
+            return bool((tail := tail_of(self.run)) and tail.has_chain)
         tail = tail_of(self.run) if self.run.outcome == "superseded" else None
         if tail and tail.has_chain and not tail.calls:  # a guarded job is still owed
             return True
@@ -9896,6 +9953,16 @@ def user_column(line: Line) -> str:
     return ""
 
 
+def may_begin_with_user(line: Line) -> bool:
+    """Tell whether a line's first word seems to be a user, who need not exist on this host."""
+    name, second, *_ = [*line.form.commands[0].texts(), "", ""]
+    names = (*INTERPRETERS, *BUILTINS, *PREFIXES, *CONDITIONS, "noexcuses")
+    is_program = name.rstrip("0123456789.") in names or find_program(name, line.env["PATH"])
+    is_word = name.replace("-", "_").isidentifier()
+    begins_command = second in names or second.startswith("/")
+    return bool(user_column(line) or (is_word and begins_command and not is_program))
+
+
 def why_broken(line: Line) -> str:
     """Return why a line that names noexcuses will never run its job, or nothing."""
     is_judged = line.calls or line.dialect is SCHEDULER
@@ -10545,6 +10612,12 @@ def lines_under_way(commands: set[str]) -> list[UnderWay]:
     return list(filter(None, found))
 
 
+def without_header(data: bytes) -> bytes:
+    """Return a user's crontab as `crontab -l` shows it, without the three lines of Debian's."""
+    has_header = data.startswith(b"# DO NOT EDIT THIS FILE") and data.count(b"\n") > 2
+    return data.split(b"\n", 3)[3] if has_header else data
+
+
 class CrontabReader:
     """Reads the crontabs that cron would run, as far as they are ours to serve."""
 
@@ -10653,7 +10726,7 @@ class CrontabReader:
                 self.problems.append(f"{path}: cron skips it{reason}")
             elif not os.path.isdir(path):
                 data, status = read_text_file(path)
-                self.parse(path, user, data, status.st_mtime)
+                self.parse(path, user, without_header(data) if user else data, status.st_mtime)
 
     def ask_command(self) -> tuple[bytes, float]:
         """Return our own crontab from crontab(1), and its date, which Debian's can show."""
@@ -10665,11 +10738,10 @@ class CrontabReader:
         if done.returncode and not has_none:
             raise Failure(f"crontab -l says: {one_line(os.fsdecode(done.stderr))}")
         data, changed = done.stdout, os.stat(self.folder).st_mtime
-        if data.startswith(b"# DO NOT EDIT THIS FILE") and data.count(b"\n") > 2:
-            _, installed, _, data = data.split(b"\n", 3)
+        if data != without_header(data):
             with ignoring(ValueError):
-                changed = time.mktime(time.strptime(os.fsdecode(installed[-25:-1])))
-        return data, changed
+                changed = time.mktime(time.strptime(os.fsdecode(data.split(b"\n")[1][-25:-1])))
+        return without_header(data), changed
 
     def read_users(self) -> None:
         """Read our own crontab; as root, everyone's."""
@@ -10724,20 +10796,48 @@ class CrontabReader:
                 self.read_system(path)
         self.use_notes()
 
-    def read_named(self, path: str) -> None:
+    def read_draft(self, path: str, is_system: bool) -> tuple[bytes, Crontab]:
+        """Read a crontab that need not be installed: a file, - for stdin, or else our own."""
+
+        def defaults(name: str) -> dict[str, str]:  # a system's users need not exist here
+            return self.defaults(name if look_up_user(name) else self.me.pw_name)
+
+        user = "" if is_system else self.me.pw_name if path in ("", "-") else self.user_of(path)
+        if path == "-":
+            path, data = "stdin", check_text("stdin", sys.stdin.buffer.read(LARGEST_TEXT + 1))
+        elif path:
+            data = read_text_file(path)[0]
+        else:
+            path, data = self.own_name(), self.own_crontab()
+        if not (user or self.dialect.system_names):
+            raise Failure(f"{path}: {self.dialect.title} reads no system crontabs")
+        crontab = self.new_crontab(path, user, 0)
+        crontab.wants_all = True
+        crontab.parse(data, defaults)
+        if user and crontab.lines and all(map(may_begin_with_user, crontab.lines)):
+            raise Failure(f"{path}: it seems to have a user column; if so, add --system")
+        return data, crontab
+
+    def read_named(self, path: str, is_system: bool = False) -> None:
         """Read the file that --check names."""
         folder, name = os.path.split(os.path.abspath(path))
-        if not (self.user_of(path) or self.dialect.system_names):
-            raise Failure(f"{path}: {self.dialect.title} reads no system crontabs")
         if folder in (*self.config.syscron, *Config.syscron) and not self.accepts_name(name):
             self.skipped.append(path)
-        self.parse(path, self.user_of(path), read_text_file(path)[0], 0)
+        crontab = self.read_draft(path, is_system)[1]
+        self.problems += first_few(crontab.problems, crontab.path, 50)
+        self.advice += first_few(crontab.advice, crontab.path, 50)
+        self.lines = [line for line in crontab.lines if look_up_user(line.user)]
         self.use_notes()
+        self.lines = crontab.lines
+
+    def own_name(self) -> str:
+        """Name our own crontab."""
+        return "crontab -l"
 
     def own_crontab(self) -> bytes:
         """Return the text of our own crontab, which is empty if we have none."""
         try:
-            return read_text_file(f"{self.folder}/{self.me.pw_name}")[0]
+            return without_header(read_text_file(f"{self.folder}/{self.me.pw_name}")[0])
         except FileNotFoundError:
             return b""
         except PermissionError:
@@ -10779,8 +10879,11 @@ class SchedulerReader(CrontabReader):
     def own_crontab(self) -> bytes:
         return read_text_file(self.note.crontab)[0]
 
-    def read_named(self, path: str) -> None:
-        self.parse(path, self.me.pw_name, read_text_file(path)[0], 0)
+    def own_name(self) -> str:
+        return self.note.crontab
+
+    def use_notes(self) -> None:
+        """Its lines inherit nothing from cron."""
 
     def is_served(self) -> bool:
         """Tell whether the scheduler is alive, here or in another container."""
@@ -10790,7 +10893,7 @@ class SchedulerReader(CrontabReader):
         """A run is missed if it lies after its line's cursor, and no scheduler is about to act."""
         path = self.note.crontab
         try:
-            self.read_named(path)
+            self.parse(path, self.me.pw_name, self.own_crontab(), 0)
         except (Failure, OSError) as error:
             self.problems.append(explain(error))
         self.broken = dict.fromkeys([path] if self.problems else [], "".join(self.problems[:1]))
@@ -10868,7 +10971,7 @@ def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Acco
     account = accounts.get(user, host, config_path(call), home)
     known = Options(["--"])
     known.given = {flag: value for flag, value in given.items() if is_known(value)}
-    account.config.lock = account.config.lock or given.get("--lock", "")
+    account.config.lock = account.config.lock or given.get("--lock") or given.get("--flock", "")
     try:
         known.apply(account.config, Console(mute=True))
     except UsageError as error:
@@ -13358,39 +13461,126 @@ def run_crontab_line(admin: Admin) -> None:
 # --convert. A Converter works out the edits that guard one command, or says why none is safe.
 # ==================================================================================================
 
-FREQUENT = "it runs every five minutes or more often; if only the newest run matters, add --latest"
 SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
 PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
-TIDIERS = (
-    "rm",
-    "rmdir",
-    "pkill",
-    "killall",
-    "diff",
-    "cmp",
-    *GREPS,
-    "head",
-)  # may fail when all is well
+REMOVERS = ("rm", "kill", "pkill", "killall")  # a retry would remove what has come since
+TIDIERS = (*REMOVERS, "rmdir", "diff", "cmp", *GREPS, "head")  # they may fail when all is well
+PROBERS = (*QUESTIONS, "pgrep", "pidof")
+DATE_UNITS = {"sec": 1, "min": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY}
 
 
-def busy_lock_skips(step: Step) -> bool:
-    """Tell whether a step has a flock that gives up on a busy lock."""
-    words = list(
-        itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", step.command.arguments())
-    )
-    options = take_options(words[1:], PREFIXES["flock"][0].split()).keys()
-    if options & {"-E", "--conflict-exit-code"}:
-        raise Failure("with flock -E, a retry that meets a busy lock could pass for a success")
-    return gives_up(options)
+class Edit(Record):
+    """Text to put in the place of a part of a command, which may be empty."""
+
+    start: int
+    end: int
+    text: str
+
+
+def insertion(at: int, text: str) -> Edit:
+    """Return an edit that removes nothing."""
+    return Edit(start=at, end=at, text=text)
+
+
+def apply_edits(pieces: Sequence[str], edits: list[Edit]) -> str:
+    """Join a text's pieces, one for each character, with some edits made in their order."""
+    fronts, pieces = [""] * (len(pieces) + 1), [*pieces, ""]
+    for edit in edits:
+        fronts[edit.start] += edit.text
+        pieces[edit.start : edit.end] = [""] * (edit.end - edit.start)
+    return "".join(itertools.chain(*zip(fronts, pieces, strict=True)))
+
+
+def scheduled_date(relative: str) -> str:
+    """Return the -d for date(1) that is the run's time, moved as another -d says; or nothing."""
+    import re
+
+    names = {"yesterday": "-1 day", "tomorrow": "1 day", "today": "0 day", "now": "0 day"}
+    text = names.get(relative.lower(), relative.lower()).replace("last", "-1").replace("next", "1")
+    units = "|".join((*DATE_UNITS, "month", "year"))
+    found = re.fullmatch(rf"\s*([-+]?\d+)\s*({units})(?:ond|ute)?s?( ago)?\s*", text)
+    if not found:
+        return ""
+    count, unit = int(found[1]) * (-1 if found[3] else 1), found[2]
+    if unit not in DATE_UNITS:  # only GNU's date takes this, as it did the original
+        return f"-d $NOEXCUSES_SCHEDULED{count:+}{unit}"
+    seconds = count * DATE_UNITS[unit]
+    return f"-d @$(({EPOCH_VARIABLE}{seconds:+}))" if seconds else f"-d @${EPOCH_VARIABLE}"
+
+
+def date_edit(command: Command, offset: int) -> list[Edit]:
+    """Return the edit that has a call of date(1) tell the run's time, or raise Failure."""
+    name, *words = command.arguments()
+    start, end, relative = name.end, name.end, "now"
+    while words:
+        word = words.pop(0)
+        if word.text in ("-d", "--date") and words:
+            start, end, relative = word.start - 1, words[0].end, words.pop(0).text
+        elif word.text.startswith(("-d", "--date=")):
+            start, end = word.start - 1, word.end
+            relative = word.text.removeprefix("--date=").removeprefix("-d")
+        elif word.text in ("-r", "--reference"):  # that is a file's time
+            return []
+        elif not word.text.startswith(("+", "-u", "--u", "-I", "--iso", "-R", "--rfc")):
+            relative = ""
+    if relative.startswith("@"):
+        return []
+    if not (option := scheduled_date(relative)):
+        raise Failure("its date can't be made to tell the run's time")
+    return [Edit(start=offset + start, end=offset + end, text=f" {option}")]
+
+
+def date_edits(text: str, offset: int = 0, is_inner: bool = False) -> list[Edit]:
+    """Return the edits that have each substituted date tell the run's time, or raise Failure."""
+    import re
+
+    edits = []
+    for command in read_commands(text, {}) if "date" in text else ():
+        is_fixed = "NOEXCUSES_" in text[command.start : command.end]
+        if is_inner and command.name() == "date" and not is_fixed:
+            edits += date_edit(command, offset)
+        for at, inner in command.inner.items():
+            edits += date_edits(inner, offset + at, is_inner=True)
+        quoted = (word.text for word in command.words if "NOEXCUSES_" not in word.text)
+        if any(re.search(r"(\$\(|`)\s*\S*\bdate\b", each) for each in quoted):
+            raise Failure("its date is quoted for another shell, which may not know the run's time")
+    return edits
+
+
+def is_report(step: Step) -> bool:
+    """Tell whether a step only tells of the job: a ping that moves no file, a mark or a message."""
+    args = [arg for arg in step.command.texts()[1:] if "://" not in arg]
+    if step.name not in ("curl", "wget"):
+        return step.name in ("touch", "logger", "echo")
+    text = f" {' '.join(args)} "
+    for discard in ("/dev/null", "-"):
+        text = text.replace(f"O{discard} ", "q ").replace(f"O {discard} ", "q ")
+        text = text.replace(f"o {discard} ", "q ").replace(f"--output {discard} ", "")
+    saves = step.name == "wget" and text == f" {' '.join(args)} " and "--spider" not in args
+    bundles = "".join(word for word in text.split() if word[:1] == "-" and word[1:].isalpha())
+    has_long = any(name in text for name in ("--output", "-file", "--form", "--remote-name"))
+    moves_file = saves or has_long or "@" in text or set(bundles) & set("oOF")
+    is_upload = step.name == "curl" and "T" in bundles
+    return not (moves_file or is_upload or any(each.operator != ">>" for each in step.files))
+
+
+def program_in(step: Step) -> str:
+    """Name a simple command's program, past sudo, timeout and the like."""
+    return step.name if step.name not in PREFIXES else program_label(step.command.texts())
+
+
+def flock_options(step: Step) -> tuple[dict[str, str], list[Word]]:
+    """Return the options of a step's flock, and the words that follow them. Or two empty ones."""
+    words = step.command.arguments()
+    words = list(itertools.dropwhile(lambda w: os.path.basename(w.text) != "flock", words))[1:]
+    return take_options(words, PREFIXES["flock"][0].split()), words
 
 
 def stops_early(step: Step) -> bool:
     """Tell whether a stage may leave its input unread, which kills the stage before it."""
-    options = [word.text for word in step.command.arguments() if word.text.startswith("-")]
-    is_grep = step.name in GREPS
-    return (
-        any(set(option) & set("qml") for option in options) if is_grep else is_filter(step.command)
-    )
+    if step.name not in GREPS:
+        return is_filter(step.command)
+    return any(text.startswith("-") and set(text) & set("qml") for text in step.command.texts())
 
 
 def work_in(steps: list[Step]) -> list[list[Step]]:
@@ -13404,30 +13594,75 @@ def work_in(steps: list[Step]) -> list[list[Step]]:
     return found
 
 
+def only_removes(steps: list[Step]) -> bool:
+    """Tell whether all that some steps do is to remove files or end processes."""
+    others = (step for step in steps if not (is_idle(step) or prepares(step) or is_report(step)))
+    names = {program_in(step) for step in others}
+    return bool(names) and names <= {*REMOVERS}
+
+
 def writes_input_of(steps: list[Step], later: list[Step]) -> bool:
     """Tell whether some steps have a `>` into a file that later ones name, other than to tidy."""
-    redirects = (each for step in steps for each in step.redirects if each.has_file())
-    files = {each.target for each in redirects if each.operator in (">", "1>", ">|")}
+    files = {each.target for step in steps for each in step.files if each.replaces_file()}
     readers = [step for step in later if step.name != "rm"]
     names = [word.text for step in readers for part in step.parts for word in part.words[1:]]
     names += [each.target for step in readers for each in step.redirects if each.operator == "<"]
     return any(name.rpartition("@")[2] in files for name in names)  # as curl -d @file
 
 
+def has_relative_file(step: Step) -> bool:
+    """Tell whether a step opens a file whose name depends on the directory."""
+    return any(not redirect.target.startswith("/") for redirect in step.files)
+
+
+def check_no_hidden_failure(lists: list[list[Step]]) -> None:
+    """Refuse to quote lists in which a `;` or an `||` would hide a failure of their work."""
+    is_strict = has_errexit(step.command for steps in lists for step in steps)
+    for steps in lists:
+        work, is_last = work_in(steps), steps is lists[-1]
+        if any(step.operator == "||" and not is_condition(step) for step in steps[:-1]):
+            is_waived = steps[-1].name in ("true", ":") and not is_last
+            has_fallback = any(each[-1] is not steps[-1] for each in work)
+            if has_fallback and not (is_waived or exits_with_failure(steps[-1])):
+                raise Failure("what follows its || would hide the failure; use a script")
+        elif work and not (is_last or is_strict):
+            raise Failure("what follows its ; would hide the failure; write && or use a script")
+
+
+def check_group(step: Step) -> None:
+    """Refuse a group or a block that holds a command which can fail when all is well."""
+    previous, in_test = "", False
+    for part in step.parts:
+        if part.first_word() in ("then", "do"):
+            in_test = False
+        if any(word.text in BLOCK_TESTS for word in part.words[:2]):
+            in_test = True
+        name = part.name()
+        asks = name in (*CONDITIONS, "command") and part.operator == "&&"
+        is_filter = previous in PIPES and name in (*GREPS, "head")
+        if not in_test and (asks or is_filter or name in ("flock", "cronic", "run-one")):
+            raise Failure(f"{name} inside a group can fail, or hide a failure, when all is well")
+        previous = part.operator
+
+
 class Converter:
     """Works out the edits that guard a command. Raise Failure where that can't be done safely.
 
-    Each list of the line (what lies between two ; or &) is taken by itself. Conditions in front
-    stay outside, and so do what follows || and a filter at the end. The work between them gets the
-    wrapper in front if it is a plain command, and else goes into quotes as a whole.
+    Each list of the line (what lies between two ; or &) is taken by itself. Tests in front stay
+    outside, and so do a filter or a report at the end, and what follows ||. The work between them
+    gets the wrapper in front if it is a plain command, and else goes into quotes as a whole.
     """
 
     def __init__(self, command: str, env: dict[str, str], wrapper: str) -> None:
         self.command, self.env, self.wrapper = command, env, wrapper
         self.shell = os.path.basename(env.get("SHELL", "sh"))
-        self.insertions: list[tuple[int, str]] = []
+        self.edits: list[Edit] = []
         self.quoted: list[range] = []  # the parts that go between single quotes
-        self.probed: list[Step] = []  # the calls of flock that have a condition in front
+        self.has_several_steps = False  # in one of those
+
+    def text_of(self, first: Step | Word, last: Step | Word) -> str:
+        """Return a part of the command as it is written."""
+        return self.command[first.start : last.end]
 
     def plan(self) -> None:
         """Fill in the edits."""
@@ -13436,8 +13671,12 @@ class Converter:
         steps = group_steps(read_commands(self.command, self.env))
         if self.shell in ("sh", "dash") and uses_bash_redirect(steps):
             raise Failure("/bin/sh may read &> as &; write > file 2>&1")
+        if "$!" in self.command or "wait" in names_in(steps):
+            raise Failure("it waits for background jobs, but would not wait for their retries")
+        if only_removes(steps):
+            raise Failure("it only removes or kills, and a retry could hit what has come since")
         self.guard_lists(split_after(steps, *SEPARATORS))
-        if not self.insertions:
+        if not self.edits:
             raise Failure("it starts no job")
         uses = [at for at in range(len(self.command)) if self.command.startswith("$$", at)]
         if any(0 < sum(at in part for at in uses) < len(uses) for part in self.quoted):
@@ -13445,49 +13684,35 @@ class Converter:
 
     def guard_lists(self, lists: list[list[Step]]) -> None:
         """Guard each list by itself, as far as they are independent."""
-        if "$!" in self.command or any("wait" in names_in(steps) for steps in lists):
-            raise Failure("it waits for background jobs, but would not wait for their retries")
         for at, steps in enumerate(lists):
-            if at and "$?" in self.command[steps[0].start : steps[0].end]:
+            if at and "$?" in self.text_of(steps[0], steps[0]):
                 return  # it asks how the job ended, as || does
             later = [step for each in lists[at + 1 :] for step in each]
-            if all(map(is_idle, steps)):
+            is_aside = all(map(is_report, steps)) and (self.edits or not all(map(is_report, later)))
+            is_needed = any(map(prepares, steps)) or writes_input_of(steps, later)
+            is_needed |= "exit" in commands_in(steps) and not all(map(is_idle, later))
+            takes_date = is_needed and date_edits(self.text_of(steps[0], steps[-1]))
+            if all(map(is_idle, steps)) and not takes_date:
+                continue
+            if (is_aside or only_removes(steps)) and not is_needed:
                 continue
             in_background = steps[-1].operator == "&"
-            may_exit = "exit" in commands_in(steps) and not all(map(is_idle, later))
-            is_needed = may_exit or any(map(prepares, steps)) or writes_input_of(steps, later)
-            if later and is_needed and not in_background:
-                self.guard_whole(steps + later)  # as what follows depends on it
+            if later and is_needed and not in_background:  # what follows depends on it
+                work, reports = self.split_off_reports(steps + later)
+                if not all(map(self.works_anywhere, reports)):
+                    raise Failure("its report depends on its directory or variables")
+                self.guard_whole(work, self.wrapper)
                 return
-            if later:
-                self.check_no_pause(steps)
+            if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):
+                raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
             is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
-            if is_daemon or (steps[0].name in ("pgrep", "pidof") and steps[0].operator == "||"):
-                raise Failure("it seems to start a daemon, which a retry could start twice")
+            if is_daemon or (program_in(steps[0]) in PROBERS and steps[0].operator == "||"):
+                raise Failure("it probes or starts a daemon, and a retry could start that twice")
             self.guard_list(steps)
-
-    def check_no_hidden_failure(self, lists: list[list[Step]]) -> None:
-        """Refuse to quote lists in which a `;` or an `||` would hide a failure of their work."""
-        is_strict = has_errexit(step.command for steps in lists for step in steps)
-        for steps in lists:
-            work, is_last = work_in(steps), steps is lists[-1]
-            if any(step.operator == "||" and not is_condition(step) for step in steps[:-1]):
-                is_waived = steps[-1].name in ("true", ":") and not is_last
-                has_fallback = any(each[-1] is not steps[-1] for each in work)
-                if has_fallback and not (is_waived or exits_with_failure(steps[-1])):
-                    raise Failure("what follows its || would hide the failure; use a script")
-            elif work and not (is_last or is_strict):
-                raise Failure("what follows its ; would hide the failure; write && or use a script")
-
-    def check_no_pause(self, steps: list[Step]) -> None:
-        """Refuse steps that stop something, which a later part of the line is likely to undo."""
-        if pauses := sorted(names_in(steps).intersection(PAUSES)):
-            raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
 
     def guard_list(self, steps: list[Step]) -> None:
         """Guard one list of pipelines that && and || join."""
-        pipelines = split_after(steps, "&&", "||")
-        after_or = False
+        pipelines, after_or = split_after(steps, "&&", "||"), False
         while pipelines[1:] and (is_condition(pipelines[0][-1]) or pipelines[0][0].name == "sleep"):
             has_later_and = any(pipeline[-1].operator == "&&" for pipeline in pipelines[1:])
             if pipelines[0][-1].operator == "||" and has_later_and:
@@ -13503,180 +13728,188 @@ class Converter:
         follows_condition = work[0] is not steps[0] and not after_or
         if follows_condition and any(step.operator == "||" for step in work[:-1]):
             raise Failure("its || and && can't be told apart from its work")
-        self.guard_work(self.before_fallback(work, steps[steps.index(work[-1]) + 1 :]))
+        work = self.split_off_reports(work)[0]
+        outside = steps[steps.index(work[-1]) + 1 :]
+        if outside and any(is_condition(step) and step.operator == "&&" for step in work):
+            raise Failure("what follows its job also depends on a test")
+        if not all(map(self.works_anywhere, outside)):  # then its cd must stay outside too
+            while work[1:] and work[0].operator == "&&" and prepares(work[0]):
+                if date_edits(self.text_of(work[0], work[0])):
+                    raise Failure("what follows its job depends on its date; use a script")
+                work = work[1:]
+            if any(map(prepares, work)):
+                raise Failure("what follows its job depends on its directory or variables")
+        self.guard_work(work)
 
-    def before_fallback(self, work: list[Step], fallback: list[Step]) -> list[Step]:
-        """Return the work without the cd, or the like, that what follows its || needs too."""
-        if fallback and any(is_condition(step) and step.operator == "&&" for step in work):
-            raise Failure("what follows its || also answers a condition")
-        if all(map(self.works_anywhere, fallback)):
-            return work
-        while work[1:] and work[0].operator == "&&" and prepares(work[0]):
-            work = work[1:]
-        if any(map(prepares, work)):
-            raise Failure("what follows its || depends on its folder or variables")
-        return work
+    def split_off_reports(self, steps: list[Step]) -> tuple[list[Step], list[Step]]:
+        """Split some steps into their work, and the reports at their end, which are no job."""
+        end = len(steps)
+        while end > 1 and is_report(steps[end - 1]) and steps[end - 2].operator not in PIPES:
+            if all(is_idle(each) or prepares(each) for each in steps[: end - 1]):
+                break
+            end -= 1
+        for step in steps[end:]:
+            if step.name != "echo" and date_edits(self.text_of(step, step)):
+                raise Failure("its report has a date, which would not be the run's")
+        return steps[:end], steps[end:]
 
     def works_anywhere(self, step: Step) -> bool:
-        """Tell whether a step only reports, and needs no folder and no variable for that."""
-        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
-        expands = set(self.command[step.start : step.end]) & set("$`*")
-        return step.name in ("echo", *HARMLESS, *SINKS) and not (is_relative or expands)
+        """Tell whether a step only reports, and needs no directory and no variable for that."""
+        expands = set(self.text_of(step, step)) & set("$`*")
+        has_path = step.name == "touch" and not step.command.texts()[-1].startswith("/")
+        only_reports = is_report(step) or step.name in (*HARMLESS, *SINKS)
+        return only_reports and not (expands or has_path or has_relative_file(step))
+
+    def can_stay_outside(self, step: Step, has_setup: bool) -> bool:
+        """Tell whether a pipeline's last stage is a filter that works outside the quotes."""
+        needs_setup = has_setup and ("$" in self.text_of(step, step) or has_relative_file(step))
+        is_hindered = needs_setup or step.command.inner or stops_early(step)
+        return step.name in (*GREPS, *SINKS) and not is_hindered
 
     def guard_work(self, steps: list[Step]) -> None:
         """Guard the steps that are to succeed, leaving a filter at their end outside."""
-        silent = (*PREPARATIONS, *SHELL_ONLY)
 
         def is_setup(step: Step) -> bool:
-            return step.name in silent and step.operator == "&&" and not step.is_compound
+            return prepares(step) and step.operator == "&&" and not step.is_compound
 
         setup = list(itertools.takewhile(is_setup, steps[:-1]))
         pipeline = steps[len(setup) :]
         if all(step.operator in PIPES for step in pipeline[:-1]):
             while pipeline[1:] and self.can_stay_outside(pipeline[-1], has_setup=bool(setup)):
                 pipeline.pop()
-            steps = setup + pipeline
-        if len(steps) == 1 and self.is_plain(steps[0]):
-            self.lock_first(steps)
-            self.guard_plain(steps[0])
+        steps, first, last = setup + pipeline, pipeline[0], pipeline[-1]
+        if len(pipeline) == 1 and "cronic" in names_in(pipeline):
+            self.guard_inside_cronic(first)
             return
-        self.lock_first(steps[: len(setup) + 1])
+        wrapper = self.wrapper + self.take_lock(first, has_setup=bool(setup))
+        if len(steps) == 1 and self.is_plain(first):
+            self.check_work(steps)
+            self.edits.insert(0, insertion(first.start, f"{wrapper} "))
+            return
         # Outside the quotes, /dev/null hides nothing from us. It would silence a sourced file.
-        last, end = steps[-1], steps[-1].end
-        if (
-            len(pipeline) == 1
-            and last.command.arguments()
-            and not any(r.has_file() for r in last.redirects)
-        ):
-            starts = [
-                r.start for r in last.redirects if r.start > last.command.arguments()[-1].start
-            ]
-            is_sourced = any(step.name in SOURCES for step in setup)
-            if len(starts) == len(last.redirects) and starts and not is_sourced:
-                end = last.command.arguments()[-1].end
-        self.guard_whole(steps, end)
+        words, is_sourced = last.command.words, any(step.name in SOURCES for step in setup)
+        is_trailing = words and all(each.start > words[-1].start for each in last.redirects)
+        leaves_redirects = len(pipeline) == 1 and is_trailing and not (last.files or is_sourced)
+        self.guard_whole(steps, wrapper, words[-1].end if leaves_redirects else last.end)
 
-    def can_stay_outside(self, step: Step, has_setup: bool) -> bool:
-        """Tell whether a pipeline's last stage is a filter that works outside the quotes."""
-        text = self.command[step.start : step.end]
-        is_relative = any(r.has_file() and not r.target.startswith("/") for r in step.redirects)
-        needs_setup = has_setup and ("$" in text or is_relative)
-        return step.name in (*GREPS, *SINKS) and not (needs_setup or stops_early(step))
+    def guard_inside_cronic(self, step: Step) -> None:
+        """Put the wrapper after cronic, which exits 0 whatever its job does."""
+        name, *job = step.command.arguments()
+        if step.name != "cronic" or not job or date_edits(self.text_of(step, step)):
+            raise Failure("cronic hides the job's failure")
+        self.edits.append(insertion(name.end, f" {self.wrapper}"))
+
+    def take_lock(self, step: Step, has_setup: bool) -> str:
+        """Remove a `flock -n FILE` or run-one from a step, and return our options for the same."""
+        options, words = flock_options(step)
+        name, *job = step.command.arguments() or [Word()]
+        if step.name == "run-one" and job:
+            self.edits.append(Edit(start=name.start, end=job[0].start, text=""))
+            return f" --lock one-{digest(*step.command.texts())[:6]} --skip-if-busy"
+        is_simple = gives_up(options) and options.keys() <= {"-n", "--nonblock", "--nb", "-x", "-e"}
+        if step.name != "flock" or not is_simple or len(words) < 2:
+            return ""
+        file, job = words[0], words[1:]
+        if file.inner or (
+            has_setup and not (file.pattern.startswith("/") and is_known(file.pattern))
+        ):
+            return ""
+        is_text = job[0].text in ("-c", "--command")
+        end = job[0].end if is_text else job[0].start
+        self.edits.append(Edit(start=name.start, end=end, text=f"{self.shell} -c" * is_text))
+        if is_text and needs_pipefail(job[-1].text):
+            raise Failure("flock -c hides a failure inside its pipeline; leave that out")
+        return f" --flock {self.text_of(file, file)} --skip-if-busy"
 
     def is_plain(self, step: Step) -> bool:
         """Tell whether a step means the same with the wrapper in front, and opens no file."""
-        words = step.command.arguments()
-        needs_shell = step.name in (*BUILTINS, *SHELL_VERSIONS)
-        if not words or needs_shell or words[0].text.startswith("-"):
+        command, words = step.command, step.command.arguments()
+        needs_shell = step.name in (*BUILTINS, *SHELL_VERSIONS) or step.is_negated
+        if not words or needs_shell or step.files or words[0].text.startswith("-"):
             return False
-        assignments = step.command.words[: -len(words)]
-        is_literal = all(is_known(word.pattern) for word in assignments)
-        begins_with_word = step.start == step.command.words[0].start
-        return is_literal and begins_with_word and not any(r.has_file() for r in step.redirects)
+        is_literal = all(is_known(word.pattern) for word in command.words[: -len(words)])
+        has_date = date_edits(self.text_of(step, step))
+        return is_literal and step.start == command.words[0].start and not has_date
 
-    def guard_plain(self, step: Step) -> None:
-        """Put the wrapper in front of a step."""
-        self.check_work([step])
-        if hides_failure([word.text for word in step.command.arguments()]):
-            raise Failure(f"{step.name} -c hides a failure inside its pipeline; leave that out")
-        self.insertions.append((step.start, f"{self.wrapper} "))
-
-    def lock_first(self, steps: list[Step]) -> None:
-        """Keep the skip of `flock -n FILE` as a condition. In a retry, a busy lock is a failure.
-
-        steps are the work's first command, and the preparations in front of it.
-        """
-        first, flock = steps[0], steps[-1]
-        if flock.name != "flock" or not busy_lock_skips(flock):
-            return
-        words = flock.command.arguments()[1:]
-        take_options(words, PREFIXES["flock"][0].split())
-        is_found = words and (first is flock or words[0].pattern.startswith("/"))
-        if not is_found or self.command[: first.start].rstrip().endswith("||"):
-            return
-        probe = self.command[flock.command.arguments()[0].start : words[0].end]
-        self.probed.append(flock)
-        self.insertions.append((first.start, f"{probe} true && "))
-
-    def guard_whole(self, steps: list[Step], end: int = 0) -> None:
+    def guard_whole(self, steps: list[Step], wrapper: str, end: int = 0) -> None:
         """Put steps into quotes behind the wrapper, so that nothing in them fails harmlessly."""
+        start, end, lists = steps[0].start, end or steps[-1].end, split_after(steps, *SEPARATORS)
         self.check_work(steps)
         if any(step.operator == "&" for step in steps[:-1]):
             raise Failure("the status of what it starts in the background would be lost")
-        last_list = split_after(steps, *SEPARATORS)[-1]
-        if is_condition(steps[0]) and steps[0].operator == "&&" and steps[0] not in last_list:
-            raise Failure("what follows its condition depends on what that guards")
-        self.insertions.append((steps[0].start, f"{self.wrapper} '"))
+        if is_condition(steps[0]) and steps[0].operator == "&&" and lists[1:]:
+            raise Failure("what follows its test depends on what that guards")
+        self.edits.insert(0, insertion(start, f"{wrapper} '"))
+        self.edits += date_edits(self.command[start:end], start)
         for pipeline in split_after(steps, "&&", "||", *SEPARATORS):
-            asks = is_condition(pipeline[-1]) and pipeline[-1].operator in ("&&", "||")
-            if asks and pipeline[-1].operator == "&&" and pipeline[-1] in last_list[:-1]:
-                if any(s.operator == "||" for s in last_list[last_list.index(pipeline[-1]) : -1]):
-                    raise Failure("what follows its || also answers a condition")
-                self.surround(pipeline[0].start, pipeline[-1].end, "exit 0")
-            elif not asks:
-                if pipeline[1:] and pipeline[0].name in GREPS:
-                    self.surround(pipeline[0].start, pipeline[0].end, "true")
-                for step in pipeline[1:]:
-                    if stops_early(step):
-                        raise Failure(
-                            f"{step.name} may stop reading, so a failure before it can't be seen"
-                        )
-                    if step.name in (*GREPS, "head", *SINKS):
-                        self.surround(step.start, step.end, "true")
-        self.check_no_hidden_failure(split_after(steps, *SEPARATORS))
-        self.insertions.append((end or steps[-1].end, "'"))
-        self.quoted.append(range(steps[0].start, end or steps[-1].end))
+            first, last = pipeline[0], pipeline[-1]
+            if not (is_condition(last) and last.operator in ("&&", "||")):
+                self.excuse_filters(pipeline)
+            elif last.operator == "&&" and last in lists[-1][:-1]:
+                if any(s.operator == "||" for s in lists[-1][lists[-1].index(last) : -1]):
+                    raise Failure("what follows its || also depends on a test")
+                self.surround(first.start, last.end, "exit 0")
+        check_no_hidden_failure(lists)
+        self.edits.append(insertion(end, "'"))
+        self.quoted.append(range(start, end))
+        self.has_several_steps |= sum(len(work_in(each)) for each in lists) > 1
+
+    def excuse_filters(self, pipeline: list[Step]) -> None:
+        """Keep a quoted pipeline from failing because a grep finds nothing."""
+        if pipeline[1:] and pipeline[0].name in GREPS:
+            self.surround(pipeline[0].start, pipeline[0].end, "true")
+        for step in pipeline[1:]:
+            if stops_early(step):
+                raise Failure(f"{step.name} may stop reading, so a failure before it can't be seen")
+            if step.name in (*GREPS, *SINKS):
+                self.surround(step.start, step.end, "true")
 
     def surround(self, start: int, end: int, otherwise: str) -> None:
         """Say what is to happen if a part of the quoted text fails."""
-        self.insertions += [(start, "{ "), (end, f" || {otherwise}; }}")]
+        self.edits += [insertion(start, "{ "), insertion(end, f" || {otherwise}; }}")]
 
     def check_work(self, steps: list[Step]) -> None:
-        """Refuse work that may fail when all is well, as it would be retried for ever."""
-        last = steps[-1]
-        is_piped = len(steps) > 1 and steps[-2].operator in PIPES
+        """Refuse work that may fail when all is well, or whose failure we would not see."""
+        last, is_piped = steps[-1], len(steps) > 1 and steps[-2].operator in PIPES
         only_looks = last.name in (*GREPS, "diff", "cmp", "pkill", "killall")
         if is_condition(last) or (only_looks and not is_piped):
             raise Failure(f"the status of {last.name} doesn't say that it has failed")
-        if any(busy_lock_skips(step) and step not in self.probed for step in steps):
-            raise Failure("a busy lock would be retried, not skipped; begin the line with flock")
         if names_in(steps).intersection(SHUTDOWNS):
             raise Failure("a shutdown could cut it short, and it would then run again at boot")
-        for step in (step for step in steps if step.is_compound):
-            previous, in_test = "", False
-            for part in step.parts:
-                texts, operator = [word.text for word in part.words], part.operator
-                if {"then", "do"} & set(texts[:1]):
-                    in_test = False
-                if {"if", "elif", "while", "until"} & set(texts[:2]):
-                    in_test = True
-                name = next((text for text in texts if text not in KEYWORDS), "")
-                asks = name == "flock" or (name in (*CONDITIONS, "command") and operator == "&&")
-                if not in_test and (asks or (previous in PIPES and name in (*GREPS, "head"))):
-                    raise Failure(f"{name} inside a group can fail when all is well")
-                previous = operator
+        for step in steps:
+            is_replaced = any(
+                step.start <= each.start < each.end <= step.end for each in self.edits
+            )
+            may_skip = gives_up(flock_options(step)[0]) or "run-one" in names_in([step])
+            if may_skip and not is_replaced:
+                raise Failure("a busy lock would be retried, not skipped; begin the line with it")
+            if hides_failure(step.command.texts()):
+                raise Failure(f"{step.name} -c hides a failure inside its pipeline; leave that out")
+            if step.is_compound:
+                check_group(step)
+            elif "cronic" in names_in([step]):
+                raise Failure("cronic hides the job's failure")
 
 
-def convert_command(line: Line, written: str, wrapper: str) -> str:
-    """Return a command, as a line's crontab has it, with its job guarded; or raise Failure."""
+def convert_command(line: Line, written: str, wrapper: str) -> tuple[str, bool]:
+    """Return a command, as a line's crontab has it, with its job guarded; or raise Failure.
+
+    Also tell whether a retry of it repeats some steps that have succeeded.
+    """
     dialect = line.dialect
-    spelling = dialect.spelling(written)
     converter = Converter(dialect.split_input(written)[0], line.env, wrapper)
     converter.plan()
-    insertions: dict[int, str] = {}
-    for at, text in converter.insertions:
-        insertions[at] = insertions.get(at, "") + dialect.escape(text)
-    pieces = [line.options()]
-    for at, piece in enumerate(spelling):
-        if piece == "'" and any(at in part for part in converter.quoted):
-            piece = "'\\''"
-        pieces += [insertions.get(at, ""), piece]
-    converted = "".join(pieces) + insertions.get(len(spelling), "") + dialect.input_part(written)
-    if len(os.fsencode(converted)) > dialect.longest_command:
-        raise Failure(
-            f"it would be longer than cron's {dialect.longest_command} bytes; use a script"
-        )
-    return converted
+    pieces = dialect.spelling(written)
+    for at in itertools.chain(*converter.quoted):
+        pieces[at] = "'\\''" if pieces[at] == "'" else pieces[at]
+    edits = [replace(edit, text=dialect.escape(edit.text)) for edit in converter.edits]
+    converted = apply_edits(pieces, edits) + dialect.input_part(written)
+    if len(os.fsencode(converted)) > (longest := dialect.longest_command):
+        raise Failure(f"it would be longer than cron's {longest} bytes; use a script")
+    form = Form(dialect.split_input(converted)[0], line.env)
+    for reason in filter(None, map(form.why_steps_may_be_lost, range(len(form.calls)))):
+        raise Failure(f"a retry could not finish the line, as {reason}")
+    return line.options() + converted, converter.has_several_steps
 
 
 # ==================================================================================================
@@ -13690,6 +13923,11 @@ def convert_command(line: Line, written: str, wrapper: str) -> str:
 def quoted_form(line: Line) -> str:
     """Return the advice to write a line as --convert would, keeping its wrapper's options."""
     text, wrapper = without_wrappers(line.command, line.env)
+    names = [command.words[0] for command in read_commands(text, line.env) if command.words]
+    for word in reversed(names):
+        is_job = (word.text,) in (call.args for call in line.calls) and is_known(word.pattern)
+        if is_job and is_shell_text([word.text]) and len(Form(word.text, {}).lists) == 1:
+            text = text[: word.start] + word.text + text[word.end :]
     onwards = line.form.commands_between(line.calls[0].start)
     may_hide_failure = any(
         command.operator in (*SEPARATORS, "||") and following.first_word() != "}"
@@ -13700,8 +13938,11 @@ def quoted_form(line: Line) -> str:
     if not (may_hide_failure or needs_wrapper or has_several_users or Form(text, line.env).calls):
         with ignoring(Failure):
             written = line.dialect.escape(text) + line.dialect.input_part(line.written)
-            return f"write: {convert_command(line, written, wrapper)}"
+            return f"write: {convert_command(line, written, wrapper)[0]}"
     return "move the steps into a script that fails if any of them does, and guard that"
+
+
+FREQUENT = "every run is retried and made up; for a poller or a watchdog, add --latest"
 
 
 class Findings:
@@ -13722,6 +13963,7 @@ class Findings:
             for index in range(len(line.calls)):
                 self.look_at_place(index)
                 self.look_at_step(index)
+                self.look_at_job(index)
             self.look_at_line()
 
     def look_for_hidden_wrapper(self) -> None:
@@ -13748,7 +13990,7 @@ class Findings:
                 "RANDOM_DELAY gives each host another minute, so each runs it; use --jitter instead"
             )
         if line.is_frequent() and not any(map(line.has_option, ("--latest", "--skip-if-busy"))):
-            self.advice.append(FREQUENT)
+            self.advice.append(f"it runs every five minutes or more often, and {FREQUENT}")
 
     def look_at_place(self, index: int) -> None:
         """Look at what a wrapper's place in the line does to its retries."""
@@ -13761,6 +14003,8 @@ class Findings:
             problem = "its retries don't hold flock's lock"
         elif hides_failure(call.args):
             problem = f"{call.args[0]} -c hides a failure inside its pipeline"
+        elif "cronic" in map(os.path.basename, call.args[:1]):
+            problem = "cronic exits 0, so its job is never retried"
         elif lost:
             problem = f"the steps after the job won't run after a retry, as {lost}"
         elif call.has_option("--once") and any(each.replaces_file() for each in files):
@@ -13803,6 +14047,26 @@ class Findings:
             self.advice.append(
                 "the command after the || runs at the first failure, even if a retry succeeds"
             )
+
+    def look_at_job(self, index: int) -> None:
+        """Look for dates, reports and locks that --convert would have treated otherwise."""
+        line, call = self.line, self.line.calls[index]
+        text = call.args[0] if is_shell_text(call.args) else quote_all(call.args)
+        steps = Form(text, call.env).steps
+        if work_in(steps[:-1]) and steps[-2].operator == "&&" and is_report(steps[-1]):
+            self.advice.append(f"if its report fails, the job is repeated; {quoted_form(line)}")
+        if any(gives_up(flock_options(step)[0]) or step.name == "run-one" for step in steps):
+            remedy = "in its place write: noexcuses --flock FILE --skip-if-busy job"
+            self.advice.append(f"a busy lock counts as a failure, and is retried; {remedy}")
+        late = "a late run would take the date anew"
+        try:
+            if date_edits(self.form.text[call.start : self.form.list_of[index][-1].end]):
+                self.advice.append(f"{late}; {quoted_form(line)}")
+        except Failure:  # it may be in the job's own text
+            with ignoring(Failure):
+                if edits := date_edits(text):
+                    job = line.dialect.escape(quote(apply_edits(text, edits)))
+                    self.advice.append(f"{late}; write its job as: {job}")
 
     def look_at_line(self) -> None:
         """Look at what keeps the line's runs from being judged or made up."""
@@ -13863,36 +14127,12 @@ def boot_line(wrapper: str) -> str:
     return f"{wrapper} -q -x all; {wrapper} -R 1d".replace("%", "\\%")
 
 
-def read_for_conversion(admin: Admin, reader: CrontabReader) -> tuple[bytes, Crontab]:
-    """Return the text that --convert is to work on, and its lines, whoever's they are."""
-
-    def defaults(name: str) -> dict[str, str]:
-        with ignoring(Failure):
-            return reader.defaults(name)
-        return {"HOME": ONE, "SHELL": "/bin/sh"}
-
-    own = admin.scheduler.crontab if admin.scheduler else "crontab -l"
-    path, user = admin.value or own, admin.me.pw_name
-    if admin.value == "-":
-        path, data = "stdin", check_text("stdin", sys.stdin.buffer.read(LARGEST_TEXT + 1))
-    elif admin.value:
-        data, user = read_text_file(path)[0], reader.user_of(path)
-    else:
-        data = reader.own_crontab()
-    if not (user or reader.dialect.system_names):
-        raise Failure(f"{path}: {reader.dialect.title} reads no system crontabs")
-    crontab = reader.new_crontab(path, user, 0)
-    crontab.wants_all = True
-    crontab.parse(data, defaults)
-    return data, crontab
-
-
 def convert_crontab(admin: Admin) -> None:
     """--convert"""
     reader, console = admin.crontabs(wants_all=True), admin.console
-    data, crontab = read_for_conversion(admin, reader)
+    data, crontab = reader.read_draft(admin.value, "--system" in admin.given)
     rows, wrapper = os.fsdecode(data).split("\n"), quote(sys.argv[0])
-    guarded = [line for line in crontab.lines if line.calls]
+    guarded, frequent = [line for line in crontab.lines if line.calls], list[str]()
     for line in crontab.lines:
         try:
             if line.calls or line.admin_calls() or "\r" in line.written:
@@ -13903,7 +14143,8 @@ def convert_crontab(admin: Admin) -> None:
                 raise Failure(problem)
             if line.written not in rows[line.row]:
                 raise Failure("it goes on in the next line")
-            converted = convert_command(line, line.written.removeprefix(line.options()), wrapper)
+            command = line.written.removeprefix(line.options())
+            converted, has_several_steps = convert_command(line, command, wrapper)
         except Failure as error:
             console.warn(f"{line.where}: left as it is, as {error}")
             continue
@@ -13915,8 +14156,15 @@ def convert_crontab(admin: Admin) -> None:
         line.written = converted
         crontab.read_command(line, line.env)
         findings = Findings(line)
-        for text in (*findings.problems, *findings.risks, *[FREQUENT] * line.is_frequent()):
+        for text in (*findings.problems, *findings.risks):
             console.warn(f"{line.where}: {text}")
+        if has_several_steps:
+            console.warn(f"{line.where}: a retry begins at its first step, so each must bear that")
+        if line.schedule and len(line.schedule.minutes) > 1:
+            frequent.append(str(line.row + 1))
+    if frequent:
+        lines = f"{crontab.path} line {', '.join(frequent)}"
+        console.warn(f"{lines}: due more often than hourly; {FREQUENT}")
     for problem in first_few(crontab.problems, crontab.path, 50):
         console.error(problem)
     reader.console = Console(mute=True)
@@ -13993,13 +14241,14 @@ def host_problems(line: Line) -> Iterator[str]:
 
 def checked_line(admin: Admin, line: Line, checked: set[object]) -> dict[str, Any]:
     """Return --check's row for a guarded line. Its paths are looked at as its user."""
-    findings, uid = Findings(line), user_named(line.user).pw_uid
+    findings, user = Findings(line), look_up_user(line.user)
     problems = [findings.fault, *findings.problems]
     try:
-        problems += as_user(uid, MOUNT_TIME, lambda: list(host_problems(line)))
+        if user and admin.me.pw_uid in (0, user.pw_uid):
+            problems += as_user(user.pw_uid, MOUNT_TIME, lambda: list(host_problems(line)))
+            problems += check_accounts(line, admin, checked)
     except NoAnswer:
         problems.append("its directory or its PATH doesn't answer; is a mount dead?")
-    problems += check_accounts(line, admin, checked)
     starts = line.schedule.next_starts(int(time.time()) + 1, 3) if line.schedule else []
     if not admin.json:
         admin.console.show(f"{line.where}: {line.written}")
@@ -14065,7 +14314,7 @@ def check_crontabs(admin: Admin) -> None:
     """--check"""
     crontabs, console = admin.crontabs(wants_all=True), admin.console
     if admin.value:
-        crontabs.read_named(admin.value)
+        crontabs.read_named(admin.value, "--system" in admin.given)
     else:
         crontabs.read_all()
     lines = [line for line in crontabs.lines if line.calls]
@@ -14606,21 +14855,6 @@ METRICS: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
 }
 
 
-def program_label(args: Sequence[str]) -> str:
-    """Return the name of a job's program, past flock and the like; nothing of its arguments."""
-    if is_shell_text(args):
-        steps = (s for s in Form(args[0], {}).steps if s.name not in (*PREPARATIONS, *SHELL_ONLY))
-        return next((program_label(step.command.texts()) for step in steps), "sh")
-    name, *rest = split_assignments(args)[1] or [""]
-    name = os.path.basename(name)
-    if name not in PREFIXES or name in (*SHELLS, "python", "perl"):
-        return name
-    words = list(map(Word, rest))
-    options, _ = take_prefix(name, words)
-    text = options.get("-c") if name in ("flock", "su", "runuser") else ""
-    return program_label([text] if text else [word.text for word in words]) or name
-
-
 def metric_labels(rows: list[JobStatus]) -> Iterator[str]:
     """Yield each row's labels. They depend on no other line, and hold no argument."""
     import hashlib
@@ -15157,9 +15391,10 @@ class Shells:
 
         trail = Trail(task.first_words)
         shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic(), trail=trail)
-        env = task.env | {"NOEXCUSES_SCHEDULED": shell.facts()["scheduled"]}
+        run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.table.note.host)
+        run.scheduled_text = shell.facts()["scheduled"]
+        env = task.env | run.time_variables()
         if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
-            run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.table.note.host)
             env[LAUNCH_VARIABLE] = LaunchNote.encode(run, mirror_down=False)
         if not task.is_guarded:  # else its wrapper will say so
             self.event_log.write("started", task, **shell.facts())
@@ -16328,8 +16563,11 @@ and a bare number of seconds work too.
 - `--lock` name
   This user's attempts under this name go one at a time, in order of arrival. A retry delay holds no
   lock.
+- `--flock` file
+  Lock this file during each attempt, as flock(1) does.
 - `--skip-if-busy`
-  If the first attempt would have to wait for its lock, log a skip and exit 0.
+  If the first attempt would have to wait for its lock, log a skip and exit 0. Retries and made-up
+  runs wait. With `--flock`, an `&&` after the job doesn't run then.
 - `--notify` command
   Run this shell command after each attempt and each other ending, for at most 30 seconds. See
   ENVIRONMENT.
@@ -16371,6 +16609,8 @@ A user acts on their own jobs, and root on everyone's. A run's id can stand for 
   Print your crontab, or this file (`-` is stdin), with each job guarded.
 - `--check` [file]
   Show each guarded line's next runs, then advice, then problems. A problem makes it exit 1.
+- `--system`
+  With `--convert` or `--check`: the file has a user column, as in `/etc/cron.d`.
 - `--json`
   Print JSON; for `-l`, `-M`, `--status`, `--history`, `--check` and `--cron`.
 - `--cron` file, `--grace` period, `--trust-spool`
@@ -16419,11 +16659,15 @@ up.
 ## Converting
 
 `--convert` installs nothing. It quotes work that has a `cd`, a pipeline or a redirection into a
-file, and leaves tests outside. A line that it can't guard safely stays as it is, with the reason on
-stderr.
+file. Tests stay outside, and so do final reports, such as a ping to a monitor. A `date` is made to
+tell the run's time, so a late run still writes its own night's file. A line that can't be guarded
+safely stays as it is, with the reason on stderr.
 
     cd /srv && dump | gzip > db.gz
     noexcuses 'cd /srv && dump | gzip > db.gz'
+
+    flock -n lock sync && curl -fsS https://example.org/ping
+    noexcuses --flock lock --skip-if-busy sync && curl -fsS https://example.org/ping
 
 As under cron, `>` empties the last good file before the job runs. For a backup with a fixed name,
 write `noexcuses --latest 'dump > new && mv new db.sql'`.
@@ -16698,7 +16942,7 @@ To send an alert at the third failure:
 ## A nightly dump named after its night
 
     DUMP=/opt/jobs/dump
-    0 2 * * * noexcuses '$DUMP > "db-${NOEXCUSES_SCHEDULED\%T*}.sql"'
+    0 2 * * * noexcuses '$DUMP > db-$(date -d @$NOEXCUSES_EPOCH +\%F).sql'
 
 # CONFIGURATION
 
@@ -16741,8 +16985,8 @@ absolute, or begin with `~/`.
 
 A job gets:
 
-- `NOEXCUSES_SCHEDULED`
-  The run's scheduled time, in ISO 8601 with offset. It is the same at every attempt.
+- `NOEXCUSES_SCHEDULED`, `NOEXCUSES_EPOCH`
+  The run's scheduled time, in ISO 8601 and in seconds since 1970. It is the same at every attempt.
 - `NOEXCUSES_ATTEMPT`
   The attempt's number, from 1.
 

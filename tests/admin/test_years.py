@@ -54,7 +54,7 @@ def test_the_remedy_covers_the_whole_series_and_no_other_line(box, host):
     job, (fields, last) = box.job(allowed=True), hourly()
     host.crontab(f"{fields} noexcuses {job}", f"{fields} noexcuses {job} other")
     jobs = ((str(job),), (str(job), "other"))
-    write_log(host, [(last - hours * HOUR, args) for hours in (17, 15) for args in jobs])
+    write_log(host, [(last - hours * HOUR, args) for hours in (16, 15) for args in jobs])
     row, _ = rows(host)
     assert (row["state"], row["missed"]) == ("missed", 15)
     host.sh(row["remedy"])

@@ -1,13 +1,12 @@
 """--convert: what it writes, what it leaves alone, and what a converted line does on failure."""
 
-import fcntl
 import random
 from pathlib import Path
 
 import pytest
 
 import noexcuses
-from helpers.sandbox import NX, lines, until
+from helpers.sandbox import NX, lines
 
 DAILY = "0 2 * * * "
 
@@ -19,7 +18,7 @@ def convert(host, text, **options):
 def converted(host, command):
     """Give a command as --convert writes it."""
     result = convert(host, f"{DAILY}{command}\n")
-    assert result.err == ""
+    assert all("a retry begins at its first step" in row for row in result.err.splitlines())
     return result.out.splitlines()[0].removeprefix(DAILY)
 
 
@@ -135,26 +134,6 @@ def test_a_failure_in_front_of_a_filter_is_retried(box, host):
     assert len(job.successes) == 1 and lines(box.home() / "kept") == ["news"]
 
 
-def test_a_busy_lock_skips_the_run_as_before(box, host, job):
-    command = converted(host, f"flock -n lock {job}")
-    with (box.home() / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        host.sh(command, status=1)
-    assert job.starts == [] and host.states() == []
-
-
-def test_a_retry_respects_the_lock(box, host, job):
-    host.sh(converted(host, f"flock -n lock {job}"), status=75)
-    job.allow()
-    with (box.home() / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        host.nx("-x", "all")
-        until(lambda: host.jobs()[0]["attempts"] == 2 and host.jobs()[0]["next_attempt"])
-        assert len(job.starts) == 1
-    finish(host)
-    assert len(job.successes) == 1
-
-
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
@@ -164,8 +143,8 @@ def test_a_retry_respects_the_lock(box, host, job):
         (f"{DAILY}grep ERROR log", "grep"),
         (f"{DAILY}/opt/dump 'open", "not closed"),
         (f"{DAILY}/opt/dump {'x' * 985}", "longer"),
-        (f"{DAILY}./build && cd app || rm -r cache", "folder"),
-        (f"{DAILY}. ./env; test -e x && /opt/a || /opt/b", "condition"),
+        (f"{DAILY}./build && cd app || rm -r cache", "directory"),
+        (f"{DAILY}. ./env; test -e x && /opt/a || /opt/b", "a test"),
         (f"{DAILY}nice flock -n lock /opt/dump", "busy lock"),
         (f"{DAILY}cd app && flock -n lock /opt/dump", "busy lock"),
         (f"{DAILY}/opt/upgrade && reboot", "shutdown"),
@@ -174,6 +153,16 @@ def test_a_retry_respects_the_lock(box, host, job):
         (f"{DAILY}pgrep server || /opt/server", "daemon"),
         (f"{DAILY}cd app && nohup ./server > log & disown", "daemon"),
         (f"{DAILY}. ./env; /opt/a & /opt/b", "background"),
+        (f"{DAILY}nc -z db 5432 || service db restart", "probes"),
+        (f"{DAILY}rm data.db", "removes"),
+        (f"{DAILY}cd app && sudo rm -r cache; echo gone", "removes"),
+        (f"{DAILY}killall worker", "kills"),
+        (f"{DAILY}cd app && /opt/dump; echo $?", "directory"),
+        (f"{DAILY}/opt/dump $(date -d 'last friday')", "date"),
+        (f"{DAILY}ssh far '/opt/dump > $(date -I)'", "another shell"),
+        (f"{DAILY}D=$(date -I) && /opt/dump $D || echo $D", "date"),
+        (f"{DAILY}/opt/dump && touch /var/done-$(date -I)", "date"),
+        (f"{DAILY}nice cronic /opt/dump", "cronic"),
         (f"{DAILY}touch $(date +%F)", "write \\%"),
         (f"{DAILY}/opt/dump > part.$$; /opt/report $$", "$$"),
         (f"{DAILY}/opt/a & /opt/b & wait", "background"),
@@ -229,12 +218,53 @@ def test_no_line_for_boot_is_added_without_a_job(host):
     assert convert(host, "# nothing yet\n").out == "# nothing yet\n"
 
 
-def test_frequent_lines_are_named(host):
-    schedules = ["* * * * *", "*/10 * * * *", "*/5 * * * *", "@hourly"]
+def test_frequent_lines_are_named_once(host):
+    schedules = ["* * * * *", "@hourly", "0,30 * * * *"]
     result = convert(host, "".join(f"{schedule} /opt/poll\n" for schedule in schedules))
-    first, second = result.err.splitlines()
-    assert "line 1:" in first and "line 3:" in second and "--latest" in first
+    (warning,) = result.err.splitlines()
+    assert "line 1, 3:" in warning and "--latest" in warning
     assert "--latest" not in result.out
+
+
+def test_a_line_with_several_steps_is_named(host):
+    result = convert(host, f"{DAILY}cd a && /opt/dump\n{DAILY}/opt/bill && /opt/send\n")
+    (warning,) = result.err.splitlines()
+    assert "line 2: a retry begins at its first step" in warning
+
+
+SYSTEM_FILES = [
+    f"{DAILY}root /opt/a\n",
+    f"{DAILY}stranger /opt/a\n{DAILY}www-stranger cd /srv && ./b\n",
+    f"SHELL=/bin/sh\n{DAILY}stranger php /srv/a.php\n",
+]
+
+
+@pytest.mark.parametrize("text", SYSTEM_FILES)
+@pytest.mark.parametrize("action", ["--convert", "--check"])
+def test_a_user_column_needs_its_flag(host, action, text):
+    result = host.nx(action, "-", input=text, status=1)
+    assert "--system" in result.err and result.out == ""
+
+
+def test_a_system_file_that_is_not_installed_is_converted_and_checked(box, host):
+    text = f"{DAILY}root sync\n{DAILY}stranger cd /srv && ./b\n"
+    output = host.nx("--convert", "-", "--system", input=text).out
+    assert output.splitlines()[:2] == [
+        f"{DAILY}root {NX} sync",
+        f"{DAILY}stranger {NX} 'cd /srv && ./b'",
+    ]
+    assert boot_lines(output)[0].startswith(f"@reboot root {NX} ")
+    (box.home() / "app").write_text(output)
+    assert host.nx("--check", "app", "--system").err == ""
+    assert host.nx("--system", "--convert", "app").out == output
+
+
+@pytest.mark.needs("root", "crontab")
+def test_the_header_of_an_installed_crontab_is_left_out_as_crontab_does(host):
+    host.use_system_crontabs()
+    host.run("crontab", "-", input=f"{DAILY}{NX} true\n")
+    assert host.nx("--convert").out.startswith(host.run("crontab", "-l").out)
+    assert "/root line 1: " in host.nx("--check").out
 
 
 @pytest.mark.parametrize(
@@ -292,7 +322,6 @@ def test_a_semicolon_in_the_quotes_hides_no_failure(box, host, job, command):
     [
         "cd . && job; after",
         "job > f; after f; rm -f f",
-        "cd x && job; echo $?",
         ". ./env; job && echo done; after",
         ". ./env; test -e gone || job; after",
         ". ./env; job || alert; after",

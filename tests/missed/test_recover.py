@@ -55,7 +55,7 @@ LOGNAME=nobody
 noexcuses rec zoned $SPACED
 """
 RECORDER = r"""{ printf '[%s]' "$@"; tr '\0' '\n' </proc/$$/environ | sort
-pwd; umask; nice; id; cat; } | grep -v ^NOEXCUSES_SCHEDULED= >"$(mktemp ~/records/XXXXXX)" """
+pwd; umask; nice; id; cat; } | grep -v ^NOEXCUSES_[SE] >"$(mktemp ~/records/XXXXXX)" """
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ FIELDS = {
         no_new_privs=False notify= ok= once=False once_name= pwd= scheduler= securebits=0
         shell=() shell_env=() silent=False skip_if_busy=False started=0.0 stderr=(stdout,)
         stdin_offset= stdin_path= stdout=(keep,) text= timeout=0 umask=18 user=
-        inherits=False file_env=() unset=()
+        flock= inherits=False file_env=() unset=()
     """,
     "PROGRESS": """
         alive=0.0 attempts=0 began=0.0 boot= born=0.0 by_daemon=False cursor=0 daemon=False
