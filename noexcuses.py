@@ -2207,6 +2207,7 @@ class Cursor(Record):
 
     key: str = ""  # as Line.key
     identity: str = ""  # as Line.identity
+    former_keys: tuple[str, ...] = ()  # its last few, from before its options were changed
     instant: int = 0  # no run up to this one is owed any more
     passed: int = 0  # the scheduler has had the line at least until then
     unsettled: tuple[str, ...] = ()  # START:STOP of the times up to then that may owe runs
@@ -2218,6 +2219,10 @@ class Cursor(Record):
     former_zone: str = ""  # of the last scheduler, while its downtime owes runs
     rezoned: int = 0  # when that one last had the line, if its zone was another
     is_guarded: bool = False
+
+    def keys_before(self, key: str) -> tuple[str, ...]:
+        """Return the former keys that it has once it goes by this one."""
+        return tuple(each for each in (*self.former_keys, self.key) if each not in (key, ""))[-10:]
 
     def open_times(self, end: int) -> list[range]:
         """List the times before end in which its line may owe runs."""
@@ -4097,7 +4102,8 @@ SHELL_ONLY = (
     *("pushd", "popd", "declare", "typeset", "readonly", "shopt", "let"),
 )
 HARMLESS = ("sleep", "exit", "true", ":")
-SINKS = ("logger", "mail", "mailx", "systemd-cat", "ts")  # their status says nothing of the job
+MAILERS = ("mail", "mailx", "msmtp", "mutt", "sendmail", "ssmtp")
+SINKS = (*MAILERS, "logger", "systemd-cat", "ts")  # their status says nothing of the job
 SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
 QUICK_COMMANDS = (
     *(*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
@@ -10162,7 +10168,7 @@ class SchedulerCrontab(Crontab):
 
         sixth = r"(?i)([^@\s]\S*\s+){5}([-\d*?/,#]|(?<=\d)L|sun|mon|tue|wed|thu|fri|sat)+\s"
         if re.match(sixth, text):
-            raise Failure("it has more than five time fields; for seconds, write @every 10s")
+            raise Failure("it has more than five time fields; drop the others, or write @every 10s")
         fields = super().split_entry(line, text)
         if fields == ["@every"]:
             period, *command = re.split(r"[ \t]+", line.written, maxsplit=1)
@@ -13465,6 +13471,7 @@ SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
 PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
 REMOVERS = ("rm", "kill", "pkill", "killall")  # a retry would remove what has come since
 TIDIERS = (*REMOVERS, "rmdir", "diff", "cmp", *GREPS, "head")  # they may fail when all is well
+FETCHERS = ("curl", "wget")
 PROBERS = (*QUESTIONS, "pgrep", "pidof")
 DATE_UNITS = {"sec": 1, "min": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY}
 
@@ -13530,15 +13537,22 @@ def date_edit(command: Command, offset: int) -> list[Edit]:
     return [Edit(start=offset + start, end=offset + end, text=f" {option}")]
 
 
+def may_ask_date(word: str) -> bool:
+    """Tell whether a word is date(1) or its format, as in `env date` and `$DATE +%F`."""
+    return os.path.basename(word) == "date" or word.startswith("+%")
+
+
 def date_edits(text: str, offset: int = 0, is_inner: bool = False) -> list[Edit]:
     """Return the edits that have each substituted date tell the run's time, or raise Failure."""
     import re
 
     edits = []
-    for command in read_commands(text, {}) if "date" in text else ():
+    for command in read_commands(text, {}) if "date" in text.lower() else ():
         is_fixed = "NOEXCUSES_" in text[command.start : command.end]
         if is_inner and command.name() == "date" and not is_fixed:
             edits += date_edit(command, offset)
+        elif is_inner and not is_fixed and any(map(may_ask_date, command.texts())):
+            raise Failure("its date can't be made to tell the run's time")
         for at, inner in command.inner.items():
             edits += date_edits(inner, offset + at, is_inner=True)
         quoted = (word.text for word in command.words if "NOEXCUSES_" not in word.text)
@@ -13550,23 +13564,30 @@ def date_edits(text: str, offset: int = 0, is_inner: bool = False) -> list[Edit]
 def is_report(step: Step) -> bool:
     """Tell whether a step only tells of the job: a ping that moves no file, a mark or a message."""
     args = [arg for arg in step.command.texts()[1:] if "://" not in arg]
-    if step.name not in ("curl", "wget"):
-        return step.name in ("touch", "logger", "echo")
+    if (name := program_in(step)) not in FETCHERS:
+        return name in ("touch", "logger", "echo")
     text = f" {' '.join(args)} "
     for discard in ("/dev/null", "-"):
         text = text.replace(f"O{discard} ", "q ").replace(f"O {discard} ", "q ")
         text = text.replace(f"o {discard} ", "q ").replace(f"--output {discard} ", "")
-    saves = step.name == "wget" and text == f" {' '.join(args)} " and "--spider" not in args
+    saves = name == "wget" and text == f" {' '.join(args)} " and "--spider" not in args
     bundles = "".join(word for word in text.split() if word[:1] == "-" and word[1:].isalpha())
-    has_long = any(name in text for name in ("--output", "-file", "--form", "--remote-name"))
+    has_long = any(part in text for part in ("--output", "-file", "--form", "--remote-name"))
     moves_file = saves or has_long or "@" in text or set(bundles) & set("oOF")
-    is_upload = step.name == "curl" and "T" in bundles
+    is_upload = name == "curl" and "T" in bundles
     return not (moves_file or is_upload or any(each.operator != ">>" for each in step.files))
 
 
 def program_in(step: Step) -> str:
     """Name a simple command's program, past sudo, timeout and the like."""
     return step.name if step.name not in PREFIXES else program_label(step.command.texts())
+
+
+def is_probe(steps: list[Step]) -> bool:
+    """Tell whether a list asks if a service is up, and acts if it isn't."""
+    first = steps[0]
+    asks_server = program_in(first) in FETCHERS and is_report(first) and not is_report(steps[-1])
+    return first.operator == "||" and (asks_server or program_in(first) in PROBERS)
 
 
 def flock_options(step: Step) -> tuple[dict[str, str], list[Word]]:
@@ -13629,6 +13650,22 @@ def check_no_hidden_failure(lists: list[list[Step]]) -> None:
             raise Failure("what follows its ; would hide the failure; write && or use a script")
 
 
+def check_repeatable(steps: list[Step]) -> None:
+    """Refuse to quote steps with a job, if they would report or remove again at each attempt."""
+    acting = [step for step in steps if not (is_idle(step) or prepares(step))]
+    for previous, step in itertools.pairwise(acting):
+        name, options = program_in(step), [text for text in step.command.texts() if text[:1] == "-"]
+        is_fed = previous.operator in PIPES
+        if is_fed and (name in MAILERS or (name == "curl" and "@-" in step.command.texts())):
+            raise Failure(f"each attempt would send its {name}; use a script")
+        if step is acting[-1] and name == "wget" and not any("O" in each for each in options):
+            raise Failure("its wget may be a report; if it is, add -O /dev/null")
+        if name == "rm" and not any("f" in each for each in options):
+            raise Failure("a missing file would fail its rm, and so repeat the job; write rm -f")
+    if acting[1:] and program_in(acting[0]) in (*REMOVERS, "mv"):
+        raise Failure(f"a retry would repeat its {program_in(acting[0])}, and hit newer work")
+
+
 def check_group(step: Step) -> None:
     """Refuse a group or a block that holds a command which can fail when all is well."""
     previous, in_test = "", False
@@ -13656,6 +13693,7 @@ class Converter:
     def __init__(self, command: str, env: dict[str, str], wrapper: str) -> None:
         self.command, self.env, self.wrapper = command, env, wrapper
         self.shell = os.path.basename(env.get("SHELL", "sh"))
+        self.steps = group_steps(read_commands(command, env))
         self.edits: list[Edit] = []
         self.quoted: list[range] = []  # the parts that go between single quotes
         self.has_several_steps = False  # in one of those
@@ -13668,7 +13706,7 @@ class Converter:
         """Fill in the edits."""
         if self.shell not in SHELLS:
             raise Failure(f"its SHELL, {self.shell}, is not of the Bourne type")
-        steps = group_steps(read_commands(self.command, self.env))
+        steps = self.steps
         if self.shell in ("sh", "dash") and uses_bash_redirect(steps):
             raise Failure("/bin/sh may read &> as &; write > file 2>&1")
         if "$!" in self.command or "wait" in names_in(steps):
@@ -13678,6 +13716,10 @@ class Converter:
         self.guard_lists(split_after(steps, *SEPARATORS))
         if not self.edits:
             raise Failure("it starts no job")
+        for step in (each for each in steps if not (is_condition(each) or each.name == "echo")):
+            is_outside = not any(step.start in part for part in self.quoted)
+            if is_outside and date_edits(self.text_of(step, step)):
+                raise Failure("a date outside its job would not be the run's; use a script")
         uses = [at for at in range(len(self.command)) if self.command.startswith("$$", at)]
         if any(0 < sum(at in part for at in uses) < len(uses) for part in self.quoted):
             raise Failure("its parts would differ in their $$")
@@ -13706,7 +13748,7 @@ class Converter:
             if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):
                 raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
             is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
-            if is_daemon or (program_in(steps[0]) in PROBERS and steps[0].operator == "||"):
+            if is_daemon or is_probe(steps):
                 raise Failure("it probes or starts a daemon, and a retry could start that twice")
             self.guard_list(steps)
 
@@ -13734,8 +13776,6 @@ class Converter:
             raise Failure("what follows its job also depends on a test")
         if not all(map(self.works_anywhere, outside)):  # then its cd must stay outside too
             while work[1:] and work[0].operator == "&&" and prepares(work[0]):
-                if date_edits(self.text_of(work[0], work[0])):
-                    raise Failure("what follows its job depends on its date; use a script")
                 work = work[1:]
             if any(map(prepares, work)):
                 raise Failure("what follows its job depends on its directory or variables")
@@ -13748,9 +13788,6 @@ class Converter:
             if all(is_idle(each) or prepares(each) for each in steps[: end - 1]):
                 break
             end -= 1
-        for step in steps[end:]:
-            if step.name != "echo" and date_edits(self.text_of(step, step)):
-                raise Failure("its report has a date, which would not be the run's")
         return steps[:end], steps[end:]
 
     def works_anywhere(self, step: Step) -> bool:
@@ -13795,7 +13832,7 @@ class Converter:
     def guard_inside_cronic(self, step: Step) -> None:
         """Put the wrapper after cronic, which exits 0 whatever its job does."""
         name, *job = step.command.arguments()
-        if step.name != "cronic" or not job or date_edits(self.text_of(step, step)):
+        if step.name != "cronic" or not job:
             raise Failure("cronic hides the job's failure")
         self.edits.append(insertion(name.end, f" {self.wrapper}"))
 
@@ -13803,7 +13840,10 @@ class Converter:
         """Remove a `flock -n FILE` or run-one from a step, and return our options for the same."""
         options, words = flock_options(step)
         name, *job = step.command.arguments() or [Word()]
-        if step.name == "run-one" and job:
+        operators = {each.operator for each in self.steps if each.start >= step.start}
+        if "||" in operators:  # that runs when the lock is busy, and would not after a skip
+            return ""
+        if step.name == "run-one" and job and "&&" not in operators:
             self.edits.append(Edit(start=name.start, end=job[0].start, text=""))
             return f" --lock one-{digest(*step.command.texts())[:6]} --skip-if-busy"
         is_simple = gives_up(options) and options.keys() <= {"-n", "--nonblock", "--nb", "-x", "-e"}
@@ -13835,6 +13875,9 @@ class Converter:
         """Put steps into quotes behind the wrapper, so that nothing in them fails harmlessly."""
         start, end, lists = steps[0].start, end or steps[-1].end, split_after(steps, *SEPARATORS)
         self.check_work(steps)
+        check_repeatable(steps)
+        if "$?" in self.command[start:end] and lists[1:]:
+            raise Failure("what follows its ; would hide the failure; write && or use a script")
         if any(step.operator == "&" for step in steps[:-1]):
             raise Failure("the status of what it starts in the background would be lost")
         if is_condition(steps[0]) and steps[0].operator == "&&" and lists[1:]:
@@ -13882,7 +13925,7 @@ class Converter:
             )
             may_skip = gives_up(flock_options(step)[0]) or "run-one" in names_in([step])
             if may_skip and not is_replaced:
-                raise Failure("a busy lock would be retried, not skipped; begin the line with it")
+                raise Failure("a busy lock would be retried; write --flock FILE --skip-if-busy")
             if hides_failure(step.command.texts()):
                 raise Failure(f"{step.name} -c hides a failure inside its pipeline; leave that out")
             if step.is_compound:
@@ -14141,6 +14184,8 @@ def convert_crontab(admin: Admin) -> None:
                 raise Failure("it runs at boot, and a daemon that it starts must not be retried")
             if problem := mention_problem(line) or cut_problem(line):
                 raise Failure(problem)
+            if crontab.user and user_column(line):
+                raise Failure("it seems to have a user column; if so, add --system")
             if line.written not in rows[line.row]:
                 raise Failure("it goes on in the next line")
             command = line.written.removeprefix(line.options())
@@ -15252,7 +15297,7 @@ class Timetable:
             if not (task := pop_same_line(old, row["key"], row["identity"])):
                 task = self.retired.pop(row["key"], Task(env={}))
                 task.passed, task.is_retired = max(task.passed, passed), False
-            vars(task).update(row)
+            vars(task).update(row, former_keys=task.keys_before(row["key"]))
             self.tasks[task.key] = task
         for task in old.values():
             if task.source and task.passed:
@@ -15263,18 +15308,20 @@ class Timetable:
         """List the lines in force, and the retired ones."""
         return [*self.tasks.values(), *self.retired.values()]
 
+    def task_of(self, key: str) -> Task | None:
+        """Return the line in force that a run with this key belongs to."""
+        changed = (task for task in self.tasks.values() if key in task.former_keys)
+        return self.tasks.get(key) or next(changed, None)
+
     def variables_for(self, key: str, uid: int) -> list[str]:
         """Return whether we have a line, and its variables; nothing for a user who has no line."""
         users = (user for task in self.all_tasks() for user in task.users if user)
         if uid not in (0, os.geteuid()) and not any(is_user(u, find_user(uid)) for u in users):
             return []
-        task = self.tasks.get(key)
-        env = (
-            task.env
-            if task
-            else describe_given(scheduler_environment(self.note, self.admin.config))
-        )
-        return ["found" if task else "", *map("=".join, env.items())]
+        if task := self.task_of(key):
+            return ["found", *map("=".join, task.env.items())]
+        env = describe_given(scheduler_environment(self.note, self.admin.config))
+        return ["", *map("=".join, env.items())]
 
     def extend(self, now: float, margin: int) -> None:
         """Plan anew, unless the plan covers now and so many seconds more."""
@@ -15328,6 +15375,7 @@ class Timetable:
         for task in self.tasks.values():
             last = pop_same_line(cursors, task.key, task.identity)
             task.passed = max(now, last.instant, last.passed) if last else now
+            task.former_keys = last.keys_before(task.key) if last else ()
             if last and task.is_guarded and last.instant > EARLIEST_TIME:
                 task.owe(*last.open_times(task.passed + 1))
                 if last.rezoned and last.unsettled:
@@ -15419,7 +15467,7 @@ class Shells:
                 shell.event = facts["event"]
                 shell.runs += 1 if is_new else 0
         if not is_new:
-            self.event_log.write(task=self.table.tasks.get(facts["key"]), **facts)
+            self.event_log.write(task=self.table.task_of(facts["key"]), **facts)
 
     def end_line(self, launch: str, wrapper: int) -> None:
         """At a stop, end the shells round a wrapper whose job is unfinished, or they'd go on."""
@@ -16822,6 +16870,7 @@ the old lines stay in force. `noexcuses --cron FILE --check` finds that out befo
 
                          supercronic        noexcuses
     Seconds, years, 5#2  accepted           an error; write @every 10s
+    L, W, ?, 0/5         accepted           an error; write */5 or a list
     fri-sun, 22-2        wrap round         an error; write a list
     %                    is plain           an error; write \%
     0 2 */2 * mon        either day field   both day fields
@@ -16843,8 +16892,10 @@ At its start the scheduler restarts the outstanding runs, and makes up those of 
 looks back as far as `-R` period says, and at most 100,000 runs. By default that is 7 days, and each
 line's newest run however old. Editing a line's schedule or job forfeits its missed runs; its failed
 runs are still retried. A retry gets the present environment, with its own line's variables on top.
-If a preparation fails, the line is tried again, with pauses that grow from `mindelay` to `delay`;
-its later runs wait. After the clock goes back, the scheduler waits for it.
+What the line's shell has expanded, as in `noexcuses job $TOKEN`, is saved and logged as it was;
+quote the job to avoid that. If a preparation fails, the line is tried again, with pauses that grow
+from `mindelay` to `delay`; its later runs wait. After the clock goes back, the scheduler waits for
+it.
 
 A run that can't be made up safely is held, with its reason. That happens to other forms of line, to
 a late run whose test uses a command substitution, after a change of zone, and when noexcuses comes

@@ -59,7 +59,7 @@ def test_the_remedy_covers_the_whole_series_and_no_other_line(box, host):
     assert (row["state"], row["missed"]) == ("missed", 15)
     host.sh(row["remedy"])
     host.settle()
-    assert len(job.successes) == 15 and rows(host)[0]["missed"] == 0
+    assert len(job.successes) == 15 and [row["missed"] for row in rows(host)] == [15, 0]
 
 
 def test_a_stopped_row_names_its_missed_runs_too(host, job):

@@ -129,12 +129,12 @@ echo $run >>successes""",
         if not self.is_hit():
             self.send(signal.SIGTERM)
         with self.top.stdout as answer:
-            result = json.loads(answer.readline())
-        assert self.top.wait(DEADLINE) == 0
+            result = answer.readline()
+        assert self.top.wait(DEADLINE) == 0, self.app.err.read_text()
         for survivor in self.host.processes():  # a new child stops itself for its tracer
             with suppress(psutil.Error):
                 survivor.send_signal(signal.SIGCONT)
-        return result
+        return json.loads(result)
 
     def stop_survivor(self):
         """Let a scheduler that has outlived the fault deal with it, and stop it."""

@@ -108,7 +108,9 @@ def test_a_failed_report_does_not_repeat_the_job(box, host, job, nights, report)
         ("cd a && job && touch ok", "cd a && W job && touch ok"),
         ("job && curl -T dump ftp://far/", "W 'job && curl -T dump ftp://far/'"),
         ("job && curl -d @dump http://far/", "W 'job && curl -d @dump http://far/'"),
-        ("job && wget http://far/file", "W 'job && wget http://far/file'"),
+        ("job && wget -O f http://far/", "W 'job && wget -O f http://far/'"),
+        ("job && timeout 9 curl http://far/", "W job && timeout 9 curl http://far/"),
+        ("job | msmtp me", "W job | msmtp me"),
         ("curl -fsS http://far/task", "W curl -fsS http://far/task"),
     ],
 )

@@ -47,4 +47,4 @@ def test_the_later_jobs_of_a_chain_are_taken_over(box, fleet, joint):
 def test_check_says_that_jobs_behind_a_semicolon_overlap(fleet):
     (host,) = fleet.add(1)
     host.crontab("@daily noexcuses --once true; noexcuses --once ls")
-    assert "for order, use &&" in host.nx("--check", status=None).err
+    assert "for order, write &&" in host.nx("--check", status=None).err

@@ -233,16 +233,17 @@ def test_lock(box, host, way):
     assert way.events() == ["succeeded"] * 2
 
 
-def test_skip_if_busy_skips_only_a_first_attempt(box, host, way):
+def test_skip_if_busy_skips_only_a_punctual_first_attempt(box, host, way):
     job, holders = way.job("exit 0"), []
     starter = way.start(
         "--lock db --skip-if-busy", job, lambda: holders.append(hold_lock(box, host))
     )
     assert starter.wait(30) == 0
-    tickets(host, 2) if way.before else until(lambda: way.events() == ["skipped"])
+    must_wait = way.name != "first"
+    tickets(host, 2) if must_wait else until(lambda: way.events() == ["skipped"])
     holders[0].release()
     host.settle()
-    assert len(job.starts) == 2 * len(way.before) and host.unaccounted() == []
+    assert len(job.starts) == len(way.before) + must_wait and host.unaccounted() == []
 
 
 def test_ten_runs_go_in_order_of_arrival(box, host, job):

@@ -188,7 +188,7 @@ def role_of(path):
     if name.endswith(".log"):
         return "log"
     if name.startswith("noexcuses."):
-        return name.split(".")[2]
+        return "".join(name.split(".")[2:3])
     return "".join(takewhile(str.isalpha, name))
 
 

@@ -47,9 +47,9 @@ class TestTheEnvironment:
         return (job.dir / "seen").read_text().splitlines()
 
     @pytest.mark.parametrize(
-        ("options", "expected"), [("", "new two own unset"), ("-d 2h", "new one own unset")]
+        ("options", "file"), [("", "two"), ("-d 2h", "two"), ("env OTHER=job", "one")]
     )
-    def test_a_retry_gets_the_present_one(self, app, job, options, expected):
+    def test_a_retry_gets_the_present_one(self, app, job, options, file):
         line = f"{schedule(DUE)} unset GONE; OWN=own noexcuses {{}} {job}"
         start_punctually(app, "FILE=one", line.format(""), env={"SECRET": "hunter2", "GONE": "x"})
         app.await_events("failed")
@@ -60,7 +60,7 @@ class TestTheEnvironment:
         app.write("FILE=two", line.format(options))
         app.start(env={"SECRET": "new", "GONE": "x", "OWN": "other"})
         until(lambda: job.successes)
-        assert self.seen(job) == ["hunter2 one own unset", expected]
+        assert self.seen(job) == ["hunter2 one own unset", f"new {file} own unset"]
 
     def test_a_made_up_run_stores_none_of_it(self, app, job):
         app.write(f"{schedule(DUE)} cd missing && noexcuses {job}")

@@ -33,7 +33,7 @@ FIELDS = {
     """,
     "CURSOR": """
         guarded=False instant=0 key= number=0 passed=0 retired=False source=
-        unsettled=() when= zone= identity= former_zone= rezoned=0
+        unsettled=() when= zone= identity= former_keys=() former_zone= rezoned=0
     """,
     "FLEET": """
         attempts=0 ended=0 expires=0 failures=0 holder= patience=0.0 serial=0 state= tried=()
