@@ -13,6 +13,7 @@ Glossary:
     fleet    The hosts that share a store, through which a --once run succeeds on only one of them.
     phase    Where a run is in its life; see below.
     hold     To keep a run from starting until -x names it.
+    pause    A time in which no attempt of some jobs starts, and their runs are queued.
     turn     The right to make an attempt while other runs wait: a ticket, or a fleet's lease.
     backlog  A job's runs beyond the first few. They are queued, and one daemon takes them in turn.
     claim    The promise of -R to start a line for some missed minutes. It is stored like a run.
@@ -1338,6 +1339,13 @@ def format_period(seconds: float) -> str:
     return text or "0s"
 
 
+def parse_count(text: str) -> int:
+    """Convert a number of attempts."""
+    if not (is_number(text) and 0 < int(text) <= 1_000_000):
+        raise Failure(f"bad number {quote(text)}: write one from 1 to 1000000")
+    return int(text)
+
+
 def parse_statuses(text: str) -> str:
     """Normalise a list of exit statuses to the form 3,24."""
     words = text.replace(",", " ").split()
@@ -1424,7 +1432,7 @@ class Setting:
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
-        SETTINGS[name] = self
+        SETTINGS[self.flag.lstrip("-") or name] = self
         setattr(owner, name, self.default)
 
 
@@ -1454,6 +1462,9 @@ class Controls(Record):
     )
     expire: int = setting(
         0, parse_span, "--expire period", "give up this long after the scheduled time"
+    )
+    max_attempts: int = setting(
+        0, parse_count, "--attempts number", "give up after so many failed attempts"
     )
     ok: str = setting(
         "", parse_statuses, "--ok codes", "exit statuses that count as success besides 0"
@@ -1487,6 +1498,7 @@ class Config(Controls):
     stagger: int = setting(1, parse_period)
     grace: int = setting(5, parse_period)
     spool: str = setting(DEFAULT_SPOOL, parse_folder)
+    system_spool: str = ""  # that setting without the user's rc file
     host: str = setting("", parse_host)
     cron: str = setting("", parse_cron)
     cronpath: str = setting("", parse_folder)
@@ -1497,6 +1509,7 @@ class Config(Controls):
     pslp: str = setting("", str)  # the Perl tool's; it has no effect
     keep: int = setting(30 * DAY, parse_period)
     rotate: bool = setting(True, parse_switch)
+    syslog: bool = setting(False, parse_switch)
     fleet: str = setting("", parse_fleet)
     fleetprefix: str = setting("noexcuses/", parse_text)
     lease: int = setting(MINUTE, parse_span)
@@ -1554,14 +1567,14 @@ def apply_setting(config: Config, line: str, home: str) -> None:
         raise Failure("expected `name = value`")
     if name not in SETTINGS or not SETTINGS[name].in_file:
         raise Failure(f"unknown setting {quote(name)}")
-    value = value[1:-1] if is_quoted(value) else value
-    if SETTINGS[name].parse is parse_folder and value.startswith("~/"):
+    row, value = SETTINGS[name], value[1:-1] if is_quoted(value) else value
+    if row.parse is parse_folder and value.startswith("~/"):
         value = home + value[1:]
     if not value and name != "syscron":
-        vars(config).pop(name, None)
+        vars(config).pop(row.name, None)
         return
     try:
-        setattr(config, name, SETTINGS[name].parse(value))
+        setattr(config, row.name, row.parse(value))
     except Failure as error:
         raise Failure(f"{name}: {error}") from None
 
@@ -1601,7 +1614,7 @@ def system_config(path: str, home: str, console: Console) -> Config:
 
 def personal_config(system: Config, home: str, console: Console) -> Config:
     """Lay a user's ~/.noexcusesrc over the system's settings."""
-    config = replace(system)
+    config = replace(system, system_spool=system.spool)
     path = os.path.join(home, ".noexcusesrc")
     if os.path.lexists(path):
         apply_file(config, path, home, console)
@@ -1637,6 +1650,11 @@ ADMIN_OPTIONS = (
     ("--unsure", "", "with -M or -R: include the runs that may have run"),
     ("--match", "text", "only the commands that contain this text"),
     ("--run", "text", "run the crontab line that contains this, as cron would"),
+    ("--at", "time", "with --run: for this past scheduled time"),
+    ("--pause", "[period]", "start no attempt; queue the runs that come due"),
+    ("--skip", "", "with --pause: skip those runs"),
+    ("--resume", "", "end your pauses"),
+    ("--stop", "", "end all daemons and attempts, as for a shutdown"),
     ("--cron", "file", "run this crontab in the foreground, in place of cron"),
     ("--grace", "period", "with --cron: the time for jobs to finish at a stop (default 5s)"),
     ("--trust-spool", "", "with --cron: use a volume that forces an owner or a mode"),
@@ -1678,6 +1696,9 @@ ACTIONS = (
     "-A",
     "-f",
     "--run",
+    "--pause",
+    "--resume",
+    "--stop",
     *(flag for flag, value, _ in REPORT_OPTIONS if value),
     "--cron",  # last: with another action, it only says which scheduler that is for
 )
@@ -1685,10 +1706,15 @@ REPORTS = ("--status", "--metrics", "--check", "--history", "--output", "-M")
 MODIFIERS = {  # and the actions that each goes with
     "-D": ("-M", "-R"),
     "--unsure": ("-M", "-R"),
+    "--at": ("--run",),
+    "--skip": ("--pause",),
     "--grace": ("--cron",),
     "--system": ("--convert", "--check"),
     "--json": ("-l", "-M", "--status", "--history", "--check", "--cron"),
-    "--match": ("-l", "-p", "-k", "-x", "-M", "-R", "--history", "--status", "--metrics"),
+    "--match": (
+        *("-l", "-p", "-k", "-x", "-M", "-R"),
+        *("--history", "--status", "--metrics", "--pause", "--resume"),
+    ),
 }
 BUILTINS = (
     *("cd", "pushd", ".", "source", "exec", "eval", "command", "export", "set", "unset", "umask"),
@@ -1822,7 +1848,8 @@ def show_controls(controls: Controls) -> list[str]:
         elif value is True:
             words.append(control.flag)
         elif value:
-            words += [control.flag, format_period(value) if isinstance(value, int) else value]
+            is_period = control.value_name == "period"
+            words += [control.flag, format_period(value) if is_period else str(value)]
     return words
 
 
@@ -1852,8 +1879,11 @@ EVENTS = (
     "takeover",  # -A was run for this host
     "undelivered",  # the notify command, sendmail, the rest of the line or a `>` file has failed
     "crashed",  # the run's owner has met an error that it can't handle
+    "paused",
+    "resumed",
 )
-NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed")  # they account for no run
+# These account for no run.
+NO_RUN = ("unreached", "takeover", "closed", "undelivered", "crashed", "paused", "resumed")
 REST_OF_LINE = "the rest of its line"  # begins the reason of an undelivered entry
 UNWRITTEN = "its output could not be written"  # so does this
 
@@ -1960,7 +1990,7 @@ class Progress(Record):
     forced: bool = False  # -x has named it
     queue: str = ""  # the key of the backlog that it waits in
     owes_rest: bool = False  # it has succeeded late, and the rest of its line has yet to run
-    parked: bool = False  # its owner has left it on purpose, so no sweep revives it
+    parked: bool = False  # no sweep revives it: after --stop, or a fault of its owner
     stopped: bool = False  # the last attempt ended after a SIGTERM to its owner
     reboots: int = 0  # how many attempts in a row have ended with the machine
     outcome: str = ""
@@ -2014,6 +2044,10 @@ class Run(Controls, Start, Recipe, Progress, Handoff):
     def accepts(self, status: int | None) -> bool:
         """Tell whether a wait status is a success: exit 0, or one that --ok lists."""
         return status in (0, *(int(code) << 8 for code in self.ok.split(",") if code))
+
+    def is_out_of_attempts(self) -> bool:
+        """Tell whether it has failed as often as --attempts allows."""
+        return 0 < self.max_attempts <= self.failures
 
     def next_delay(self) -> int:
         """Return the delay after one more failure."""
@@ -2232,6 +2266,31 @@ class Cursor(Record):
         return [range(span.start, min(span.stop, end)) for span in spans if span.start < end]
 
 
+class Pause(Record):
+    """One use of --pause."""
+
+    user: str = ""  # who has asked for it
+    host: str = ""  # it holds for the runs under this name
+    machine: str = ""  # and for all on this machine, unless it was given for just that name
+    match: str = ""
+    since: float = 0.0
+    until: float = 0.0  # or 0, if it has no period
+    skip: bool = False
+
+    def left(self) -> float:
+        """Return the seconds that it has yet to last."""
+        return self.until - time.time() if self.until else FOREVER
+
+    def is_for(self, host: str) -> bool:
+        """Tell whether it holds for this machine's runs under a host's name."""
+        return self.host == host or self.machine == this_machine()
+
+    def describe(self) -> str:
+        """Say by whom and until when."""
+        end = f"until {local_time(self.until)}" if self.until else f"since {local_time(self.since)}"
+        return f"paused by {self.user} {end}"
+
+
 class Phase:
     """Where a run is in its life. This is never stored: phase_of() derives it."""
 
@@ -2364,6 +2423,7 @@ PROGRESS_CODEC = Codec(Claim, fields_of(Progress, Handoff, ClaimProgress))
 ENTRY_CODEC = Codec(Entry, dict.fromkeys(["id", *fields_of(Start, Handoff, EntryFields)]))
 SCHEDULER_CODEC = Codec(SchedulerNote, fields_of(SchedulerNote))
 CURSOR_CODEC = Codec(Cursor, fields_of(Cursor))
+PAUSE_CODEC = Codec(Pause, fields_of(Pause))
 FLEET_CODEC = Codec(FleetRecord, fields_of(FleetRecord))
 
 # A state file is this header, a request, two slots and the fixed fields, a line each. Progress is
@@ -3067,11 +3127,12 @@ class Spool:
         """
         names = [(f"{folder}/{name}", *parse_name(name)) for folder, name in self.paths()]
         live = {tag for _, _, role, tag in names if role == "state"}
-        lives = {"stdin": DAY, "draft": DAY, **dict.fromkeys(("error", "line", *KEPT_ROLES), keep)}
+        lives = dict.fromkeys(("stdin", "draft", "exempt"), DAY)
+        lives |= dict.fromkeys(("error", "line", *KEPT_ROLES), keep)
         for folder in self.private_folders():
             for name in list_folder(folder):
                 role, _, tag = name.partition(".")
-                if role in ("error", "line", "draft"):
+                if role in ("error", "line", "draft", "exempt"):
                     names.append((f"{folder}/{name}", self.host, role, tag))
         for path, _, role, tag in names:
             with ignoring(OSError):
@@ -3755,6 +3816,78 @@ class Accounts:
         if isinstance(config, str):
             raise NoAnswer(config)
         return Account(user, replace(config), host, self.console, last=self.last)
+
+
+def contains(args: Sequence[str], text: str) -> bool:
+    """Tell whether a job is one that --match means."""
+    return not text or text in " ".join(args) or text in quote_all(args)
+
+
+class Pauses:
+    """The pauses that bear on an account: its user's and root's. Each of the two has one file."""
+
+    def __init__(self, account: Account) -> None:
+        self.spool = spool = account.spool
+        folders, shared = spool.folders, account.config.system_spool
+        folders = [*folders, shared] if account.user.pw_uid else [shared, *folders]
+        self.places = Spool(filter(None, folders), spool.host, spool.user, spool.console)
+
+    def path(self, folder: str, uid: int) -> str:
+        """Return the name that a user's file has in a folder."""
+        return f"{folder}/.noexcuses-pause.{uid}"
+
+    def read(self, *uids: int) -> list[Pause]:
+        """List the pauses of some users that have yet to end. Another's file counts for nothing."""
+        found = []
+        for folder, uid in itertools.product(self.places.folders, uids):
+            if not os.path.exists(path := self.path(folder, uid)):
+                continue
+            with ignoring(FileNotFoundError, ValueError):
+                status = os.lstat(path)
+                if (status.st_uid == uid or is_trusted(status)) and stat.S_ISREG(status.st_mode):
+                    for row in os.fsdecode(read_text_file(path)[0]).splitlines():
+                        found.append(Pause())
+                        PAUSE_CODEC.unpack(found[-1], row)
+        return [pause for pause in found if pause.left() > 0]
+
+    def find(self, host: str, *jobs: Sequence[str]) -> Pause | None:
+        """Return the longest pause that holds for any of some jobs."""
+        try:
+            pauses = [pause for pause in self.read(*{0, os.geteuid()}) if pause.is_for(host)]
+        except (Failure, OSError) as error:  # it is so old that --status calls it unhealthy
+            return Pause(user=f"a file that can't be read ({explain(error)})")
+        fitting = (pause for pause in pauses if any(contains(args, pause.match) for args in jobs))
+        return max(fitting, key=Pause.left, default=None)
+
+    def write(self, pauses: list[Pause]) -> None:
+        """Replace our own pauses, durably and in one step."""
+
+        def write_in(folder: str) -> str:
+            path = self.path(folder, os.geteuid())
+            draft = draft_path(path, self.spool.host)
+            with auto_close(create(draft)) as fd:
+                if not (os.geteuid() or is_trusted(os.fstat(fd))):
+                    os.fchmod(fd, 0o644)  # every user's jobs read root's
+                write_durably(fd, (os.fsencode(f"{PAUSE_CODEC.pack(each)}\n") for each in pauses))
+            os.rename(draft, path)
+            sync_folder(path)
+            return path
+
+        written = self.places.in_first_folder(write_in) if pauses else ""
+        for path in (self.path(folder, os.geteuid()) for folder in self.places.folders):
+            if is_own(path) and not (written and os.path.samefile(path, written)):
+                os.unlink(path)
+                sync_folder(path)
+
+    def exempt(self, run_id: str) -> None:
+        """Let a run make one attempt during a pause, as -x has named it."""
+        for folder in self.spool.private_folders()[:1]:
+            os.close(os.open(f"{folder}/exempt.{run_id}", os.O_CREAT | os.O_RDONLY, 0o600))
+
+    def exemptions(self, run: Run) -> list[str]:
+        """List the files that exempt a run, or the claim that has launched it."""
+        places = itertools.product(self.spool.private_folders(), (run.id, run.launch[:6]))
+        return list(filter(os.path.exists, (f"{folder}/exempt.{name}" for folder, name in places)))
 
 
 class SchedulerFile:
@@ -7221,6 +7354,27 @@ def overtaken_at(run: Run, spool: Spool) -> float:
     return max(run.wrote, min(starts, default=FOREVER))
 
 
+SYSLOG_CRON = 9 << 3  # the facility
+SYSLOG_LEVELS = {  # err, warning and notice; any other ending is info
+    **dict.fromkeys(("expired", "undelivered", "crashed"), 3),
+    "failed": 4,
+    **dict.fromkeys(("succeeded", "cancelled"), 5),
+}
+
+
+def send_syslog(run: Run, event: str) -> None:
+    """Tell syslog of an event, unless that would mean a wait. syslog(3) can block."""
+    import socket
+
+    text = f"{event}: {program_of(run)}, run {run.id} of {run.scheduled_text}"
+    text += f", attempt {run.attempts}" if run.attempts else ""
+    text += f": {describe_status(run.status)}" if event == "failed" else ""
+    priority = SYSLOG_CRON | SYSLOG_LEVELS.get(event, 6)
+    message = os.fsencode(f"<{priority}>noexcuses[{os.getpid()}]: {text}")
+    with ignoring(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+        link.sendto(message, socket.MSG_DONTWAIT, "/dev/log")
+
+
 class Outbox:
     """Keeps a backlog or a claim from mailing for each run: a few mails go out, then a summary."""
 
@@ -7280,6 +7434,8 @@ class RunRecords:
         """Log an event other than the run's end."""
         self.append(self.entry(event, reason, output))
         self.tell_scheduler(event, reason)
+        if self.account.config.syslog and event in SYSLOG_LEVELS:
+            send_syslog(self.run, event)
 
     def append(self, *entries: Entry) -> bool:
         """Add to the log, and return whether that worked. An unsaved run must leave some trace."""
@@ -7359,12 +7515,17 @@ class RunRecords:
         self.tell_scheduler(
             run.outcome, f"output is kept: noexcuses --output {run.id}" if self.output.files else ""
         )
+        is_routine = run.outcome == "closed" or (run.outcome, run.attempts) == ("succeeded", 1)
+        if self.account.config.syslog and not is_routine:
+            send_syslog(run, run.outcome)
         if run.outcome == "succeeded" and self.output.files and not self.has_mailed:
             self.mail(command, self.output.for_mail(is_piped(run)))
         if run.outcome == "expired":
+            cause = f"--expire {format_period(run.expire)}"
+            cause = f"--attempts {run.max_attempts}" if run.is_out_of_attempts() else cause
             text = (
                 f"noexcuses gave up the run of {run.scheduled_text} after {run.attempts} attempts,"
-                f" because of --expire {format_period(run.expire)}:\n\n    {command}\n\n"
+                f" because of {cause}:\n\n    {command}\n\n"
             )
             output = self.output.for_mail(is_piped(run))
             self.mail(f"expired: {command}", itertools.chain([os.fsencode(text)], output))
@@ -7530,7 +7691,7 @@ class MustQueue(Exception):
 
 
 class TurnLost(Exception):
-    """A fleet lease was lost before the attempt could start."""
+    """The attempt can't start after all, for a lost lease or a pause, and must ask again."""
 
 
 class Event:
@@ -7542,7 +7703,7 @@ class Event:
     SIGNAL = "signal"  # SIGQUIT, SIGUSR1 or SIGUSR2; or SIGHUP in the foreground
     CANCEL = "cancel"  # -k, here or on another host of the fleet
     GIVE_WAY = "give way"  # a newer run or another host has taken the run's place
-    EXPIRE = "expire"  # the time of --expire is up
+    EXPIRE = "expire"  # the time of --expire is up, or the number of --attempts
     TURN_LOST = "turn lost"  # a lease could not be renewed
 
     ALL = (STOP, CTRL_C, TRY_NOW, SIGNAL, CANCEL, GIVE_WAY, EXPIRE, TURN_LOST)
@@ -7657,8 +7818,10 @@ class Waiter:
         return False
 
     def time_left(self) -> float:
-        """Return the seconds until --expire. An attempt that can start at once is always made."""
+        """Return the seconds until the run is given up. A prompt first attempt is made."""
         run, lease = self.run, self.lease
+        if run.is_out_of_attempts():
+            return 0
         is_running = lease and lease.text and lease.record.stage == "running"
         runs_elsewhere = is_running and lease not in self.turns
         age_is_unknown = run.scheduled < EARLIEST_TIME < time.time()
@@ -8073,6 +8236,12 @@ class Owner:
         """Read the input to its end, if a producer has begun to write."""
         self.waiter.until(lambda: not self.input.is_flowing())
 
+    def pause(self, *jobs: Sequence[str]) -> Pause | None:
+        """Return the pause that keeps the run, or one of the jobs that it starts, from starting."""
+        pauses = Pauses(self.account)
+        pause = pauses.find(self.run.host, self.run.args, *jobs)
+        return pause if pause and not pauses.exemptions(self.run) else None
+
     def hold(self, reason: str) -> NoReturn:
         """Exit, and leave the run HELD."""
         self.run.held = reason
@@ -8153,23 +8322,27 @@ class Owner:
         with auto_close(sink), ignoring(BrokenPipeError):
             os.write(sink, b".")
 
-    def check_crowding(self) -> None:
-        """Raise MustQueue if the run, which is about to wait, is one of too many."""
+    def check_crowding(self, is_paused: bool = False) -> None:
+        """Raise MustQueue if the run, which is about to wait, is paused or one of too many."""
         run, spool = self.run, self.account.spool
         if not run.queue and self.state.is_saved() and not self.input.is_awaited():
             with ignoring(OSError):
                 own = Marker.of(run)
                 like_it = [each for each in spool.index.markers(run) if each.key == own.key]
                 older = [marker for marker in like_it if marker.name < own.name]
-                if is_crowd([*older, own]) or QueueFile(spool, run, own.key).is_served():
+                if (
+                    is_paused
+                    or is_crowd([*older, own])
+                    or QueueFile(spool, run, own.key).is_served()
+                ):
                     run.queue = own.key
         if run.queue:
             raise MustQueue
 
-    def go_to_background(self) -> None:
+    def go_to_background(self, is_paused: bool = False) -> None:
         """Get ready for a long wait: as a daemon, or in a backlog."""
         self.leave_caller()
-        self.check_crowding()
+        self.check_crowding(is_paused)
         self.detach(EXIT_RETRYING)
 
     def release(self) -> None:
@@ -8190,7 +8363,8 @@ class Owner:
             return work()
         except ExitProcess as leave:
             if leave.status < 0:
-                self.park()
+                if self.run.scheduler:  # that is stopping, and its successor restarts the run
+                    self.park()
                 if self.has_caller and not self.run.outcome:
                     break_pipeline(self.run)
                     self.tell_scheduler_of_stop()
@@ -8454,6 +8628,7 @@ def report_lost_steps(records: RunRecords) -> None:
 
 HUNG = 3  # seconds after which a lock's holder is worth queueing behind
 FLEET_UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
+PAUSED = "paused"  # the note of a run that a pause has skipped
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
@@ -8569,7 +8744,7 @@ class FleetRun:
         """Tell the fleet how the run has ended. Return False if that must be tried again."""
         run, waiter = self.run, self.waiter
         ends_everywhere = run.outcome in ("succeeded", "expired", "skipped", "superseded")
-        if not (ends_everywhere or waiter.interrupted):
+        if not (ends_everywhere or waiter.interrupted) or run.note == PAUSED:
             return True
         lease = waiter.lease or run_lease(self.config, run)
         succeeded = run.outcome == "succeeded"
@@ -8628,8 +8803,15 @@ class AttemptGate:
     def wait_until_allowed(self) -> None:
         """Wait until an attempt may start, with all the turns that it needs."""
         run, owner = self.run, self.owner
+        pause = owner.pause()
+        if pause and owner.has_caller:
+            self.meet_pause(pause)
         if run.latest and not run.skip_if_busy:
             self.supersede(patiently=False)
+        if pause:
+            owner.go_to_background(is_paused=True)
+            self.waiter.sleep(min(pause.left(), MINUTE))  # it is one that can't be queued
+            raise TurnLost
         if self.fleet:
             self.fleet.await_lease()
         owner.await_due()
@@ -8658,6 +8840,23 @@ class AttemptGate:
         if self.waiter.has_waited and not self.fleet and (ending := self.records.sync_mirror()):
             raise RunEnded(ending)
         self.waiter.handle_events()
+        if self.waiter.has_waited:
+            if owner.pause():
+                raise TurnLost
+            for path in Pauses(owner.account).exemptions(run):
+                remove(path)
+
+    def meet_pause(self, pause: Pause) -> None:
+        """Skip a new run that has come due in a pause, or say that it is to be queued."""
+        run, console = self.run, self.owner.console
+        is_skipped = pause.skip and not is_claims_tag(run.launch)
+        text = f"{pause.describe()}, so the run is {'skipped' if is_skipped else 'queued'}"
+        self.records.tell_scheduler("notice", text)
+        if (console.verbose or os.isatty(2)) and not run.scheduler:
+            console.warn(text)
+        if is_skipped:
+            run.note = PAUSED
+            raise RunEnded("skipped")
 
     def take(self, turn: Turn, may_skip: bool) -> None:
         """Wait for a turn, or end a run that is to be skipped rather than wait."""
@@ -8780,11 +8979,12 @@ class Guard:
         status = EXIT_STATUSES.get(self.run.outcome, 0)
         if self.fleet and self.fleet.had_ended_already():
             status = 0
-        if self.owner.has_caller and not status:
+        if self.owner.has_caller:
             spoilt = self.tail_with_touched_file()
-            if spoilt or self.must_stop_chain():
-                break_pipeline(self.run)
+            if not status and (spoilt or self.must_stop_chain()):
                 status = EXIT_RETRYING
+            if status:
+                break_pipeline(self.run)
             if spoilt:
                 self.records.report_tail(FILE_TOUCHED, spoilt.text)
         if not self.fleet:
@@ -8798,8 +8998,8 @@ class Guard:
         return bool(tail and tail.is_fleets and self.run.line and not self.owner.has_caller)
 
     def must_stop_chain(self) -> bool:
-        """Tell whether an && follows that is another run's, or another host's."""
-        if self.run.outcome == "skipped" and self.run.flock:  # as flock -n does
+        """Tell whether an && follows that must not run, though we have no failure to report."""
+        if self.run.outcome == "skipped" and (self.run.flock or self.run.note == PAUSED):
             return bool((tail := tail_of(self.run)) and tail.has_chain)
         tail = tail_of(self.run) if self.run.outcome == "superseded" else None
         if tail and tail.has_chain and not tail.calls:  # a guarded job is still owed
@@ -8926,6 +9126,8 @@ class Guard:
             raise RunEnded(ending)
         if waiter.stopping:
             raise ExitProcess(-signal.SIGTERM)
+        if run.is_out_of_attempts():
+            raise RunEnded("expired")
 
     def mirror_large_input(self) -> None:
         """Copy to the mirror what was too large to keep the caller waiting for."""
@@ -8938,7 +9140,7 @@ class Guard:
 # Restarting
 #
 # Gives a new owner to a run that has none: for -x and -R through a DaemonStarter, and after a
-# SIGKILL through the sweep that guarded jobs leave behind.
+# kill through the sweep that guarded jobs leave behind.
 # ==================================================================================================
 
 BOOT_LOOP = "its last three attempts each ended with a reboot or a crash of the machine"
@@ -9181,6 +9383,7 @@ class Backlog:
     It makes a pass after each delay: the oldest run, and then others in rotation, so that one which
     always fails blocks none. PROBES failures end the pass. After a success, or for -x all, every
     run gets an attempt, oldest first. Between passes it owns the oldest run, like any daemon.
+    A run that is paused counts as a failure, and the end of its pause is like -x all.
     """
 
     def __init__(self, owner: Owner) -> None:
@@ -9190,7 +9393,8 @@ class Backlog:
         self.file = QueueFile(self.spool, self.run, self.key, make=True)
         self.due = Deadline(0, time.CLOCK_BOOTTIME)  # of the next pass
         self.cursor = ""  # the marker of the last run that was tried in rotation
-        self.pause = 0.0  # what the runs that were tried in this pass have asked for
+        self.paused_args: Sequence[str] = ()  # of the last run that has met a pause
+        self.delay = 0.0  # what the runs that were tried in this pass have asked for
         self.tries_all = self.is_eager = False  # in this pass; is_eager skips the fleet's delays
         self.leases: dict[str, Lease] = {}  # by run id: a takeover must watch a record for a while
         self.saved_ids: set[str] = set()  # of its runs, when we last looked
@@ -9204,7 +9408,8 @@ class Backlog:
         """
         owner.waiter.release_turns()
         owner.leave_caller()
-        request = QueueFile.NEW_RUNS if self.run.attempts or self.run.once else QueueFile.TRY_NEW
+        can_wait = self.run.attempts or self.run.once or owner.pause()
+        request = QueueFile.NEW_RUNS if can_wait else QueueFile.TRY_NEW
         request = QueueFile.TRY_ALL if try_all else request
         try:
             with self.file.mutex():
@@ -9265,6 +9470,10 @@ class Backlog:
         with ignoring(OSError):
             self.keep_file()
         self.report()
+        if self.paused_args and not Pauses(self.account).find(self.run.host, self.paused_args):
+            self.file.swap_request(b"".join(QueueFile.REQUESTS), QueueFile.TRY_ALL)
+            self.paused_args = ()
+            self.due.reset(0)
 
     def report(self) -> None:
         """Send the summary of withheld mails, and tell of runs whose files have been deleted."""
@@ -9350,17 +9559,20 @@ class Backlog:
         except MustQueue:
             if waiter.lease and len(self.leases) < 100:
                 self.leases[run.id] = waiter.lease
-            if run.began != began or not run.once:
-                self.pause = max(self.pause, waiter.due.left(), 0.01)
+            if pause := guard.owner.pause():
+                self.paused_args = run.args
+                self.delay = max(self.delay, min(pause.left(), max(run.delay, MINUTE)))
+            elif run.began != began or not run.once:
+                self.delay = max(self.delay, waiter.due.left(), 0.01)
             else:
-                self.pause = max(self.pause, run_lease(guard.owner.account.config, run).interval())
+                self.delay = max(self.delay, run_lease(guard.owner.account.config, run).interval())
             return False
         self.tries_all = self.tries_all or run.outcome == "succeeded"
         return True
 
     def make_pass(self) -> None:
         """Give some of the runs an attempt, or all of them; and plan the next pass."""
-        self.pause, self.tries_all, self.is_eager = 0.0, False, False
+        self.delay, self.tries_all, self.is_eager = 0.0, False, False
         left, failures = self.markers(), 0
         while left and (self.tries_all or failures < PROBES):
             if self.file.swap_request(QueueFile.TRY_ALL, QueueFile.NOTHING):
@@ -9376,7 +9588,7 @@ class Backlog:
             failures += 0 if has_ended else 1
         while self.file.swap_request(QueueFile.TRY_NEW, QueueFile.NEW_RUNS):
             self.make_first_attempts()
-        self.due.reset(self.pause)
+        self.due.reset(self.delay)
 
     def make_first_attempts(self) -> None:
         """Give an attempt to each run that has had none, as it was queued behind a lock."""
@@ -9404,7 +9616,7 @@ class Backlog:
         state.owner().send(signal.SIGHUP)
         self.idle_waiter().until(has_been_tried, Deadline(max(state.run.delay, MINUTE)), poll=1)
         self.tries_all = self.tries_all or is_gone
-        self.pause = max(self.pause, 0 if is_gone else state.run.due - time.time())
+        self.delay = max(self.delay, 0 if is_gone else state.run.due - time.time())
         return is_gone
 
     def idle_waiter(self) -> Waiter:
@@ -12544,6 +12756,8 @@ class Launch:
 
     def wait_until_allowed(self) -> None:
         """Wait until a launch may be made. Raise RunEnded if there is to be none."""
+        while pause := self.owner.pause(*(call.args for call in self.line.calls)):
+            self.waiter.sleep(min(pause.left(), MINUTE))
         self.waiter.until(self.line.is_free, poll=1)
         self.owner.await_due()
         if self.line.has_fixed_file:  # a punctual run may have begun meanwhile
@@ -12661,8 +12875,8 @@ class Launch:
 # ==================================================================================================
 # Admin actions
 #
-# The actions on runs: -l, -p, -k, -x, -A, -f, -M, -R and --run. Admin says for whom they act. They
-# select, start, format and print.
+# The actions on runs: -l, -p, -k, -x, --pause, --stop, -A, -f, -M, -R and --run. Admin says for
+# whom they act. They select, start, format and print.
 # ==================================================================================================
 
 
@@ -12769,7 +12983,9 @@ class Admin:
 
     def wants_job(self, args: Sequence[str]) -> bool:
         """Tell the same of a run's arguments."""
-        return not self.match or self.wants(" ".join(args), quote_all(args))
+        is_wanted = contains(args, self.match)
+        self.has_matched = self.has_matched or is_wanted
+        return is_wanted
 
     def states(self) -> list[StateFile]:
         """List the saved runs, by user and command; a scheduler's also in its lines' own spools."""
@@ -13088,8 +13304,23 @@ def execute_runs(admin: Admin) -> None:
     finish_adoptions(admin)
     starter = DaemonStarter(admin.config.stagger, admin.console)
     starter.try_all = admin.value.lower() == "all"
-    start_runs(admin, admin.pick(), starter)
+    states = admin.pick()
+    for state in states:
+        with admin.console.carrying_on(f"pid {state.run.pid}"), acting_as(find_user(state.uid)):
+            pauses = pauses_of(admin, state)
+            if pause := pauses.find(state.run.host, state.run.args):
+                if starter.try_all:
+                    admin.console.warn(f"{pause.describe()}; to try one run anyway, give its id")
+                else:
+                    pauses.exempt(state.run.id)
+    start_runs(admin, states, starter)
     starter.finish()
+
+
+def pauses_of(admin: Admin, state: StateFile) -> Pauses:
+    """Return the pauses that bear on a saved run."""
+    folder = os.path.dirname(state.path)
+    return Pauses(Account(find_user(state.uid), admin.config, state.run.host, first=folder))
 
 
 def start_runs(admin: Admin, states: list[StateFile], starter: DaemonStarter) -> None:
@@ -13109,6 +13340,106 @@ def start_runs(admin: Admin, states: list[StateFile], starter: DaemonStarter) ->
             is_left = state.run.id in left_alone
             if is_left or starter.start(state, named=not starter.try_all, wake=True):
                 admin.console.announce(f"Executing: {quote_all(state.run.args)}")
+
+
+# --pause, --resume and --stop
+
+
+def change_pauses(admin: Admin, new: Pause | None) -> list[Pause]:
+    """Put a pause in the place of ours with the same --match; or end those, or all. List those."""
+    pauses, ticket = Pauses(admin.account), Ticket(admin.account.spool, "pause")
+    try:
+        if not poll_until(ticket.acquire, MINUTE):
+            raise Failure("another --pause or --resume has been busy for a minute")
+        present, means_all = pauses.read(os.geteuid()), not (new or admin.match)
+        ours = (pause for pause in present if pause.is_for(admin.host))
+        ended = [pause for pause in ours if means_all or pause.match == admin.match]
+        pauses.write([pause for pause in (*present, new) if pause and pause not in ended])
+    finally:
+        ticket.release()
+    for pause in [new] if new else ended:
+        args = ("--match", pause.match) if pause.match else ("all",)
+        run = Run(host=admin.host, id=new_id(), args=args, started=time.time(), boot=this_boot())
+        records = RunRecords(StateFile(run), admin.account)
+        records.log("paused" if new else "resumed", pause.describe())
+    return ended
+
+
+def pause_jobs(admin: Admin) -> None:
+    """--pause"""
+    try:
+        period = parse_span(admin.value) if admin.value else 0
+    except Failure as error:
+        raise UsageError(error) from None
+    states = list(filter(admin.is_ours, admin.states()))
+    if admin.match and not states:
+        crontabs = admin.crontabs()
+        crontabs.read_all()
+        if not any(admin.wants_job(call.args) for line in crontabs.lines for call in line.calls):
+            raise Failure(f"no guarded job contains {quote(admin.match)}; nothing is paused")
+    pause = Pause(user=admin.me.pw_name, host=admin.host, match=admin.match, since=time.time())
+    pause.machine = "" if admin.given.keys() & {"-H", "--cron"} else this_machine()
+    pause.until, pause.skip = period and pause.since + period, "--skip" in admin.given
+    change_pauses(admin, pause)
+    admin.console.announce(pause.describe().capitalize())
+    for state in filter(admin.is_ours, admin.states()):  # again: one may have begun meanwhile
+        if state.run.attempt().is_alive() and not state.is_claim():
+            admin.console.show(f"Still running: {state.run.id} {quote_all(state.run.args)}")
+
+
+def resume_jobs(admin: Admin) -> None:
+    """--resume"""
+    admin.has_matched = True  # its job may have left the crontab
+    ended, waiting = change_pauses(admin, None), []
+    for state in filter(admin.is_ours, admin.collect(Spool.states, admin.places())):
+        run = state.run
+        was_paused = any(contains(run.args, pause.match) for pause in ended)
+        if was_paused and (run.queue or state.is_claim()) and state.phase() != Phase.HELD:
+            waiting.append(state)
+    starter = DaemonStarter(admin.config.stagger, admin.console)
+    starter.try_all = True
+    start_runs(admin, sorted(waiting, key=lambda state: state.run.scheduled), starter)
+    starter.finish()
+    left = Pauses(admin.account).read(*{0, os.geteuid()})
+    for pause in (pause for pause in left if pause.is_for(admin.host)):
+        jobs = f"the jobs with {quote(pause.match)}" if pause.match else "all jobs"
+        admin.console.warn(f"{jobs} are still {pause.describe()}")
+        admin.console.failed |= not ended
+    if not (ended or admin.console.failed):
+        admin.console.warn("you have no such pause")
+
+
+def stop_own_runs(states: list[StateFile]) -> None:
+    """End the owners and attempts of some of our own runs, and keep sweeps from reviving those."""
+    for state in states:
+        state.owner().send(signal.SIGTERM)
+    poll_until(lambda: not any(state.owner().is_alive() for state in states), GRACE)
+    for state in filter(StateFile.look, states):
+        Family(state.run.attempt()).end(1)
+        if not poll_until(state.take, 1):
+            state.owner().send(signal.SIGKILL)
+        else:
+            state.run.parked = True
+            state.commit()
+            state.release()
+
+
+def stop_runs(admin: Admin) -> None:
+    """--stop"""
+    for _ in range(5):  # a line's shell may go on to its next job
+        by_user: dict[int, list[StateFile]] = {}
+        for state in admin.states():
+            is_alive = state.owner().is_alive() or state.run.attempt().is_alive()
+            if is_alive and not (state.perl or state.run.scheduler):
+                admin.console.announce(f"Stopping: {quote_all(state.run.args)}")
+                by_user.setdefault(state.uid, []).append(state)
+        if not by_user:
+            return
+        for uid, states in by_user.items():
+            with admin.console.carrying_on(find_user(uid).pw_name):
+                as_user(uid, MINUTE + len(states), stop_own_runs, states)
+        sleep(0.2)
+    raise Failure("some runs are still going")
 
 
 # -A and -f
@@ -13439,6 +13770,43 @@ def recover(admin: Admin) -> None:
 # --run
 
 
+def past_start(line: Line, text: str) -> int:
+    """Return the instant that --at names, or raise Failure unless a line was due then."""
+    from datetime import datetime
+
+    try:
+        instant = int(datetime.fromisoformat(text.strip()).timestamp())
+    except (ValueError, OverflowError):
+        raise UsageError(f"bad time {quote(text)}: write it as '2026-12-29 06:00'") from None
+    if not (line.schedule and line.calls):
+        raise Failure(f"{line.where}: --at needs a guarded line with a schedule")
+    if not EARLIEST_TIME < instant <= time.time():
+        raise Failure(f"{text} is in the future, or too long ago; nothing is run")
+    if not line.schedule.starts(instant, instant + 1):
+        nearest = line.schedule.last_starts(instant, 1) + line.schedule.next_starts(instant, 1)
+        times = " and ".join(map(local_time, nearest)) or "no time"
+        raise Failure(f"{line.where} was not due at {text}, but at {times}; nothing is run")
+    return instant
+
+
+def backfill_variables(admin: Admin, line: Line) -> dict[str, str]:
+    """Return the variables that have a line's wrappers file their runs under the time of --at."""
+    instant = past_start(line, admin.given["--at"])
+    for state in admin.states():
+        run = state.run
+        entries = for_each_minute(entry_for(run, "", ""), run)
+        is_then = any(entry.scheduled == instant for entry in entries)
+        if is_then and command_digest(run.line) == command_digest(line.key):
+            raise Failure(f"that run is outstanding; to try it now: {admin.command('-x', run.id)}")
+    if any(call.may_lose_environment for call in line.calls):
+        raise Failure(f"{line.where}: the time would not get past its sudo or env; nothing is run")
+    if line.has_option("--latest"):
+        admin.console.warn(f"{line.where}: with --latest, it gives way to any newer run")
+    run = Run(launch=f"{new_id()}-0", line=line.key, host=admin.given_host or LaunchNote.NO_HOST)
+    run.scheduled, run.scheduled_text, run.forced = instant, iso_time(instant), True
+    return run.time_variables() | {LAUNCH_VARIABLE: LaunchNote.encode(run, mirror_down=False)}
+
+
 def run_crontab_line(admin: Admin) -> None:
     """--run"""
     crontabs = admin.crontabs(wants_all=True)
@@ -13451,6 +13819,7 @@ def run_crontab_line(admin: Admin) -> None:
     (line,) = lines
     if line.doubt:
         admin.console.warn(f"{line.where}: {line.doubt}")
+    env = line.env | (backfill_variables(admin, line) if "--at" in admin.given else {})
     user = user_named(line.user)
     become(user, groups_of(user))
     os.chdir(line.start_folder())
@@ -13458,7 +13827,7 @@ def run_crontab_line(admin: Admin) -> None:
     close_others(())
     reset_signals()
     with admin.console.carrying_on(line.env["SHELL"]):
-        execute((line.env["SHELL"], "-c", line.command), line.env, {0: pipe_with(line.input)})
+        execute((line.env["SHELL"], "-c", line.command), env, {0: pipe_with(line.input)})
 
 
 # ==================================================================================================
@@ -14531,6 +14900,13 @@ class JobStatus:
         self.user = line.user if line else runs[0].last.user
         self.args = line.calls[0].args if line else runs[0].last.args
         self.state, self.reason, self.remedy, self.error = "", "", "", ""
+        self.pause: Pause | None = None
+
+    def is_healthy(self) -> bool:
+        """Tell whether nothing needs doing. A pause that may have been forgotten does."""
+        pause = self.pause
+        is_forgotten = pause and not pause.until and self.now - pause.since > DAY
+        return self.state not in UNHEALTHY and not is_forgotten
 
     def command(self) -> str:
         """Return the line's command, or else the job's."""
@@ -14571,6 +14947,22 @@ class JobStatus:
                 self.state = "running" if is_running else "ok" if last else "new"
                 if last and last.event == "cancelled":  # on purpose, so there is nothing to do
                     self.reason = "its last run was cancelled"
+        self.diagnose_pause()
+
+    def diagnose_pause(self) -> None:
+        """Record a pause. It takes the place of any state that it explains, or that must wait."""
+        jobs = [call.args for call in self.line.calls] if self.line else []
+        jobs += [known.last.args for known in (*self.runs[-1:], *self.outstanding[:1])]
+        with ignoring(Failure, OSError):
+            account = self.admin.account_of(self.line, self.user)
+            with account.acting():
+                self.pause = Pauses(account).find(account.host, *jobs)
+        if self.pause and self.state in ("ok", "new", "running", "failing"):
+            waiting = f", with {plural(self.outstanding, 'run')} waiting" * bool(self.outstanding)
+            is_another_users = self.pause.user not in (self.admin.me.pw_name, "root")
+            words = ["-U", self.user] if is_another_users else []
+            words += ["--match", self.pause.match] if self.pause.match else []
+            self.found("paused", self.pause.describe() + waiting, *words, "--resume")
 
     def last_start(self) -> list[KnownRun]:
         """List the last run of each job that the line's last start has made."""
@@ -14692,7 +15084,7 @@ class JobStatus:
         median = round(sorted(self.times)[len(self.times) // 2], 3) if self.times else None
         return {
             "state": self.state,
-            "healthy": self.state not in UNHEALTHY,
+            "healthy": self.is_healthy(),
             "where": self.line.where if self.line else None,
             "user": self.user,
             "schedule": self.line.when if self.line else None,
@@ -14714,7 +15106,8 @@ def mark_of(known: KnownRun) -> str:
     """Return a run's letter in --status."""
     state = known.state
     if state and state.phase() in Phase.OUTSTANDING:
-        return "m" if state.is_claim() else "x"
+        is_untried = state.run.queue and not state.run.attempts
+        return "m" if state.is_claim() else ">" if is_untried else "x"
     return MARKS.get(known.last.event, "-")
 
 
@@ -14801,7 +15194,7 @@ def job_statuses(admin: Admin) -> list[JobStatus]:
     for history in jobs.values():
         rows.append(JobStatus(admin, None, list(history.runs.values()), []))
         rows[-1].diagnose("")
-    order = (*UNHEALTHY, "")
+    order = (*UNHEALTHY, "paused", "")
     rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
     for path, problem in crontabs.broken.items():
         rows.append(file_status(admin, path))
@@ -14849,7 +15242,7 @@ def status_table(rows: list[JobStatus], width: int, has_colour: bool) -> Iterato
     for row, each in zip(rows, cells, strict=True):
         text = "".join(each[name].ljust(size) for name, size in widths.items()) + each["COMMAND"]
         text = text if len(text) <= width else text[: width - 3] + "..."
-        colour = 33 if row.state in ("slow", "unsure") else 31 if row.state in UNHEALTHY else 32
+        colour = 33 if row.state in ("slow", "unsure") else 32 if row.is_healthy() else 31
         yield text.replace(row.state, f"\033[{colour}m{row.state}\033[m", 1) if has_colour else text
         margin = " " * widths["STATE"]
         detail = printable("; ".join(filter(None, (row.reason, row.error))))
@@ -14862,7 +15255,7 @@ def status_table(rows: list[JobStatus], width: int, has_colour: bool) -> Iterato
 def show_status(admin: Admin) -> None:
     """--status"""
     rows, console = job_statuses(admin), admin.console
-    console.failed = console.failed or any(row.state in UNHEALTHY for row in rows)
+    console.failed = console.failed or not all(row.is_healthy() for row in rows)
     if admin.json:
         admin.show_json(row.facts() for row in rows)
     elif rows:
@@ -14877,7 +15270,7 @@ def show_status(admin: Admin) -> None:
 METRICS: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
     "healthy": (
         "Whether the job is healthy, as --status judges it",
-        lambda row: int(row.state not in UNHEALTHY),
+        lambda row: int(row.is_healthy()),
     ),
     "last_success_timestamp_seconds": (
         "When it last succeeded",
@@ -14888,6 +15281,7 @@ METRICS: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
         "How long its last success took",
         lambda row: row.times[-1] if row.times else None,
     ),
+    "paused": ("Whether --pause holds it back", lambda row: int(bool(row.pause))),
     "outstanding_runs": ("Its runs that have yet to succeed", lambda row: len(row.outstanding)),
     "missed_runs": (
         "Its runs that cron didn't start",
@@ -16169,6 +16563,9 @@ COMMANDS: dict[str, Callable[[Admin], None]] = {
     "-A": adopt,
     "-f": forget,
     "--run": run_crontab_line,
+    "--pause": pause_jobs,
+    "--resume": resume_jobs,
+    "--stop": stop_runs,
     "--status": show_status,
     "--metrics": show_metrics,
     "--convert": convert_crontab,
@@ -16462,7 +16859,7 @@ def run_command(words: Sequence[str], console: Console) -> int:
     COMMANDS[options.action](admin)
     check_match(admin)
     refused = options.action == "-A" and console.failed  # the mirror may not be mounted
-    is_passive = options.action in ("-f", "--check", "--convert", "--status", "--metrics")
+    is_passive = options.action in ("-f", "--check", "--convert", "--status", "--metrics", "--stop")
     if not (is_passive or refused):
         account.catch_up_mirror()
     return EXIT_FAILED if console.failed else 0
@@ -16534,6 +16931,7 @@ missed. `crontab crontab.orig` undoes it. From then on:
     noexcuses -x ID           Try it again now
     noexcuses -k ID           Give it up
     noexcuses -M 1d           What has cron missed? -R starts that
+    noexcuses --pause 1h      Start nothing for an hour
 
 ## States
 
@@ -16547,6 +16945,8 @@ for each run, with its ID. Only `ok`, `new` and `running` are healthy.
   its last run expired, or if a later command, such as `&& upload`, has not run.
 - `queued`
   The run waits behind older runs of its job, and has no pid.
+- `paused`
+  Use `--resume`. This is healthy, unless a pause with no period is over a day old.
 - `slow`
   An attempt has taken three times as long as usual, or has outlasted three later starts. Look at
   it, or use `-k`.
@@ -16598,6 +16998,8 @@ and a bare number of seconds work too.
 - `--expire` period
   Give the run up this long after its scheduled time, and mail its owner. Even a late run gets one
   attempt, unless it would have to wait.
+- `--attempts` number
+  Do the same after so many failed attempts. One that a shutdown ends counts too.
 - `--ok` codes
   Exit statuses that count as success besides 0, such as `--ok 23,24`.
 - `--jitter` period
@@ -16639,6 +17041,17 @@ A user acts on their own jobs, and root on everyone's. A run's id can stand for 
   Try now, and restart the daemon if it is gone. `all` leaves held runs alone.
 - `-k` pid...|all, `-c` pid...|all
   Cancel, and end any attempt: TERM, and KILL after 5 seconds. `all` spares healthy first attempts.
+- `--pause` [period], `--skip`
+  Start no attempt of a guarded job until the period ends, also across reboots. Attempts in progress
+  finish, and are listed. `-x ID` still tries a run. A run that comes due is queued, and its caller
+  gets 75. With `--skip` it is logged as skipped, and no `&&` after it runs. `--match` goes by the
+  job, without its redirections. A second pause with the same match replaces the first.
+- `--resume`
+  End your pauses, or the one with this `--match`. The queued runs start at once, each job's oldest
+  first. A user can't end root's pause.
+- `--stop`
+  End the daemons and attempts, as for a shutdown: TERM, and KILL after 10 seconds. Their runs stay
+  saved until `-x`.
 - `-M` period, `-R` period
   Print, or start, the runs that cron missed. See MISSED RUNS.
 - `-D`
@@ -16649,6 +17062,9 @@ A user acts on their own jobs, and root on everyone's. A run's id can stand for 
   Act only on commands that contain this text.
 - `--run` text
   Run the one crontab line that contains this text, in the foreground, as cron would.
+- `--at` time
+  With `--run`, run it for a past scheduled time, as in `--at '2026-12-29 06:00'`. The job sees that
+  time, and the run is filed under it, even if it has succeeded before.
 - `--history` period
   Show each run with its outcome.
 - `--output` id|pid
@@ -16760,7 +17176,8 @@ the file, as they do under cron. Quoting the whole command avoids that.
 
 Ctrl-C at the first attempt cancels the run. SIGTERM goes to the job and its descendants, and the
 run stays saved unless the job then exits 0. SIGHUP to a daemon means try now. QUIT, USR1 and USR2
-go to the attempt. A daemon that gets SIGKILL comes back with its user's next guarded job.
+go to the attempt. A daemon that is ended comes back with its user's next guarded job. Under
+`--cron`, one that gets SIGTERM comes back at the next start.
 
 ## Long outages
 
@@ -16784,12 +17201,18 @@ Give `-R` a period longer than your longest outage. As root, the line serves eve
 that only a job's `-C` names needs its own `-x all`. If three attempts in a row end with the
 machine, the run is held.
 
-The script `noexcuses.init` does the same for an init system. It takes `start`, `restart`, `stop`
-and `status`. It reads `/etc/default/noexcuses.init`, or else `/etc/default/noexcuses`, and by
-default does nothing. In this order, `relocated=yes` runs `-f`, `cancel=yes` runs `-k all`,
+The script `noexcuses.init` does the same for an init system. It takes `start`, `restart`, `stop`,
+`recover` and `status`. It reads `/etc/default/noexcuses.init`, or else `/etc/default/noexcuses`,
+and by default does nothing. In this order, `relocated=yes` runs `-f`, `cancel=yes` runs `-k all`,
 `restart=yes` runs `-x all`, and `recover=yes` runs `-R` for `period=1h`. `noexcuses=` names the
-program. For systemd, enable this as `/etc/systemd/system/noexcuses.service`:
+program. At a shutdown, `stop` runs `--stop`, so that an NFS spool can be unmounted; at other times
+it does nothing. `recover` runs only `-R`.
 
+For systemd, put these three into `/etc/systemd/system`, and enable the first and the last. The
+timer recovers again whenever the clock is set, as when NTP corrects a board that has booted hours
+behind.
+
+    # noexcuses.service
     [Unit]
     Description=Restart and recover guarded cronjobs
     Wants=network-online.target
@@ -16799,9 +17222,25 @@ program. For systemd, enable this as `/etc/systemd/system/noexcuses.service`:
     Type=oneshot
     RemainAfterExit=yes
     KillMode=process
-    ExecStart=/usr/local/sbin/noexcuses.init start
+    ExecStart=-/usr/local/sbin/noexcuses.init start
+    ExecStop=/usr/local/sbin/noexcuses.init stop
     [Install]
     WantedBy=multi-user.target
+
+    # noexcuses-recover.service
+    [Unit]
+    Description=Recover guarded cronjobs after a step of the clock
+    After=noexcuses.service
+    [Service]
+    Type=oneshot
+    KillMode=process
+    ExecStart=/usr/local/sbin/noexcuses.init recover
+
+    # noexcuses-recover.timer
+    [Timer]
+    OnClockChange=yes
+    [Install]
+    WantedBy=timers.target
 
 # MISSED RUNS
 
@@ -16952,8 +17391,8 @@ crontab.
 The simplest check is the exit status of `--status`, which fails for a hung job too. `--metrics` has
 these gauges, each with `noexcuses_` in front: `healthy`, `last_success_timestamp_seconds`,
 `next_run_timestamp_seconds`, `last_duration_seconds`, `outstanding_runs`, `missed_runs`,
-`unsure_runs`, and `errors`, which counts what couldn't be read. The labels are `user`, `program`,
-`schedule`, and `line`, a hash of the command. For node_exporter:
+`unsure_runs`, `paused`, and `errors`, which counts what couldn't be read. The labels are `user`,
+`program`, `schedule`, and `line`, a hash of the command. For node_exporter:
 
     PROM=/var/lib/prometheus/node-exporter/noexcuses.prom
     * * * * * /usr/local/bin/noexcuses -q --metrics > $PROM.new && mv $PROM.new $PROM
@@ -17016,6 +17455,9 @@ absolute, or begin with `~/`.
   How long the output of finished runs is kept.
 - `rotate = yes`
   Pack the log as it grows, and remove the packed files after 400 days.
+- `syslog = no`
+  Send syslog each failure, and each ending but a first attempt's success, without arguments. The
+  facility is cron. A message is dropped if `/dev/log` is missing or full.
 - `cron`
   `debian`, `cronie` or `busybox`, if detection won't do.
 - `cronpath`
@@ -17027,7 +17469,7 @@ absolute, or begin with `~/`.
   `PATH` for users and for root, when `-R` or `-x` starts a job that has none.
 - `psfp = ps -fp`
   The command for `-p`; also called `psfull`. `pslp` and `pslong` are ignored.
-- `timeout`, `backoff`, `expire`, `ok`, `jitter`, `silent`, `lock`, `notify`, `grace`
+- `timeout`, `backoff`, `expire`, `attempts`, `ok`, `jitter`, `silent`, `lock`, `notify`, `grace`
   As the options.
 - `fleet`, `fleetprefix = noexcuses/`, `lease = 60s`
   The store for `--once`; the start of its keys; and how long a silent host keeps a run.
@@ -17079,7 +17521,8 @@ A log line looks like this, on one line:
 `attempt`, `reason`, `output` and `interrupted` appear where they apply. Unprintable bytes are
 written as `\xNN`. Besides the notify events there are `elsewhere` (another host finished it),
 `adopted`, `forgotten`, `takeover`, `undelivered` (a mail, notify command, later step or file
-failed), `crashed` (a fault in noexcuses), and for `-R`, `recovered`, `unreached` and `closed`.
+failed), `crashed` (a fault in noexcuses), `paused`, `resumed`, and for `-R`, `recovered`,
+`unreached` and `closed`.
 
 noexcuses rotates a log at 8 MiB, into `.log.TIME-ID`, and packs that with xz some hours later. Logs
 may also be rotated by others within the spool, and packed with gzip, bzip2 or xz. Keep each job's

@@ -1,5 +1,6 @@
-"""noexcuses.init and the manual's systemd unit."""
+"""noexcuses.init and the manual's systemd units, and --stop."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,15 @@ def calls(box, host):
     """Run the script with some defaults, and give the calls that it makes."""
     recorder = box.script("recorder", f'echo "$*" >>{box.dir}/calls; test "$1" != -f')
 
-    def run(action, defaults="", status=0, name="noexcuses"):
+    box.mount(box.folder("sbin"), "/usr/local/sbin", flags=BIND)
+
+    def run(action, defaults="", status=0, name="noexcuses", system="running", **env):
+        systemctl = Path("/usr/local/sbin/systemctl")
+        systemctl.write_text(f"#!/bin/sh\necho {system}\n")
+        systemctl.chmod(0o755)
         Path("/etc/default", name).write_bytes(f"\ufeffnoexcuses={recorder}\r\n{defaults}".encode())
         (box.dir / "calls").unlink(missing_ok=True)
-        host.run(*INIT, action, status=status)
+        host.run(*INIT, action, status=status, env=env)
         return lines(box.dir / "calls")
 
     return run
@@ -37,9 +43,39 @@ def test_each_variable(calls):
 def test_the_steps_go_in_order_and_a_failure_stops_none(calls):
     everything = "recover=on\nrestart=on\ncancel=on\nrelocated=on"
     assert calls("start", everything, status=1) == ["-f", "-k all", "-x all", "-R 1h"]
-    assert calls("stop", everything) == []
+    assert calls("recover", everything) == ["-R 1h"]
     assert calls("status", everything) == ["-l"]
     assert calls("reload", everything, status=2) == []
+
+
+def test_stop_acts_only_at_a_shutdown(calls):
+    assert calls("stop") == calls("stop", RUNLEVEL="2") == []
+    assert calls("stop", system="stopping") == calls("stop", RUNLEVEL="6") == ["--stop"]
+
+
+@pytest.mark.needs("root")
+def test_stop_ends_everything_and_loses_nothing(box, host, job):
+    busy, following = box.job("busy", HOLD, allowed=True), box.job("next", HOLD, allowed=True)
+    host.fail(job, user="dba")
+    host.start("sh", "-c", f"noexcuses {busy}; noexcuses {following}")
+    busy.started()
+    host.nx("--stop")
+    host.quiet()
+    assert [run["state"] for run in host.jobs()] == ["stopped"] * 3
+    job.allow(), busy.release(), following.release()
+    host.nx("-x", "all")
+    host.settle()
+    assert [len(each.successes) for each in (job, busy, following)] == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_stop_kills_a_job_that_ignores_term(box, host):
+    job = box.job(body=f"trap '' TERM; {HOLD}")
+    host.start(NX, job)
+    job.started()
+    host.nx("--stop")
+    host.quiet()
+    assert len(host.states()) == 1
 
 
 def test_the_init_defaults_file_wins(calls):
@@ -68,11 +104,12 @@ def test_a_boot_finishes_an_outstanding_and_a_missed_job_once(box, host):
 
 
 @pytest.mark.needs("systemd-analyze")
-def test_the_manuals_unit_is_valid(box, host):
-    text = host.nx("-m").out
-    unit = text[text.index("[Unit]") :].split("\n\n")[0].replace("\n        ", "\n")
-    (box.dir / "noexcuses.service").write_text(unit + "\n")
+def test_the_readme_installs_valid_units(box, host):
+    loop = re.search(r"(?ms)^for unit in .*?^done$", (REPO / "README.md").read_text())[0]
+    folder = box.folder("units")
+    host.sh(loop.replace("/etc/systemd/system", str(folder)))
     (box.folder("sbin") / "noexcuses.init").symlink_to(INIT[1])
     box.mount(box.dir / "sbin", "/usr/local/sbin", flags=BIND)
-    result = host.run("systemd-analyze", "verify", box.dir / "noexcuses.service")
-    assert "noexcuses" not in result.err and "KillMode=process" in unit
+    units = sorted(folder.iterdir())
+    assert "noexcuses" not in host.run("systemd-analyze", "verify", *units).err
+    assert ["KillMode=process" in unit.read_text() for unit in units] == [True, False, True]

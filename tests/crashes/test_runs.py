@@ -355,6 +355,41 @@ def test_no_crash_loses_or_overlaps_a_queued_run(box, scenario, variant, record_
     assert any(call == "flock" and "/queue." in path for call, path in calls)
 
 
+class PauseTrial(Trial):
+    """A run comes due in a pause, which then ends; or one begins or ends around a stopped run."""
+
+    def __init__(self, box, scenario, variant):
+        super().__init__(box, scenario, variant)
+        pause = self.host.spool / ".noexcuses-pause.0"
+        check = f"test ! -e {pause} || echo in a pause >>overlaps"
+        body = f"{check}; test -e allowed || {{ touch allowed; exit 3; }}; echo good"
+        self.job = box.job(body=body)
+
+    def prepare(self):
+        host = self.host
+        host.crash()
+        clear(self.job.dir, self.box.home(), host.spool, host.tmp)
+        if self.scenario != "--pause":
+            self.job.allow()
+            host.nx("--pause")
+        if self.scenario == "paused":
+            return f"{self.line}; {NX} --resume"
+        host.sh(self.line, status=75)
+        host.reboot()
+        return f"{NX} {self.scenario}"
+
+    def verdict(self, excuse=""):
+        self.restart("--resume")
+        self.restart("-x", "all")
+        return super().verdict(excuse)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("scenario", ["--pause", "paused", "--resume"])
+def test_no_crash_loses_a_paused_run(box, scenario, variant, record_property):
+    sweeps.check(PauseTrial(box, scenario, variant), ACCEPTED, record_property)
+
+
 @pytest.fixture
 def redis(servers, tmp_path):
     server = stores.Redis(tmp_path, servers)

@@ -3,7 +3,8 @@
 import psutil
 import pytest
 
-from helpers.sandbox import kill, minute_ago, schedule, until
+from helpers.nights import daily, last_nights, minutes_of
+from helpers.sandbox import iso, kill, minute_ago, schedule, stamp, until
 
 RECORD = """{
 id; pwd; umask; printf '<%s>' "$@"; cat
@@ -100,3 +101,36 @@ def test_a_user_runs_only_their_own_lines(box, host):
     assert host.nx("--run", "id -un", user="dba").out == "dba\n"
     assert host.nx("-U", "dba", "--run", "id -un").out == "dba\n"
     assert host.nx("--run", "id -un", user="eve", status=1).out == ""
+
+
+def test_at_runs_a_line_for_a_past_time(box, host):
+    job, nights = box.job(allowed=True), last_nights()
+    host.crontab(f"{daily(nights[0])} noexcuses {job}")
+    host.nx("--run", "job", "--at", stamp(nights[1])[:16])
+    assert minutes_of(job) == [iso(nights[1])]
+    (missed,) = host.missed("2d")
+    assert missed.startswith(stamp(nights[0]))
+
+
+def test_at_does_not_double_an_outstanding_run(host, job):
+    night = last_nights()[1]
+    host.crontab(f"{daily(night)} noexcuses {job}")
+    host.nx("--run", "job", "--at", iso(night), status=75)
+    assert "-x " in host.nx("--run", "job", "--at", iso(night), status=1).err
+    assert len(job.starts) == 1
+
+
+@pytest.mark.parametrize(
+    ("time", "status", "words"),
+    [
+        ("2026-03-04 07:00", 1, "at 2026-03-04 06:00:00 and 2026-03-05 06:00:00"),
+        ("2999-03-04 06:00", 1, "future"),
+        ("0001-01-01", 2, "bad time"),
+        ("2026-02-30 06:00", 2, "bad time"),
+        ("yesterday", 2, "bad time"),
+    ],
+)
+def test_at_refuses_a_time_at_which_the_line_was_not_due(host, job, time, status, words):
+    host.crontab(f"0 6 * * * noexcuses {job}")
+    assert words in host.nx("--run", "job", "--at", time, status=status).err
+    assert job.starts == []

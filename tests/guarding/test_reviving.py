@@ -19,10 +19,11 @@ def states(host):
     return [run["state"] for run in host.jobs()]
 
 
-def test_a_killed_daemon_comes_back_and_keeps_its_delay(host, job):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_daemon_comes_back_and_keeps_its_delay(host, job, number):
     pid = host.fail(job)
     (before,) = host.jobs()
-    kill(pid)
+    kill(pid, number)
     sweep(host)
     host.await_daemon()
     has_processes(host, 1)
@@ -65,13 +66,14 @@ def test_a_sweep_is_made_at_most_once_a_minute(host, job):
     assert states(host) == ["stopped"]
 
 
-@pytest.mark.parametrize("how", ["SIGTERM", "reboot"])
+@pytest.mark.parametrize("how", ["--stop", "reboot"])
 def test_a_run_that_was_stopped_waits_for_x(host, job, how):
     pid = host.fail(job)
     if how == "reboot":
         host.reboot()
     else:
-        kill(pid, signal.SIGTERM)
+        host.nx("--stop")
+        assert not alive(pid)
     sweep(host)
     host.quiet()
     assert states(host) == ["stopped"] and len(job.starts) == 1

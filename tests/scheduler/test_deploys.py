@@ -282,3 +282,19 @@ def test_a_volume_of_the_released_scheduler_is_taken_over(box):
     app.catch_up(tick)
     app.stop()
     assert is_unbroken(successes(tick)) and (failing.dir / "seen").read_text() == "old\nold\n"
+
+
+def test_a_pause_outlasts_a_deploy(box, app):
+    job = box.job(allowed=True)
+    app.write(f"{schedule(DUE)} noexcuses {job}")
+    app.start()
+    app.nx("--pause")
+    app.step(DUE)
+    until(lambda: app.notices("the run is queued"))
+    app.stop()
+    app.start()
+    until(lambda: states(app.nx("--json", "--status", status=None)) == ["paused"])
+    assert job.starts == []
+    app.nx("--resume")
+    app.settle(DUE)
+    assert successes(job) == [DUE]

@@ -12,7 +12,7 @@ FIELDS = {
         no_new_privs=False notify= ok= once=False once_name= pwd= scheduler= securebits=0
         shell=() shell_env=() silent=False skip_if_busy=False started=0.0 stderr=(stdout,)
         stdin_offset= stdin_path= stdout=(keep,) text= timeout=0 umask=18 user=
-        flock= inherits=False file_env=() unset=()
+        max_attempts=0 flock= inherits=False file_env=() unset=()
     """,
     "PROGRESS": """
         alive=0.0 attempts=0 began=0.0 boot= born=0.0 by_daemon=False cursor=0 daemon=False
@@ -31,6 +31,7 @@ FIELDS = {
         boot= born=0.0 config= crontab= folder= host= path= pid=0 secret= socket= streams=()
         zone=
     """,
+    "PAUSE": "host= machine= match= since=0.0 skip=False until=0.0 user=",
     "CURSOR": """
         guarded=False instant=0 key= number=0 passed=0 retired=False source=
         unsettled=() when= zone= identity= former_keys=() former_zone= rezoned=0
