@@ -16936,7 +16936,7 @@ missed. `crontab crontab.orig` undoes it. From then on:
 ## States
 
 `--status` shows one state for each line, with its reason and a command to paste. `-l -v` shows one
-for each run, with its ID. Only `ok`, `new` and `running` are healthy.
+for each run, with its ID. Only `ok`, `new`, `running` and `paused` are healthy.
 
 - `ok`, `new`, `running`
   All is well.
@@ -16944,7 +16944,7 @@ for each run, with its ID. Only `ok`, `new` and `running` are healthy.
   An attempt has failed. Read `--output`, fix the cause, and use `-x`. A line is also `failing` if
   its last run expired, or if a later command, such as `&& upload`, has not run.
 - `queued`
-  The run waits behind older runs of its job, and has no pid.
+  The run waits for a pause to end, or behind older runs of its job, and has no pid.
 - `paused`
   Use `--resume`. This is healthy, unless a pause with no period is over a day old.
 - `slow`
@@ -16962,7 +16962,7 @@ for each run, with its ID. Only `ok`, `new` and `running` are healthy.
 - `broken`
   The line or its crontab has an error, so the job never runs. See `--check`.
 
-The last ten runs show as `.` (succeeded), `x` (failed), `>` (running), `m` (missed), `?` (unsure)
+The last ten runs show as `.` (succeeded), `x` (failed), `>` (not ended), `m` (missed), `?` (unsure)
 or `-` (cancelled or skipped).
 
 # OPTIONS
@@ -17510,6 +17510,8 @@ reported and left alone.
 - `.noexcuses.HOST.USER/`, `.noexcuses.--cron.USER/`
   Indexes and notes; and each scheduler's record. `.noexcuses-cron.*.lock`, which anyone can open,
   keeps a second scheduler waiting.
+- `.noexcuses-pause.UID`
+  A user's pauses. Anyone can read root's.
 
 A log line looks like this, on one line:
 

@@ -107,7 +107,7 @@ def test_a_boot_finishes_an_outstanding_and_a_missed_job_once(box, host):
 def test_the_readme_installs_valid_units(box, host):
     loop = re.search(r"(?ms)^for unit in .*?^done$", (REPO / "README.md").read_text())[0]
     folder = box.folder("units")
-    host.sh(loop.replace("/etc/systemd/system", str(folder)))
+    host.sh(loop.replace("/etc/systemd/system", str(folder)).replace("/usr/local/bin/", ""))
     (box.folder("sbin") / "noexcuses.init").symlink_to(INIT[1])
     box.mount(box.dir / "sbin", "/usr/local/sbin", flags=BIND)
     units = sorted(folder.iterdir())
