@@ -13371,8 +13371,7 @@ def pause_jobs(admin: Admin) -> None:
         period = parse_span(admin.value) if admin.value else 0
     except Failure as error:
         raise UsageError(error) from None
-    states = list(filter(admin.is_ours, admin.states()))
-    if admin.match and not states:
+    if admin.match and not admin.states():
         crontabs = admin.crontabs()
         crontabs.read_all()
         if not any(admin.wants_job(call.args) for line in crontabs.lines for call in line.calls):
@@ -13382,7 +13381,7 @@ def pause_jobs(admin: Admin) -> None:
     pause.until, pause.skip = period and pause.since + period, "--skip" in admin.given
     change_pauses(admin, pause)
     admin.console.announce(pause.describe().capitalize())
-    for state in filter(admin.is_ours, admin.states()):  # again: one may have begun meanwhile
+    for state in filter(admin.is_ours, admin.states()):
         if state.run.attempt().is_alive() and not state.is_claim():
             admin.console.show(f"Still running: {state.run.id} {quote_all(state.run.args)}")
 

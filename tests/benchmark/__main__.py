@@ -15,7 +15,7 @@ import time
 
 import psutil
 
-from benchmark import growth, scheduler, years
+from benchmark import growth, operating, scheduler, years
 from benchmark.measuring import median_seconds, missed, private_memory, report
 from helpers import fleets, released, sandbox, stores, waits
 from helpers.sandbox import HOLD, NX, kill, until
@@ -226,6 +226,7 @@ PARTS = {
     "missed": missed_runs,
     "years": years.years,
     "listing": listing,
+    "operating": operating.operating,
     "fleet": fleet,
     "waiting": waiting,
     "release": against_release,
