@@ -3850,12 +3850,16 @@ class Pauses:
                         PAUSE_CODEC.unpack(found[-1], row)
         return [pause for pause in found if pause.left() > 0]
 
+    def in_force(self, host: str) -> list[Pause]:
+        """List those that hold for our runs under a host's name."""
+        try:
+            return [pause for pause in self.read(*{0, os.geteuid()}) if pause.is_for(host)]
+        except (Failure, OSError) as error:  # it is so old that --status calls it unhealthy
+            return [Pause(user=f"a file that can't be read ({explain(error)})")]
+
     def find(self, host: str, *jobs: Sequence[str]) -> Pause | None:
         """Return the longest pause that holds for any of some jobs."""
-        try:
-            pauses = [pause for pause in self.read(*{0, os.geteuid()}) if pause.is_for(host)]
-        except (Failure, OSError) as error:  # it is so old that --status calls it unhealthy
-            return Pause(user=f"a file that can't be read ({explain(error)})")
+        pauses = self.in_force(host)
         fitting = (pause for pause in pauses if any(contains(args, pause.match) for args in jobs))
         return max(fitting, key=Pause.left, default=None)
 
@@ -13002,6 +13006,14 @@ class Admin:
         names = {self.hosts.get(state.uid), self.host if is_narrow else this_machine()}
         return state.run.host in names or state.run.machine in names
 
+    def name_pauses(self) -> bool:
+        """Say which of our pauses and root's are in force, and return whether any is."""
+        pauses = Pauses(self.account).in_force(self.host)
+        for pause in pauses:
+            jobs = f"the jobs with {quote(pause.match)}" if pause.match else "all jobs"
+            self.console.warn(f"{jobs} are {pause.describe()}")
+        return bool(pauses)
+
     def name_other_hosts(self, states: list[StateFile]) -> None:
         """Say which other names have stopped runs here, as after a change of the host's name."""
         stopped = [state.run.host for state in states if state.phase() not in Phase.OWNED]
@@ -13177,6 +13189,7 @@ def list_runs(admin: Admin) -> None:
         row["state"] += f" (on {row['holder']})" if row["holder"] else ""
         row["command"] = row["options"] + row["command"]
     admin.show_table(rows, "id pid user state age attempts last_result next_attempt command")
+    admin.name_pauses()
 
 
 def show_processes(admin: Admin) -> None:
@@ -13305,22 +13318,22 @@ def execute_runs(admin: Admin) -> None:
     starter = DaemonStarter(admin.config.stagger, admin.console)
     starter.try_all = admin.value.lower() == "all"
     states = admin.pick()
-    for state in states:
-        with admin.console.carrying_on(f"pid {state.run.pid}"), acting_as(find_user(state.uid)):
-            pauses = pauses_of(admin, state)
-            if pause := pauses.find(state.run.host, state.run.args):
-                if starter.try_all:
-                    admin.console.warn(f"{pause.describe()}; to try one run anyway, give its id")
-                else:
-                    pauses.exempt(state.run.id)
+    if starter.try_all:
+        admin.name_pauses()
+    else:
+        exempt_from_pauses(admin, states)
     start_runs(admin, states, starter)
     starter.finish()
 
 
-def pauses_of(admin: Admin, state: StateFile) -> Pauses:
-    """Return the pauses that bear on a saved run."""
-    folder = os.path.dirname(state.path)
-    return Pauses(Account(find_user(state.uid), admin.config, state.run.host, first=folder))
+def exempt_from_pauses(admin: Admin, states: list[StateFile]) -> None:
+    """Let each of some runs make one attempt, if it is paused."""
+    for state in states:
+        run, user, folder = state.run, find_user(state.uid), os.path.dirname(state.path)
+        with admin.console.carrying_on(f"pid {run.pid}"), acting_as(user):
+            pauses = Pauses(Account(user, admin.config, run.host, first=folder))
+            if pauses.find(run.host, run.args):
+                pauses.exempt(run.id)
 
 
 def start_runs(admin: Admin, states: list[StateFile], starter: DaemonStarter) -> None:
@@ -13371,16 +13384,19 @@ def pause_jobs(admin: Admin) -> None:
         period = parse_span(admin.value) if admin.value else 0
     except Failure as error:
         raise UsageError(error) from None
-    if admin.match and not admin.states():
-        crontabs = admin.crontabs()
-        crontabs.read_all()
-        if not any(admin.wants_job(call.args) for line in crontabs.lines for call in line.calls):
-            raise Failure(f"no guarded job contains {quote(admin.match)}; nothing is paused")
+    crontabs = admin.crontabs()
+    crontabs.console = Console(mute=True)  # one that can't be read must not hinder a pause
+    crontabs.read_all()
+    lines = [line for line in crontabs.lines if any(admin.wants_job(c.args) for c in line.calls)]
+    if admin.match and not (lines or admin.states()):
+        raise Failure(f"no guarded job contains {quote(admin.match)}; nothing is paused")
     pause = Pause(user=admin.me.pw_name, host=admin.host, match=admin.match, since=time.time())
     pause.machine = "" if admin.given.keys() & {"-H", "--cron"} else this_machine()
     pause.until, pause.skip = period and pause.since + period, "--skip" in admin.given
     change_pauses(admin, pause)
     admin.console.announce(pause.describe().capitalize())
+    for line in (line for line in lines if pause.skip and has_fixed_file(line.command)):
+        admin.console.warn(f"{line.where}: its shell will empty its `>` file at each skipped run")
     for state in filter(admin.is_ours, admin.states()):
         if state.run.attempt().is_alive() and not state.is_claim():
             admin.console.show(f"Still running: {state.run.id} {quote_all(state.run.args)}")
@@ -13399,13 +13415,10 @@ def resume_jobs(admin: Admin) -> None:
     starter.try_all = True
     start_runs(admin, sorted(waiting, key=lambda state: state.run.scheduled), starter)
     starter.finish()
-    left = Pauses(admin.account).read(*{0, os.geteuid()})
-    for pause in (pause for pause in left if pause.is_for(admin.host)):
-        jobs = f"the jobs with {quote(pause.match)}" if pause.match else "all jobs"
-        admin.console.warn(f"{jobs} are still {pause.describe()}")
-        admin.console.failed |= not ended
-    if not (ended or admin.console.failed):
+    is_paused = admin.name_pauses()
+    if not ended:
         admin.console.warn("you have no such pause")
+        admin.console.failed |= is_paused
 
 
 def stop_own_runs(states: list[StateFile]) -> None:
@@ -13788,6 +13801,14 @@ def past_start(line: Line, text: str) -> int:
     return instant
 
 
+def takes_present_date(line: Line) -> bool:
+    """Tell whether a line substitutes a date that is not its run's."""
+    import re
+
+    dates = re.findall(r"(?:\$\(|`)\s*\S*\bdate\b[^`)]*", line.command)
+    return any("NOEXCUSES_" not in date for date in dates)
+
+
 def backfill_variables(admin: Admin, line: Line) -> dict[str, str]:
     """Return the variables that have a line's wrappers file their runs under the time of --at."""
     instant = past_start(line, admin.given["--at"])
@@ -13799,6 +13820,8 @@ def backfill_variables(admin: Admin, line: Line) -> dict[str, str]:
             raise Failure(f"that run is outstanding; to try it now: {admin.command('-x', run.id)}")
     if any(call.may_lose_environment for call in line.calls):
         raise Failure(f"{line.where}: the time would not get past its sudo or env; nothing is run")
+    if takes_present_date(line):
+        raise Failure(f"{line.where}: its date would be today's; for the rewrite, see --check")
     if line.has_option("--latest"):
         admin.console.warn(f"{line.where}: with --latest, it gives way to any newer run")
     run = Run(launch=f"{new_id()}-0", line=line.key, host=admin.given_host or LaunchNote.NO_HOST)
@@ -13819,6 +13842,7 @@ def run_crontab_line(admin: Admin) -> None:
     if line.doubt:
         admin.console.warn(f"{line.where}: {line.doubt}")
     env = line.env | (backfill_variables(admin, line) if "--at" in admin.given else {})
+    admin.name_pauses()
     user = user_named(line.user)
     become(user, groups_of(user))
     os.chdir(line.start_folder())
@@ -14930,7 +14954,12 @@ class JobStatus:
         is_running = any(state.phase() in Phase.OWNED for state in self.saved)
         if not self.diagnose_saved():
             if expired:
-                self.found("failing", "its last run has expired", "--output", expired[0].id)
+                self.found(
+                    "failing",
+                    "its last run has expired, or is out of attempts",
+                    "--output",
+                    expired[0].id,
+                )
                 self.error = self.last_error(expired[0].id, expired[0].host)
             elif unsaved:
                 self.found("failing", "its last run has failed, and could not be saved", "--check")
@@ -17043,8 +17072,9 @@ A user acts on their own jobs, and root on everyone's. A run's id can stand for 
 - `--pause` [period], `--skip`
   Start no attempt of a guarded job until the period ends, also across reboots. Attempts in progress
   finish, and are listed. `-x ID` still tries a run. A run that comes due is queued, and its caller
-  gets 75. With `--skip` it is logged as skipped, and no `&&` after it runs. `--match` goes by the
-  job, without its redirections. A second pause with the same match replaces the first.
+  gets 75. With `--skip` it is logged as skipped, and no `&&` after it runs. Made-up runs always
+  wait. `--match` goes by the job, without its redirections, and a second pause with the same match
+  replaces the first. The line's shell still empties a `>` file that is outside the quotes.
 - `--resume`
   End your pauses, or the one with this `--match`. The queued runs start at once, each job's oldest
   first. A user can't end root's pause.
@@ -17063,7 +17093,8 @@ A user acts on their own jobs, and root on everyone's. A run's id can stand for 
   Run the one crontab line that contains this text, in the foreground, as cron would.
 - `--at` time
   With `--run`, run it for a past scheduled time, as in `--at '2026-12-29 06:00'`. The job sees that
-  time, and the run is filed under it, even if it has succeeded before.
+  time, and the run is filed under it, even if it has succeeded before. A line whose `$(date)` would
+  be today's is refused.
 - `--history` period
   Show each run with its outcome.
 - `--output` id|pid

@@ -118,6 +118,12 @@ def test_a_made_up_run_waits_and_its_line_is_not_started(box, host, job, options
     assert len(job.successes) == 1 and host.unaccounted() == []
 
 
+def test_skip_names_the_lines_whose_file_it_cannot_spare(host, job):
+    host.crontab(f"@daily noexcuses '{job} > quoted'", f"@daily noexcuses {job} > bare")
+    (warning,) = host.nx("--pause", "--skip").err.splitlines()
+    assert "line 3: its shell will empty" in warning
+
+
 def test_a_match_pauses_and_resumes_only_its_jobs(host, job):
     host.crontab(*(f"@yearly noexcuses {job} {name}" for name in ("mail", "dump", "other")))
     for name in ("mail", "dump"):

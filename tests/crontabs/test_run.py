@@ -112,6 +112,21 @@ def test_at_runs_a_line_for_a_past_time(box, host):
     assert missed.startswith(stamp(nights[0]))
 
 
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        (r"job > db-$(date +\%F)", []),
+        (r"'job > db-`date +\%F`'", []),
+        (r"'job > db-$(date -d @$NOEXCUSES_EPOCH +\%F)'", ["db-2026-03-04"]),
+    ],
+)
+def test_at_never_writes_todays_dated_file(box, host, command, files):
+    box.job(allowed=True)
+    host.crontab(f"0 6 * * * noexcuses {command}")
+    host.nx("--run", "job", "--at", "2026-03-04 06:00", status=int(not files))
+    assert [path.name for path in box.home().glob("db-*")] == files
+
+
 def test_at_does_not_double_an_outstanding_run(host, job):
     night = last_nights()[1]
     host.crontab(f"{daily(night)} noexcuses {job}")
