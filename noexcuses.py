@@ -8632,7 +8632,7 @@ def report_lost_steps(records: RunRecords) -> None:
 
 HUNG = 3  # seconds after which a lock's holder is worth queueing behind
 FLEET_UNKNOWN = "it is over 7 days old, and whether another host ran it is unknown"
-PAUSED = "paused"  # the note of a run that a pause has skipped
+PAUSED = "paused"  # the note of a run that has come due in a pause
 ATTEMPTED = ("succeeded", "failed", "elsewhere")
 EXIT_STATUSES = {"cancelled": EXIT_FAILED, "expired": EXIT_FAILED, "forgotten": EXIT_RETRYING}
 
@@ -8858,8 +8858,8 @@ class AttemptGate:
         self.records.tell_scheduler("notice", text)
         if (console.verbose or os.isatty(2)) and not run.scheduler:
             console.warn(text)
+        run.note = PAUSED
         if is_skipped:
-            run.note = PAUSED
             raise RunEnded("skipped")
 
     def take(self, turn: Turn, may_skip: bool) -> None:
@@ -13409,7 +13409,8 @@ def resume_jobs(admin: Admin) -> None:
     for state in filter(admin.is_ours, admin.collect(Spool.states, admin.places())):
         run = state.run
         was_paused = any(contains(run.args, pause.match) for pause in ended)
-        if was_paused and (run.queue or state.is_claim()) and state.phase() != Phase.HELD:
+        is_held_back = run.queue or run.note == PAUSED or state.is_claim()
+        if was_paused and is_held_back and state.phase() != Phase.HELD:
             waiting.append(state)
     starter = DaemonStarter(admin.config.stagger, admin.console)
     starter.try_all = True

@@ -32,6 +32,7 @@ def test_runs_are_queued_in_silence_and_go_on_oldest_first(box, host):
     fail_runs(host, range(1, 8), job)
     has_processes(host, 1)
     assert result.out == result.err == "" and job.starts == []
+    assert {run["last_result"] for run in host.jobs()} == {"paused"}
     resume(host)
     assert succeeded(job) == list(range(8)) and not box.mails()
     assert host.events() == ["paused", "resumed", *["succeeded"] * 8]

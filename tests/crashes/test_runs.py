@@ -109,6 +109,9 @@ class Trial:
         """Leave out the store's traffic, which depends on its library."""
         return [point for point, (call, _) in reached.items() if call != "send"]
 
+    def may_sit_out_delay(self):
+        return self.store or self.variant == "failure"
+
     def wait(self):
         """Wait until nothing runs. After a fault a daemon may sit out its delay, so wake it."""
         wake_at = time.monotonic() + 0.5
@@ -117,7 +120,7 @@ class Trial:
             nonlocal wake_at
             if not self.host.processes():
                 return True
-            if time.monotonic() > wake_at and (self.store or self.variant == "failure"):
+            if time.monotonic() > wake_at and self.may_sit_out_delay():
                 self.host.run(self.program, "-x", "all")
                 wake_at = time.monotonic() + 0.5
             return False
@@ -377,6 +380,9 @@ class PauseTrial(Trial):
         host.sh(self.line, status=75)
         host.reboot()
         return f"{NX} {self.scenario}"
+
+    def may_sit_out_delay(self):
+        return True  # the kill may have hit the attempt of a daemon
 
     def verdict(self, excuse=""):
         self.restart("--resume")

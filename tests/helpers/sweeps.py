@@ -72,4 +72,8 @@ def hit_each(trial, points):
         is_output = ".output." in path or path.startswith(str(trial.box.home()))
         if trial.variant == "failure" and call == "fsync" and is_output:
             excuse = "for its output"  # which the disk may have lost, so the attempt has failed
-        yield (point, call, path), trial.verdict(excuse)
+        try:
+            verdict = trial.verdict(excuse)
+        except AssertionError as error:
+            raise AssertionError(f"after {point}, on {path}: {error}") from error
+        yield (point, call, path), verdict
