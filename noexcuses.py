@@ -2912,6 +2912,25 @@ def at_most(lines: Iterable[bytes]) -> list[bytes]:
     return found
 
 
+class Listings:
+    """Lists folders, and remembers those that are crowded with other files until they change."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[int, int, int], list[str]] = {}
+
+    def names(self, folder: str, status: os.stat_result) -> list[str]:
+        """Return the names of noexcuses files in a folder, whose status has just been read."""
+        version = (status.st_dev, status.st_ino, status.st_ctime_ns)
+        if version in self.known:
+            return self.known[version]
+        everything = os.listdir(folder)
+        names = [name for name in everything if name.startswith("noexcuses.")]
+        # Within one tick of the file system's clock, a further change would not show.
+        if len(everything) - len(names) > 5000 and status.st_ctime < time.time() - 2:
+            self.known = {version: names}
+        return names
+
+
 class Spool:
     """One user's files under one host name, in some folders. The first is preferred for writing."""
 
@@ -2927,7 +2946,7 @@ class Spool:
         self.host, self.user = host, user
         self.console = console or Console(mute=True)
         self.lenient = lenient  # a folder that can't be listed counts as empty: a job must go on
-        self.log, self.index = Log(self), Index(self)
+        self.log, self.index, self.listings = Log(self), Index(self), Listings()
 
     def paths(self, word: str = "") -> Iterator[tuple[str, str]]:
         """List anyone's noexcuses files whose names hold word, as folder and name."""
@@ -2941,8 +2960,8 @@ class Spool:
                 if (status.st_dev, status.st_ino) in seen:
                     continue
                 seen.add((status.st_dev, status.st_ino))
-                names = [name for name in os.listdir(folder) if name.startswith("noexcuses.")]
-                yield from ((folder, name) for name in sorted(names) if word in name)
+                names = [name for name in self.listings.names(folder, status) if word in name]
+                yield from ((folder, name) for name in sorted(names))
 
     def private_folder(self, folder: str, make: bool = False) -> str:
         """Return our own subfolder of a folder, or nothing. No run depends on what it holds."""
@@ -3795,6 +3814,7 @@ class Accounts:
         self.console = console
         self.last = last  # a folder in which every user may have files
         self.configs: dict[tuple[int, str, str], Config | str] = {}  # or why there is none
+        self.listings = Listings()  # all users have /var/tmp
 
     def get(self, user: pwd.struct_passwd, host: str, path: str, home: str) -> Account:
         """Return a user's account under the file path and home's rc file, or raise NoAnswer."""
@@ -3815,7 +3835,9 @@ class Accounts:
         config = self.configs[key]
         if isinstance(config, str):
             raise NoAnswer(config)
-        return Account(user, replace(config), host, self.console, last=self.last)
+        account = Account(user, replace(config), host, self.console, last=self.last)
+        account.spool.listings = self.listings
+        return account
 
 
 def contains(args: Sequence[str], text: str) -> bool:
