@@ -8509,7 +8509,7 @@ class TailRunner:
         has_output = run.outcome == "succeeded"  # else another host has
         if has_output:
             self.output.deliver(self.owner.was_ending)
-        if (has_output and self.output.is_undelivered()) or self.has_lost_file():
+        if has_output and self.output.is_undelivered():
             problem = FILE_TOUCHED
         elif self.tail.changes_user:
             problem = f"was not run, as {WRONG_USER}"
@@ -8575,7 +8575,7 @@ class TailRunner:
         for pause in (0, 0.2, 5, 60):
             self.owner.waiter.sleep(pause)
             try:
-                return self.carry_out()
+                return FILE_TOUCHED if self.has_lost_file() else self.carry_out()
             except (Failure, OSError) as error:
                 problem = f"could not start: {explain(error)}"
         return problem
@@ -17263,7 +17263,7 @@ it does nothing. `recover` runs only `-R`.
 
 For systemd, put these three into `/etc/systemd/system`, and enable the first and the last. The
 timer recovers again whenever the clock is set, as when NTP corrects a board that has booted hours
-behind.
+behind. The `-` in `ExecStart` keeps the unit active after a failed step, so that `stop` still runs.
 
     # noexcuses.service
     [Unit]

@@ -201,6 +201,9 @@ class LineTrial(Trial):
 
     def prepare(self):
         clear(self.job.dir, self.box.home(), self.box.mailbox, self.host.spool, self.host.tmp)
+        private = self.host.spool / ".noexcuses.cron1.root"
+        private.mkdir(0o700)
+        (private / "indexed").touch()  # else a race with the sweep decides which calls are made
         if self.scenario == "line at once":
             self.job.allow()
         return self.line
