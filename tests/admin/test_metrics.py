@@ -46,7 +46,13 @@ def test_a_healthy_line(host, rare):
     assert began <= found.pop("last_success_timestamp_seconds") <= time.time()
     assert 0.1 <= found.pop("last_duration_seconds") <= time.time() - began
     assert schedule(found.pop("next_run_timestamp_seconds")) == rare
-    assert found == {"healthy": 1, "outstanding_runs": 0, "missed_runs": 0, "unsure_runs": 0}
+    assert found == {
+        "healthy": 1,
+        "paused": 0,
+        "outstanding_runs": 0,
+        "missed_runs": 0,
+        "unsure_runs": 0,
+    }
 
 
 def test_a_failing_line_is_unhealthy_but_no_error(host, job, rare):
