@@ -395,6 +395,7 @@ class PauseTrial(Trial):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("scenario", ["--pause", "paused", "--resume"])
+@pytest.mark.crossed
 def test_no_crash_loses_a_paused_run(box, scenario, variant, record_property):
     sweeps.check(PauseTrial(box, scenario, variant), ACCEPTED, record_property)
 
