@@ -12725,7 +12725,7 @@ class Launch:
             self.advance([])
         elif reason := self.why_too_late():
             self.hold_minute(reason, claim.first_call)
-            self.advance([])
+            self.advance([], event="unreached")
         else:
             self.conclude(self.launch(self.form.text_from(claim.first_call)))
 

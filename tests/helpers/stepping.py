@@ -39,7 +39,10 @@ def recorded_instants(host):
 
 
 class SteppedContainer(Container):
-    """A container whose processes all see one Clock."""
+    """A container whose scheduler and lines see one Clock.
+
+    The daemon of a claim or of a restarted run is a fresh program, and sees the real clock.
+    """
 
     def __init__(self, box, instant):
         super().__init__(box)

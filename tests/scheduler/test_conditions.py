@@ -362,12 +362,15 @@ def test_a_run_whose_condition_is_first_asked_at_a_retry_is_not(box, stepped):
 @pytest.mark.slow
 @pytest.mark.needs("faketime")
 def test_a_question_about_the_time_is_not_asked_long_after_it(box, stepped):
+    """The claim is saved in time. Its daemon retries by the real clock, half an hour later."""
     job = box.job(allowed=True)
     start_at_its_time(stepped, rf"cd DIR && [ $(date +\%s) -lt {DUE + 200} ] && NX job")
-    until(lambda: "its line ended" in stepped.nx("--status", "1d", status=None).out)
-    stepped.clock.set(DUE + 600)
     (notice,) = until(lambda: stepped.notices("is held, as"))
     assert "may give another answer later" in notice and not job.starts
+    until(lambda: stepped.notices("making up 1 run"))
+    until(lambda: len(stepped.host.states()) == 1, "the first claim to end")
+    (row,) = json.loads(stepped.nx("--status", "1d", "--json", status=1).out)
+    assert row["state"] == "held" and "." not in row["last_runs"]
 
 
 @pytest.mark.parametrize(
