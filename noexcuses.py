@@ -13613,16 +13613,18 @@ def entry_line(entry: Entry) -> str:
 
 def show_evidence(admin: Admin, audits: list[Audit], verdicts: list[Verdict]) -> None:
     """-D"""
-    owed = [
-        (t, line) for audit in audits for line in audit.wrappers for t in audit.matcher.due(line)
-    ]
+    owed = []
+    for audit in audits:
+        for line in filter(admin.wants_line, audit.wrappers):
+            owed += [(instant, line) for instant in audit.matcher.due(line)]
     owed.sort(key=lambda item: item[0])
     admin.console.show("Cronned:", *(run_line(t, admin.host, line) for t, line in owed), "")
     logs = {name: log for audit in audits for name, log in audit.evidence.logs.items()}
     for name, log in logs.items():
         entries = (e for e in log if e.written >= audits[0].start and e.event not in NO_RUN)
+        entries = (entry for entry in entries if contains(entry.args, admin.match))
         admin.console.show(f"Logged {name}:", *map(entry_line, entries), "")
-    unsure = [verdict for verdict in verdicts if verdict.kind == Verdict.UNSURE]
+    unsure = [v for v in verdicts if v.kind == Verdict.UNSURE and admin.wants_line(v.line)]
     if unsure:
         rows = (f"{run_line(v.instant, admin.host, v.line)} # {v.reason}" for v in unsure)
         admin.console.show("Unsure:", *rows, "")
@@ -14782,9 +14784,10 @@ def check_crontabs(admin: Admin) -> None:
     if not admin.json:
         places = [admin.value] if admin.value else [crontabs.folder, *crontabs.syscron]
         console.show(f"cron: {crontabs.dialect.name}; read: {' '.join(places)}")
+    config = ["-C", os.path.abspath(admin.given["-C"])] if "-C" in admin.given else []
     for user in dict.fromkeys(line.user for line in lines):
         if not (admin.value or admin.scheduler or restarts_at_boot(crontabs.lines, user)):
-            command = boot_line(quote(sys.argv[0]))
+            command = boot_line(quote_all([sys.argv[0], *config]))
             advice.append(f"nothing seems to restart {user}'s jobs at boot; add: @reboot {command}")
     for line in (line for line in crontabs.lines if not line.calls):
         findings = Findings(line)

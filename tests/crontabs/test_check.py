@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from helpers.sandbox import NX, fake_clock
+from helpers.sandbox import NX, fake_clock, until
 
 
 @pytest.mark.needs("faketime")
@@ -181,6 +181,19 @@ def test_the_line_that_is_advised_for_boot_ends_that_advice(host):
     assert "advice" in advice and "-x all" in boot_line
     host.crontab(line, boot_line)
     assert host.nx("--check").err == ""
+
+
+def test_that_line_restarts_the_runs_of_the_configuration_that_was_checked(box, host, job):
+    config = box.home() / "other.conf"
+    config.write_text(f"spool = {box.folder('other', 0o1777)}\n")
+    host.use_system_crontabs()
+    host.crontab(f"@daily noexcuses -C {config} {job}")
+    advice = host.nx("-C", config.name, "--check", cwd=box.home()).err
+    host.nx("-C", config, job, status=75)
+    host.reboot()
+    job.allow()
+    host.sh(advice.split("add: @reboot ")[1], cwd="/")
+    until(lambda: job.successes, "the retry")
 
 
 def test_problems_come_after_the_lines_and_the_advice(host):

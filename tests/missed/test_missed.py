@@ -48,6 +48,15 @@ def test_debug_shows_the_evidence(host, due):
     ]
 
 
+@pytest.mark.parametrize(("wanted", "other"), [("true", "false"), ("false", "true")])
+def test_debug_shows_only_the_jobs_that_match(host, due, wanted, other):
+    host.crontab(f"{schedule(due)} noexcuses true", f"{schedule(due)} noexcuses false")
+    host.nx("true")
+    rows = host.missed("1h", "-D", "--match", wanted)
+    assert len([row for row in rows if wanted in row]) == 2
+    assert not any(other in row for row in rows)
+
+
 @pytest.mark.slow
 @pytest.mark.needs("faketime")
 def test_the_window_begins_at_a_minute_and_ends_ten_seconds_ago(host, due):
