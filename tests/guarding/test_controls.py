@@ -87,7 +87,7 @@ def next_wait(host):
 def test_timeout(host, way):
     job = way.job("trap 'exit 0' TERM; (setsid sleep 600 & echo $! >pid); sleep 600")
     way.start("--timeout 1s", job)
-    until(lambda: way.events() == ["failed"])
+    until(lambda: way.events()[:1] == ["failed"])  # a claim adds an entry of its own
     assert not alive(int((job.dir / "pid").read_text()))
     assert "timed out after 1s" in [listed["last_result"] for listed in host.jobs()]
 

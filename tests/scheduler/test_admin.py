@@ -192,10 +192,11 @@ def test_status_looks_back_ten_runs_unless_it_is_given_a_period(app):
         rows = json.loads(outside(app, "--json", "--status", *period, status=1).out)
         return sum(row["missed"] for row in rows)
 
-    app.write("@every 5s noexcuses true")
+    minute = (time.gmtime().tm_min + 30) % 60  # so that no run is made, or is about to be
+    app.write(f"{minute} * * * * noexcuses true")
     app.start(env=fake_clock(f"-{DAY}"))
     app.stop()
-    assert missed() == 10 and missed("2d") > 17_000
+    assert missed() == 10 and missed("2d") == 24
 
 
 def test_with_several_schedulers_cron_file_chooses(box, host):
@@ -298,9 +299,10 @@ def test_a_late_run_of_a_line_whose_meaning_changes_is_held(box, app, wrapper):
     app.write(f"{schedule(minute_ago(30))} {wrapper} {job} secret")
     app.start(env=fake_clock(f"-{HOUR}"))
     app.stop()
-    for count in (1, 2):
+    for _ in range(2):
+        told = len(app.notices("is held"))
         app.start()
-        until(lambda count=count: len(app.notices("is held")) == count)
+        until(lambda told=told: len(app.notices("is held")) > told)
         assert states(app.nx("--status", "--json", status=1)) == ["held"]
         app.stop()
     assert len(app.host.states()) == 1 and not job.starts and not app.notices("secret")

@@ -198,7 +198,7 @@ def test_a_forward_step_or_a_long_pause_makes_up_each_guarded_run_once(app, paus
 @pytest.mark.needs("nsenter")
 @pytest.mark.parametrize("when", ["@hourly", "* 13 * * *"])
 def test_the_status_notices_a_scheduler_that_is_frozen(app, when):
-    app.write(guarded(when))
+    app.write(guarded(when), plain("0 12 * * *"))  # the record moves only when a line has ended
     app.start()
     pass_hour(app, 0)
     app.send(signal.SIGSTOP)
