@@ -267,7 +267,7 @@ def test_a_step_of_the_wall_clock_does_not_move_the_wait(box, host, job):
     job.allow()
     host.settle()
     assert len(job.successes) == 1
-    assert lines(host.log_path())[1].split(" logtime=")[1] < lines(host.log_path())[0][:19]
+    assert lines(host.log_path())[-1].split(" logtime=")[1] < lines(host.log_path())[0][:19]
 
 
 def test_ctrl_c_cancels_the_run(box, host):
