@@ -13889,6 +13889,15 @@ PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likel
 REMOVERS = ("rm", "kill", "pkill", "killall")  # a retry would remove what has come since
 TIDIERS = (*REMOVERS, "rmdir", "diff", "cmp", *GREPS, "head")  # they may fail when all is well
 FETCHERS = ("curl", "wget")
+# Patterns for their options: those that keep no download, and those that send or save a file.
+DISCARDS = {
+    "curl": r"(o|--output) ?(/dev/null|-)(?!\S)",
+    "wget": r"(O|--output-document=?) ?(/dev/null|-)(?!\S)|--spider",
+}
+MOVES_FILE = {
+    "curl": r"(^| )-[a-zA-Z]*[oOFT]|--output|--form|--remote-name|-file|@",
+    "wget": r"(^| )-[a-zA-Z]*O|--output-document|-file",
+}
 PROBERS = (*QUESTIONS, "pgrep", "pidof")
 DATE_UNITS = {"sec": 1, "min": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY}
 
@@ -13980,19 +13989,15 @@ def date_edits(text: str, offset: int = 0, is_inner: bool = False) -> list[Edit]
 
 def is_report(step: Step) -> bool:
     """Tell whether a step only tells of the job: a ping that moves no file, a mark or a message."""
-    args = [arg for arg in step.command.texts()[1:] if "://" not in arg]
+    import re
+
     if (name := program_in(step)) not in FETCHERS:
         return name in ("touch", "logger", "echo")
-    text = f" {' '.join(args)} "
-    for discard in ("/dev/null", "-"):
-        text = text.replace(f"O{discard} ", "q ").replace(f"O {discard} ", "q ")
-        text = text.replace(f"o {discard} ", "q ").replace(f"--output {discard} ", "")
-    saves = name == "wget" and text == f" {' '.join(args)} " and "--spider" not in args
-    bundles = "".join(word for word in text.split() if word[:1] == "-" and word[1:].isalpha())
-    has_long = any(part in text for part in ("--output", "-file", "--form", "--remote-name"))
-    moves_file = saves or has_long or "@" in text or set(bundles) & set("oOF")
-    is_upload = name == "curl" and "T" in bundles
-    return not (moves_file or is_upload or any(each.operator != ">>" for each in step.files))
+    options = " ".join(arg for arg in step.command.texts()[1:] if "://" not in arg)
+    others = re.sub(DISCARDS[name], "", options)
+    saves_by_default = name == "wget" and others == options
+    redirects = any(each.operator != ">>" for each in step.files)
+    return not (saves_by_default or redirects or re.search(MOVES_FILE[name], others))
 
 
 def program_in(step: Step) -> str:

@@ -109,6 +109,12 @@ def test_a_failed_report_does_not_repeat_the_job(box, host, job, nights, report)
         ("job && curl -T dump ftp://far/", "W 'job && curl -T dump ftp://far/'"),
         ("job && curl -d @dump http://far/", "W 'job && curl -d @dump http://far/'"),
         ("job && wget -O f http://far/", "W 'job && wget -O f http://far/'"),
+        (
+            "job && wget --output-document=- http://far/",
+            "W job && wget --output-document=- http://far/",
+        ),
+        ("job && curl -so/tmp/f http://far/", "W 'job && curl -so/tmp/f http://far/'"),
+        ("job && curl -so- http://far/", "W job && curl -so- http://far/"),
         ("job && timeout 9 curl http://far/", "W job && timeout 9 curl http://far/"),
         ("job | msmtp me", "W job | msmtp me"),
         ("curl -fsS http://far/task", "W curl -fsS http://far/task"),
