@@ -17328,8 +17328,9 @@ further back. If a line has a test and the host was up, the test has said no, an
 With a preparation in that line too, the run is unsure. A line whose test uses a command
 substitution can't be judged. Jobs of at(1) and anacron(8) are never made up.
 
-Root reads all crontabs, and a user their own lines. A file that cron skips is skipped. Its date
-says when it changed, so don't install one with an old date. The time zone is the system's.
+Root reads all crontabs, and a user their own lines. A file that cron ignores is ignored here too. A
+crontab's modification time tells when it changed, so don't install one with `cp -p`. The time zone
+is the system's.
 
 ## Other crons
 

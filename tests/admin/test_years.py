@@ -132,6 +132,21 @@ def test_a_new_line_has_no_past_and_keeps_no_other_from_being_recovered(box, hos
     assert "?" not in rows(host)[1]["last_runs"]
 
 
+@pytest.mark.needs("strace")
+def test_a_search_that_is_cut_short_says_so_and_keeps_what_it_has_found(box, host):
+    nights, mirror = last_nights(), box.folder("mirror", 0o1777)
+    write_log(host, [(night, ("true",)) for night in nights[:0:-1]])
+    host.crontab(f"{daily(nights[0])} noexcuses true", age=0)
+    host.configure(mirror=mirror)
+    private = mirror / ".noexcuses.cron1.root"
+    private.mkdir(mode=0o700)
+    (mirror / host.log_path().name).touch()
+    kill_reader = ("-P", private / "summary", "-e", "inject=all:signal=KILL")
+    missed = host.run("strace", "-f", "-o", "/dev/null", *kill_reader, NX, "-M", "1d")
+    assert f"the search of {mirror} was cut short" in missed.err
+    assert missed.out.count("\n") == 1 and missed.out.endswith("noexcuses true\n")
+
+
 def test_the_advice_for_unsure_runs_names_their_line_and_starts_nothing(box, host):
     jobs, night = [box.job(name, allowed=True) for name in "ab"], last_nights()[0]
     host.crontab(*(f"{daily(night)} noexcuses {job}" for job in jobs))
