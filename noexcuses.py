@@ -1081,13 +1081,21 @@ def reset_signals(ignored: Iterable[int] = (), blocked: Iterable[int] = ()) -> N
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def fork(work: Callable[[], object]) -> int:
-    """Do work in a child, which never returns to the caller's code.
-
-    It starts with all signals blocked, so that none reaches a handler meant for the parent.
+class signals_blocked:
+    """Puts signals off during a block. Each fork needs it: Python drops those that a child gets in
+    its first moment, and later ones would reach handlers that are meant for the parent.
     """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
-    try:
+
+    def __enter__(self) -> None:
+        self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
+
+    def __exit__(self, *_: object) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self.mask)
+
+
+def fork(work: Callable[[], object]) -> int:
+    """Do work in a child, which starts with signals blocked, and never returns to the caller."""
+    with signals_blocked():
         pid = os.fork()
         if not pid:
             try:
@@ -1095,8 +1103,6 @@ def fork(work: Callable[[], object]) -> int:
                 os._exit(0)
             finally:
                 os._exit(EXIT_FAILED)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pid
 
 
@@ -8301,15 +8307,16 @@ class Owner:
         if self.run.daemon:
             return
         self.leave_caller()
-        try:
-            source, sink = os.pipe()
-            child = os.fork()
-        except OSError as error:
-            self.console.warn(f"cannot detach, so retrying in the foreground: {explain(error)}")
-            return
-        if not child:
-            self.become_daemon(sink, status)
-            return
+        with signals_blocked():
+            try:
+                source, sink = os.pipe()
+                child = os.fork()
+            except OSError as error:
+                self.console.warn(f"cannot detach, so retrying in the foreground: {explain(error)}")
+                return
+            if not child:
+                self.become_daemon(sink, status)
+                return
         os.close(sink)
         with auto_close(source):
             is_up = os.read(source, 1)

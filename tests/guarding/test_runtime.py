@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -136,10 +135,7 @@ void *dlopen(const char *name, int flags) {
 @pytest.fixture
 def musl(box):
     """The variables under which dlopen("") fails, as it does with musl."""
-    library = box.dir / "musl.so"
-    command = ["gcc", "-shared", "-fPIC", "-o", library, "-x", "c", "-"]
-    subprocess.run(command, input=MUSL_DLOPEN, text=True, check=True)
-    return {"LD_PRELOAD": str(library)}
+    return box.preload(MUSL_DLOPEN)
 
 
 @pytest.mark.needs("gcc")

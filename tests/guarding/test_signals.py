@@ -230,3 +230,36 @@ def test_shell_text_goes_on_to_no_other_command_after_term(box, host, text):
     wrapper.terminate()
     wrapper.wait(30)
     assert host.events() == ["failed"] and not (box.home() / "next").exists()
+
+
+# Sends TERM to a daemon as the last of its three forks returns, before Python has had a say.
+TERM_AT_BIRTH = """
+#include <pthread.h>
+#include <signal.h>
+
+static int forks;
+
+static void in_child(void) {
+    if (++forks == 3)
+        raise(SIGTERM);
+}
+
+__attribute__((constructor)) static void set_up(void) {
+    pthread_atfork(0, 0, in_child);
+}
+"""
+
+
+@pytest.mark.needs("gcc")
+@pytest.mark.parametrize("is_paused", [False, True], ids=["retry", "backlog"])
+def test_a_daemon_obeys_a_term_that_comes_at_its_birth(box, host, job, is_paused):
+    host.nx("true")
+    host.put_off_sweep()
+    if is_paused:
+        host.nx("--pause")
+    host.nx(job, status=75, env=box.preload(TERM_AT_BIRTH))
+    host.quiet()
+    job.allow()
+    host.nx("--resume" if is_paused else "-xall")
+    host.settle()
+    assert len(job.successes) == 1

@@ -76,11 +76,8 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
 
 @pytest.mark.needs("gcc")
 def test_the_time_of_a_suspend_counts_towards_a_retry(box, host, job):
-    library, flag = box.dir / "suspend.so", box.dir / "has-slept"
-    host.run(
-        "gcc", "-shared", "-fPIC", f'-DFLAG="{flag}"', "-o", library, "-xc", "-", input=SUSPENDED
-    )
-    pid = host.fail(job, env={"LD_PRELOAD": str(library)})
+    flag = box.dir / "has-slept"
+    pid = host.fail(job, env=box.preload(SUSPENDED, f'-DFLAG="{flag}"'))
     job.allow()
     flag.touch()
     os.kill(pid, signal.SIGCONT)  # or it looks within a minute

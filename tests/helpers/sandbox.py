@@ -465,6 +465,13 @@ class Box:
         path.chmod(0o755)
         return str(path)
 
+    def preload(self, source, *options):
+        """Build a C library, and give the variables that load it into a program. It needs gcc."""
+        library = self.dir / "preloaded.so"
+        command = ["gcc", "-shared", "-fPIC", *options, "-o", library, "-xc", "-"]
+        subprocess.run(command, input=source, text=True, check=True)
+        return {"LD_PRELOAD": str(library)}
+
     def mount(self, source, target, kind=None, flags=0, options=None):
         call("mount", source, target, kind, flags, options)
         self.mounts.append(target)
