@@ -7899,9 +7899,10 @@ class Waiter:
             case "wake":
                 self.wakes += 1
                 self.due.reset(0)
-            case "stop" if attempt:
+            case "stop":
                 self.stopping = True
-                attempt.signal(signal.SIGTERM)
+                if attempt:  # else it has just ended, and its files are being synced
+                    attempt.signal(signal.SIGTERM)
             case "pass" if attempt:
                 attempt.signal(number)
             case "soon" if attempt:
@@ -9565,6 +9566,8 @@ class Backlog:
             return False
         finally:
             owner.release()
+            if owner.waiter.stopping:  # that run has ended after all; the next one must not start
+                self.signals.pending.add(signal.SIGTERM)
 
     def wait_with(self, guard: Guard) -> bool:
         """Wait with a run until the next pass is due. Return False if the run ends first."""

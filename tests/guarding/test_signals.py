@@ -263,3 +263,17 @@ def test_a_daemon_obeys_a_term_that_comes_at_its_birth(box, host, job, is_paused
     host.nx("--resume" if is_paused else "-xall")
     host.settle()
     assert len(job.successes) == 1
+
+
+def test_a_backlog_stops_at_a_term_though_its_job_then_succeeds(box, host):
+    job = box.job(body=f"trap 'exit 0' TERM; touch ready; {HOLD}", allowed=True)
+    host.nx("--pause")
+    for _ in range(2):
+        host.nx(job, status=75)
+    host.nx("--resume")
+    until((job.dir / "ready").exists)
+    (daemon,) = (run["pid"] for run in host.jobs() if run["pid"])
+    os.kill(daemon, signal.SIGTERM)
+    host.quiet()
+    assert (len(job.starts), len(host.states())) == (1, 1)
+    assert host.events().count("succeeded") == 1
