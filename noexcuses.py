@@ -2002,6 +2002,11 @@ class Progress(Record):
     outcome: str = ""
 
 
+def time_variables(instant: int, text: str) -> dict[str, str]:
+    """Return the variables that tell a job its scheduled time, which text has in ISO 8601."""
+    return {"NOEXCUSES_SCHEDULED": text, EPOCH_VARIABLE: str(instant)}
+
+
 class Run(Controls, Start, Recipe, Progress, Handoff):
     """One scheduled start of a command."""
 
@@ -2027,10 +2032,6 @@ class Run(Controls, Start, Recipe, Progress, Handoff):
     def home(self) -> str:
         """Return the folder whose .noexcusesrc the run has read."""
         return self.environment().get("HOME") or effective_user().pw_dir
-
-    def time_variables(self) -> dict[str, str]:
-        """Return the variables that tell a job its scheduled time."""
-        return {"NOEXCUSES_SCHEDULED": self.scheduled_text, EPOCH_VARIABLE: str(self.scheduled)}
 
     def attempt(self) -> ProcessId:
         """Return the process of the attempt in progress, which may have outlived its owner."""
@@ -4979,7 +4980,7 @@ def config_path(call: Call) -> str:
 # head again.
 #
 # The admin actions and the scheduler have Line.form. A wrapper has no crontab, so tail_of() parses
-# the text of its parent shell. Marks shows us how far a line's shell has got.
+# the text of its parent shell.
 # ==================================================================================================
 
 
@@ -5372,92 +5373,6 @@ def program_label(args: Sequence[str]) -> str:
     options, _ = take_prefix(name, words)
     text = options.get("-c") if name in ("flock", "su", "runuser") else ""
     return program_label([text] if text else [word.text for word in words]) or name
-
-
-# Marks
-#
-# A line's status can't tell a failed `cd` from a test that has said no. So a shell that we
-# start notes in a Trail each step that it begins, as CALL=KIND. The last word for a call counts:
-#
-#   step    That step must succeed, so the call owes a run.
-#   test    That step may say no, so it owes none. A `lookup` may do so with status 127.
-#   maybe   That step is a group or the like, in which either may happen.
-#
-# `work` says that the head may not bear repeating.
-
-TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
-MARK_FUNCTION = f'{MARKED}{{ echo "$@" 2>/dev/null >>"${{{TRAIL_VARIABLE}:-/dev/null}}" || :; }}; '
-LONGEST_MARKED = 5000  # as the text with its marks must fit into one argument
-
-
-class Marks:
-    """The text that we give to a line's shell, and the first words of its Trail."""
-
-    def __init__(self, form: Form) -> None:
-        import re
-
-        self.form, self.text = form, form.text
-        self.first_words = ["0=step"] if form.calls else []
-        self.first_words += ["work"] if form.has_work_in_head() else []
-        self.insertions: list[tuple[int, str]] = []
-        self.all_words: set[str] = set()
-        for pipeline in split_after(form.steps, "&&", "||", *SEPARATORS):
-            self.mark(pipeline)
-        if self.all_words <= {"0=step"} or not self.insertions:
-            return
-        end = form.step_of[-1].end
-        uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", form.text[:end])  # a mark, then
-        is_bourne = os.path.basename(form.env.get("SHELL", "")) in SHELLS
-        is_odd = len(form.text) > LONGEST_MARKED or form.text.endswith("\\")
-        if uses_last_step or is_odd or form.syntax_error or not is_bourne:
-            kind = "maybe" if may_fail_on_the_way(form.commands_between(0, end)) else "test"
-            self.all_words = {f"{index}={kind}" for index in range(len(form.calls))}
-            self.first_words += sorted(self.all_words)
-            return
-        for at, text in sorted(self.insertions, key=lambda insertion: insertion[0])[::-1]:
-            self.text = self.text[:at] + text + self.text[at:]
-        self.text = f"{MARK_FUNCTION}{self.text}\n#{form.text}"
-
-    def is_unsure(self) -> bool:
-        """Tell whether a start that lacks a run may leave it open whether that is owed."""
-        return any(word.endswith("=maybe") for word in self.all_words)
-
-    def mark(self, pipeline: list[Step]) -> None:
-        """Have the shell note the beginning of a pipeline."""
-        form, start, end = self.form, pipeline[0].start, pipeline[-1].end
-        inside = [index for index, step in enumerate(form.step_of) if step in pipeline]
-        later = [index for index, step in enumerate(form.step_of) if step.start > start]
-        words = [f"{index}={self.kind_of_call(index)}" for index in inside]
-        if later and not inside and (kind := self.kind_of_step(pipeline[-1])):
-            words = [f"{later[0]}={kind}"]
-        self.all_words.update(words)
-        if pipeline[0] is form.steps[0]:  # the shell is sure to begin that
-            self.first_words += words
-        elif words:
-            self.insertions += [(start, f"{{ _nx {' '.join(words)}; "), (end, "; }")]
-
-    def kind_of_step(self, step: Step) -> str:
-        """Return the kind of a step in front of a wrapper, or nothing if it decides nothing."""
-        if is_exit(step) or (step.name in (*HARMLESS, "echo", "logger") and not step.files):
-            return ""
-        if not self.form.is_test(step):
-            return "step"
-        return "lookup" if step.name in ("command", "type") else "test"
-
-    def kind_of_call(self, index: int) -> str:
-        """Return the kind of a call's own step. An `if` is a test, so its branch gets a mark."""
-        form, step = self.form, self.form.step_of[index]
-        if form.is_plain_call(index):
-            return "step"
-        kind = "maybe" if may_fail_on_the_way(step.parts) else "test"
-        keywords = [part.words[0] for part in step.parts if part.words]
-        branches = [word for word in keywords if word.text in ("then", "else")]
-        branches = [word for word in branches if word.start <= form.calls[index].start]
-        if not branches or keywords[0].text != "if" or keywords[-1].end != step.end:
-            return kind
-        self.all_words.add(f"{index}={kind}")
-        self.insertions.append((branches[-1].end, f" _nx {index}={kind};"))
-        return "test"
 
 
 # ==================================================================================================
@@ -7342,7 +7257,7 @@ def notify(run: Run, event: str, error: bytes) -> str:
         "NOEXCUSES_ERROR": os.fsdecode(error.replace(b"\0", b"")),
         "NOEXCUSES_ATTEMPT": str(run.attempts),
         "NOEXCUSES_STATUS": "0" if event == "succeeded" else str(failure_status(run.status)),
-        **run.time_variables(),
+        **time_variables(run.scheduled, run.scheduled_text),
         "NOEXCUSES_COMMAND": quote_all(run.args)[:30_000],
     }
     restore_restrictions(run)
@@ -7696,13 +7611,240 @@ def clear_tickets(run: Run, spool: Spool) -> None:
 
 
 # ==================================================================================================
+# Line starts
+#
+# How we start a line's shell in place of cron: start_line() does it for -R, --run, --cron and a
+# tail. A LaunchNote tells the line's wrappers which start they belong to.
+#
+# A line's status can't tell a failed `cd` from a test that has said no. So Marks has the shell note
+# in a Trail each step that it begins, as CALL=KIND. The last word for a call counts:
+#
+#   step    That step must succeed, so the call owes a run.
+#   test    That step may say no, so it owes none. A `lookup` may do so with status 127.
+#   maybe   That step is a group or the like, in which either may happen.
+#
+# The word `work` says that the head may not bear repeating.
+# ==================================================================================================
+
+LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
+TRAIL_VARIABLE = "NOEXCUSES_TRAIL"
+MARK_FUNCTION = f'{MARKED}{{ echo "$@" 2>/dev/null >>"${{{TRAIL_VARIABLE}:-/dev/null}}" || :; }}; '
+LONGEST_MARKED = 5000  # as the text with its marks must fit into one argument
+
+
+def is_claims_tag(tag: str) -> bool:
+    """Tell whether a Run.launch_tag() names a claim's launch, and so a start that is made up."""
+    return "-" in tag
+
+
+class LaunchNote(Record):
+    """What a shell that we start tells its line's wrappers, through LAUNCH_VARIABLE.
+
+    A daemon of an earlier release may write it, so the words keep their order.
+    """
+
+    NO_HOST = "-"
+
+    tag: str  # as Run.launch_tag()
+    minute: int  # the scheduled time
+    line: str  # as Line.key
+    host: str
+    forced: bool = False  # -x or --at has asked for this start
+    mirror_down: bool = False
+
+    def encode(self) -> str:
+        """Return the variable's value."""
+        flags = f"{self.forced:d}{self.mirror_down:d}"
+        return f"{self.tag} {self.minute} {self.line} {flags} {self.host}"
+
+    @staticmethod
+    def find(env: Mapping[str, str]) -> LaunchNote | None:
+        """Return the note among some variables, if there is a valid one."""
+        words = env.get(LAUNCH_VARIABLE, "").split()
+        if len(words) != 5 or not is_number(words[1]):
+            return None
+        tag, minute, line, flags, host = words
+        note = LaunchNote(tag=tag, minute=int(minute), line=line, host=host)
+        note.forced, note.mirror_down = flags.startswith("1"), flags.endswith("1")
+        # A scheduler's claim is made just once, so it must also count after a step back.
+        latest = 2e11 if SCHEDULER_VARIABLE in env else time.time()
+        return note if 0 < note.minute < latest else None
+
+
+class Marks:
+    """The text that we give to a line's shell, and the first words of its Trail."""
+
+    def __init__(self, form: Form) -> None:
+        import re
+
+        self.form, self.text = form, form.text
+        self.first_words = ["0=step"] if form.calls else []
+        self.first_words += ["work"] if form.has_work_in_head() else []
+        self.insertions: list[tuple[int, str]] = []
+        self.all_words: set[str] = set()
+        for pipeline in split_after(form.steps, "&&", "||", *SEPARATORS):
+            self.mark(pipeline)
+        if self.all_words <= {"0=step"} or not self.insertions:
+            return
+        end = form.step_of[-1].end
+        uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", form.text[:end])  # a mark, then
+        is_bourne = os.path.basename(form.env.get("SHELL", "")) in SHELLS
+        is_odd = len(form.text) > LONGEST_MARKED or form.text.endswith("\\")
+        if uses_last_step or is_odd or form.syntax_error or not is_bourne:
+            kind = "maybe" if may_fail_on_the_way(form.commands_between(0, end)) else "test"
+            self.all_words = {f"{index}={kind}" for index in range(len(form.calls))}
+            self.first_words += sorted(self.all_words)
+            return
+        for at, text in sorted(self.insertions, key=lambda insertion: insertion[0])[::-1]:
+            self.text = self.text[:at] + text + self.text[at:]
+        self.text = f"{MARK_FUNCTION}{self.text}\n#{form.text}"
+
+    def is_unsure(self) -> bool:
+        """Tell whether a start that lacks a run may leave it open whether that is owed."""
+        return any(word.endswith("=maybe") for word in self.all_words)
+
+    def mark(self, pipeline: list[Step]) -> None:
+        """Have the shell note the beginning of a pipeline."""
+        form, start, end = self.form, pipeline[0].start, pipeline[-1].end
+        inside = [index for index, step in enumerate(form.step_of) if step in pipeline]
+        later = [index for index, step in enumerate(form.step_of) if step.start > start]
+        words = [f"{index}={self.kind_of_call(index)}" for index in inside]
+        if later and not inside and (kind := self.kind_of_step(pipeline[-1])):
+            words = [f"{later[0]}={kind}"]
+        self.all_words.update(words)
+        if pipeline[0] is form.steps[0]:  # the shell is sure to begin that
+            self.first_words += words
+        elif words:
+            self.insertions += [(start, f"{{ _nx {' '.join(words)}; "), (end, "; }")]
+
+    def kind_of_step(self, step: Step) -> str:
+        """Return the kind of a step in front of a wrapper, or nothing if it decides nothing."""
+        if is_exit(step) or (step.name in (*HARMLESS, "echo", "logger") and not step.files):
+            return ""
+        if not self.form.is_test(step):
+            return "step"
+        return "lookup" if step.name in ("command", "type") else "test"
+
+    def kind_of_call(self, index: int) -> str:
+        """Return the kind of a call's own step. An `if` is a test, so its branch gets a mark."""
+        form, step = self.form, self.form.step_of[index]
+        if form.is_plain_call(index):
+            return "step"
+        kind = "maybe" if may_fail_on_the_way(step.parts) else "test"
+        keywords = [part.words[0] for part in step.parts if part.words]
+        branches = [word for word in keywords if word.text in ("then", "else")]
+        branches = [word for word in branches if word.start <= form.calls[index].start]
+        if not branches or keywords[0].text != "if" or keywords[-1].end != step.end:
+            return kind
+        self.all_words.add(f"{index}={kind}")
+        self.insertions.append((branches[-1].end, f" _nx {index}={kind};"))
+        return "test"
+
+
+def was_killed(status: int) -> bool:
+    """Tell whether a wait status is that of a process which was killed, or never started."""
+    return status == NOT_STARTED or os.WIFSIGNALED(status)
+
+
+def is_signals_doing(status: int) -> bool:
+    """Tell whether a signal has ended a shell, or the last command that it ran."""
+    return 128 < failure_status(status) < 128 + signal.NSIG
+
+
+class Trail:
+    """What one shell notes, through its Marks, of its way to the wrappers."""
+
+    AFTER_WORK = "a job of its line could not be started, and a retry would repeat earlier work"
+    NO_AFTER_YES = "its test said yes before its line failed, and now says no"
+    NO_OR_FAILED = "its line ended before its job, because a step failed or a test said no"
+    PASSED_OVER = "its line has failed to reach one of its jobs, and can only be started anew"
+
+    def __init__(self, first_words: Sequence[str] = ()) -> None:
+        self.first_words, self.words = first_words, list(first_words)
+        self.fd = -1  # of a file in memory, while the shell runs
+
+    def open(self, text: str, env: dict[str, str], streams: dict[int, int]) -> None:
+        """Make that file if text has marks, and add it to its shell's variables and streams."""
+        if not text.startswith(MARKED):
+            return
+        if (fd := memory_file("trail")) < 0:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        self.fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 30)  # to a number that no line uses
+        env[TRAIL_VARIABLE], streams[self.fd] = f"/proc/self/fd/{self.fd}", fd
+
+    def read(self) -> None:
+        """Take what the shell has noted so far."""
+        if self.fd >= 0:
+            self.words = [*self.first_words, *os.fsdecode(os.pread(self.fd, MIB, 0)).split()]
+
+    def close(self) -> None:
+        """Read the file for the last time, once the shell has ended."""
+        self.read()
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
+
+    def kinds(self) -> list[str]:
+        """List the last kind of step that the shell has begun for each call."""
+        return list(dict(word.split("=", 1) for word in self.words if "=" in word).values())
+
+    def due_runs(self) -> int:
+        """Count the runs that the shell would have made if nothing had failed."""
+        return sum(kind in ("step", "maybe") for kind in self.kinds())
+
+    def was_cut_off(self, status: int) -> bool:
+        """Tell by the shell's wait status that a command of it was killed, or could not start."""
+        unstartable = (126,) if "lookup" in self.kinds() else (126, 127)
+        return failure_status(status) in unstartable or is_signals_doing(status)
+
+    def has_failed_after_yes(self, runs: int) -> bool:
+        """Tell whether a start has got past a test, and has then failed to make any run."""
+        was_asked = any(word.endswith(("=test", "=lookup")) for word in self.words)
+        return not runs and self.due_runs() > 0 and was_asked
+
+    def hold_reason(self, runs: int, status: int) -> str:
+        """Return why a start that has made so many runs lacks one that no retry may make; or ""."""
+        if runs >= self.due_runs() or is_signals_doing(status):  # then no step is at fault
+            return ""
+        if "maybe" in self.kinds():
+            return self.NO_OR_FAILED
+        return self.AFTER_WORK if "work" in self.words and not runs else ""
+
+
+def hide_trail() -> None:
+    """Keep the descriptor of our line's Trail from the job."""
+    path = os.environ.get(TRAIL_VARIABLE, "")
+    with ignoring(OSError, ValueError):
+        if path and os.readlink(path).startswith("/memfd:trail"):
+            os.set_inheritable(int(os.path.basename(path)), False)
+
+
+def start_line(
+    spawn: Callable[[Sequence[str], dict[str, str], dict[int, int]], T],
+    shell: str,
+    text: str,
+    env: dict[str, str],
+    streams: dict[int, int],
+    note: LaunchNote | None,
+    trail: Trail | None = None,
+) -> T:
+    """Start a shell on a line, or on what is left of one. spawn is execute(), or forks for that.
+
+    Without a note, the line's wrappers go by the present time. Text with Marks needs a trail.
+    """
+    env = env | ({LAUNCH_VARIABLE: note.encode()} if note else {})
+    if trail:
+        trail.open(text, env, streams)
+    return spawn((shell, "-c", text), env, streams)
+
+
+# ==================================================================================================
 # Attempts
 #
 # An Owner is this process in charge of a run. Its Waiter does all the waiting, and REACTIONS says
 # what each event means meanwhile. An Attempt watches one start of the command.
 # ==================================================================================================
 
-LAUNCH_VARIABLE = "NOEXCUSES_CLAIM"  # a LaunchNote
 HANDOVER_VARIABLE = "NOEXCUSES_RESUME"  # from -x or -R to the process that becomes the daemon
 HEARTBEAT = 5  # seconds
 SPOOL_FULL = "its output would fill the spool"
@@ -8053,35 +8195,6 @@ class Attempt:
             self.state.commit()
 
 
-def is_claims_tag(tag: str) -> bool:
-    """Tell whether a Run.launch_tag() names a claim's launch, and so a start that is made up."""
-    return "-" in tag
-
-
-class LaunchNote:
-    """What a shell that we start tells its line's wrappers, through LAUNCH_VARIABLE.
-
-    A daemon of an earlier release may write it, so the words keep their order.
-    """
-
-    NO_HOST = "-"
-
-    @staticmethod
-    def encode(run: Run, mirror_down: bool) -> str:
-        """Return the note for a claim's present launch, or for the rest of a run's line."""
-        flags = f"{run.forced:d}{mirror_down:d}"
-        return f"{run.launch_tag()} {run.scheduled} {run.line} {flags} {run.host}"
-
-    def __init__(self, env: Mapping[str, str]) -> None:
-        """Read the note among some variables, or raise ValueError."""
-        self.tag, minute, self.line, flags, self.host = env.get(LAUNCH_VARIABLE, "").split()
-        self.forced, self.mirror_down = (flag == "1" for flag in flags)
-        self.minute = int(minute)
-        # A scheduler's claim is made just once, so it must also count after a step back.
-        if not 0 < self.minute < (2e11 if SCHEDULER_VARIABLE in env else time.time()):
-            raise ValueError(minute)
-
-
 class Handover(Record):
     """What DaemonStarter tells the process that it starts, through HANDOVER_VARIABLE."""
 
@@ -8204,7 +8317,8 @@ class Owner:
         run = self.run
         for turn in self.waiter.turns:
             streams |= turn.streams()
-        return JobProcess(args, env | run.time_variables(), streams, prepare)
+        env = env | time_variables(run.scheduled, run.scheduled_text)
+        return JobProcess(args, env, streams, prepare)
 
     def open_streams(self) -> dict[int, int]:
         """Return the descriptors that the next attempt gets in the place of 0, 1 and 2."""
@@ -8593,12 +8707,17 @@ class TailRunner:
         env, names = self.run.environment(), self.tail.own_variables
         originals = {**self.run.given, **as_variables(self.run.shell_env)}.items()
         kept = {name: value for name, value in env.items() if name not in names}
-        # A later wrapper's run belongs to our minute, or it would pass for the line's newest run.
-        if self.tail.calls:
-            start = replace(self.run, forced=False, line=self.run.line or digest(self.run.shell[1]))
-            start.host = LaunchNote.NO_HOST if self.tail.has_own_host else self.run.host
-            kept[LAUNCH_VARIABLE] = LaunchNote.encode(start, mirror_down=False)
         return kept | {name: value for name, value in originals if name in names}
+
+    def launch_note(self) -> LaunchNote:
+        """Put later wrappers' runs under our minute, or they would pass for the line's newest."""
+        run = self.run
+        return LaunchNote(
+            tag=run.launch_tag(),
+            minute=run.scheduled,
+            line=run.line or digest(run.shell[1]),
+            host=LaunchNote.NO_HOST if self.tail.has_own_host else run.host,
+        )
 
     def carry_out(self) -> str:
         """Run it as the line's shell would have, and return what went wrong."""
@@ -8611,7 +8730,8 @@ class TailRunner:
         if tail.shares_input and run.input == "saved":
             with auto_close(self.owner.input.for_tail()) as stdin:
                 os.dup2(stdin, streams[0], inheritable=False)
-        shell = self.owner.spawn((run.shell[0], "-c", text), self.environment(), streams)
+        note = self.launch_note() if tail.calls else None
+        shell = start_line(self.owner.spawn, run.shell[0], text, self.environment(), streams, note)
         result = Attempt(self.owner, shell).carry_out()
         run.began = began
         with ignoring(OSError):
@@ -11160,15 +11280,9 @@ class SchedulerReader(CrontabReader):
                 line.unsettled = cursor.open_times(max(end, recorded))
 
     def under_way(self) -> list[UnderWay]:
-        found = []
-        for process in processes():
-            with ignoring(ValueError):
-                launch = LaunchNote(process.environment())
-                if launch.host == self.note.host:
-                    found.append(
-                        UnderWay(uid=self.me.pw_uid, started=launch.minute, key=launch.line)
-                    )
-        return found
+        notes = filter(None, (LaunchNote.find(process.environment()) for process in processes()))
+        ours = (note for note in notes if note.host == self.note.host)
+        return [UnderWay(uid=self.me.pw_uid, started=note.minute, key=note.line) for note in ours]
 
 
 def scheduler_environment(note: SchedulerNote, config: Config) -> dict[str, str]:
@@ -12498,76 +12612,6 @@ def save_claim(
     return state
 
 
-def was_killed(status: int) -> bool:
-    """Tell whether a wait status is that of a process which was killed, or never started."""
-    return status == NOT_STARTED or os.WIFSIGNALED(status)
-
-
-def is_signals_doing(status: int) -> bool:
-    """Tell whether a signal has ended a shell, or the last command that it ran."""
-    return 128 < failure_status(status) < 128 + signal.NSIG
-
-
-class Trail:
-    """What one shell notes, through its Marks, of its way to the wrappers."""
-
-    AFTER_WORK = "a job of its line could not be started, and a retry would repeat earlier work"
-    NO_AFTER_YES = "its test said yes before its line failed, and now says no"
-    NO_OR_FAILED = "its line ended before its job, because a step failed or a test said no"
-    PASSED_OVER = "its line has failed to reach one of its jobs, and can only be started anew"
-
-    def __init__(self, first_words: Sequence[str] = ()) -> None:
-        self.first_words, self.words = first_words, list(first_words)
-        self.fd = -1  # of a file in memory, while the shell runs
-
-    def open(self, text: str, env: dict[str, str], streams: dict[int, int]) -> None:
-        """Make that file if text has marks, and add it to its shell's variables and streams."""
-        if not text.startswith(MARKED):
-            return
-        if (fd := memory_file("trail")) < 0:
-            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
-        self.fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 30)  # to a number that no line uses
-        env[TRAIL_VARIABLE], streams[self.fd] = f"/proc/self/fd/{self.fd}", fd
-
-    def read(self) -> None:
-        """Take what the shell has noted so far."""
-        if self.fd >= 0:
-            self.words = [*self.first_words, *os.fsdecode(os.pread(self.fd, MIB, 0)).split()]
-
-    def close(self) -> None:
-        """Read the file for the last time, once the shell has ended."""
-        self.read()
-        if self.fd >= 0:
-            os.close(self.fd)
-        self.fd = -1
-
-    def kinds(self) -> list[str]:
-        """List the last kind of step that the shell has begun for each call."""
-        return list(dict(word.split("=", 1) for word in self.words if "=" in word).values())
-
-    def due_runs(self) -> int:
-        """Count the runs that the shell would have made if nothing had failed."""
-        return sum(kind in ("step", "maybe") for kind in self.kinds())
-
-    def was_cut_off(self, status: int) -> bool:
-        """Tell by the shell's wait status that a command of it was killed, or could not start."""
-        unstartable = (126,) if "lookup" in self.kinds() else (126, 127)
-        return failure_status(status) in unstartable or is_signals_doing(status)
-
-    def has_failed_after_yes(self, runs: int) -> bool:
-        """Tell whether a start has got past a test, and has then failed to make any run."""
-        was_asked = any(word.endswith(("=test", "=lookup")) for word in self.words)
-        return not runs and self.due_runs() > 0 and was_asked
-
-    def hold_reason(self, runs: int, status: int) -> str:
-        """Return why a start that has made so many runs lacks one that no retry may make; or ""."""
-        if runs >= self.due_runs() or is_signals_doing(status):  # then no step is at fault
-            return ""
-        if "maybe" in self.kinds():
-            return self.NO_OR_FAILED
-        return self.AFTER_WORK if "work" in self.words and not runs else ""
-
-
 class LineRuns:
     """What a claim can see of its line's runs: of those that it must wait for, or has made."""
 
@@ -12822,14 +12866,17 @@ class Launch:
     def launch(self, text: str) -> Result:
         """Run the line's shell to its end."""
         claim, owner, env = self.claim, self.owner, self.claim.environment()
-        env[LAUNCH_VARIABLE] = LaunchNote.encode(claim, owner.account.mirror_down)
         claim.attempts += 1
         self.trail.close()  # if the last launch could not be started
         marks = Marks(Form(text, env, claim.cwd))
-        text, self.trail = marks.text, Trail(marks.first_words)
+        self.trail = Trail(marks.first_words)
+        note = LaunchNote(
+            tag=claim.launch_tag(), minute=claim.scheduled, line=claim.line, host=claim.host
+        )
+        note.forced, note.mirror_down = claim.forced, owner.account.mirror_down
         streams = owner.open_streams()
-        self.trail.open(text, env, streams)
-        result = Attempt(owner, owner.spawn((*claim.args[:-1], text), env, streams)).carry_out()
+        shell = start_line(owner.spawn, claim.args[0], marks.text, env, streams, note, self.trail)
+        result = Attempt(owner, shell).carry_out()
         claim.status, claim.stopped = result.status, self.waiter.stopping
         claim.leftover, claim.attempt_pid = claim.attempt_pid, 0
         if self.waiter.stopping:
@@ -13844,8 +13891,8 @@ def takes_present_date(line: Line) -> bool:
     return any("NOEXCUSES_" not in date for date in dates)
 
 
-def backfill_variables(admin: Admin, line: Line) -> dict[str, str]:
-    """Return the variables that have a line's wrappers file their runs under the time of --at."""
+def backfill_note(admin: Admin, line: Line) -> LaunchNote:
+    """Return the note that has a line's wrappers file their runs under the time of --at."""
     instant = past_start(line, admin.given["--at"])
     for state in admin.states():
         run = state.run
@@ -13859,9 +13906,8 @@ def backfill_variables(admin: Admin, line: Line) -> dict[str, str]:
         raise Failure(f"{line.where}: its date would be today's; for the rewrite, see --check")
     if line.has_option("--latest"):
         admin.console.warn(f"{line.where}: with --latest, it gives way to any newer run")
-    run = Run(launch=f"{new_id()}-0", line=line.key, host=admin.given_host or LaunchNote.NO_HOST)
-    run.scheduled, run.scheduled_text, run.forced = instant, iso_time(instant), True
-    return run.time_variables() | {LAUNCH_VARIABLE: LaunchNote.encode(run, mirror_down=False)}
+    host = admin.given_host or LaunchNote.NO_HOST
+    return LaunchNote(tag=f"{new_id()}-0", minute=instant, line=line.key, host=host, forced=True)
 
 
 def run_crontab_line(admin: Admin) -> None:
@@ -13876,7 +13922,8 @@ def run_crontab_line(admin: Admin) -> None:
     (line,) = lines
     if line.doubt:
         admin.console.warn(f"{line.where}: {line.doubt}")
-    env = line.env | (backfill_variables(admin, line) if "--at" in admin.given else {})
+    note = backfill_note(admin, line) if "--at" in admin.given else None
+    env = line.env | (time_variables(note.minute, iso_time(note.minute)) if note else {})
     admin.name_pauses()
     user = user_named(line.user)
     become(user, groups_of(user))
@@ -13884,8 +13931,8 @@ def run_crontab_line(admin: Admin) -> None:
     os.umask(Run.umask)
     close_others(())
     reset_signals()
-    with admin.console.carrying_on(line.env["SHELL"]):
-        execute((line.env["SHELL"], "-c", line.command), env, {0: pipe_with(line.input)})
+    with admin.console.carrying_on(env["SHELL"]):
+        start_line(execute, env["SHELL"], line.command, env, {0: pipe_with(line.input)}, note)
 
 
 # ==================================================================================================
@@ -15432,9 +15479,9 @@ class Task(Cursor):
     has_loop: bool = False  # round one of them; that of an @reboot line may be endless
     has_latest: bool = False  # one of them
     has_plain_end: bool = False  # unguarded work follows the last one's && chain
-    args: Sequence[str] = ()
+    command: str = ""  # as its shell gets it
+    input: str = ""
     env: dict[str, str]
-    text: str = ""  # its input
     starts: Sequence[int] = ()  # as far as the plan reaches
     # Each run up to passed has been started, or is in one of these:
     owed: Sequence[range] = ()  # the times whose runs a Recovery must see to
@@ -15717,10 +15764,10 @@ def task_for(line: Line) -> Task:
         first_words=marks.first_words,
         has_plain_end=has_plain_end(form),
         program=program_label(line.calls[0].args if line.calls else [line.command]),
-        args=(line.env["SHELL"], "-c", command),
+        command=command,
         env=describe_given(line.env, line.variables),
         users=[call.user for call in line.calls],
-        text=line.input,
+        input=line.input,
     )
 
 
@@ -15889,7 +15936,7 @@ class Shells:
     """The shells that a scheduler has started, and what their wrappers have told it."""
 
     def __init__(self, table: Timetable, event_log: EventLog) -> None:
-        self.table, self.event_log = table, event_log
+        self.table, self.host, self.event_log = table, table.note.host, event_log
         self.running: dict[int, Shell] = {}  # by pid
         self.is_stopping = False  # the scheduler
 
@@ -15900,19 +15947,19 @@ class Shells:
             os.setsid()
             reset_signals()
 
+        def spawn(args: Sequence[str], env: dict[str, str], streams: dict[int, int]) -> JobProcess:
+            return JobProcess(args, env, streams, prepare)
+
         trail = Trail(task.first_words)
         shell = Shell(task=task, instant=instant, id=new_id(), began=time.monotonic(), trail=trail)
-        run = Run(id=shell.id, scheduled=instant, line=task.key, host=self.table.note.host)
-        run.scheduled_text = shell.facts()["scheduled"]
-        env = task.env | run.time_variables()
+        env, note = task.env | time_variables(instant, shell.facts()["scheduled"]), None
         if task.is_guarded or task.when != "@reboot":  # that may be a server, with runs of its own
-            env[LAUNCH_VARIABLE] = LaunchNote.encode(run, mirror_down=False)
+            note = LaunchNote(tag=shell.id, minute=instant, line=task.key, host=self.host)
         if not task.is_guarded:  # else its wrapper will say so
             self.event_log.write("started", task, **shell.facts())
         try:
-            streams = {0: pipe_with(task.text)}
-            trail.open(task.args[-1], env, streams)
-            shell.process = JobProcess(task.args, env, streams, prepare)
+            streams = {0: pipe_with(task.input)}
+            shell.process = start_line(spawn, env["SHELL"], task.command, env, streams, note, trail)
             shell.process.start()
             self.running[shell.process.pid] = shell
         except OSError as error:
@@ -16816,14 +16863,6 @@ def note_place(scheduler: SchedulerNote, account: Account) -> None:
             account.spool.console.warn(f"{explain(error)}; a restart may not find this run")
 
 
-def hide_trail() -> None:
-    """Keep the descriptor of our line's Trail from the job."""
-    path = os.environ.get(TRAIL_VARIABLE, "")
-    with ignoring(OSError, ValueError):
-        if path and os.readlink(path).startswith("/memfd:trail"):
-            os.set_inheritable(int(os.path.basename(path)), False)
-
-
 def guard_command(
     options: Options,
     account: Account,
@@ -16832,9 +16871,7 @@ def guard_command(
     scheduler: SchedulerNote | None,
 ) -> int:
     """Guard the command that the options name, and return the exit status."""
-    note, host = None, account.host
-    with ignoring(ValueError):
-        note = LaunchNote(os.environ)
+    note, host = LaunchNote.find(os.environ), account.host
     if note and note.host != LaunchNote.NO_HOST and "-H" not in options.given:
         host = parse_host(note.host)
     account = Account(account.user, account.config, host, account.spool.console, lenient=True)
