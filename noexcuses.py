@@ -44,13 +44,14 @@ transitions, and RunRecords the order of the records:
 
 Each section says what it owns, and uses only those above it:
 
-    Foundations   Messages, System calls, Settings, Formats, Storage
+    Foundations   Messages, System calls, Settings, Options, Formats
+    Storage       Spools, Log upkeep, Mirrors, Accounts, Scheduler links, History
     Shell text    Shell syntax, Forms
-    One run       Streams, Turns, Job processes, Records, Attempts, Tails, The retry loop,
-                  Restarting, Backlogs
+    One run       Input, Output, Turns, Fleets, Job processes, Records, Line starts, Attempts,
+                  Tails, The retry loop, Restarting, Backlogs
     Missed runs   Schedules, Crontabs, Crons, Matching, Verdicts, Evidence, Launching
-    Interfaces    Admin actions, Converting, Findings, Checking, Reports, Scheduler, Manual,
-                  Command line
+    Interfaces    Admin, Actions on runs, Actions on lines, Converting, Findings, Checking, Status,
+                  Scheduler, Manual, Command line
 
 Every guarded job pays for the imports at the top, so the costly ones (re, json, subprocess and the
 third-party packages) are made in the functions that need them.
@@ -90,6 +91,7 @@ if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
     T = TypeVar("T")
+    R = TypeVar("R", bound="Record")
     C = TypeVar("C", bound="Cursor")
 else:
     import _signal as signal  # the same calls, without the time that it takes to make the enums
@@ -199,6 +201,11 @@ def quote(word: str) -> str:
 def quote_all(words: Iterable[str]) -> str:
     """Show a command as it could be typed."""
     return " ".join(map(quote, words))
+
+
+def plural(things: Sequence[object], noun: str) -> str:
+    """Return "1 run" or "2 runs"."""
+    return f"1 {noun}" if len(things) == 1 else f"{len(things)} {noun}s"
 
 
 def first_few(problems: list[str], path: str, most: int) -> list[str]:
@@ -867,6 +874,13 @@ def has_children() -> bool:
     return False
 
 
+def reap_children() -> Iterator[tuple[int, int]]:
+    """Collect the children that have ended, and yield each one's pid and wait status."""
+    with ignoring(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended
+
+
 def has_group(pid: int) -> bool:
     """Tell whether any process is left in a group."""
     with ignoring(OSError):
@@ -901,6 +915,16 @@ class ProcessId:
 
     def __init__(self, pid: int, born: float, boot: str) -> None:
         self.pid, self.born, self.boot = pid, born, boot
+
+    def encode(self) -> str:
+        """Write it for a file."""
+        return f"{self.pid} {self.born:.3f} {self.boot}"
+
+    @staticmethod
+    def decode(text: str) -> ProcessId:
+        """Undo encode(), or raise ValueError."""
+        pid, born, boot = text.split()
+        return ProcessId(int(pid), float(born), boot)
 
     def matches(self, process: Process) -> bool:
         """Tell whether a process of this boot is this one. Pids can't wrap in one clock tick."""
@@ -1280,8 +1304,8 @@ def daemonize(umask: int, keep: list[int]) -> None:
 # ==================================================================================================
 # Settings
 #
-# The parsers of values, the one table of settings (Controls and Config), the configuration files,
-# and the command line.
+# The parsers of values, the one table of settings (Controls and Config), and the configuration
+# files.
 # ==================================================================================================
 
 UNITS = (("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", 1))
@@ -1632,6 +1656,12 @@ def load_config(path: str, home: str) -> Config:
     console = Console(mute=True)
     return personal_config(system_config(path, home, console), home, console)
 
+
+# ==================================================================================================
+# Options
+#
+# The table of flags, and a command line split by it.
+# ==================================================================================================
 
 # Flags, the name of the value, and the line in -h. A value in brackets is optional.
 EVERYDAY_OPTIONS = (
@@ -2393,8 +2423,8 @@ class Codec:
                 words.append(wire + "=" + escape(text).replace(" ", "\\x20"))
         return " ".join(words)
 
-    def unpack(self, record: Record, text: str) -> None:
-        """Set a record's fields from words. Raise ValueError for a value that we never write."""
+    def unpack(self, record: R, text: str) -> R:
+        """Fill a record from words and return it. Raise ValueError for a value we never write."""
         values = vars(record)
         lists: dict[str, list[str]] = {}
         known = self.known
@@ -2422,6 +2452,7 @@ class Codec:
             known[word] = attribute, values[attribute]
         for attribute, items in lists.items():
             values[attribute] = tuple(items)
+        return record
 
 
 FIXED_CODEC = Codec(Claim, fields_of(Controls, Start, Recipe, ClaimRecipe))
@@ -2490,13 +2521,10 @@ def decode_run(data: bytes) -> Run:
     for at in (SLOTS_AT, SLOTS_AT + SLOT_SIZE):
         with ignoring(ValueError):
             if slot := unseal(data[at : at + SLOT_SIZE]):
-                run = Run()
-                PROGRESS_CODEC.unpack(run, slot)
-                runs.append(run)
+                runs.append(PROGRESS_CODEC.unpack(Run(), slot))
     with ignoring(ValueError):
         if runs and data.startswith(STATE_HEADER):
-            run = max(runs, key=lambda run: run.serial)
-            FIXED_CODEC.unpack(run, fixed)
+            run = FIXED_CODEC.unpack(max(runs, key=lambda run: run.serial), fixed)
             minutes = vars(run).get("minutes", ())
             if run.args and all(is_number(word) and len(word) < 12 for word in minutes):
                 return Claim(**vars(run)) if minutes else run
@@ -2637,21 +2665,17 @@ def decode_entry(line: bytes) -> Entry:
 
 
 # ==================================================================================================
-# Storage
+# Spools
 #
-# The state file and its lock, the spool, the log and the mirror. An Account says which folders hold
-# a user's files, and a History what those files say of each run.
+# One user's files in some folders: each run's StateFile with its lock, the Log, and an Index that
+# finds a job's saved runs. All durable writes of a run are here.
 # ==================================================================================================
 
 
 OUTPUT_ROLES = ("output", "errors")
 # Then come the output of the rest of a line, and what was meant for a newer run's `>` file.
 KEPT_ROLES = (*OUTPUT_ROLES, "rest", "diverted")
-SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
-LONGEST_CATCH_UP = 50_000  # log lines
 MOST_RUNS = 200_000  # of one user, and log lines, that an action takes into memory
-LARGEST_LOG = 8 * MIB  # a larger one is rotated
-KEPT_RUNS, MOST_JOBS = 12, 10_000  # in a Summary: of each job, and in all
 
 UNKNOWN_TIME = -1.0
 
@@ -3308,6 +3332,112 @@ class Log:
         return next((event for event in self.events(run.id, run.started) if event in ENDINGS), "")
 
 
+def without_numbers(text: str) -> str:
+    """Return text without its digits, which is mostly what a date in a command changes."""
+    return text.translate(dict.fromkeys(b"0123456789"))
+
+
+class Marker:
+    """A run's entry in the Index: the name of an empty file. Names sort by the runs' age."""
+
+    def __init__(self, name: str) -> None:
+        """Read a name, or raise ValueError."""
+        self.name = name
+        _, _, self.id, self.args, shape, folder, self.start = name.split("-")
+        self.key = shape + folder  # of its backlog: commands that differ only in numbers share one
+        self.keys = (
+            self.key,
+            self.args + folder,
+            folder,
+        )  # with those that version 1.0 may have saved
+
+    @staticmethod
+    def of(run: Run) -> Marker:
+        """Return a run's marker."""
+        args, shape = digest(*run.args), without_numbers("\0".join(run.args))
+        # Runs that cron has started in one minute come from different lines.
+        start = str(run.scheduled) if run.cron_started or run.scheduler else run.id
+        times = f"{max(run.scheduled, 0):012d}-{max(run.started, 0):016.3f}"
+        # Runs with different delays can't share a backlog, which has one delay.
+        digests = f"{args}-{digest(shape)[:8]}-{digest(run.folder(), str(run.delay))[:8]}"
+        return Marker(f"{times}-{run.id}-{digests}-{start}")
+
+
+class Index:
+    """Finds the saved runs of one program, without reading the others or listing the spool.
+
+    It is a subfolder of the private folder for each program, with a Marker for each run. The state
+    files stay the truth: a sweep, or -x all, mends the markers that a crash has left wrong.
+    """
+
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+
+    def place(self, folder: str, run: Run, make: bool = False) -> str:
+        """Return the subfolder for a run's program in one of the spool's folders, or nothing."""
+        private = self.spool.private_folder(folder, make)
+        path = private and f"{private}/{digest(without_numbers(run.program()))}"
+        if path and make:
+            make_private_folder(path)
+        return path
+
+    def add(self, state: StateFile) -> None:
+        """Make a run's marker. A claim has none."""
+        if state.is_claim() or state.perl:
+            return
+        if place := self.place(os.path.dirname(state.path), state.run, make=True):
+            with ignoring(OSError):
+                os.close(os.open(f"{place}/{Marker.of(state.run).name}", os.O_CREAT, 0o600))
+
+    def remove(self, state: StateFile) -> None:
+        """Remove a run's marker."""
+        if place := self.place(os.path.dirname(state.path), state.run):
+            remove(f"{place}/{Marker.of(state.run).name}")
+
+    def markers(self, run: Run) -> list[Marker]:
+        """List the markers of a run's program, oldest first."""
+        found = []
+        for place in filter(None, (self.place(folder, run) for folder in self.spool.folders)):
+            for name in list_folder(place):
+                with ignoring(ValueError):
+                    found.append(Marker(name))
+        return sorted(found, key=lambda marker: marker.name)
+
+    def is_complete(self) -> bool:
+        """Tell whether a sweep has added the runs that an earlier release saved."""
+        folders = self.spool.private_folders()
+        return any(os.path.exists(f"{folder}/indexed") for folder in folders)
+
+    def mend(self, states: list[StateFile]) -> None:
+        """Add the markers that these runs lack, and remove those whose runs have gone."""
+        ours = (state for state in states if state.run.host == self.spool.host and not state.perl)
+        names = {Marker.of(state.run).name: state for state in ours}
+        privates = self.spool.private_folders()
+        for place in (f"{private}/{name}" for private in privates for name in list_folder(private)):
+            for name in list_folder(place):
+                with ignoring(ValueError):
+                    if not names.pop(name, None) and not self.spool.states_of([Marker(name).id]):
+                        remove(f"{place}/{name}")
+            with ignoring(OSError):
+                if time.time() - os.stat(place).st_mtime > 40 * DAY:
+                    os.rmdir(place)
+        for state in names.values():
+            self.add(state)
+        for private in privates:
+            with ignoring(OSError):
+                os.close(os.open(f"{private}/indexed", os.O_CREAT, 0o600))
+
+
+# ==================================================================================================
+# Log upkeep
+#
+# What keeps an old log small and quick to read: its rotation, and a Summary of it.
+# ==================================================================================================
+
+LARGEST_LOG = 8 * MIB  # a larger one is rotated
+KEPT_RUNS, MOST_JOBS = 12, 10_000  # in a Summary: of each job, and in all
+
+
 def rotate_log(log: Log) -> None:
     """Set a large log aside, pack what was set aside, and remove what is over 400 days old.
 
@@ -3450,100 +3580,14 @@ class Summary:
             os.rename(draft, f"{folder}/summary")
 
 
-def without_numbers(text: str) -> str:
-    """Return text without its digits, which is mostly what a date in a command changes."""
-    return text.translate(dict.fromkeys(b"0123456789"))
+# ==================================================================================================
+# Mirrors
+#
+# The copy of a spool on a shared mount: how it is caught up, and how another host adopts its runs.
+# ==================================================================================================
 
-
-class Marker:
-    """A run's entry in the Index: the name of an empty file. Names sort by the runs' age."""
-
-    def __init__(self, name: str) -> None:
-        """Read a name, or raise ValueError."""
-        self.name = name
-        _, _, self.id, self.args, shape, folder, self.start = name.split("-")
-        self.key = shape + folder  # of its backlog: commands that differ only in numbers share one
-        self.keys = (
-            self.key,
-            self.args + folder,
-            folder,
-        )  # with those that version 1.0 may have saved
-
-    @staticmethod
-    def of(run: Run) -> Marker:
-        """Return a run's marker."""
-        args, shape = digest(*run.args), without_numbers("\0".join(run.args))
-        # Runs that cron has started in one minute come from different lines.
-        start = str(run.scheduled) if run.cron_started or run.scheduler else run.id
-        times = f"{max(run.scheduled, 0):012d}-{max(run.started, 0):016.3f}"
-        # Runs with different delays can't share a backlog, which has one delay.
-        digests = f"{args}-{digest(shape)[:8]}-{digest(run.folder(), str(run.delay))[:8]}"
-        return Marker(f"{times}-{run.id}-{digests}-{start}")
-
-
-class Index:
-    """Finds the saved runs of one program, without reading the others or listing the spool.
-
-    It is a subfolder of the private folder for each program, with a Marker for each run. The state
-    files stay the truth: a sweep, or -x all, mends the markers that a crash has left wrong.
-    """
-
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
-
-    def place(self, folder: str, run: Run, make: bool = False) -> str:
-        """Return the subfolder for a run's program in one of the spool's folders, or nothing."""
-        private = self.spool.private_folder(folder, make)
-        path = private and f"{private}/{digest(without_numbers(run.program()))}"
-        if path and make:
-            make_private_folder(path)
-        return path
-
-    def add(self, state: StateFile) -> None:
-        """Make a run's marker. A claim has none."""
-        if state.is_claim() or state.perl:
-            return
-        if place := self.place(os.path.dirname(state.path), state.run, make=True):
-            with ignoring(OSError):
-                os.close(os.open(f"{place}/{Marker.of(state.run).name}", os.O_CREAT, 0o600))
-
-    def remove(self, state: StateFile) -> None:
-        """Remove a run's marker."""
-        if place := self.place(os.path.dirname(state.path), state.run):
-            remove(f"{place}/{Marker.of(state.run).name}")
-
-    def markers(self, run: Run) -> list[Marker]:
-        """List the markers of a run's program, oldest first."""
-        found = []
-        for place in filter(None, (self.place(folder, run) for folder in self.spool.folders)):
-            for name in list_folder(place):
-                with ignoring(ValueError):
-                    found.append(Marker(name))
-        return sorted(found, key=lambda marker: marker.name)
-
-    def is_complete(self) -> bool:
-        """Tell whether a sweep has added the runs that an earlier release saved."""
-        folders = self.spool.private_folders()
-        return any(os.path.exists(f"{folder}/indexed") for folder in folders)
-
-    def mend(self, states: list[StateFile]) -> None:
-        """Add the markers that these runs lack, and remove those whose runs have gone."""
-        ours = (state for state in states if state.run.host == self.spool.host and not state.perl)
-        names = {Marker.of(state.run).name: state for state in ours}
-        privates = self.spool.private_folders()
-        for place in (f"{private}/{name}" for private in privates for name in list_folder(private)):
-            for name in list_folder(place):
-                with ignoring(ValueError):
-                    if not names.pop(name, None) and not self.spool.states_of([Marker(name).id]):
-                        remove(f"{place}/{name}")
-            with ignoring(OSError):
-                if time.time() - os.stat(place).st_mtime > 40 * DAY:
-                    os.rmdir(place)
-        for state in names.values():
-            self.add(state)
-        for private in privates:
-            with ignoring(OSError):
-                os.close(os.open(f"{private}/indexed", os.O_CREAT, 0o600))
+SMALL_INPUT = MIB  # more than this goes to the mirror only after detaching
+LONGEST_CATCH_UP = 50_000  # log lines
 
 
 class Mirror:
@@ -3749,6 +3793,13 @@ class Mirror:
             remove(path)
 
 
+# ==================================================================================================
+# Accounts
+#
+# An Account says which folders hold a user's files, and Pauses which of their jobs must wait.
+# ==================================================================================================
+
+
 class Account:
     """A user, with their settings and the folders that hold their files, under one host name.
 
@@ -3875,8 +3926,7 @@ class Pauses:
                 status = os.lstat(path)
                 if (status.st_uid == uid or is_trusted(status)) and stat.S_ISREG(status.st_mode):
                     for row in os.fsdecode(read_text_file(path)[0]).splitlines():
-                        found.append(Pause())
-                        PAUSE_CODEC.unpack(found[-1], row)
+                        found.append(PAUSE_CODEC.unpack(Pause(), row))
         return [pause for pause in found if pause.left() > 0]
 
     def in_force(self, host: str) -> list[Pause]:
@@ -3923,6 +3973,14 @@ class Pauses:
         return list(filter(os.path.exists, (f"{folder}/exempt.{name}" for folder, name in places)))
 
 
+# ==================================================================================================
+# Scheduler links
+#
+# What a scheduler (--cron) shares with its runs: its record on disk, its socket, and the variables
+# that it gives to each attempt.
+# ==================================================================================================
+
+
 class SchedulerFile:
     """A scheduler's record: a line for its SchedulerNote, and one for each Cursor.
 
@@ -3957,19 +4015,13 @@ class SchedulerFile:
     def note(self) -> SchedulerNote | None:
         """Return its note, if that can be read."""
         with ignoring(Failure, OSError, StopIteration, ValueError):
-            note = SchedulerNote()
-            SCHEDULER_CODEC.unpack(note, next(self.rows()))
-            return note
+            return SCHEDULER_CODEC.unpack(SchedulerNote(), next(self.rows()))
         return None
 
     def cursors(self) -> dict[str, Cursor]:
         """Return its cursors, by their keys."""
-        found = {}
-        for row in itertools.islice(self.rows(), 1, None):
-            cursor = Cursor()
-            CURSOR_CODEC.unpack(cursor, row)
-            found[cursor.key] = cursor
-        return found
+        cursors = (CURSOR_CODEC.unpack(Cursor(), row) for row in list(self.rows())[1:])
+        return {cursor.key: cursor for cursor in cursors}
 
     def write(self, note: SchedulerNote, cursors: Iterable[Cursor]) -> None:
         """Replace it, durably and in one step."""
@@ -4020,12 +4072,26 @@ class SchedulerFile:
         return False
 
 
+def decode_note(text: str) -> SchedulerNote:
+    """Read a packed SchedulerNote. A garbled one names no scheduler."""
+    try:
+        return SCHEDULER_CODEC.unpack(SchedulerNote(), text)
+    except ValueError:
+        return SchedulerNote()
+
+
 def current_note(text: str) -> SchedulerNote:
     """Read a packed SchedulerNote. If that scheduler has a successor, return the successor's."""
-    note = SchedulerNote()
-    with ignoring(ValueError):
-        SCHEDULER_CODEC.unpack(note, text)
+    note = decode_note(text)
     return SchedulerFile(note.path).note() or note
+
+
+def peer_uid(link: Any) -> int:
+    """Return the user at the other end of a Unix socket."""
+    import _socket
+
+    credentials = link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[4:8], sys.byteorder)  # between the pid and the gid
 
 
 def call_scheduler(run: Run, message: dict[str, Any]) -> int:
@@ -4050,8 +4116,7 @@ def call_scheduler(run: Run, message: dict[str, Any]) -> int:
         try:
             link.settimeout(GRACE)
             link.connect(f"\0{note.socket}")
-            peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
-            if peer.cast("I")[1] in (0, os.geteuid()):
+            if peer_uid(link) in (0, os.geteuid()):
                 link.send(("{" + ", ".join(pairs) + "}").encode())
                 if "event" not in message:  # the others wait for an answer
                     answer = link.recvmsg(1, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
@@ -4100,6 +4165,13 @@ def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
     places = SchedulerFile(note.path).places() if note.path else []
     console = account.spool.console
     return [Account(account.user, Config(spool=folder), host, console) for host, folder in places]
+
+
+# ==================================================================================================
+# History
+#
+# What the logs and the state files say of each run, folded into one KnownRun.
+# ==================================================================================================
 
 
 class KnownRun:
@@ -5124,6 +5196,14 @@ def can_prepare_again(step: Step) -> bool:
     return is_idle(step) or step.name in ("", *SOURCES, "set", "unset")
 
 
+def setup_in(steps: list[Step]) -> list[Step]:
+    """Return the part of a list that prepares the shell for later ones, without the work behind."""
+    preparing = list(filter(prepares, steps))
+    if not preparing:
+        return []
+    return steps if all(map(can_prepare_again, steps)) else steps[: steps.index(preparing[-1]) + 1]
+
+
 def may_be_function(step: Step) -> bool:
     """Tell whether a step may call what a sourced file has defined, as `conda activate` does."""
     is_bare = any("/" not in text for text in step.command.texts()[:1])
@@ -5183,12 +5263,8 @@ class Form:
                     self.tails[index] = tail
             except Failure as error:
                 self.tail_problems[index] = str(error)
-        self.problem = ""  # why a start that is cut off between its runs can't go on
-        try:
-            if self.has_several_runs:
-                self.check_list()
-        except Failure as error:
-            self.problem = str(error)
+        # Why a start that is cut off between its runs can't go on
+        self.problem = self.why_not_a_list() if self.has_several_runs else ""
 
     def text_of(self, steps: list[Step]) -> str:
         """Return some steps in a row as they are written."""
@@ -5298,66 +5374,69 @@ class Form:
 
     # The list
 
-    def check_list(self) -> None:
-        """Raise Failure unless a start can go on behind any of its wrappers."""
+    def why_not_a_list(self) -> str:
+        """Return why a start may be unable to go on behind one of its wrappers, or nothing."""
         import re
 
         if any(step.operator == "&" for step in self.steps):
-            raise Failure("a part of it goes into the background")
+            return "a part of it goes into the background"
         if self.has_loop or not all(map(self.is_plain_call, range(len(self.calls)))):
-            raise Failure("a job is inside a group or a loop, or a program in front may skip it")
+            return "a job is inside a group or a loop, or a program in front may skip it"
         for index in range(1, len(self.calls)):
-            self.check_way_to(index)
+            if problem := self.why_not_owed(index) or self.why_setup_is_lost(index):
+                return problem
             if re.search(r"\$\{?([?!$]|PIPESTATUS|RANDOM)", self.text_from(index)):
-                raise Failure("its later jobs use values of the first shell")
+                return "its later jobs use values of the first shell"
+        return ""
 
-    def check_way_to(self, index: int) -> None:
-        """Raise Failure unless a call is owed whenever the one before it has succeeded."""
+    def why_not_owed(self, index: int) -> str:
+        """Return why a call may not be owed though the one before it has succeeded, or nothing."""
         previous, step, steps = self.step_of[index - 1], self.step_of[index], self.list_of[index]
         way = self.steps[self.steps.index(previous) : self.steps.index(step)]
         front = [each for each in way if each in steps]
         has_test = not all(each is previous or is_preparation(each) for each in front)
         if has_test or any(each.operator != "&&" for each in front):
-            raise Failure("a test, a pipe or an || stands between two jobs")
+            return "a test, a pipe or an || stands between two jobs"
         if self.calls[index].user and not self.calls[index].has_option("-U"):
-            raise Failure("it changes the user between two jobs")
+            return "it changes the user between two jobs"
         may_exit = has_errexit(self.commands_between(0, step.start)) or any(
             commands_in([each]) & {"exit", "exec"} and not is_preparation(before)
             for before, each in itertools.pairwise(way)
         )
         is_plain = all(is_preparation(each) or is_exit(each) for each in way[1:])
         if may_exit and not (is_plain and self.tail_ends_line(index - 1)):
-            raise Failure("its later jobs depend on the status of an earlier step")
-        if previous in steps and index - 1 in self.tail_problems:
-            raise Failure(self.tail_problems[index - 1])
+            return "its later jobs depend on the status of an earlier step"
+        return self.tail_problems.get(index - 1, "") if previous in steps else ""
+
+    def steps_done_before(self, index: int) -> list[Step]:
+        """List the steps that a start leaves out if it goes on from a later call."""
+        is_same_list = self.list_of[index] is self.list_of[index - 1]
+        last = self.step_of[index - 1] if is_same_list else self.list_of[index - 1][-1]
+        return self.steps[: self.steps.index(last) + 1]
+
+    def why_setup_is_lost(self, index: int) -> str:
+        """Return why a second shell can't be prepared for a call as the first was, or nothing."""
+        done = self.steps_done_before(index)
+        if self.calls[index].sourced and (step := next(filter(may_be_function, done), None)):
+            return f"its {step.name} may be a function, whose effect can't be repeated"
+        for steps in split_after(done, ";", "\n"):
+            if step := next(itertools.filterfalse(can_prepare_again, setup_in(steps)), None):
+                name = step.name or ("group" if step.is_compound else "assignment")
+                return f"its {name} prepares the shell for later jobs, and can't be repeated"
+        return ""
 
     def text_from(self, index: int) -> str:
-        """Return shell text that goes on with a list from a call, or raise Failure.
+        """Return shell text that goes on with a list from a call.
 
         It has the steps that are left, behind the earlier ones that have prepared the shell.
         """
         if not index:
             return self.text
-        is_same_list = self.list_of[index] is self.list_of[index - 1]
-        last = self.step_of[index - 1] if is_same_list else self.list_of[index - 1][-1]
-        done = self.steps[: self.steps.index(last) + 1]
-        if self.calls[index].sourced and (step := next(filter(may_be_function, done), None)):
-            raise Failure(f"its {step.name} may be a function, whose effect can't be repeated")
-        setup = map(self.preparation_in, split_after(done, ";", "\n"))
-        return "".join(setup) + self.text[self.steps[len(done)].start :]
-
-    def preparation_in(self, steps: list[Step]) -> str:
-        """Return the text of a list that prepares the shell, without its work; or raise Failure."""
-        preparing = list(filter(prepares, steps))
-        if not preparing:
-            return ""
-        joint = " && " if steps[-1].operator == "&&" else "; "
-        if not all(map(can_prepare_again, steps)):
-            steps = steps[: steps.index(preparing[-1]) + 1]
-        if step := next(itertools.filterfalse(can_prepare_again, steps), None):
-            name = step.name or ("group" if step.is_compound else "assignment")
-            raise Failure(f"its {name} prepares the shell for later jobs, and can't be repeated")
-        return self.text_of(steps) + joint
+        done, text = self.steps_done_before(index), ""
+        for steps in split_after(done, ";", "\n"):
+            if setup := setup_in(steps):
+                text += self.text_of(setup) + (" && " if steps[-1].operator == "&&" else "; ")
+        return text + self.text[self.steps[len(done)].start :]
 
 
 def program_label(args: Sequence[str]) -> str:
@@ -5376,17 +5455,12 @@ def program_label(args: Sequence[str]) -> str:
 
 
 # ==================================================================================================
-# Streams
+# Input
 #
-# A job's input and output: keeping what the first attempt reads, and sending what a retry writes to
-# where the first attempt's output went.
+# Keeps what a job's first attempt reads, so that a retry gets the same bytes.
 # ==================================================================================================
 
 LARGEST_INPUT = 1 << 30
-SHOWN = ("keep", "scheduler")  # the plans for output that is meant for people
-KEPT_ERROR = 4096  # bytes
-KEPT_END = 32 * 1024  # of a failed attempt's output, at each end
-RESERVE = 64 * MIB  # of the spool, or a twentieth if that is less, which no output may take
 
 # Programs that hand their stdin to one command and never read it themselves.
 NON_READERS = ("flock", "timeout", "time", "sudo", "su", "runuser", "setsid", "strace", "faketime")
@@ -5717,6 +5791,19 @@ class Input:
             fd, _ = self.spool.new_file("stdin", run.id, self.copy)
             os.close(self.copy)
             self.copy = fd
+
+
+# ==================================================================================================
+# Output
+#
+# Sends what a retry writes to where the first attempt's output went. LastErrors learns the end of
+# an attempt's stderr, for --status and the notify command.
+# ==================================================================================================
+
+SHOWN = ("keep", "scheduler")  # the plans for output that is meant for people
+KEPT_ERROR = 4096  # bytes
+KEPT_END = 32 * 1024  # of a failed attempt's output, at each end
+RESERVE = 64 * MIB  # of the spool, or a twentieth if that is less, which no output may take
 
 
 def closed_path_of(fd: int) -> str:
@@ -6210,13 +6297,9 @@ class ErrorFiles:
 # ==================================================================================================
 # Turns
 #
-# Which run may make an attempt now. A Ticket settles that on one host, and a Lease, through Redis
-# or Consul, for a fleet. is_crowd() says whether runs are too many, and must be queued.
+# Which run may make an attempt now, on one host: by a Ticket or a FileLock. is_crowd() says whether
+# runs are too many, and must wait in the backlog that a QueueFile names.
 # ==================================================================================================
-
-STORE_TIME = 5  # seconds for one exchange with the store
-STORE_VARIABLES = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE", "SSL_CERT_DIR")
-RECORD_MAGIC = "noexcuses 1 "
 
 
 class Turn:
@@ -6310,8 +6393,7 @@ class Ticket(Turn):
 
     def write(self, process: ProcessId) -> None:
         """Put our number and a process into the file."""
-        text = f"{self.place.number} {process.pid} {process.born:.3f} {process.boot}"
-        os.pwrite(self.fd, text.ljust(100).encode(), 0)
+        os.pwrite(self.fd, f"{self.place.number} {process.encode()}".ljust(100).encode(), 0)
 
     @staticmethod
     def clear_dead(spool: Spool, *name: str) -> None:
@@ -6329,10 +6411,10 @@ class Ticket(Turn):
         gone = (Failure, FileNotFoundError, PermissionError, ValueError)  # or it never was a ticket
         with ignoring(*gone), auto_close(open_own(path, os.O_RDONLY)) as fd:
             is_ownerless = try_lock(fd, fcntl.LOCK_SH)
-            number, *process = os.pread(fd, 100, 0).decode().split() or ["0"]
-            place = TicketPlace(number=int(number), path=path)
-            if len(process) == 3:
-                place.process = ProcessId(int(process[0]), float(process[1]), process[2])
+            number, _, process = os.pread(fd, 100, 0).decode().strip().partition(" ")
+            place = TicketPlace(number=int(number or 0), path=path)
+            if len(process.split()) == 3:
+                place.process = ProcessId.decode(process)
             if not is_ownerless or place.process.is_alive():
                 return place
             remove(path)
@@ -6407,11 +6489,93 @@ class FileLock(Turn):
         os.close(self.fd)
 
 
+FEW = 5  # how many runs of a job may have daemons of their own
+
+
+class QueueFile:
+    """The file through which a backlog's daemon is found: it is locked, and names that process.
+
+    Its first byte is a request to the daemon.
+    """
+
+    # Each includes those before it: none; runs have failed; runs have had no attempt; -x all.
+    REQUESTS = NOTHING, NEW_RUNS, TRY_NEW, TRY_ALL = b" ", b"+", b"1", b"!"
+
+    def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
+        places = (spool.index.place(folder, run, make) for folder in spool.folders)
+        self.place = next(filter(None, places), "")
+        self.path = self.place and f"{self.place}/queue.{key}"
+        self.fd = -1  # while we are its daemon
+
+    def mutex(self) -> auto_close:
+        """Keep others, during a block, from queueing a run and from leaving the backlog."""
+        fd = os.open(self.place, os.O_RDONLY)
+        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 10)  # failing that, a sweep revives it
+        return auto_close(fd)
+
+    def is_served(self) -> bool:
+        """Tell whether it has a daemon."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDONLY)) as fd:
+            return is_locked(fd)
+        return False
+
+    def lock(self) -> bool:
+        """Become its daemon, and return True; unless it has one. Call this in mutex()."""
+        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        make_private(fd)
+        if take_lock(fd):
+            self.fd = fd
+        else:
+            os.close(fd)
+        return self.fd >= 0
+
+    def sign(self) -> None:
+        """Put this process into the file."""
+        with ignoring(OSError):
+            os.pwrite(self.fd, f" {Process(os.getpid()).id().encode()}".ljust(60).encode(), 1)
+
+    def release(self) -> None:
+        """Stop being its daemon. Call this in mutex()."""
+        remove(self.path)
+        os.close(self.fd)
+        self.fd = -1
+
+    def swap_request(self, old: bytes, new: bytes) -> bool:
+        """Replace the request if it is one of old, and return whether it was."""
+        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
+            if os.pread(fd, 1, 0).strip(b"\0") in old:
+                return bool(os.pwrite(fd, new, 0))
+        return False
+
+    def wake(self, number: int = signal.SIGHUP) -> None:
+        """Tell its daemon to try now; or with SIGCHLD, only to look at its runs."""
+        with (
+            ignoring(Failure, OSError, ValueError),
+            auto_close(os.open(self.path, os.O_RDONLY)) as fd,
+        ):
+            ProcessId.decode(os.pread(fd, 60, 1).decode()).send(number)
+
+
+def is_crowd(markers: Iterable[Marker]) -> bool:
+    """Tell whether some runs of one job are too many for a daemon each."""
+    return len({marker.start for marker in markers}) > FEW
+
+
+# ==================================================================================================
+# Fleets
+#
+# A Lease is a run's turn among several hosts. It is a record in a Store, which is Redis or Consul.
+# ==================================================================================================
+
+STORE_TIME = 5  # seconds for one exchange with the store
+STORE_VARIABLES = ("CONSUL_HTTP_TOKEN", "CONSUL_CACERT", "SSL_CERT_FILE", "SSL_CERT_DIR")
+RECORD_MAGIC = "noexcuses 1 "
+
+
 def decode_record(key: str, text: str) -> FleetRecord:
     """Read a record. A missing one has no state."""
-    record = FleetRecord()
     with ignoring(ValueError):
-        FLEET_CODEC.unpack(record, text)
+        record = FLEET_CODEC.unpack(FleetRecord(), text)
         known = record.stage in ("running", "waiting", *FINISHED)
         if not text or (known and text.startswith(RECORD_MAGIC)):
             return record
@@ -6762,80 +6926,6 @@ class Lease(Turn):
 def run_lease(config: Config, run: Run) -> Lease:
     """Return the current user's view of a run's record."""
     return Lease(config, run, run_key(config, effective_user().pw_name, run))
-
-
-FEW = 5  # how many runs of a job may have daemons of their own
-
-
-class QueueFile:
-    """The file through which a backlog's daemon is found: it is locked, and names that process.
-
-    Its first byte is a request to the daemon.
-    """
-
-    # Each includes those before it: none; runs have failed; runs have had no attempt; -x all.
-    REQUESTS = NOTHING, NEW_RUNS, TRY_NEW, TRY_ALL = b" ", b"+", b"1", b"!"
-
-    def __init__(self, spool: Spool, run: Run, key: str, make: bool = False) -> None:
-        places = (spool.index.place(folder, run, make) for folder in spool.folders)
-        self.place = next(filter(None, places), "")
-        self.path = self.place and f"{self.place}/queue.{key}"
-        self.fd = -1  # while we are its daemon
-
-    def mutex(self) -> auto_close:
-        """Keep others, during a block, from queueing a run and from leaving the backlog."""
-        fd = os.open(self.place, os.O_RDONLY)
-        poll_until(lambda: try_lock(fd, fcntl.LOCK_EX), 10)  # failing that, a sweep revives it
-        return auto_close(fd)
-
-    def is_served(self) -> bool:
-        """Tell whether it has a daemon."""
-        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDONLY)) as fd:
-            return is_locked(fd)
-        return False
-
-    def lock(self) -> bool:
-        """Become its daemon, and return True; unless it has one. Call this in mutex()."""
-        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        make_private(fd)
-        if take_lock(fd):
-            self.fd = fd
-        else:
-            os.close(fd)
-        return self.fd >= 0
-
-    def sign(self) -> None:
-        """Put this process into the file."""
-        me = Process(os.getpid()).id()
-        with ignoring(OSError):
-            os.pwrite(self.fd, f" {me.pid} {me.born:.3f} {me.boot}".ljust(60).encode(), 1)
-
-    def release(self) -> None:
-        """Stop being its daemon. Call this in mutex()."""
-        remove(self.path)
-        os.close(self.fd)
-        self.fd = -1
-
-    def swap_request(self, old: bytes, new: bytes) -> bool:
-        """Replace the request if it is one of old, and return whether it was."""
-        with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
-            if os.pread(fd, 1, 0).strip(b"\0") in old:
-                return bool(os.pwrite(fd, new, 0))
-        return False
-
-    def wake(self, number: int = signal.SIGHUP) -> None:
-        """Tell its daemon to try now; or with SIGCHLD, only to look at its runs."""
-        with (
-            ignoring(Failure, OSError, ValueError),
-            auto_close(os.open(self.path, os.O_RDONLY)) as fd,
-        ):
-            pid, born, boot = os.pread(fd, 60, 1).decode().split()
-            ProcessId(int(pid), float(born), boot).send(number)
-
-
-def is_crowd(markers: Iterable[Marker]) -> bool:
-    """Tell whether some runs of one job are too many for a daemon each."""
-    return len({marker.start for marker in markers}) > FEW
 
 
 # ==================================================================================================
@@ -7981,14 +8071,10 @@ class Waiter:
 
     def reap(self) -> bool:
         """Collect the children that have ended, and return whether the job is one of them."""
-        with ignoring(ChildProcessError):
-            while True:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-                if not pid:
-                    break
-                if self.attempt and pid == self.attempt.job.pid:
-                    self.attempt.job.ended(status)
-                    return True
+        for pid, status in reap_children():
+            if self.attempt and pid == self.attempt.job.pid:
+                self.attempt.job.ended(status)
+                return True
         return False
 
     def time_left(self) -> float:
@@ -11325,10 +11411,7 @@ def call_user(call: Call, owner: pwd.struct_passwd) -> pwd.struct_passwd:
 
 def is_run_of(scheduler: SchedulerNote, run: Run) -> bool:
     """Tell whether a run is filed under a scheduler's name, or under another by its line's -H."""
-    note = SchedulerNote()
-    with ignoring(ValueError):
-        SCHEDULER_CODEC.unpack(note, run.scheduler)
-    return scheduler.host in (run.host, note.host)
+    return scheduler.host in (run.host, decode_note(run.scheduler).host)
 
 
 def call_account(call: Call, owner: pwd.struct_passwd, host: str, accounts: Accounts) -> Account:
@@ -12956,10 +13039,10 @@ class Launch:
 
 
 # ==================================================================================================
-# Admin actions
+# Admin
 #
-# The actions on runs: -l, -p, -k, -x, --pause, --stop, -A, -f, -M, -R and --run. Admin says for
-# whom they act. They select, start, format and print.
+# For whom an admin action acts: which users, runs and lines. The actions follow in the next
+# sections.
 # ==================================================================================================
 
 
@@ -12979,7 +13062,6 @@ class Admin:
         self.hosts = {self.me.pw_uid: self.host}  # of the accounts that have been listed
         self.json, self.debug = "--json" in options.given, "-D" in options.given
         self.targets, self.match = options.targets, self.given.get("--match", "")
-        self.has_matched = False
         self.commands: set[str] = set()  # of the lines that have been read
         self.others = Accounts(self.console, last=self.config.spool)
         self.rc_owners: set[int] | None = None
@@ -13053,22 +13135,26 @@ class Admin:
                 found += work(account.spool)
         return found
 
-    def wants(self, *commands: str) -> bool:
-        """Tell whether --match, if given, lets through a command that has these spellings."""
-        is_wanted = any(self.match in command for command in commands)
-        self.has_matched = self.has_matched or is_wanted
-        return is_wanted
-
     def wants_line(self, line: Line) -> bool:
-        """Tell the same of a line. A line's whole command, as in a remedy, names no longer one."""
-        is_whole = self.match in self.commands
-        return (line.written == self.match or not is_whole) and self.wants(line.written)
+        """Tell whether --match lets a line through. A whole command names no longer one."""
+        if self.match in self.commands:  # as in a remedy
+            return line.written == self.match
+        return self.match in line.written
 
     def wants_job(self, args: Sequence[str]) -> bool:
         """Tell the same of a run's arguments."""
-        is_wanted = contains(args, self.match)
-        self.has_matched = self.has_matched or is_wanted
-        return is_wanted
+        return contains(args, self.match)
+
+    def check_match(self) -> None:
+        """Refuse a --match that fits no run and no line, or a typo would pass for health."""
+        if not self.match or self.states():
+            return
+        crontabs = self.crontabs()
+        with self.console.carrying_on():
+            crontabs.read_all()
+        jobs = (call.args for line in crontabs.lines for call in line.calls)
+        if not (any(map(self.wants_line, crontabs.lines)) or any(map(self.wants_job, jobs))):
+            raise Failure(f"no run and no guarded line contains {quote(self.match)}")
 
     def states(self) -> list[StateFile]:
         """List the saved runs, by user and command; a scheduler's also in its lines' own spools."""
@@ -13150,6 +13236,22 @@ class Admin:
             self.console.show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
 
 
+def window_length(text: str) -> int:
+    """Convert the period of an action that looks back."""
+    try:
+        period = parse_period(text or "7d")
+    except Failure as error:
+        raise UsageError(error) from None
+    if period > LONGEST_WINDOW:
+        raise UsageError(f"the period {text} is longer than the limit of 400 days")
+    return period
+
+
+def window_start(admin: Admin) -> int:
+    """Return the start of the minute that lies one period back."""
+    return minute_of(time.time() - window_length(admin.value))
+
+
 def is_among_all(state: StateFile) -> bool:
     """Tell whether `all` means a run: an outstanding one, or this host's copy of a fleet's."""
     return state.phase() in Phase.OUTSTANDING or (state.run.once and state.run.daemon)
@@ -13187,6 +13289,13 @@ def owners_in(spool: Spool) -> list[int]:
 def is_named(target: str, run_id: str, pid: int) -> bool:
     """Tell whether an argument is this id or pid."""
     return target == run_id or (pid > 0 and target.lstrip("0") == str(pid))
+
+
+# ==================================================================================================
+# Actions on runs
+#
+# Those that need only the saved runs and the log. They select, signal, start and print.
+# ==================================================================================================
 
 
 # -l and -p
@@ -13304,6 +13413,87 @@ def show_processes(admin: Admin) -> None:
     admin.console.show(*lines)
 
 
+# --history and --output
+
+
+def run_facts(known: KnownRun) -> dict[str, Any]:
+    """Describe a run for --history."""
+    entry, state = known.last, known.state
+    is_timed = entry.event == "succeeded" and EARLIEST_TIME < entry.started <= entry.written
+    return {
+        "id": entry.id or None,
+        "scheduled": iso_time(entry.scheduled),
+        "started": iso_time(entry.started),
+        "user": entry.user,
+        "outcome": run_state(state) if state and entry.event not in ENDINGS else entry.event,
+        "attempts": state.run.attempts if state else entry.attempt,
+        "time_to_success": round(entry.written - entry.started) if is_timed else None,
+        "command": list(entry.args),
+    }
+
+
+def runs_since(spool: Spool, since: int) -> Iterator[KnownRun]:
+    """Yield one user's runs that were scheduled since then."""
+    for known in History.read(spool, since).runs.values():
+        if known.last.scheduled >= since and known.is_real() and known.last.event != "recovered":
+            known.last.user = spool.user  # whatever a line says
+            yield known
+
+
+def show_history(admin: Admin) -> None:
+    """--history"""
+    since = window_start(admin)
+    runs = admin.collect(lambda spool: runs_since(spool, since), admin.places())
+    runs = [known for known in runs if admin.wants_job(known.last.args)]
+    if not runs:
+        admin.check_match()
+    if admin.scheduler:  # its places may share a folder
+        runs = list({known.last.run_key(): known for known in runs}.values())
+    runs.sort(key=lambda known: (known.last.scheduled, known.last.started))
+    runs.reverse()
+    rows = [run_facts(runs.pop()) for _ in range(len(runs))]  # each run makes room for its row
+    if admin.json:
+        admin.show_json(rows)
+        return
+    admin.show_table(rows, "id scheduled user outcome attempts time_to_success command")
+    outcomes = [row["outcome"] for row in rows]
+    counts = ", ".join(f"{outcomes.count(word)} {word}" for word in dict.fromkeys(outcomes))
+    total = plural(rows, "run")
+    admin.console.show(f"{total}: {counts}" if rows else total)
+
+
+def show_output(admin: Admin) -> None:
+    """--output"""
+
+    def find(spool: Spool) -> list[tuple[float, list[int], bytes]]:
+        since = time.time() - admin.config.keep - DAY
+        history = History.read(spool, since, admin.value.lstrip("0"), claims=True)
+        for state in spool.states():  # those of other hosts too
+            history.add_state(state, spool.user)
+        runs = sorted(history.runs.values(), key=lambda run: (not run.state, -run.last.started))
+        for known in runs:
+            entry = known.last
+            pids = (known.first.pid, known.state.run.pid if known.state else entry.pid)
+            if any(is_named(admin.value, entry.id, pid) for pid in pids):
+                spool, tags = spool.under(entry.host), sorted({entry.id, entry.launch} - {""})
+                files = [open_own(path, os.O_RDONLY) for tag in tags for path in spool.outputs(tag)]
+                return [(entry.started, files, spool.kept_error(entry.id))]
+        return []
+
+    found = admin.collect(find, admin.places())
+    if not found:
+        raise Failure(f"no run has the pid or id {quote(admin.value)}")
+    _, files, error = max(found)
+    ends = [os.pread(fd, CHUNK, max(0, os.fstat(fd).st_size - CHUNK)) for fd in files]
+    if not error and not any(ends):
+        admin.console.warn(f"no output is kept for {quote(admin.value)}")
+    extra = [] if any(end.endswith(error) for end in ends) else [error]
+    for piece in itertools.chain(*map(chunks, files), extra):
+        if os.isatty(1):
+            piece = os.fsencode(printable(os.fsdecode(piece), "\n\t"))
+        admin.console.write(piece)
+
+
 # -k and -x
 
 
@@ -13357,38 +13547,6 @@ def cancel_each(admin: Admin, states: list[StateFile]) -> None:
         with admin.console.carrying_on(find_user(uid).pw_name):
             for problem in as_user(uid, MINUTE + len(runs), cancel_all, runs):
                 admin.console.error(problem)
-
-
-def resume(text: str, console: Console) -> int:
-    """Be the process that DaemonStarter.hand_over() has started, and return the exit status."""
-    handover = Handover()
-    HANDOVER_CODEC.unpack(handover, text)
-    with ignoring(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
-    user = find_user(owner_of(os.fstat(handover.fd)))
-    has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
-    if not has_account and user.pw_uid != os.geteuid():
-        remedy = "make one, or cancel the run with -k"
-        raise Failure(f"{handover.path}: its owner, uid {user.pw_uid}, has no account; {remedy}")
-    state = StateFile(Run(), handover.path)
-    state.fd = handover.fd
-    with acting_as(user):
-        state.read(state.fd)
-    if user.pw_uid != os.geteuid():  # the job's own process could no longer do it
-        drop_capabilities(state.run)
-    become(user, groups_of(user, without=state.run.dropped_groups))
-    state.uid = user.pw_uid
-    os.set_inheritable(state.fd, False)
-    account = Account.of_saved_run(state, console)
-    if state.run.inherits and not (state.run.given or state.run.outcome):
-        raise Failure(
-            f"{state.run.id} needs its scheduler's variables, and waits until that starts"
-        )
-    account.mirror_down = handover.mirror_down
-    owner = Owner(state, account, Signals(), has_caller=False)
-    if isinstance(claim := state.run, Claim):
-        return owner.serve(lambda: Launch(owner, claim).resume(handover))
-    return guard_run(owner, None, handover)
 
 
 def execute_runs(admin: Admin) -> None:
@@ -13483,7 +13641,6 @@ def pause_jobs(admin: Admin) -> None:
 
 def resume_jobs(admin: Admin) -> None:
     """--resume"""
-    admin.has_matched = True  # its job may have left the crontab
     ended, waiting = change_pauses(admin, None), []
     for state in filter(admin.is_ours, admin.collect(Spool.states, admin.places())):
         run = state.run
@@ -13615,7 +13772,11 @@ def forget(admin: Admin) -> None:
             as_user(state.uid, MINUTE, end_run, state, "forgotten")
 
 
-# -M and -R
+# ==================================================================================================
+# Actions on lines
+#
+# -M and -R, which print or start what an Audit finds missed; and --run.
+# ==================================================================================================
 
 SEE_UNSURE = "this lists them, and with -R in place of -M it starts them"
 
@@ -13685,22 +13846,6 @@ def show_evidence(admin: Admin, audits: list[Audit], verdicts: list[Verdict]) ->
     if unsure:
         rows = (f"{run_line(v.instant, admin.host, v.line)} # {v.reason}" for v in unsure)
         admin.console.show("Unsure:", *rows, "")
-
-
-def window_length(text: str) -> int:
-    """Convert the period of an action that looks back."""
-    try:
-        period = parse_period(text or "7d")
-    except Failure as error:
-        raise UsageError(error) from None
-    if period > LONGEST_WINDOW:
-        raise UsageError(f"the period {text} is longer than the limit of 400 days")
-    return period
-
-
-def window_start(admin: Admin) -> int:
-    """Return the start of the minute that lies one period back."""
-    return minute_of(time.time() - window_length(admin.value))
 
 
 def guarded_lines(
@@ -14891,86 +15036,10 @@ def general_problems(admin: Admin, crontabs: CrontabReader) -> list[str]:
 
 
 # ==================================================================================================
-# Reports
+# Status
 #
-# --history, --output, --status and --metrics. A JobStatus is one row of the last two.
+# --status and --metrics. A JobStatus is one row of either.
 # ==================================================================================================
-
-
-def run_facts(known: KnownRun) -> dict[str, Any]:
-    """Describe a run for --history."""
-    entry, state = known.last, known.state
-    is_timed = entry.event == "succeeded" and EARLIEST_TIME < entry.started <= entry.written
-    return {
-        "id": entry.id or None,
-        "scheduled": iso_time(entry.scheduled),
-        "started": iso_time(entry.started),
-        "user": entry.user,
-        "outcome": run_state(state) if state and entry.event not in ENDINGS else entry.event,
-        "attempts": state.run.attempts if state else entry.attempt,
-        "time_to_success": round(entry.written - entry.started) if is_timed else None,
-        "command": list(entry.args),
-    }
-
-
-def runs_since(spool: Spool, since: int) -> Iterator[KnownRun]:
-    """Yield one user's runs that were scheduled since then."""
-    for known in History.read(spool, since).runs.values():
-        if known.last.scheduled >= since and known.is_real() and known.last.event != "recovered":
-            known.last.user = spool.user  # whatever a line says
-            yield known
-
-
-def show_history(admin: Admin) -> None:
-    """--history"""
-    since = window_start(admin)
-    runs = admin.collect(lambda spool: runs_since(spool, since), admin.places())
-    runs = [known for known in runs if admin.wants_job(known.last.args)]
-    if admin.scheduler:  # its places may share a folder
-        runs = list({known.last.run_key(): known for known in runs}.values())
-    runs.sort(key=lambda known: (known.last.scheduled, known.last.started))
-    runs.reverse()
-    rows = [run_facts(runs.pop()) for _ in range(len(runs))]  # each run makes room for its row
-    if admin.json:
-        admin.show_json(rows)
-        return
-    admin.show_table(rows, "id scheduled user outcome attempts time_to_success command")
-    outcomes = [row["outcome"] for row in rows]
-    counts = ", ".join(f"{outcomes.count(word)} {word}" for word in dict.fromkeys(outcomes))
-    total = plural(rows, "run")
-    admin.console.show(f"{total}: {counts}" if rows else total)
-
-
-def show_output(admin: Admin) -> None:
-    """--output"""
-
-    def find(spool: Spool) -> list[tuple[float, list[int], bytes]]:
-        since = time.time() - admin.config.keep - DAY
-        history = History.read(spool, since, admin.value.lstrip("0"), claims=True)
-        for state in spool.states():  # those of other hosts too
-            history.add_state(state, spool.user)
-        runs = sorted(history.runs.values(), key=lambda run: (not run.state, -run.last.started))
-        for known in runs:
-            entry = known.last
-            pids = (known.first.pid, known.state.run.pid if known.state else entry.pid)
-            if any(is_named(admin.value, entry.id, pid) for pid in pids):
-                spool, tags = spool.under(entry.host), sorted({entry.id, entry.launch} - {""})
-                files = [open_own(path, os.O_RDONLY) for tag in tags for path in spool.outputs(tag)]
-                return [(entry.started, files, spool.kept_error(entry.id))]
-        return []
-
-    found = admin.collect(find, admin.places())
-    if not found:
-        raise Failure(f"no run has the pid or id {quote(admin.value)}")
-    _, files, error = max(found)
-    ends = [os.pread(fd, CHUNK, max(0, os.fstat(fd).st_size - CHUNK)) for fd in files]
-    if not error and not any(ends):
-        admin.console.warn(f"no output is kept for {quote(admin.value)}")
-    extra = [] if any(end.endswith(error) for end in ends) else [error]
-    for piece in itertools.chain(*map(chunks, files), extra):
-        if os.isatty(1):
-            piece = os.fsencode(printable(os.fsdecode(piece), "\n\t"))
-        admin.console.write(piece)
 
 
 UNHEALTHY = ("broken", "held", "stopped", "failing", "slow", "missed", "unsure")  # the worst first
@@ -15227,11 +15296,6 @@ def mark_of(known: KnownRun) -> str:
     return MARKS.get(known.last.event, "-")
 
 
-def plural(things: Sequence[object], noun: str) -> str:
-    """Return "1 run" or "2 runs"."""
-    return f"1 {noun}" if len(things) == 1 else f"{len(things)} {noun}s"
-
-
 def short_period(seconds: float) -> str:
     """Return a period in its two largest units."""
     for _, size in UNITS:
@@ -15311,7 +15375,7 @@ def job_statuses(admin: Admin) -> list[JobStatus]:
         rows.append(JobStatus(admin, None, list(history.runs.values()), []))
         rows[-1].diagnose("")
     order = (*UNHEALTHY, "paused", "")
-    rows = [row for row in rows if admin.wants(row.command()) or admin.wants_job(row.args)]
+    rows = [row for row in rows if admin.match in row.command() or admin.wants_job(row.args)]
     for path, problem in crontabs.broken.items():
         rows.append(file_status(admin, path))
         rows[-1].found("broken", problem, "--check")
@@ -15697,8 +15761,7 @@ class SchedulerSocket:
             if message.get("stream") in (1, 2):
                 send(message["stream"])
             elif "environment" in message:
-                peer = memoryview(link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
-                if items := self.table.variables_for(message["environment"], peer.cast("I")[1]):
+                if items := self.table.variables_for(message["environment"], peer_uid(link)):
                     with auto_close(memory_file("environment")) as file:
                         write_all(file, os.fsencode("\0".join(items)))
                         send(file)
@@ -16407,17 +16470,13 @@ class Scheduler:
 
     def reap(self) -> None:
         """Collect the children that have ended, orphans too."""
-        with ignoring(ChildProcessError):
-            while True:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-                if not pid:
-                    return
-                self.must_sweep |= failure_status(status) == 128 + signal.SIGKILL
-                shell, recovery = self.shells.running.get(pid), self.recoveries.child
-                if shell and shell.status is None:
-                    shell.ended(status)
-                elif recovery and pid == recovery.pid:
-                    self.recoveries.finish(recovery, status)
+        for pid, status in reap_children():
+            self.must_sweep |= failure_status(status) == 128 + signal.SIGKILL
+            shell, recovery = self.shells.running.get(pid), self.recoveries.child
+            if shell and shell.status is None:
+                shell.ended(status)
+            elif recovery and pid == recovery.pid:
+                self.recoveries.finish(recovery, status)
 
     def is_busy(self) -> bool:
         """Tell whether a line or a retry is running."""
@@ -16692,16 +16751,6 @@ COMMANDS: dict[str, Callable[[Admin], None]] = {
 }
 
 
-def check_match(admin: Admin) -> None:
-    """Refuse a --match that fits no run and no line, or a typo would pass for health."""
-    if admin.match and not admin.has_matched:
-        crontabs = admin.crontabs()
-        with admin.console.carrying_on():
-            crontabs.read_all()
-        if not any(admin.match in line.written for line in crontabs.lines):
-            raise Failure(f"no run and no guarded line contains {quote(admin.match)}")
-
-
 def switch_user(user: pwd.struct_passwd, env: list[str], groups: Iterable[int] = ()) -> list[str]:
     """Do what -U asks, and return the environment as it is for that user."""
     name = user.pw_name
@@ -16896,6 +16945,37 @@ def guard_command(
     return status
 
 
+def resume(text: str, console: Console) -> int:
+    """Be the process that DaemonStarter.hand_over() has started, and return the exit status."""
+    handover = HANDOVER_CODEC.unpack(Handover(), text)
+    with ignoring(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, 0)  # so that a nice admin doesn't limit the job
+    user = find_user(owner_of(os.fstat(handover.fd)))
+    has_account = user.pw_shell or user.pw_name != str(user.pw_uid)
+    if not has_account and user.pw_uid != os.geteuid():
+        remedy = "make one, or cancel the run with -k"
+        raise Failure(f"{handover.path}: its owner, uid {user.pw_uid}, has no account; {remedy}")
+    state = StateFile(Run(), handover.path)
+    state.fd = handover.fd
+    with acting_as(user):
+        state.read(state.fd)
+    if user.pw_uid != os.geteuid():  # the job's own process could no longer do it
+        drop_capabilities(state.run)
+    become(user, groups_of(user, without=state.run.dropped_groups))
+    state.uid = user.pw_uid
+    os.set_inheritable(state.fd, False)
+    account = Account.of_saved_run(state, console)
+    if state.run.inherits and not (state.run.given or state.run.outcome):
+        raise Failure(
+            f"{state.run.id} needs its scheduler's variables, and waits until that starts"
+        )
+    account.mirror_down = handover.mirror_down
+    owner = Owner(state, account, Signals(), has_caller=False)
+    if isinstance(claim := state.run, Claim):
+        return owner.serve(lambda: Launch(owner, claim).resume(handover))
+    return guard_run(owner, None, handover)
+
+
 def read_settings(options: Options, path: str, console: Console) -> tuple[Config, Config]:
     """Return the system's settings, and those with the user's and the options on top."""
     home = os.environ.get("HOME") or effective_user().pw_dir
@@ -16962,8 +17042,9 @@ def run_command(words: Sequence[str], console: Console) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
     set_zone(scheduler.zone if scheduler and scheduler.zone else None)
     admin = Admin(options, system, account, scheduler)
+    if options.action not in ("--history", "--pause", "--resume"):  # they have their own rules
+        admin.check_match()
     COMMANDS[options.action](admin)
-    check_match(admin)
     refused = options.action == "-A" and console.failed  # the mirror may not be mounted
     is_passive = options.action in ("-f", "--check", "--convert", "--status", "--metrics", "--stop")
     if not (is_passive or refused):
