@@ -45,7 +45,7 @@ transitions, and RunRecords the order of the records:
 Each section says what it owns, and uses only those above it:
 
     Foundations   Messages, System calls, Settings, Options, Formats
-    Storage       Spools, Log upkeep, Mirrors, Accounts, Scheduler links, History
+    Storage       Spools, Log upkeep, Mirrors, Scheduler links, Accounts, History
     Shell text    Shell syntax, Forms
     One run       Input, Output, Turns, Fleets, Job processes, Records, Line starts, Attempts,
                   Tails, The retry loop, Restarting, Backlogs
@@ -324,12 +324,12 @@ def sleep(seconds: float) -> None:
     select.select([], [], [], max(seconds, 0))
 
 
-def growing_pauses(longest: float, first: float = 0.05) -> Iterator[float]:
-    """Yield the pauses of a poll: short while the wait is young, and cheap once it is old."""
-    pause = first
+def growing_intervals(longest: float, first: float = 0.05) -> Iterator[float]:
+    """Yield the intervals of a poll: short while the wait is young, and cheap once it is old."""
+    interval = first
     while True:
-        yield min(pause, longest)
-        pause = min(pause * 1.5, longest)
+        yield min(interval, longest)
+        interval = min(interval * 1.5, longest)
 
 
 class Deadline:
@@ -354,11 +354,11 @@ class Deadline:
 
 def poll_until(condition: Callable[[], object], seconds: float) -> bool:
     """Wait briefly for another process, deaf to events. Return whether the condition came true."""
-    deadline, pauses = Deadline(seconds), growing_pauses(0.05, first=0.001)
+    deadline, intervals = Deadline(seconds), growing_intervals(0.05, first=0.001)
     while not condition():
         if deadline.has_passed():
             return False
-        sleep(next(pauses))
+        sleep(next(intervals))
     return True
 
 
@@ -993,12 +993,12 @@ class Family:
                 process.id().send(number)
         return bool(members)
 
-    def end(self, grace: float, pause: Callable[[float], object] = sleep) -> None:
+    def end(self, grace: float, wait: Callable[[float], object] = sleep) -> None:
         """Send TERM, and after grace seconds KILL. Some can't be killed: root's, or stuck ones."""
         kill, give_up = Deadline(grace), Deadline(grace + GRACE)
         is_alive = self.send(signal.SIGTERM, signal.SIGCONT)
         while is_alive and not give_up.has_passed():
-            pause(0.05)
+            wait(0.05)
             is_alive = self.send(signal.SIGKILL) if kill.has_passed() else bool(self.members())
 
 
@@ -1202,17 +1202,17 @@ class NoAnswer(Failure):
     """A helper has not finished in time."""
 
 
-def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> T:
+def call_in_child(work: Callable[[], T], timeout: float, linger: float = 0) -> T:
     """Return the result of work that may hang, done in a child that is wholly the effective user.
 
-    Only a process can put a bound on a dead mount or a black hole. After patience seconds this
+    Only a process can put a bound on a dead mount or a black hole. After timeout seconds this
     raises NoAnswer, and the child has linger seconds more to live.
     """
 
     def serve(sink: int) -> None:
         drop_inherited(sink)
         commit_identity()
-        signal.setitimer(signal.ITIMER_REAL, patience + linger + 1)  # in case we are killed
+        signal.setitimer(signal.ITIMER_REAL, timeout + linger + 1)  # in case we are killed
         try:
             answer: tuple[Any, str] = work(), ""
         except Exception as error:  # the stores' libraries raise all kinds
@@ -1220,11 +1220,11 @@ def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> 
         write_all(sink, marshal.dumps(answer))
 
     child = Child(serve, "up")
-    data = child.read(patience)
+    data = child.read(timeout)
     if data is None:
         if not linger:
             child.kill()  # no wait: a dead mount can outlast even this
-        raise NoAnswer(f"no answer within {patience:.3g} s")
+        raise NoAnswer(f"no answer within {timeout:.3g} s")
     child.has_ended(wait=True)
     try:
         result, problem = marshal.loads(data)
@@ -1235,10 +1235,10 @@ def call_in_child(work: Callable[[], T], patience: float, linger: float = 0) -> 
     return result  # type: ignore[no-any-return]
 
 
-def as_user(uid: int, patience: float, work: Callable[..., T], *args: object) -> T:
-    """Do work wholly as a user, in a helper that can't hold us up for longer than patience."""
+def as_user(uid: int, timeout: float, work: Callable[..., T], *args: object) -> T:
+    """Do work wholly as a user, in a helper that can't hold us up for longer than timeout."""
     with acting_as(find_user(uid)):
-        return call_in_child(lambda: work(*args), patience)
+        return call_in_child(lambda: work(*args), timeout)
 
 
 def ask_each(uid: int, question: Callable[[str], T], paths: Iterable[str]) -> dict[str, T]:
@@ -1907,7 +1907,7 @@ ENDINGS = (
     "forgotten",  # written by the host that it was taken from
     "closed",  # a claim of -R has made all its launches
 )
-EVENTS = (
+LOG_EVENTS = (
     *ENDINGS,
     "failed",
     "recovered",  # -R's shell reached the line's wrapper
@@ -1940,7 +1940,7 @@ def unescape(text: str) -> str:
 INTERPRETERS = ("sh", "bash", "python", "perl", "php", "ruby", "node", "cd")
 
 
-class Start(Record):
+class Origin(Record):
     """Which run this is. The state file and every log entry carry it."""
 
     started: float = 0.0  # when the wrapper started
@@ -1952,7 +1952,7 @@ class Start(Record):
     inherited: bool = False  # from the Perl tool, whose own log accounts for it
 
 
-class Handoff(Record):
+class CallerFacts(Record):
     """How a run has parted from its line's shell. The state file and the log carry this too."""
 
     by_daemon: bool = False  # its success was a daemon's, so its line's shell has not seen it
@@ -2037,7 +2037,7 @@ def time_variables(instant: int, text: str) -> dict[str, str]:
     return {"NOEXCUSES_SCHEDULED": text, EPOCH_VARIABLE: str(instant)}
 
 
-class Run(Controls, Start, Recipe, Progress, Handoff):
+class Run(Controls, Origin, Recipe, Progress, CallerFacts):
     """One scheduled start of a command."""
 
     given: Mapping[str, str] = {}  # the variables that it inherits; they are never stored
@@ -2168,7 +2168,7 @@ class Claim(Run, ClaimRecipe, ClaimProgress):
 
 
 class EntryFields(Record):
-    """Our own fields of a log entry, besides those of Start."""
+    """Our own fields of a log entry, besides those of Origin."""
 
     id: str = ""
     attempt: int = 0
@@ -2187,7 +2187,7 @@ class EntryFields(Record):
     event: str = ""
 
 
-class Entry(Start, Handoff, EntryFields):
+class Entry(Origin, CallerFacts, EntryFields):
     """One line of a log."""
 
     host: str = ""
@@ -2232,7 +2232,7 @@ class FleetRecord(Record):
     stage: str = ""  # running | waiting | done | cancelled
     holder: str = ""  # host:id
     serial: int = 0
-    patience: float = 0.0  # how long others must see it unchanged before they may claim it
+    hold_time: float = 0.0  # how long others must see it unchanged before they may claim it
     attempts: int = 0
     failures: int = 0
     tried: tuple[str, ...] = ()  # the holders that have failed in this round
@@ -2245,7 +2245,7 @@ class FleetRecord(Record):
 
     def life(self) -> int:
         """Return the seconds for which the store must keep this."""
-        return RECORD_LIFE if self.stage in FINISHED else UNFINISHED_LIFE + int(self.patience)
+        return RECORD_LIFE if self.stage in FINISHED else UNFINISHED_LIFE + int(self.hold_time)
 
 
 class SchedulerNote(Record):
@@ -2384,12 +2384,14 @@ WIRE_NAMES = {
     "folder_is_closed": "closed",
     "forced": "vouched",
     "has_reader": "piped",
+    "hold_time": "patience",
     "is_guarded": "guarded",
     "is_retired": "retired",
     "launch": "claim",
     "no_new_privileges": "no_new_privs",
     "scheduled_text": "moment",
     "stage": "state",
+    "start_after": "pause",
 }
 
 
@@ -2455,10 +2457,10 @@ class Codec:
         return record
 
 
-FIXED_CODEC = Codec(Claim, fields_of(Controls, Start, Recipe, ClaimRecipe))
-PROGRESS_CODEC = Codec(Claim, fields_of(Progress, Handoff, ClaimProgress))
+FIXED_CODEC = Codec(Claim, fields_of(Controls, Origin, Recipe, ClaimRecipe))
+PROGRESS_CODEC = Codec(Claim, fields_of(Progress, CallerFacts, ClaimProgress))
 # The event comes last, so that a line which ends in a known event is whole.
-ENTRY_CODEC = Codec(Entry, dict.fromkeys(["id", *fields_of(Start, Handoff, EntryFields)]))
+ENTRY_CODEC = Codec(Entry, dict.fromkeys(["id", *fields_of(Origin, CallerFacts, EntryFields)]))
 SCHEDULER_CODEC = Codec(SchedulerNote, fields_of(SchedulerNote))
 CURSOR_CODEC = Codec(Cursor, fields_of(Cursor))
 PAUSE_CODEC = Codec(Pause, fields_of(Pause))
@@ -2554,7 +2556,7 @@ def decode_perl_run(data: bytes, written: float, home: str) -> Run:
 
 def entry_for(run: Run, user: str, event: str) -> Entry:
     """Describe an event in the life of a run."""
-    shared = {name: getattr(run, name) for name in fields_of(Start, Handoff)}
+    shared = {name: getattr(run, name) for name in fields_of(Origin, CallerFacts)}
     entry = Entry(
         **shared,
         id=run.id,
@@ -2590,21 +2592,21 @@ def for_each_minute(entry: Entry, run: Run) -> list[Entry]:
     ]
 
 
-def plain(text: str) -> str:
+def escape_for_log(text: str) -> str:
     """Escape text for a log line, in which << and >> enclose the arguments."""
     return escape(text).replace("<<", "<\\x3c").replace(">>", ">\\x3e")
 
 
 def logged_command(args: Sequence[str]) -> str:
     """Write a command as it stands in a log line."""
-    return " cmd=" + " ".join(f"<<{plain(arg)}>>" for arg in args or [""]) + " rc="
+    return " cmd=" + " ".join(f"<<{escape_for_log(arg)}>>" for arg in args or [""]) + " rc="
 
 
 def encode_entry(entry: Entry) -> bytes:
     """Write a log line: the original's fields, then ours."""
     return os.fsencode(
         f"{entry.heading()} host={entry.host}"
-        f" user={entry.user} config={plain(entry.config)} delay={entry.delay}"
+        f" user={entry.user} config={escape_for_log(entry.config)} delay={entry.delay}"
         f"{logged_command(entry.args)}{entry.rc}"
         f" logtime={local_time(entry.written)} # {ENTRY_CODEC.pack(entry)}\n"
     )
@@ -2645,7 +2647,7 @@ def decode_entry(line: bytes) -> Entry:
     before, _, entry.host = before.partition(" host=")
     if ours:
         ENTRY_CODEC.unpack(entry, comment)
-        if entry.event not in EVENTS or not command.endswith(b">>"):
+        if entry.event not in LOG_EVENTS or not command.endswith(b">>"):
             raise ValueError(comment)
         entry.args = tuple(map(unescape, os.fsdecode(command[:-2]).split(">> <<")))
         entry.config, entry.local = sys.intern(unescape(entry.config)), before[-19:]
@@ -3320,12 +3322,9 @@ class Log:
 
     def events(self, run_id: str, started: float) -> list[str]:
         """List the events of a run, newest first."""
-        entries = self.entries(started, f" id={run_id} ")
+        entries = (entry for entry in self.entries(started, f" id={run_id} ") if entry.id == run_id)
         # Ids repeat in a long log. A run of the Perl tool has no fixed start to compare.
-        same = (
-            entry for entry in entries if entry.inherited or abs(entry.started - started) < 0.01
-        )
-        return [entry.event for entry in same if entry.id == run_id]
+        return [e.event for e in entries if e.inherited or abs(e.started - started) < 0.01]
 
     def ending(self, run: Run) -> str:
         """Return the event with which a run ended, or nothing."""
@@ -3337,37 +3336,33 @@ def without_numbers(text: str) -> str:
     return text.translate(dict.fromkeys(b"0123456789"))
 
 
-class Marker:
-    """A run's entry in the Index: the name of an empty file. Names sort by the runs' age."""
+class IndexItem:
+    """A run's place in the Index: the name of an empty file. Names sort by the runs' age."""
 
     def __init__(self, name: str) -> None:
         """Read a name, or raise ValueError."""
         self.name = name
         _, _, self.id, self.args, shape, folder, self.start = name.split("-")
         self.key = shape + folder  # of its backlog: commands that differ only in numbers share one
-        self.keys = (
-            self.key,
-            self.args + folder,
-            folder,
-        )  # with those that version 1.0 may have saved
+        self.keys = (self.key, self.args + folder, folder)  # with those that version 1.0 has saved
 
     @staticmethod
-    def of(run: Run) -> Marker:
-        """Return a run's marker."""
+    def of(run: Run) -> IndexItem:
+        """Return a run's item."""
         args, shape = digest(*run.args), without_numbers("\0".join(run.args))
         # Runs that cron has started in one minute come from different lines.
         start = str(run.scheduled) if run.cron_started or run.scheduler else run.id
         times = f"{max(run.scheduled, 0):012d}-{max(run.started, 0):016.3f}"
         # Runs with different delays can't share a backlog, which has one delay.
         digests = f"{args}-{digest(shape)[:8]}-{digest(run.folder(), str(run.delay))[:8]}"
-        return Marker(f"{times}-{run.id}-{digests}-{start}")
+        return IndexItem(f"{times}-{run.id}-{digests}-{start}")
 
 
 class Index:
     """Finds the saved runs of one program, without reading the others or listing the spool.
 
-    It is a subfolder of the private folder for each program, with a Marker for each run. The state
-    files stay the truth: a sweep, or -x all, mends the markers that a crash has left wrong.
+    It is a subfolder of the private folder for each program, with an item for each run. The state
+    files stay the truth: a sweep, or -x all, repairs the items that a crash has left wrong.
     """
 
     def __init__(self, spool: Spool) -> None:
@@ -3382,41 +3377,41 @@ class Index:
         return path
 
     def add(self, state: StateFile) -> None:
-        """Make a run's marker. A claim has none."""
+        """Make a run's item. A claim has none."""
         if state.is_claim() or state.perl:
             return
         if place := self.place(os.path.dirname(state.path), state.run, make=True):
             with ignoring(OSError):
-                os.close(os.open(f"{place}/{Marker.of(state.run).name}", os.O_CREAT, 0o600))
+                os.close(os.open(f"{place}/{IndexItem.of(state.run).name}", os.O_CREAT, 0o600))
 
     def remove(self, state: StateFile) -> None:
-        """Remove a run's marker."""
+        """Remove a run's item."""
         if place := self.place(os.path.dirname(state.path), state.run):
-            remove(f"{place}/{Marker.of(state.run).name}")
+            remove(f"{place}/{IndexItem.of(state.run).name}")
 
-    def markers(self, run: Run) -> list[Marker]:
-        """List the markers of a run's program, oldest first."""
+    def items(self, run: Run) -> list[IndexItem]:
+        """List the items of a run's program, oldest first."""
         found = []
         for place in filter(None, (self.place(folder, run) for folder in self.spool.folders)):
             for name in list_folder(place):
                 with ignoring(ValueError):
-                    found.append(Marker(name))
-        return sorted(found, key=lambda marker: marker.name)
+                    found.append(IndexItem(name))
+        return sorted(found, key=lambda item: item.name)
 
     def is_complete(self) -> bool:
         """Tell whether a sweep has added the runs that an earlier release saved."""
         folders = self.spool.private_folders()
         return any(os.path.exists(f"{folder}/indexed") for folder in folders)
 
-    def mend(self, states: list[StateFile]) -> None:
-        """Add the markers that these runs lack, and remove those whose runs have gone."""
+    def repair(self, states: list[StateFile]) -> None:
+        """Add the items that these runs lack, and remove those whose runs have gone."""
         ours = (state for state in states if state.run.host == self.spool.host and not state.perl)
-        names = {Marker.of(state.run).name: state for state in ours}
+        names = {IndexItem.of(state.run).name: state for state in ours}
         privates = self.spool.private_folders()
         for place in (f"{private}/{name}" for private in privates for name in list_folder(private)):
             for name in list_folder(place):
                 with ignoring(ValueError):
-                    if not names.pop(name, None) and not self.spool.states_of([Marker(name).id]):
+                    if not names.pop(name, None) and not self.spool.states_of([IndexItem(name).id]):
                         remove(f"{place}/{name}")
             with ignoring(OSError):
                 if time.time() - os.stat(place).st_mtime > 40 * DAY:
@@ -3485,7 +3480,7 @@ def job_of(entry: Entry) -> tuple[str, str]:
     return entry.pwd or entry.cwd, re.sub(dates, "", "\0".join(entry.args))
 
 
-def telling_runs(runs: Iterable[list[Entry]]) -> list[list[Entry]]:
+def relevant_runs(runs: Iterable[list[Entry]]) -> list[list[Entry]]:
     """Choose among one job's runs, each given as its entries, those that a verdict may need."""
     now = time.time()
     ordered = sorted(runs, key=lambda run: run[0].began() * (run[0].began() < now + HOUR))
@@ -3497,10 +3492,10 @@ def telling_runs(runs: Iterable[list[Entry]]) -> list[list[Entry]]:
     return [ordered[0], *successes[-1:], *ends_of_days, *ordered[-KEPT_RUNS:]]
 
 
-def thin_out(entries: Iterable[Entry]) -> set[Entry]:
+def summarize(entries: Iterable[Entry]) -> set[Entry]:
     """Choose the entries of a log that stand for the whole of it.
 
-    Those are each job's telling runs, each boot's first and last entry, and the entries that
+    Those are each job's relevant runs, each boot's first and last entry, and the entries that
     show where a part of the log is lost.
     """
     ordered = sorted(entries, key=lambda entry: entry.written)
@@ -3515,7 +3510,7 @@ def thin_out(entries: Iterable[Entry]) -> set[Entry]:
         boots.setdefault(entry.boot, []).append(entry)
     kept = {boot[at] for boot in list(boots.values())[-50:] for at in (0, -1)}
     for job in list(jobs.values())[-MOST_JOBS:]:
-        kept.update(entry for run in telling_runs(job.values()) for entry in (run[0], *run[-3:]))
+        kept.update(entry for run in relevant_runs(job.values()) for entry in (run[0], *run[-3:]))
     by_time = {entry.written: entry for entry in ordered}
     kept.update(entry for entry in ordered if entry.previous and entry.previous not in by_time)
     linked = kept
@@ -3546,7 +3541,7 @@ class Summary:
         while batch := list(itertools.islice(lines, self.BATCH)):
             count += len(batch)
             self.add(batch)
-            kept = thin_out(self.entries.values())
+            kept = summarize(self.entries.values())
             self.entries = {line: entry for line, entry in self.entries.items() if entry in kept}
         self.entries = dict(sorted(self.entries.items(), key=lambda item: item[1].written))
         if count >= self.WORTH_SAVING:
@@ -3731,7 +3726,7 @@ class Mirror:
         gone = [run for run in runs if run.id not in there]
         return [run.id for run in gone if run.id in known or self.is_renamed(run)]
 
-    def seize(self, old: str) -> None:
+    def rename_states(self, old: str) -> None:
         """Rename another host's state files to this host. Of several adopters, one gets each."""
         theirs = self.remote.under(old)
         if not theirs.log.paths() and not theirs.files("state", host=old):
@@ -3747,9 +3742,8 @@ class Mirror:
                     continue
                 # A run that comes back needs a new id, or the record of its adoption would end it.
                 name = f"noexcuses.{self.host}.state.{new_id() if run.adopted_from else run.id}"
-                while any(
-                    name == taken for _, taken in (*self.remote.paths(), *self.local.paths())
-                ):
+                taken = {each for _, each in (*self.remote.paths(), *self.local.paths())}
+                while name in taken:
                     name = f"noexcuses.{self.host}.state.{new_id()}"
                 os.rename(copy.path, f"{self.folder}/{name}")
                 sync_folder(copy.path)
@@ -3794,186 +3788,6 @@ class Mirror:
 
 
 # ==================================================================================================
-# Accounts
-#
-# An Account says which folders hold a user's files, and Pauses which of their jobs must wait.
-# ==================================================================================================
-
-
-class Account:
-    """A user, with their settings and the folders that hold their files, under one host name.
-
-    Root opens those files inside `with account.acting()`, and does all else through as_user().
-    """
-
-    def __init__(
-        self,
-        user: pwd.struct_passwd,
-        config: Config,
-        host: str,
-        console: Console | None = None,
-        first: str = "",
-        last: str = "",
-        lenient: bool = False,
-    ) -> None:
-        self.user, self.config = user, config
-        self.host = host or config.host or parse_host(this_machine())
-        perls = PERL_SPOOL if os.path.isdir(PERL_SPOOL) else ""
-        first = "" if first == PERL_SPOOL else first
-        folders = filter(None, (first, config.spool, FALLBACK_SPOOL, last, perls))
-        self.spool = Spool(folders, self.host, user.pw_name, console, lenient)
-        self.mirror_down = False  # it has failed once for this attempt, which is enough
-
-    @staticmethod
-    def of_saved_run(state: StateFile, console: Console | None = None) -> Account:
-        """Return the effective user's account as one of their runs has known it."""
-        run = state.run
-        inherit_variables(run)
-        config = load_config(run.config, run.home())
-        config.mirror = config.mirror or run.mirror
-        folder = os.path.dirname(state.path)
-        return Account(effective_user(), config, run.host, console, first=folder, lenient=True)
-
-    def is_standby(self) -> bool:
-        """Tell whether we act, through -H, for another host."""
-        return self.host not in (self.config.host, this_machine())
-
-    def acting(self) -> acting_as:
-        """Have only this user's rights to files during a block."""
-        return acting_as(self.user)
-
-    def mirror(self) -> Mirror:
-        """Return the mirror, which may hang, and so must be used in a helper only."""
-        return Mirror(self.spool, self.config)
-
-    def catch_up_mirror(self, own: Run | None = None, largest: int = SMALL_INPUT) -> dict[str, str]:
-        """Bring the mirror up to date, if there is one. Return Mirror.catch_up's endings."""
-        if not self.config.mirror or self.mirror_down:
-            return {}
-        folder, console = self.config.mirror, self.spool.console
-        patience = MOUNT_TIME + (largest - SMALL_INPUT) / MIB
-        try:
-            endings, log_missing = call_in_child(
-                lambda: self.mirror().catch_up(largest, own), patience
-            )
-        except (Failure, OSError) as error:
-            self.mirror_down = True
-            console.warn(f"cannot write the mirror {folder}: {explain(error)}")
-            return {}
-        if log_missing:
-            console.warn(f"the mirror {folder} has lost this host's log; is it mounted?")
-        return endings
-
-
-class Accounts:
-    """Loads other users' accounts. A home or a spool that hangs is waited for only once."""
-
-    def __init__(self, console: Console | None = None, last: str = "") -> None:
-        self.console = console
-        self.last = last  # a folder in which every user may have files
-        self.configs: dict[tuple[int, str, str], Config | str] = {}  # or why there is none
-        self.listings = Listings()  # all users have /var/tmp
-
-    def get(self, user: pwd.struct_passwd, host: str, path: str, home: str) -> Account:
-        """Return a user's account under the file path and home's rc file, or raise NoAnswer."""
-
-        def load() -> dict[str, Any]:
-            config = load_config(path, home)
-            os.path.isdir(config.spool)  # it is better to hang here than in the parent
-            return vars(config)
-
-        key = (user.pw_uid, path, home)
-        if key not in self.configs:
-            try:
-                is_us = user.pw_uid == os.getuid()
-                values = load() if is_us else as_user(user.pw_uid, MOUNT_TIME, load)
-                self.configs[key] = Config(**values)
-            except NoAnswer as error:
-                self.configs[key] = f"the home, settings or spool of {user.pw_name}: {error}"
-        config = self.configs[key]
-        if isinstance(config, str):
-            raise NoAnswer(config)
-        account = Account(user, replace(config), host, self.console, last=self.last)
-        account.spool.listings = self.listings
-        return account
-
-
-def contains(args: Sequence[str], text: str) -> bool:
-    """Tell whether a job is one that --match means."""
-    return not text or text in " ".join(args) or text in quote_all(args)
-
-
-class Pauses:
-    """The pauses that bear on an account: its user's and root's. Each of the two has one file."""
-
-    def __init__(self, account: Account) -> None:
-        self.spool = spool = account.spool
-        folders, shared = spool.folders, account.config.system_spool
-        folders = [*folders, shared] if account.user.pw_uid else [shared, *folders]
-        self.places = Spool(filter(None, folders), spool.host, spool.user, spool.console)
-
-    def path(self, folder: str, uid: int) -> str:
-        """Return the name that a user's file has in a folder."""
-        return f"{folder}/.noexcuses-pause.{uid}"
-
-    def read(self, *uids: int) -> list[Pause]:
-        """List the pauses of some users that have yet to end. Another's file counts for nothing."""
-        found = []
-        for folder, uid in itertools.product(self.places.folders, uids):
-            if not os.path.exists(path := self.path(folder, uid)):
-                continue
-            with ignoring(FileNotFoundError, ValueError):
-                status = os.lstat(path)
-                if (status.st_uid == uid or is_trusted(status)) and stat.S_ISREG(status.st_mode):
-                    for row in os.fsdecode(read_text_file(path)[0]).splitlines():
-                        found.append(PAUSE_CODEC.unpack(Pause(), row))
-        return [pause for pause in found if pause.left() > 0]
-
-    def in_force(self, host: str) -> list[Pause]:
-        """List those that hold for our runs under a host's name."""
-        try:
-            return [pause for pause in self.read(*{0, os.geteuid()}) if pause.is_for(host)]
-        except (Failure, OSError) as error:  # it is so old that --status calls it unhealthy
-            return [Pause(user=f"a file that can't be read ({explain(error)})")]
-
-    def find(self, host: str, *jobs: Sequence[str]) -> Pause | None:
-        """Return the longest pause that holds for any of some jobs."""
-        pauses = self.in_force(host)
-        fitting = (pause for pause in pauses if any(contains(args, pause.match) for args in jobs))
-        return max(fitting, key=Pause.left, default=None)
-
-    def write(self, pauses: list[Pause]) -> None:
-        """Replace our own pauses, durably and in one step."""
-
-        def write_in(folder: str) -> str:
-            path = self.path(folder, os.geteuid())
-            draft = draft_path(path, self.spool.host)
-            with auto_close(create(draft)) as fd:
-                if not (os.geteuid() or is_trusted(os.fstat(fd))):
-                    os.fchmod(fd, 0o644)  # every user's jobs read root's
-                write_durably(fd, (os.fsencode(f"{PAUSE_CODEC.pack(each)}\n") for each in pauses))
-            os.rename(draft, path)
-            sync_folder(path)
-            return path
-
-        written = self.places.in_first_folder(write_in) if pauses else ""
-        for path in (self.path(folder, os.geteuid()) for folder in self.places.folders):
-            if is_own(path) and not (written and os.path.samefile(path, written)):
-                os.unlink(path)
-                sync_folder(path)
-
-    def exempt(self, run_id: str) -> None:
-        """Let a run make one attempt during a pause, as -x has named it."""
-        for folder in self.spool.private_folders()[:1]:
-            os.close(os.open(f"{folder}/exempt.{run_id}", os.O_CREAT | os.O_RDONLY, 0o600))
-
-    def exemptions(self, run: Run) -> list[str]:
-        """List the files that exempt a run, or the claim that has launched it."""
-        places = itertools.product(self.spool.private_folders(), (run.id, run.launch[:6]))
-        return list(filter(os.path.exists, (f"{folder}/exempt.{name}" for folder, name in places)))
-
-
-# ==================================================================================================
 # Scheduler links
 #
 # What a scheduler (--cron) shares with its runs: its record on disk, its socket, and the variables
@@ -3988,18 +3802,15 @@ class SchedulerFile:
     list of places.
     """
 
+    HOST = "--cron"  # stands for the host in that folder's name
+
     def __init__(self, path: str) -> None:
         self.path = path
 
     @staticmethod
-    def spool(account: Account) -> Spool:
-        """Return the spool whose private folders hold a user's records."""
-        return account.spool.under("--cron")
-
-    @staticmethod
-    def notes(account: Account) -> list[SchedulerNote]:
+    def notes(spool: Spool) -> list[SchedulerNote]:
         """List the notes of a user's schedulers, alive or not."""
-        folders = SchedulerFile.spool(account).private_folders()
+        folders = spool.under(SchedulerFile.HOST).private_folders()
         names = ((folder, name) for folder in folders for name in sorted(list_folder(folder)))
         files = (SchedulerFile(f"{folder}/{name}") for folder, name in names if "." not in name)
         return list(filter(None, (file.note() for file in files)))
@@ -4160,11 +3971,184 @@ def inherit_variables(run: Run) -> None:
         run.given = as_variables(items if has_line else (*run.file_env, *items))
 
 
-def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
-    """List a user's account as it is in each place where a scheduler's lines have filed runs."""
-    places = SchedulerFile(note.path).places() if note.path else []
-    console = account.spool.console
-    return [Account(account.user, Config(spool=folder), host, console) for host, folder in places]
+# ==================================================================================================
+# Accounts
+#
+# An Account says which folders hold a user's files, and Pauses which of their jobs must wait.
+# ==================================================================================================
+
+
+class Account:
+    """A user, with their settings and the folders that hold their files, under one host name.
+
+    Root opens those files inside `with account.acting()`, and does all else through as_user().
+    """
+
+    def __init__(
+        self,
+        user: pwd.struct_passwd,
+        config: Config,
+        host: str,
+        console: Console | None = None,
+        first: str = "",
+        last: str = "",
+        lenient: bool = False,
+    ) -> None:
+        self.user, self.config = user, config
+        self.host = host or config.host or parse_host(this_machine())
+        perls = PERL_SPOOL if os.path.isdir(PERL_SPOOL) else ""
+        first = "" if first == PERL_SPOOL else first
+        folders = filter(None, (first, config.spool, FALLBACK_SPOOL, last, perls))
+        self.spool = Spool(folders, self.host, user.pw_name, console, lenient)
+        self.mirror_down = False  # it has failed once for this attempt, which is enough
+
+    @staticmethod
+    def of_saved_run(state: StateFile, console: Console | None = None) -> Account:
+        """Return the effective user's account as one of their runs has known it."""
+        run = state.run
+        inherit_variables(run)
+        config = load_config(run.config, run.home())
+        config.mirror = config.mirror or run.mirror
+        folder = os.path.dirname(state.path)
+        return Account(effective_user(), config, run.host, console, first=folder, lenient=True)
+
+    def is_standby(self) -> bool:
+        """Tell whether we act, through -H, for another host."""
+        return self.host not in (self.config.host, this_machine())
+
+    def acting(self) -> acting_as:
+        """Have only this user's rights to files during a block."""
+        return acting_as(self.user)
+
+    def mirror(self) -> Mirror:
+        """Return the mirror, which may hang, and so must be used in a helper only."""
+        return Mirror(self.spool, self.config)
+
+    def catch_up_mirror(self, own: Run | None = None, largest: int = SMALL_INPUT) -> dict[str, str]:
+        """Bring the mirror up to date, if there is one. Return Mirror.catch_up's endings."""
+        if not self.config.mirror or self.mirror_down:
+            return {}
+        folder, console = self.config.mirror, self.spool.console
+        timeout = MOUNT_TIME + (largest - SMALL_INPUT) / MIB
+        try:
+            endings, log_missing = call_in_child(
+                lambda: self.mirror().catch_up(largest, own), timeout
+            )
+        except (Failure, OSError) as error:
+            self.mirror_down = True
+            console.warn(f"cannot write the mirror {folder}: {explain(error)}")
+            return {}
+        if log_missing:
+            console.warn(f"the mirror {folder} has lost this host's log; is it mounted?")
+        return endings
+
+
+class Accounts:
+    """Loads other users' accounts. A home or a spool that hangs is waited for only once."""
+
+    def __init__(self, console: Console | None = None, last: str = "") -> None:
+        self.console = console
+        self.last = last  # a folder in which every user may have files
+        self.configs: dict[tuple[int, str, str], Config | str] = {}  # or why there is none
+        self.listings = Listings()  # all users have /var/tmp
+
+    def get(self, user: pwd.struct_passwd, host: str, path: str, home: str) -> Account:
+        """Return a user's account under the file path and home's rc file, or raise NoAnswer."""
+
+        def load() -> dict[str, Any]:
+            config = load_config(path, home)
+            os.path.isdir(config.spool)  # it is better to hang here than in the parent
+            return vars(config)
+
+        key = (user.pw_uid, path, home)
+        if key not in self.configs:
+            try:
+                is_us = user.pw_uid == os.getuid()
+                values = load() if is_us else as_user(user.pw_uid, MOUNT_TIME, load)
+                self.configs[key] = Config(**values)
+            except NoAnswer as error:
+                self.configs[key] = f"the home, settings or spool of {user.pw_name}: {error}"
+        config = self.configs[key]
+        if isinstance(config, str):
+            raise NoAnswer(config)
+        account = Account(user, replace(config), host, self.console, last=self.last)
+        account.spool.listings = self.listings
+        return account
+
+
+def contains(args: Sequence[str], text: str) -> bool:
+    """Tell whether a job is one that --match means."""
+    return not text or text in " ".join(args) or text in quote_all(args)
+
+
+class Pauses:
+    """The pauses that bear on an account: its user's and root's. Each of the two has one file."""
+
+    def __init__(self, account: Account) -> None:
+        self.spool = spool = account.spool
+        folders, shared = spool.folders, account.config.system_spool
+        folders = [*folders, shared] if account.user.pw_uid else [shared, *folders]
+        self.places = Spool(filter(None, folders), spool.host, spool.user, spool.console)
+
+    def path(self, folder: str, uid: int) -> str:
+        """Return the name that a user's file has in a folder."""
+        return f"{folder}/.noexcuses-pause.{uid}"
+
+    def read(self, *uids: int) -> list[Pause]:
+        """List the pauses of some users that have yet to end. Another's file counts for nothing."""
+        found = []
+        for folder, uid in itertools.product(self.places.folders, uids):
+            if not os.path.exists(path := self.path(folder, uid)):
+                continue
+            with ignoring(FileNotFoundError, ValueError):
+                status = os.lstat(path)
+                if (status.st_uid == uid or is_trusted(status)) and stat.S_ISREG(status.st_mode):
+                    for row in os.fsdecode(read_text_file(path)[0]).splitlines():
+                        found.append(PAUSE_CODEC.unpack(Pause(), row))
+        return [pause for pause in found if pause.left() > 0]
+
+    def in_force(self, host: str) -> list[Pause]:
+        """List those that hold for our runs under a host's name."""
+        try:
+            return [pause for pause in self.read(*{0, os.geteuid()}) if pause.is_for(host)]
+        except (Failure, OSError) as error:  # it is so old that --status calls it unhealthy
+            return [Pause(user=f"a file that can't be read ({explain(error)})")]
+
+    def find(self, host: str, *jobs: Sequence[str]) -> Pause | None:
+        """Return the longest pause that holds for any of some jobs."""
+        pauses = self.in_force(host)
+        fitting = (pause for pause in pauses if any(contains(args, pause.match) for args in jobs))
+        return max(fitting, key=Pause.left, default=None)
+
+    def write(self, pauses: list[Pause]) -> None:
+        """Replace our own pauses, durably and in one step."""
+
+        def write_in(folder: str) -> str:
+            path = self.path(folder, os.geteuid())
+            draft = draft_path(path, self.spool.host)
+            with auto_close(create(draft)) as fd:
+                if not (os.geteuid() or is_trusted(os.fstat(fd))):
+                    os.fchmod(fd, 0o644)  # every user's jobs read root's
+                write_durably(fd, (os.fsencode(f"{PAUSE_CODEC.pack(each)}\n") for each in pauses))
+            os.rename(draft, path)
+            sync_folder(path)
+            return path
+
+        written = self.places.in_first_folder(write_in) if pauses else ""
+        for path in (self.path(folder, os.geteuid()) for folder in self.places.folders):
+            if is_own(path) and not (written and os.path.samefile(path, written)):
+                os.unlink(path)
+                sync_folder(path)
+
+    def exempt(self, run_id: str) -> None:
+        """Let a run make one attempt during a pause, as -x has named it."""
+        for folder in self.spool.private_folders()[:1]:
+            os.close(os.open(f"{folder}/exempt.{run_id}", os.O_CREAT | os.O_RDONLY, 0o600))
+
+    def exemptions(self, run: Run) -> list[str]:
+        """List the files that exempt a run, or the claim that has launched it."""
+        places = itertools.product(self.spool.private_folders(), (run.id, run.launch[:6]))
+        return list(filter(os.path.exists, (f"{folder}/exempt.{name}" for folder, name in places)))
 
 
 # ==================================================================================================
@@ -4976,9 +4960,8 @@ def command_calls(words: list[Word], scope: Call, depth: int) -> list[Call]:
         user = options.get("-u") or options.get("--user")
         if name in PYTHON_RUNNERS and operand != "run":
             break
-        scope.may_lose_environment |= name == "sudo" or not options.keys().isdisjoint(
-            CLEARING.get(name, ())
-        )
+        is_cleared = not options.keys().isdisjoint(CLEARING.get(name, ()))
+        scope.may_lose_environment |= is_cleared or name == "sudo"
         scope.skips_if_busy |= name == "run-one" or (name == "flock" and gives_up(options))
         if name in ("sudo", "su", "runuser", "gosu", "su-exec"):
             scope = change_user(scope, name, user or operand or "root", options)
@@ -5076,6 +5059,11 @@ class Tail(Record):
     is_fleets: bool  # it begins with another --once job, so every host may run it
 
 
+def changes_shell(step: Step) -> bool:
+    """Tell whether a step may change how its shell runs the later ones."""
+    return not commands_in([step]).isdisjoint(("exec", "set", "trap", "eval"))
+
+
 class TailFinder:
     """Reads what follows a call that is one of a line's steps."""
 
@@ -5090,18 +5078,19 @@ class TailFinder:
             self.chain.append(self.later.pop(0))
             self.operator = self.chain[-1].operator
 
-    def find(self) -> Tail | None:
-        """Return the tail, if there is one. Raise Failure if a retry can't run it."""
-        with ignoring(Failure):  # then the chain is still worth running
-            if skipped := self.steps_behind_exit():
-                tail = self.describe(skipped, self.shell_options(filter(prepares, self.earlier)))
-                return replace(tail, ends_line=True)
+    def find(self) -> tuple[Tail | None, str]:
+        """Return the tail, if there is one; or else why a retry can't run it."""
+        skipped, setup = self.steps_behind_exit(), list(filter(prepares, self.earlier))
+        if skipped and not self.why_shell_differs(skipped, setup):  # else the chain may still run
+            return replace(self.describe(skipped, setup), ends_line=True), ""
         if not self.chain:
-            return None
-        options = self.shell_options(step for step in self.earlier if not step.is_compound)
-        if self.operator == "&" or (options and self.own.operator in PIPES):
-            raise Failure("the line changes its shell, or goes into the background")
-        tail = self.describe(self.chain, options)
+            return None, ""
+        setup = [step for step in self.earlier if not step.is_compound]
+        if problem := self.why_shell_differs(self.chain, setup):
+            return None, problem
+        if self.operator == "&" or (self.own.operator in PIPES and any(map(changes_shell, setup))):
+            return None, "the line changes its shell, or goes into the background"
+        tail = self.describe(self.chain, setup)
         operators = [step.operator for step in (self.own, *self.chain[:-1])]
         tail.stages = len(list(itertools.takewhile(PIPES.__contains__, operators)))
         tail.has_chain = "&&" in operators
@@ -5109,7 +5098,7 @@ class TailFinder:
         if stages and is_filter(stages[-1].command):  # a grep that finds nothing has not failed
             excuse = " || exit $(($? == 1 ? 0 : $?)); "
             tail.script = self.form.text_of(stages) + excuse + self.form.text_of(chain)
-        return tail
+        return tail, ""
 
     def steps_behind_exit(self) -> list[Step]:
         """List the steps that `|| exit` or `set -e` skips, if more than a chain."""
@@ -5125,38 +5114,30 @@ class TailFinder:
         is_fatal = has_errexit(step.command for step in self.earlier) and not self.call.sourced
         return self.later if is_fatal and self.own.operator in (";", "\n") else []
 
-    def shell_options(self, steps: Iterable[Step]) -> str:
-        """Return text that sets the options which some earlier steps have, or raise Failure."""
+    def why_shell_differs(self, steps: list[Step], setup: list[Step]) -> str:
+        """Return why a second shell can't run some steps as the first would after setup, or ""."""
         import re
 
-        text, firsts = "", [each[0] for each in self.form.lists]
-        for step in steps:
-            if commands_in([step]) & {"exec", "set", "trap", "eval"}:
-                written = self.form.text_of([step])
-                is_sure = step in firsts and step.operator in (";", "\n", "&&")
-                if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", written)):
-                    raise Failure("the line changes its shell")
-                text += f"{written}; "
-        return text
-
-    def check_variables(self, text: str) -> None:
-        """Raise Failure if some text uses a variable that only the first shell has."""
-        import re
-
+        form, firsts = self.form, [each[0] for each in self.form.lists]
+        for step in filter(changes_shell, setup):
+            is_sure = step in firsts and step.operator in (";", "\n", "&&")
+            if not (is_sure and re.fullmatch(r"set(\s+[-+]?[a-zA-Z]+)+", form.text_of([step]))):
+                return "the line changes its shell"
         assigned = {name for step in self.earlier for name in step.assigns()}
         exports = (step for step in self.earlier if step.name == "export")
-        exported = {name for step in exports for name in step.assigns()} | self.form.env.keys()
+        exported = {name for step in exports for name in step.assigns()} | form.env.keys()
         has_source = any(step.name in (*SOURCES, "read") for step in self.earlier)
-        for name in re.findall(r"\$\{?(\w+|[?$!])", text):
+        for name in re.findall(r"\$\{?(\w+|[?$!])", form.text_of(steps)):
             is_lost = name not in exported and (name in assigned or has_source)
             if is_lost or name in ("?", "$", "!") or name in assigned & self.own.assigns():
-                raise Failure(f"it uses ${name}, which is not exported")
+                return f"it uses ${name}, which is not exported"
+        return ""
 
-    def describe(self, steps: list[Step], options: str) -> Tail:
-        """Make a tail of some later steps, or raise Failure."""
+    def describe(self, steps: list[Step], setup: list[Step]) -> Tail:
+        """Make a tail of some later steps, behind each `set` among the earlier ones in setup."""
         form, own = self.form, self.own
-        text = form.text_of(steps) + (" &" if steps[-1].operator == "&" else "")
-        self.check_variables(text)
+        options = "".join(f"{form.text_of([step])}; " for step in filter(changes_shell, setup))
+        text = options + form.text_of(steps) + (" &" if steps[-1].operator == "&" else "")
         calls = [call for call in form.calls if steps[0].start <= call.start < steps[-1].end]
         others = [step for step in steps if not step.begins_with_wrapper()]
         asks = [is_condition(step) and step.operator == "&&" for step in others]
@@ -5164,8 +5145,8 @@ class TailFinder:
         has_own_input = self.is_fed or any("<" in each.operator for each in own.redirects)
         is_job_next = calls and own.operator not in PIPES and steps[0].begins_with_wrapper()
         return Tail(
-            text=options + text,
-            script=options + text,
+            text=text,
+            script=text,
             calls=calls,
             may_say_no=bool(asks) and all(asks),
             own_variables={word.text.partition("=")[0] for word in prefix},
@@ -5255,14 +5236,10 @@ class Form:
         self.has_loop = any(map(Call.may_repeat, self.calls))
         self.has_several_runs = self.has_loop or len(self.calls) > 1
 
-        self.tails: dict[int, Tail] = {}
-        self.tail_problems: dict[int, str] = {}  # why no retry can run what follows a call
-        for index in range(len(self.calls)):
-            try:
-                if tail := self.find_tail(index):
-                    self.tails[index] = tail
-            except Failure as error:
-                self.tail_problems[index] = str(error)
+        found = dict(enumerate(map(self.find_tail, range(len(self.calls)))))
+        self.tails = {index: tail for index, (tail, _) in found.items() if tail}
+        # Why no retry can run what follows a call
+        self.tail_problems = {index: problem for index, (_, problem) in found.items() if problem}
         # Why a start that is cut off between its runs can't go on
         self.problem = self.why_not_a_list() if self.has_several_runs else ""
 
@@ -5323,27 +5300,27 @@ class Form:
         start = max((each.end for each in self.step_of if each.end <= step.start), default=0)
         return may_fail_on_the_way(self.commands_between(start, step.end))
 
-    def has_telling_status(self) -> bool:
+    def status_shows_failure(self) -> bool:
         """Tell whether a failure on the way to the one wrapper would show in the line's status."""
         is_last = self.step_of[0] is self.steps[-1] and not self.steps[-1].operator
         return not self.has_several_runs and (is_last or not self.may_fail_before(0))
 
     # The tail
 
-    def find_tail(self, index: int) -> Tail | None:
-        """Return what follows a call's retry, if anything. Raise Failure if that can't be run."""
+    def find_tail(self, index: int) -> tuple[Tail | None, str]:
+        """Return what follows a call's retry, if anything; or else why that can't be run."""
         call, step = self.calls[index], self.step_of[index]
         if step.begins_with_wrapper() and not call.is_captured:
-            tail = TailFinder(self, index).find()
+            tail, problem = TailFinder(self, index).find()
             if tail and len(self.calls_of(call.args)) > 1:
-                raise Failure("the line has that job more than once")
-            return tail
+                return None, "the line has that job more than once"
+            return tail, problem
         own, *later = itertools.dropwhile(lambda part: part.start != call.start, step.parts)
         closers = itertools.takewhile(lambda each: each.name() in ("", "fi", "done"), later)
         operators = {own.operator, *(each.operator for each in closers)}
         if call.is_captured or step.operator in PIPES or operators & {"&&", *PIPES}:
-            raise Failure("noexcuses is inside a group, or another program starts it")
-        return None
+            return None, "noexcuses is inside a group, or another program starts it"
+        return None, ""
 
     def tail_ends_line(self, index: int) -> bool:
         """Tell whether a call's failure ends its shell, and a retry runs all that follows."""
@@ -5487,11 +5464,11 @@ def is_stream(fd: int) -> bool:
     return stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
 
 
-def is_finished(fd: int, patience: float = 0) -> bool:
-    """Tell whether a pipe has no writer left, waiting at most patience seconds for that."""
+def is_finished(fd: int, timeout: float = 0) -> bool:
+    """Tell whether a pipe has no writer left, waiting at most timeout seconds for that."""
     poller = select.poll()
     poller.register(fd, 0)
-    return bool(poller.poll(1000 * patience))
+    return bool(poller.poll(1000 * timeout))
 
 
 def unread(fd: int) -> int:
@@ -5568,7 +5545,7 @@ class Input:
         self.reader = -1  # shares its offset with the last retry's stdin
         self.source = -1  # a pipe that we read for the job, until its end
         self.sink = -1  # the pipe through which the job gets them
-        self.backlog = b""
+        self.unsent = b""  # read from source, and not yet written to sink
         self.watch = -1  # tells whether anyone has written to a pipe that we must not read
         self.shared = self.expected = self.draining = False
         self.lost = ""
@@ -5691,7 +5668,7 @@ class Input:
         """List the descriptors to wait for, to read and to write."""
         if self.watch >= 0:
             return [self.watch], []
-        if self.backlog:
+        if self.unsent:
             return [], [self.sink]
         # Before the job starts, and once it has closed its stdin, the producer waits.
         reading = self.source >= 0 and (self.sink >= 0 or self.draining)
@@ -5707,24 +5684,24 @@ class Input:
             data = b""
             with ignoring(OSError):
                 data = os.read(self.source, CHUNK)
-            self.backlog = data if self.sink >= 0 else b""
+            self.unsent = data if self.sink >= 0 else b""
             if not data or (not self.keep(data) and self.sink < 0):
                 self.complete()
         try:
-            if self.backlog:
-                self.backlog = self.backlog[os.write(self.sink, self.backlog) :]
+            if self.unsent:
+                self.unsent = self.unsent[os.write(self.sink, self.unsent) :]
         except BlockingIOError:
             pass
         except BrokenPipeError:
             self.stop_feeding()
-        if self.source < 0 and not self.backlog:
+        if self.source < 0 and not self.unsent:
             self.stop_feeding()
 
     def stop_feeding(self) -> None:
         """Close the job's pipe."""
         if self.sink >= 0:
             os.close(self.sink)
-        self.sink, self.backlog = -1, b""
+        self.sink, self.unsent = -1, b""
 
     def is_flowing(self) -> bool:
         """Tell whether a pipe has carried data, and has not ended yet."""
@@ -5961,9 +5938,8 @@ class Output:
 
     def has_spared_file(self) -> bool:
         """Tell whether the last attempt is known to have left that `>` file alone."""
-        return "diverted" in self.files and is_linked(
-            self.files["diverted"], self.paths["diverted"]
-        )
+        fd = self.files.get("diverted")
+        return fd is not None and is_linked(fd, self.paths["diverted"])
 
     def is_undelivered(self) -> bool:
         """Tell whether some output has had to stay out of its `>` file."""
@@ -6158,10 +6134,10 @@ class LastErrors:
         return [self.source] if self.source >= 0 else []
 
     def next_look(self) -> float:
-        """Return the seconds until tend() is due, whether or not the job writes."""
+        """Return the seconds until service() is due, whether or not the job writes."""
         return self.child_due.left() if self.source >= 0 else FOREVER
 
-    def tend(self) -> None:
+    def service(self) -> None:
         """Start the child if it is due or the job has written; close a pipe that stays empty."""
         if self.source >= 0 and (self.child_due.has_passed() or poll_fds([self.source], 0)):
             self.child_due.reset(1)  # in case the fork fails
@@ -6474,13 +6450,13 @@ class FileLock(Turn):
         if os.access(path, os.W_OK) and os.path.isfile(path):
             flags |= os.O_RDWR  # on NFS, only a writer can lock
         self.fd = os.open(path, flags if os.path.isdir(path) else flags | os.O_CREAT, 0o666)
-        self.pauses = growing_pauses(1)
+        self.intervals = growing_intervals(1)
 
     def acquire(self) -> bool:
         return try_lock(self.fd, fcntl.LOCK_EX)
 
     def next_look(self) -> Deadline:
-        return Deadline(next(self.pauses))
+        return Deadline(next(self.intervals))
 
     def streams(self) -> dict[int, int]:
         return {self.fd: os.dup(self.fd)}
@@ -6489,7 +6465,7 @@ class FileLock(Turn):
         os.close(self.fd)
 
 
-FEW = 5  # how many runs of a job may have daemons of their own
+MOST_DAEMONS = 5  # how many runs of a job may have daemons of their own
 
 
 class QueueFile:
@@ -6556,9 +6532,9 @@ class QueueFile:
             ProcessId.decode(os.pread(fd, 60, 1).decode()).send(number)
 
 
-def is_crowd(markers: Iterable[Marker]) -> bool:
+def is_crowd(items: Iterable[IndexItem]) -> bool:
     """Tell whether some runs of one job are too many for a daemon each."""
-    return len({marker.start for marker in markers}) > FEW
+    return len({item.start for item in items}) > MOST_DAEMONS
 
 
 # ==================================================================================================
@@ -6744,9 +6720,7 @@ def run_key(config: Config, user: str, run: Run) -> str:
     return fleet_key(config, user, run.once_name or job, utc_minute(run.scheduled))
 
 
-def ask_store(
-    config: Config, env: dict[str, str], work: Callable[[Store], T], patience: float
-) -> T:
+def ask_store(config: Config, env: dict[str, str], work: Callable[[Store], T], timeout: float) -> T:
     """Do work with the store, on a connection of its own, under a hard deadline."""
     from urllib.parse import unquote
 
@@ -6765,7 +6739,7 @@ def ask_store(
         raise Failure(f"--once needs noexcuses to be installed with its [{extra}] extra") from None
     credentials = {name: env[name] for name in STORE_VARIABLES if name in env}
     try:
-        return call_in_child(connect, patience)
+        return call_in_child(connect, timeout)
     except (Failure, OSError) as error:
         login, _, address = rest.rpartition("@")
         address, _, query = address.partition("?")
@@ -6791,8 +6765,8 @@ class Lease(Turn):
         self.made_at = time.monotonic()
         self.renewed = 0.0  # when we asked for the last renewal; the answer may be much later
         self.is_ours = self.was_ours = False
-        self.pause_after: float | None = None  # after a failure: how long all hosts must wait
-        self.pauses = growing_pauses(min(self.interval(), 5))
+        self.retry_delay: float | None = None  # after a failure: how long all hosts must wait
+        self.intervals = growing_intervals(min(self.interval(), 5))
 
     def interval(self) -> float:
         """Return the seconds between two looks at the record."""
@@ -6800,7 +6774,7 @@ class Lease(Turn):
         return max(0.1, min(self.config.lease / 6, delay / 2))
 
     def change(
-        self, decide: Callable[[FleetRecord, str], bool], patience: float = STORE_TIME
+        self, decide: Callable[[FleetRecord, str], bool], timeout: float = STORE_TIME
     ) -> None:
         """Read the record, and write it back if decide() changes it and returns True."""
 
@@ -6817,7 +6791,7 @@ class Lease(Turn):
                     return text
 
         try:
-            text = ask_store(self.config, self.run.environment(), exchange, patience)
+            text = ask_store(self.config, self.run.environment(), exchange, timeout)
         except Failure:
             self.text = ""  # the holder may have been unable to renew, too: count afresh
             raise
@@ -6832,7 +6806,7 @@ class Lease(Turn):
 
     def free_at(self) -> float:
         """Return the moment from which the record, if it stays unchanged, may be taken."""
-        free_at = self.seen_at + self.record.patience
+        free_at = self.seen_at + self.record.hold_time
         # Hosts that have failed give way to the others, or the job might never leave a broken host.
         if self.record.stage == "waiting" and self.me in self.record.tried:
             free_at += 3 * self.interval()
@@ -6847,7 +6821,7 @@ class Lease(Turn):
             if not due or not (is_free if text else create):
                 return False
             record.stage, record.holder = "running", self.me
-            record.patience = float(self.config.lease)
+            record.hold_time = float(self.config.lease)
             if self.me in record.tried:  # a new round
                 record.tried = ()
             return True
@@ -6859,7 +6833,7 @@ class Lease(Turn):
         self.is_ours = self.was_ours = due and is_prompt and self.names_us(self.record)
         if self.is_ours:
             self.renewed, self.renew_at = asked, asked + self.config.lease / 6
-            self.pause_after = None
+            self.retry_delay = None
         return self.is_ours
 
     def is_busy(self) -> bool:
@@ -6869,16 +6843,16 @@ class Lease(Turn):
         return time.monotonic() - self.made_at
 
     def next_look(self) -> Deadline:
-        return Deadline(next(self.pauses))
+        return Deadline(next(self.intervals))
 
     def renew(self) -> None:
         """Renew it if that is due. It is lost to another host, or after two thirds of its time."""
         asked, lease = time.monotonic(), self.config.lease
         if self.is_ours and self.renew_at <= asked < self.give_up_at():
             self.renew_at = min(asked + lease / 6, self.give_up_at())
-            patience = min(STORE_TIME, lease / 3, self.give_up_at() - asked)
+            timeout = min(STORE_TIME, lease / 3, self.give_up_at() - asked)
             with ignoring(Failure):
-                self.change(lambda record, _: self.names_us(record), patience)
+                self.change(lambda record, _: self.names_us(record), timeout)
                 self.is_ours, self.renewed = self.names_us(self.record), asked
         if not self.is_ours or time.monotonic() >= self.give_up_at():
             self.is_ours, self.renew_at = False, FOREVER
@@ -6899,8 +6873,8 @@ class Lease(Turn):
         def decide(record: FleetRecord, _: str) -> bool:
             if not self.names_us(record):
                 return False
-            record.stage, record.patience = "waiting", float(self.pause_after or 0)
-            if self.pause_after is not None:
+            record.stage, record.hold_time = "waiting", float(self.retry_delay or 0)
+            if self.retry_delay is not None:
                 record.attempts, record.failures = self.run.attempts, self.run.failures
                 record.tried = (*record.tried[-99:], self.me)
             return True
@@ -7369,7 +7343,7 @@ def saved_runs_of_job(run: Run, spool: Spool, most: int = MOST_RUNS) -> list[Sta
     """List the other saved runs of a run's job, or at least the newest so many."""
     spool, args = spool.under(run.host), digest(*run.args)
     if spool.index.is_complete():
-        ids = [marker.id for marker in spool.index.markers(run) if marker.args == args]
+        ids = [item.id for item in spool.index.items(run) if item.args == args]
         states = spool.states_of(ids[-most:])
     else:
         states = [
@@ -7494,8 +7468,8 @@ class RunRecords:
             facts["status"] = run.status and failure_status(run.status)
             facts["duration"] = round(time.time() - run.began, 3) if run.began else None
         if event == "failed":
-            pause = format_period(round(run.due - time.time()))
-            plan = "stopped, and saved for a restart" if run.stopped else f"retry due in {pause}"
+            delay = format_period(round(run.due - time.time()))
+            plan = "stopped, and saved for a restart" if run.stopped else f"retry due in {delay}"
             facts["message"] = f"{reason}; {plan}" if reason else plan
         call_scheduler(run, facts)
 
@@ -7836,7 +7810,7 @@ def was_killed(status: int) -> bool:
     return status == NOT_STARTED or os.WIFSIGNALED(status)
 
 
-def is_signals_doing(status: int) -> bool:
+def ended_by_signal(status: int) -> bool:
     """Tell whether a signal has ended a shell, or the last command that it ran."""
     return 128 < failure_status(status) < 128 + signal.NSIG
 
@@ -7885,7 +7859,7 @@ class Trail:
     def was_cut_off(self, status: int) -> bool:
         """Tell by the shell's wait status that a command of it was killed, or could not start."""
         unstartable = (126,) if "lookup" in self.kinds() else (126, 127)
-        return failure_status(status) in unstartable or is_signals_doing(status)
+        return failure_status(status) in unstartable or ended_by_signal(status)
 
     def has_failed_after_yes(self, runs: int) -> bool:
         """Tell whether a start has got past a test, and has then failed to make any run."""
@@ -7894,7 +7868,7 @@ class Trail:
 
     def hold_reason(self, runs: int, status: int) -> str:
         """Return why a start that has made so many runs lacks one that no retry may make; or ""."""
-        if runs >= self.due_runs() or is_signals_doing(status):  # then no step is at fault
+        if runs >= self.due_runs() or ended_by_signal(status):  # then no step is at fault
             return ""
         if "maybe" in self.kinds():
             return self.NO_OR_FAILED
@@ -7998,7 +7972,7 @@ REACTIONS = {
 class Waiter:
     """The one place where a run's owner waits, and where events are given their meaning.
 
-    Meanwhile it moves the input along, reaps children, renews turns and tends the attempt.
+    Meanwhile it moves the input along, reaps children, renews turns and services the attempt.
     """
 
     def __init__(self, state: StateFile, signals: Signals, stdin: Input) -> None:
@@ -8021,14 +7995,14 @@ class Waiter:
         announces it, give poll, the longest time between two tests.
         """
         deadline = deadline or Deadline()
-        pauses = growing_pauses(poll) if poll else itertools.repeat(FOREVER)
+        intervals = growing_intervals(poll) if poll else itertools.repeat(FOREVER)
         while True:
             self.handle_events()
             if condition():
                 return True
             if deadline.has_passed():
                 return False
-            self.pause(min(deadline.left(), next(pauses)))
+            self.poll(min(deadline.left(), next(intervals)))
 
     def sleep(self, seconds: float) -> None:
         """Wait for a time, or until -x asks for an attempt."""
@@ -8046,7 +8020,7 @@ class Waiter:
             timeout.reset(GRACE)
         run.alive = time.time()
 
-    def pause(self, seconds: float) -> None:
+    def poll(self, seconds: float) -> None:
         """Sleep until anything happens, at most for seconds, and do the chores."""
         if self.attempt:
             seconds = min(seconds, self.attempt.next_look())
@@ -8067,7 +8041,7 @@ class Waiter:
                 turn.renew()
             self.reap()
         if self.attempt:
-            self.attempt.tend()
+            self.attempt.service()
 
     def reap(self) -> bool:
         """Collect the children that have ended, and return whether the job is one of them."""
@@ -8213,7 +8187,7 @@ class Attempt:
             "cancelled": CANCEL_GRACE,
             LEASE_LOST: min(GRACE, self.lease_time // 6),
         }
-        self.family.end(graces.get(why, GRACE), waiter.pause)
+        self.family.end(graces.get(why, GRACE), waiter.poll)
         waiter.until(lambda: job.status is not None)
         return why
 
@@ -8266,12 +8240,12 @@ class Attempt:
         for_errors = self.errors.next_look() if self.errors else FOREVER
         return min(self.heartbeat.left(), until_full, for_errors)
 
-    def tend(self) -> None:
+    def service(self) -> None:
         """Do what is due after a wake-up."""
         if self.watchdog:
             self.watchdog.extend(self.last_moment())
         if self.errors:
-            self.errors.tend()
+            self.errors.service()
             self.family.spared.add(self.errors.child.pid if self.errors.child else 0)
         if self.job.status is None and self.output.room() < 0:
             self.limit(0, SPOOL_FULL)
@@ -8286,7 +8260,7 @@ class Handover(Record):
 
     fd: int = 0  # of the state file, which is locked already
     path: str = ""
-    pause: int = 0  # before the attempt
+    start_after: int = 0  # seconds
     named: bool = False  # -x has named this run, so it starts even if it is held or queued
     try_all: bool = False  # -x all wants an attempt for each run in its backlog
     mirror_down: bool = False
@@ -8311,9 +8285,7 @@ class Owner:
         self.input = Input(state, account.spool)
         self.waiter = Waiter(state, signals, self.input)
         self.keeps: list[int] = []  # further descriptors that its daemon needs
-        self.was_ending = bool(
-            self.run.outcome
-        )  # so its last owner may have made some of the records
+        self.was_ending = bool(self.run.outcome)  # so its last owner may have made some records
 
     def begin(self, stdin: StdinUsers) -> None:
         """Save a new run, with all that a retry needs of the caller."""
@@ -8353,8 +8325,8 @@ class Owner:
             raise Failure(held_message(run))
         if not (run.failures or isinstance(run, Claim) or run.once or run.queue):
             run.note = "cut short"
-        run.due = time.time() + handover.pause
-        waiter.due.reset(handover.pause)
+        run.due = time.time() + handover.start_after
+        waiter.due.reset(handover.start_after)
         waiter.wakes, waiter.has_waited = 1, True
         self.detach(0)
         if is_daemon or not run.daemon:  # detach() has not recorded us
@@ -8461,15 +8433,15 @@ class Owner:
             return waiter.due.has_passed()
 
         while True:
-            pause = min(waiter.due.left(), MINUTE if self.state.is_saved() else HEARTBEAT)
-            if waiter.until(is_due, Deadline(pause)):
+            seconds = min(waiter.due.left(), MINUTE if self.state.is_saved() else HEARTBEAT)
+            if waiter.until(is_due, Deadline(seconds)):
                 return
 
     def await_input(self) -> None:
         """Read the input to its end, if a producer has begun to write."""
         self.waiter.until(lambda: not self.input.is_flowing())
 
-    def pause(self, *jobs: Sequence[str]) -> Pause | None:
+    def find_pause(self, *jobs: Sequence[str]) -> Pause | None:
         """Return the pause that keeps the run, or one of the jobs that it starts, from starting."""
         pauses = Pauses(self.account)
         pause = pauses.find(self.run.host, self.run.args, *jobs)
@@ -8528,19 +8500,13 @@ class Owner:
 
     def become_daemon(self, sink: int, status: int) -> None:
         """Be the child of detach(). The caller's stderr is kept for one last line."""
-        run = self.run
-        keep = [
-            sink,
-            self.state.fd,
-            self.input.copy,
-            self.input.source,
-            *self.records.output.files.values(),
-        ]
+        run, outputs = self.run, self.records.output.files.values()
+        keep = [sink, self.state.fd, self.input.copy, self.input.source, *outputs, *self.keeps]
         try:
             with auto_close(os.dup(2)) as stderr:
                 is_watched = self.console.verbose or os.isatty(2)
                 self.signals.leave_parent()
-                daemonize(run.umask, [*keep, *self.keeps, stderr])
+                daemonize(run.umask, [*keep, stderr])
                 self.signals.listen()
                 if status and run.failures and not run.fleet_host and is_watched:
                     os.dup2(stderr, 2)
@@ -8561,14 +8527,11 @@ class Owner:
         run, spool = self.run, self.account.spool
         if not run.queue and self.state.is_saved() and not self.input.is_awaited():
             with ignoring(OSError):
-                own = Marker.of(run)
-                like_it = [each for each in spool.index.markers(run) if each.key == own.key]
-                older = [marker for marker in like_it if marker.name < own.name]
-                if (
-                    is_paused
-                    or is_crowd([*older, own])
-                    or QueueFile(spool, run, own.key).is_served()
-                ):
+                own = IndexItem.of(run)
+                like_it = [each for each in spool.index.items(run) if each.key == own.key]
+                older = [item for item in like_it if item.name < own.name]
+                has_backlog = QueueFile(spool, run, own.key).is_served()
+                if is_paused or has_backlog or is_crowd([*older, own]):
                     run.queue = own.key
         if run.queue:
             raise MustQueue
@@ -8780,8 +8743,8 @@ class TailRunner:
 
     def persist(self) -> str:
         """Carry it out. A lack of files or memory may pass, so try a few times to start it."""
-        for pause in (0, 0.2, 5, 60):
-            self.owner.waiter.sleep(pause)
+        for seconds in (0, 0.2, 5, 60):
+            self.owner.waiter.sleep(seconds)
             try:
                 return FILE_TOUCHED if self.has_lost_file() else self.carry_out()
             except (Failure, OSError) as error:
@@ -8939,7 +8902,7 @@ class FleetRun:
             except Failure as error:
                 waiter.lease = None
                 self.owner.reread_config()
-                self.await_remedy(str(error), lease.interval())
+                self.await_store(str(error), lease.interval())
                 continue
             if is_due:
                 waiter.wakes = 0
@@ -8968,7 +8931,7 @@ class FleetRun:
         if encode_progress(run) != before:
             self.owner.state.commit()
 
-    def await_remedy(self, trouble: str, seconds: float) -> None:
+    def await_store(self, trouble: str, seconds: float) -> None:
         """Say why the store can't be used, and wait a while without any turn."""
         run = self.run
         self.waiter.release_turns()
@@ -9043,9 +9006,9 @@ class AttemptGate:
     def wait_until_allowed(self) -> None:
         """Wait until an attempt may start, with all the turns that it needs."""
         run, owner = self.run, self.owner
-        pause = owner.pause()
+        pause = owner.find_pause()
         if pause and owner.has_caller:
-            self.meet_pause(pause)
+            self.skip_or_queue(pause)
         if run.latest and not run.skip_if_busy:
             self.supersede(patiently=False)
         if pause:
@@ -9081,12 +9044,12 @@ class AttemptGate:
             raise RunEnded(ending)
         self.waiter.handle_events()
         if self.waiter.has_waited:
-            if owner.pause():
+            if owner.find_pause():
                 raise TurnLost
             for path in Pauses(owner.account).exemptions(run):
                 remove(path)
 
-    def meet_pause(self, pause: Pause) -> None:
+    def skip_or_queue(self, pause: Pause) -> None:
         """Skip a new run that has come due in a pause, or say that it is to be queued."""
         run, console = self.run, self.owner.console
         is_skipped = pause.skip and not is_claims_tag(run.launch)
@@ -9118,7 +9081,7 @@ class AttemptGate:
         try:
             self.take(lock, self.may_skip)
         except Failure as error:
-            fleet.await_remedy(str(error), lock.interval())
+            fleet.await_store(str(error), lock.interval())
             raise TurnLost from None
         run.trouble = ""
 
@@ -9127,7 +9090,7 @@ class AttemptGate:
         run, has_caller = self.run, self.owner.has_caller
         if ">" not in "".join((*run.shell, shell_text_in(run.args))) and not run.replaces_output():
             return
-        if has_caller and len(self.spool.index.markers(run)) < 2:
+        if has_caller and len(self.spool.index.items(run)) < 2:
             return
         tail, twins = tail_of(run), saved_runs_of_job(run, self.spool, most=20)
         texts = (shell_text_in(run.args), tail.text if tail else "")
@@ -9340,9 +9303,9 @@ class Guard:
         error = self.finish_errors()
         if result.cancelled:
             raise RunEnded("cancelled")
-        pause = max(run.next_delay() - result.took, run.mindelay)
+        delay = max(run.next_delay() - result.took, run.mindelay)
         is_asked_for = waiter.wakes and result.took  # -x came during the attempt
-        waiter.due.reset(0 if is_asked_for else pause + self.jitter())
+        waiter.due.reset(0 if is_asked_for else delay + self.jitter())
         run.failures += 1
         run.note, run.due = result.problem, time.time() + waiter.due.left()
         run.stopped = waiter.stopping
@@ -9359,7 +9322,7 @@ class Guard:
         self.spool.keep_error(run.id, error)
         self.records.log("failed", run.note)
         if waiter.lease:
-            waiter.lease.pause_after = 0 if waiter.stopping else pause
+            waiter.lease.retry_delay = 0 if waiter.stopping else delay
         waiter.release_turns()
         self.records.notify("failed")
         if ending := self.records.sync_mirror():
@@ -9407,16 +9370,16 @@ class DaemonStarter:
 
     def __init__(self, stagger: int, console: Console) -> None:
         self.stagger, self.console = stagger, console
-        self.pause = 0
+        self.offset = 0  # seconds from now to the next job's start
         self.mirror_down = False  # -R has just waited for it in vain
         self.try_all = False  # for -x all
         self.children: list[Child] = []
         self.sleepers: list[tuple[int, StateFile]] = []
 
-    def next_pause(self) -> int:
+    def next_offset(self) -> int:
         """Return the next job's place in time."""
-        self.pause += self.stagger
-        return self.pause - self.stagger
+        self.offset += self.stagger
+        return self.offset - self.stagger
 
     def hand_over(self, state: StateFile, named: bool) -> None:
         """Give a run that we have taken to a new process.
@@ -9433,10 +9396,10 @@ class DaemonStarter:
 
         finding_us = ("PYTHONPATH", "PYTHONUSERBASE", "HOME", TRUST_VARIABLE)  # not for the job
         env = {name: os.environ[name] for name in finding_us if name in os.environ}
-        handover = Handover(fd=state.fd, path=state.path, pause=self.next_pause(), named=named)
-        handover.try_all = self.try_all
+        handover = Handover(fd=state.fd, path=state.path, named=named, try_all=self.try_all)
+        handover.start_after = self.next_offset()
         # Later, the mirror may be back, with an adoption.
-        handover.mirror_down = self.mirror_down and handover.pause < MOUNT_TIME
+        handover.mirror_down = self.mirror_down and handover.start_after < MOUNT_TIME
         env[HANDOVER_VARIABLE] = HANDOVER_CODEC.pack(handover)
         try:
             self.children.append(Child(start))
@@ -9445,7 +9408,7 @@ class DaemonStarter:
 
     def start(self, state: StateFile, named: bool = False, wake: bool = False) -> bool:
         """Give a run an owner if it has none, or wake its daemon. Return whether we did."""
-        was_owned, patience = state.owned, Deadline(2)
+        was_owned, deadline = state.owned, Deadline(2)
         while True:
             with acting_as(find_user(state.uid)):
                 is_taken = not (state.perl and state.owned) and state.take()
@@ -9460,10 +9423,10 @@ class DaemonStarter:
                 raise Failure(f"its daemon is alive on {run.machine}")
             is_alive = state.owner().is_alive()
             if is_alive and run.daemon:
-                self.sleepers.append((self.next_pause(), state))
+                self.sleepers.append((self.next_offset(), state))
                 return True
             # Otherwise a failed first attempt is handing over to its daemon, or the owner is dying.
-            if (is_alive and state.phase() not in Phase.OUTSTANDING) or patience.has_passed():
+            if (is_alive and state.phase() not in Phase.OUTSTANDING) or deadline.has_passed():
                 self.console.warn(f"pid {run.pid} is still busy with its first attempt")
                 return False
             sleep(0.02)
@@ -9494,9 +9457,9 @@ class DaemonStarter:
                 sleep(due.left())
                 self.wake(state)
 
-        later = [(Deadline(pause), state) for pause, state in self.sleepers if pause]
-        for pause, state in self.sleepers:
-            if not pause:
+        later = [(Deadline(offset), state) for offset, state in self.sleepers if offset]
+        for offset, state in self.sleepers:
+            if not offset:
                 self.wake(state)
         if later:
             Child(wake_later)
@@ -9510,7 +9473,7 @@ def claims_last(states: Iterable[StateFile]) -> list[StateFile]:
     return sorted(states, key=lambda state: state.is_claim())
 
 
-def tend_log(log: Log, config: Config) -> None:
+def maintain_log(log: Log, config: Config) -> None:
     """Rotate a log and bring its Summary up to date, unless another process is at that."""
     paths = list(filter(is_own, log.paths()))
     if len(paths) < 2 and sum(map(os.path.getsize, paths)) < MIB:
@@ -9527,7 +9490,7 @@ def tend_log(log: Log, config: Config) -> None:
 def start_sweep(account: Account) -> None:
     """Have a child tidy the spool and revive daemons, unless one has in the last minute.
 
-    Once an hour it tends the log too.
+    Once an hour it maintains the log too.
     """
 
     def sweep(_: int) -> None:
@@ -9535,15 +9498,15 @@ def start_sweep(account: Account) -> None:
         set_title("noexcuses: sweep")
         spool = account.spool.under(account.host)
         states = spool.states()
-        spool.index.mend(states)
+        spool.index.repair(states)
         spool.tidy(account.config.keep)
         revive(states, account)
         if time.time() // HOUR != swept // HOUR:
             os.close(fd)  # the next sweep need not wait for this
-            tend_log(spool.log, account.config)
+            maintain_log(spool.log, account.config)
             if account.config.mirror and not account.mirror_down:
                 remote = account.mirror().remote.log
-                call_in_child(lambda: tend_log(remote, account.config), 10 * MINUTE)
+                call_in_child(lambda: maintain_log(remote, account.config), 10 * MINUTE)
 
     private = "".join(account.spool.private_folders()[:1])
     path = f"{private}/swept"
@@ -9576,7 +9539,7 @@ def revive(states: list[StateFile], account: Account) -> None:
         elif state.phase() not in (Phase.CUT_SHORT, Phase.STOPPED):
             continue
         with ignoring(Failure, OSError):
-            starter.pause = int(min(max(run.due - time.time(), 0), run.next_delay()))
+            starter.offset = int(min(max(run.due - time.time(), 0), run.next_delay()))
             starter.start(state)
 
 
@@ -9588,13 +9551,13 @@ def queue_crowds(states: list[StateFile], spool: Spool) -> set[str]:
     """
     jobs: dict[str, list[StateFile]] = {}
     for state in states:
-        spool.index.add(state)  # an earlier release's have no markers
+        spool.index.add(state)  # an earlier release's are not in it
         is_special = state.perl or state.is_claim() or state.run.outcome
         if not is_special and state.phase() != Phase.HELD:
-            jobs.setdefault(state.run.queue or Marker.of(state.run).key, []).append(state)
+            jobs.setdefault(state.run.queue or IndexItem.of(state.run).key, []).append(state)
     left_alone = set()
     for key, runs in jobs.items():
-        if any(s.run.queue for s in runs) or is_crowd(Marker.of(s.run) for s in runs):
+        if any(s.run.queue for s in runs) or is_crowd(IndexItem.of(s.run) for s in runs):
             for state in runs:
                 if state.phase() in (Phase.CUT_SHORT, Phase.STOPPED) and state.take():
                     state.run.queue = key
@@ -9632,7 +9595,7 @@ class Backlog:
         self.spool = owner.account.spool.under(owner.run.host)
         self.file = QueueFile(self.spool, self.run, self.key, make=True)
         self.due = Deadline(0, time.CLOCK_BOOTTIME)  # of the next pass
-        self.cursor = ""  # the marker of the last run that was tried in rotation
+        self.cursor = ""  # the item of the last run that was tried in rotation
         self.paused_args: Sequence[str] = ()  # of the last run that has met a pause
         self.delay = 0.0  # what the runs that were tried in this pass have asked for
         self.tries_all = self.is_eager = False  # in this pass; is_eager skips the fleet's delays
@@ -9648,7 +9611,7 @@ class Backlog:
         """
         owner.waiter.release_turns()
         owner.leave_caller()
-        can_wait = self.run.attempts or self.run.once or owner.pause()
+        can_wait = self.run.attempts or self.run.once or owner.find_pause()
         request = QueueFile.NEW_RUNS if can_wait else QueueFile.TRY_NEW
         request = QueueFile.TRY_ALL if try_all else request
         try:
@@ -9680,7 +9643,7 @@ class Backlog:
                 if not oldest:
                     self.report()
                     return 0
-                if self.attend(oldest, self.wait_with):
+                if self.with_run(oldest, self.wait_with):
                     self.make_pass()
                     start_sweep(self.account)
             except OSError:
@@ -9691,7 +9654,7 @@ class Backlog:
         if not self.keep_file():
             return None
         with self.file.mutex():  # or a run that is queued just now would be stranded
-            oldest = next(filter(None, map(self.take, self.markers())), None)
+            oldest = next(filter(None, map(self.take, self.queued())), None)
             if not oldest:
                 self.file.release()
             return oldest
@@ -9705,7 +9668,7 @@ class Backlog:
                     self.file.sign()
         return self.file.fd >= 0
 
-    def look_after(self) -> None:
+    def do_chores(self) -> None:
         """Do the chores of a wait between two passes."""
         with ignoring(OSError):
             self.keep_file()
@@ -9734,16 +9697,16 @@ class Backlog:
         if gone:
             gone -= ids_of_daemons()  # they save their runs again
             gone -= {e.id for e in self.spool.log.entries(self.looked) if e.event in ENDINGS}
-        self.saved_ids, self.looked = saved & {marker.id for marker in self.markers()}, now
+        self.saved_ids, self.looked = saved & {item.id for item in self.queued()}, now
         return len(gone)
 
-    def markers(self) -> list[Marker]:
+    def queued(self) -> list[IndexItem]:
         """List the runs that may be in this backlog, oldest first."""
-        return [marker for marker in self.spool.index.markers(self.run) if self.key in marker.keys]
+        return [item for item in self.spool.index.items(self.run) if self.key in item.keys]
 
-    def take(self, marker: Marker) -> Owner | None:
+    def take(self, item: IndexItem) -> Owner | None:
         """Become the owner of a run, if it is queued here."""
-        for state in self.spool.states_of([marker.id]):
+        for state in self.spool.states_of([item.id]):
             if state.run.queue != self.key or state.phase() not in (Phase.QUEUED, Phase.STOPPED):
                 continue
             with ignoring(Failure):
@@ -9753,7 +9716,7 @@ class Backlog:
                     return Owner(state, Account.of_saved_run(state), self.signals, has_caller=False)
         return None
 
-    def attend(self, owner: Owner, work: Callable[[Guard], bool]) -> bool:
+    def with_run(self, owner: Owner, work: Callable[[Guard], bool]) -> bool:
         """Resume a run that we have taken, do work with it, and let go of it again."""
 
         def resume_and_work() -> bool:
@@ -9782,7 +9745,7 @@ class Backlog:
         guard.owner.state.commit()
         try:
             if not run.outcome:
-                guard.owner.await_due(self.look_after)
+                guard.owner.await_due(self.do_chores)
                 return True
         except RunEnded as ended:
             guard.records.record_outcome(ended.outcome)
@@ -9801,7 +9764,7 @@ class Backlog:
         except MustQueue:
             if waiter.lease and len(self.leases) < 100:
                 self.leases[run.id] = waiter.lease
-            if pause := guard.owner.pause():
+            if pause := guard.owner.find_pause():
                 self.paused_args = run.args
                 self.delay = max(self.delay, min(pause.left(), max(run.delay, MINUTE)))
             elif run.began != began or not run.once:
@@ -9815,18 +9778,18 @@ class Backlog:
     def make_pass(self) -> None:
         """Give some of the runs an attempt, or all of them; and plan the next pass."""
         self.delay, self.tries_all, self.is_eager = 0.0, False, False
-        left, failures = self.markers(), 0
+        left, failures = self.queued(), 0
         while left and (self.tries_all or failures < PROBES):
             if self.file.swap_request(QueueFile.TRY_ALL, QueueFile.NOTHING):
-                left, self.tries_all, self.is_eager = self.markers(), True, True
+                left, self.tries_all, self.is_eager = self.queued(), True, True
                 continue
-            marker = left[0]
+            item = left[0]
             if failures and not self.tries_all:
-                marker = next((each for each in left if each.name > self.cursor), marker)
-                self.cursor = marker.name
-            left.remove(marker)
-            owner = self.take(marker)
-            has_ended = self.attend(owner, self.try_once) if owner else self.wake_own_daemon(marker)
+                item = next((each for each in left if each.name > self.cursor), item)
+                self.cursor = item.name
+            left.remove(item)
+            owner = self.take(item)
+            has_ended = self.with_run(owner, self.try_once) if owner else self.wake_own_daemon(item)
             failures += 0 if has_ended else 1
         while self.file.swap_request(QueueFile.TRY_NEW, QueueFile.NEW_RUNS):
             self.make_first_attempts()
@@ -9834,17 +9797,17 @@ class Backlog:
 
     def make_first_attempts(self) -> None:
         """Give an attempt to each run that has had none, as it was queued behind a lock."""
-        for marker in self.markers():
-            is_new = any(not state.run.attempts for state in self.spool.states_of([marker.id]))
-            if is_new and (owner := self.take(marker)):
-                self.attend(owner, self.try_once)
+        for item in self.queued():
+            is_new = any(not state.run.attempts for state in self.spool.states_of([item.id]))
+            if is_new and (owner := self.take(item)):
+                self.with_run(owner, self.try_once)
 
-    def wake_own_daemon(self, marker: Marker) -> bool:
+    def wake_own_daemon(self, item: IndexItem) -> bool:
         """Have one of the job's first few runs tried, in its place. Return False if that fails.
 
         After a failure its daemon queues it here.
         """
-        states = self.spool.states_of([marker.id]) if self.key == marker.key else []
+        states = self.spool.states_of([item.id]) if self.key == item.key else []
         state = next((each for each in states if each.phase() == Phase.WAITING), None)
         if not state or not state.run.daemon or state.run.queue or state.run.once:
             return True
@@ -9907,7 +9870,7 @@ def guard_run(owner: Owner, stdin: StdinUsers | None, handover: Handover) -> int
 
 def wake_backlog(run: Run, spool: Spool) -> None:
     """Tell the backlog of a job that works again. Only once, as its runs may fail for good."""
-    file = QueueFile(spool, run, Marker.of(run).key)
+    file = QueueFile(spool, run, IndexItem.of(run).key)
     if file.swap_request(QueueFile.NEW_RUNS, QueueFile.NOTHING):
         file.wake()
 
@@ -10106,9 +10069,8 @@ def parse_busybox_field(text: str, what: str, low: int, high: int, names: str) -
     def number(word: str) -> int:
         return int(word) - offset if is_number(word) else names.split().index(word.lower())
 
-    if re.search(r"-\*|/(?![0-9])|[0-9]{10}", text) or (
-        offset and re.search(r"(?<![0-9/])0+\b", text)
-    ):
+    is_below_range = offset and re.search(r"(?<![0-9/])0+\b", text)
+    if is_below_range or re.search(r"-\*|/(?![0-9])|[0-9]{10}", text):
         raise NotImitated(f"BusyBox's crond misreads the {what} {quote(text)}; write plain numbers")
     values, flaw = set[int](), ""
     for item in text.split(","):
@@ -10855,14 +10817,10 @@ class Cron:
     def find(self) -> tuple[Dialect, Sequence[str]]:
         """Return its dialect, and the folders that it may read."""
         if self.process:
-            name = "".join(self.args[:1])
-            paths = (f"/proc/{self.process.pid}/exe", find_program(name, PROGRAM_PATH) or "")
-            if running := next(filter(None, map(identify, paths)), None):
+            named = find_program("".join(self.args[:1]), PROGRAM_PATH)
+            if running := identify(f"/proc/{self.process.pid}/exe") or identify(named):
                 return running
-        paths = (
-            find_program("cron", PROGRAM_PATH) or "",
-            find_program("crond", PROGRAM_PATH) or "",
-        )
+        paths = (find_program(name, PROGRAM_PATH) for name in CRON_NAMES)
         installed = list(filter(None, map(identify, paths)))
         candidates = installed or [(dialect, dialect.folders) for dialect in DIALECTS.values()]
         in_use = (each for each in candidates if any(map(has_crontabs, each[1])))
@@ -10882,11 +10840,9 @@ class Cron:
         """Tell whether it runs, or will, with an option."""
         import re
 
-        rows = (
-            [" ".join(self.args)]
-            if self.process
-            else itertools.chain(*map(system_rows, CRON_SERVICES))
-        )
+        rows = [" ".join(self.args)]
+        if not self.process:
+            rows = [row for path in CRON_SERVICES for row in system_rows(path)]
         return any(re.search(rf"""[\s="']-[a-zA-Z]*{letter}""", row) for row in rows)
 
     def passes_on(self, env: Mapping[str, str], with_path: bool) -> dict[str, str]:
@@ -11036,11 +10992,11 @@ def settled_start(process: Process) -> tuple[list[str], dict[str, str]]:
 
     A kernel thread, which has no session, never has any.
     """
-    patience = Deadline(2)
+    deadline = Deadline(2)
     while True:
         words, env = process.arguments(), process.environment()
         is_settled = not process.session or (words and (env or process.arguments() == words))
-        if is_settled or patience.has_passed() or not Process(process.pid).alive:
+        if is_settled or deadline.has_passed() or not Process(process.pid).alive:
             return words, env
         sleep(0.001)
 
@@ -11564,27 +11520,18 @@ class RunMatcher:
             return None
         # A Perl entry in autumn's repeated hour fits both passes equally well.
         recency = 0 if entry.wall and is_punctual else instant
-        rank = (
-            fit.line_match,
-            is_punctual,
-            fit.folder_match,
-            fit.same_args,
-            fit.same_config,
-            recency,
-        )
-        return Choice(fit=fit, instant=instant, rank=rank)
+        rank = (fit.line_match, is_punctual, fit.folder_match, fit.same_args, fit.same_config)
+        return Choice(fit=fit, instant=instant, rank=(*rank, recency))
 
     def choices(self, entry: Entry) -> list[Choice]:
         """List the runs that an entry may account for, best first."""
-        found = []
+        found: list[Choice] = []
         starts: dict[str | None, Sequence[float]] = {}
         for fit in self.fitting(entry):
             zone = fit.line.env.get("TZ")
             if zone not in starts:
                 starts[zone] = start_of(entry, zone)
-            found += [
-                choice for start in starts[zone] if (choice := self.choice(entry, fit, start))
-            ]
+            found += filter(None, (self.choice(entry, fit, start) for start in starts[zone]))
         if len(found) < 2:
             return found
         found.sort(key=lambda choice: choice.rank, reverse=True)
@@ -11595,9 +11542,8 @@ class RunMatcher:
         """Count a line's starts at an instant."""
         from bisect import bisect_left, bisect_right
 
-        return bisect_right(self.scheduled[line], instant) - bisect_left(
-            self.scheduled[line], instant
-        )
+        starts = self.scheduled[line]
+        return bisect_right(starts, instant) - bisect_left(starts, instant)
 
     def is_free(self, choice: Choice) -> bool:
         """Tell whether a run still lacks an entry for a call. After DST's gap it can need two."""
@@ -11619,7 +11565,7 @@ class RunMatcher:
             if entry.cron_started:  # with cron's own word on the start, no late one is possible
                 best = options[entry][0]
                 is_taken = not free or free[0].instant != best.instant
-                free = self.made_up(entry, best) if is_taken else free
+                free = self.caught_up_run(entry, best) if is_taken else free
             if not free:
                 continue
             chosen, line = free[0], free[0].fit.line
@@ -11628,7 +11574,7 @@ class RunMatcher:
                 if other.rank == chosen.rank and other.fit.line.key != line.key:
                     self.ambiguous[other.fit.line, other.instant] = line
 
-    def made_up(self, entry: Entry, best: Choice) -> list[Choice]:
+    def caught_up_run(self, entry: Entry, best: Choice) -> list[Choice]:
         """List the earlier run that cron has made up for with this start, if it may have.
 
         After a forward step of the clock, it starts the skipped runs of a line one after another.
@@ -11655,13 +11601,8 @@ class RunMatcher:
 
     def newest(self, line: Line) -> int:
         """Return the last of a line's runs that is due, or has begun."""
-        young = itertools.takewhile(
-            lambda instant: instant >= self.end, reversed(self.scheduled[line])
-        )
-        begun = [instant for instant in young if (line, instant) in self.taken]
-        return (
-            max(begun) if begun else next(t for t in reversed(self.scheduled[line]) if t < self.end)
-        )
+        starts = reversed(self.scheduled[line])
+        return next(start for start in starts if start < self.end or (line, start) in self.taken)
 
     def due(self, line: Line) -> list[int]:
         """List the runs of a line that cron should have started by now."""
@@ -11882,9 +11823,8 @@ class LineEvidence:
         twins = [fit.line for fit in self.matcher.fitting(entry) if fit.line is not self.line]
         if not twins:
             return True
-        return self.line.is_due_at(entry.began()) or not any(
-            twin.is_due_at(entry.began()) for twin in twins
-        )
+        began = entry.began()
+        return self.line.is_due_at(began) or not any(twin.is_due_at(began) for twin in twins)
 
     def entries_around(self, instant: int) -> list[Entry]:
         """Return the line's last run before an instant, and its first after that."""
@@ -12242,13 +12182,13 @@ class Evidence:
         if place in self.mirrors:
             return
         self.mirrors.add(place)
-        patience = HELPER_TIME if self.is_brief else MOUNT_TIME + (time.time() - self.since) / DAY
+        timeout = HELPER_TIME if self.is_brief else MOUNT_TIME + (time.time() - self.since) / DAY
         answered = False
         try:
             call_in_child(lambda: len(os.listdir(mirror.folder)), MOUNT_TIME)
             answered = True
             logs, others = call_in_child(
-                lambda: mirrored_lines(mirror, self.since, self.is_brief), patience
+                lambda: mirrored_lines(mirror, self.since, self.is_brief), timeout
             )
         except Failure as error:
             self.mirror_down = self.mirror_down or not answered
@@ -12432,7 +12372,7 @@ class Audit:
                     self.console.warn(f"the search of {mirror.folder} was cut short: {error}")
         return [entry for entry in found.values() if EARLIEST_TIME < entry.written < self.start]
 
-    def give_windows(self, lines: list[Line], entries: list[Entry]) -> None:
+    def set_windows(self, lines: list[Line], entries: list[Entry]) -> None:
         """Have each line's last ten runs judged, and all those since its last logged one."""
         end, starts = self.matcher.end, {line: list[int]() for line in lines}
         for entry in entries:
@@ -12542,7 +12482,7 @@ class Audit:
         vanished = failed_here - known_ids
         return {known for known in suspects if known.last.id in vanished}
 
-    def owe_again(self, vanished: Iterable[KnownRun]) -> dict[Line, set[int]]:
+    def reopen_vanished(self, vanished: Iterable[KnownRun]) -> dict[Line, set[int]]:
         """Return the instants of some vanished runs, and have a scheduler's lines owe them."""
         found: dict[Line, set[int]] = {}
         for known in vanished:
@@ -12562,8 +12502,8 @@ class Audit:
         firsts = dict.fromkeys(one_for_each_launch(history))
         entries = [known.last for known in firsts]
         if self.evidence.is_brief:
-            self.give_windows(lines, entries)
-        owed_again = self.owe_again(vanished)
+            self.set_windows(lines, entries)
+        owed_again = self.reopen_vanished(vanished)
 
         # Give each logged run to a scheduled one.
         stuck = {known for known in history if known.state and known.state.run.note}
@@ -12821,12 +12761,12 @@ class Launch:
         self.line = LineRuns(owner, claim)
         self.form = self.line.form
         self.trail = Trail()  # of the last launch
-        self.pauses = self.new_pauses()
+        self.intervals = self.new_intervals()
 
-    def new_pauses(self) -> Iterator[float]:
-        """Yield the pauses after a minute's failed launches, each of which repeats the line."""
+    def new_intervals(self) -> Iterator[float]:
+        """Yield the waits after a minute's failed launches, each of which repeats the line."""
         shortest = max(self.claim.mindelay, 1)
-        return growing_pauses(max(self.claim.delay, shortest), first=shortest)
+        return growing_intervals(max(self.claim.delay, shortest), first=shortest)
 
     def resume(self, handover: Handover) -> int:
         """Make the claim's remaining launches, and return the exit status."""
@@ -12841,7 +12781,7 @@ class Launch:
                 self.records.record_outcome(ended.outcome)
             except (Failure, OSError) as error:  # such as a fork that fails: the minute stays owed
                 claim.note, claim.attempt_pid = f"cannot start: {explain(error)}", 0
-                self.waiter.due.reset(next(self.pauses))
+                self.waiter.due.reset(next(self.intervals))
                 claim.due = time.time() + self.waiter.due.left()
                 self.owner.state.commit()
         self.records.outbox.send_summary()
@@ -12874,7 +12814,7 @@ class Launch:
         elif runs := self.await_runs(was_cut=True):
             left = self.remainder(runs)
             if left:
-                self.take_up(left)
+                self.continue_from(left)
             if not left or left.problem:
                 self.advance(runs)
 
@@ -12913,13 +12853,13 @@ class Launch:
             if claim.condition_passed and not claim.forced:  # it may be owed still, or no longer
                 self.hold_all(Trail.NO_AFTER_YES)
         elif has_failed and left:
-            self.take_up(left)
+            self.continue_from(left)
             if not left.problem:
                 raise failure
 
     def wait_until_allowed(self) -> None:
         """Wait until a launch may be made. Raise RunEnded if there is to be none."""
-        while pause := self.owner.pause(*(call.args for call in self.line.calls)):
+        while pause := self.owner.find_pause(*(call.args for call in self.line.calls)):
             self.waiter.sleep(min(pause.left(), MINUTE))
         self.waiter.until(self.line.is_free, poll=1)
         self.owner.await_due()
@@ -12935,7 +12875,7 @@ class Launch:
 
     def may_have_failed(self, status: int) -> bool:
         """Tell whether a launch whose runs we can't see may have failed to reach a wrapper."""
-        is_fine = status in (0, EXIT_RETRYING << 8) and self.form.has_telling_status()
+        is_fine = status in (0, EXIT_RETRYING << 8) and self.form.status_shows_failure()
         return self.trail.was_cut_off(status) or (self.trail.due_runs() > 0 and not is_fine)
 
     def why_too_late(self) -> str:
@@ -12974,7 +12914,7 @@ class Launch:
         """Return what may be left of a launch that has made these runs."""
         return find_remainder(self.form, runs, self.claim.first_call)
 
-    def take_up(self, left: Remainder) -> None:
+    def continue_from(self, left: Remainder) -> None:
         """Make what is left of a launch the next one; or hold the minute, if it can't go on."""
         claim = self.claim
         if left.problem:
@@ -12994,7 +12934,7 @@ class Launch:
     def hold_minute(self, reason: str, first_call: int = 0) -> None:
         """Put the present minute into a held claim of its own, so that the later ones can go on."""
         claim = self.claim
-        names = (*fields_of(Controls, Start, Recipe, ClaimRecipe), "scheduled", "scheduled_text")
+        names = (*fields_of(Controls, Origin, Recipe, ClaimRecipe), "scheduled", "scheduled_text")
         held = Claim(**{name: getattr(claim, name) for name in names}, first_call=first_call)
         held.id = held.launch = new_id()
         held.host, held.machine, held.held = claim.host, claim.machine, reason
@@ -13008,7 +12948,7 @@ class Launch:
         """Find those runs, waiting up to an hour for what the launch has left in the background."""
         claim = self.claim
         leftovers = Family(ProcessId(claim.leftover, claim.attempt_born, claim.boot))
-        deadline, pauses = Deadline(HOUR), growing_pauses(5)
+        deadline, intervals = Deadline(HOUR), growing_intervals(5)
         while True:
             may_come = not deadline.has_passed() and leftovers.members()  # before the search
             runs = self.line.find_runs()
@@ -13016,7 +12956,7 @@ class Launch:
             is_whole = runs and not (was_cut and self.remainder(runs))
             if (is_whole and len(runs) >= self.trail.due_runs()) or not may_come:
                 return runs
-            self.waiter.sleep(next(pauses))
+            self.waiter.sleep(next(intervals))
 
     def advance(self, runs: list[KnownRun], problem: str = "", event: str = "recovered") -> None:
         """Log what the wrapper's own entries don't say of a launch, and turn to the next minute."""
@@ -13034,7 +12974,7 @@ class Launch:
         claim.scheduled = int(claim.minutes[min(claim.cursor, len(claim.minutes) - 1)])
         claim.scheduled_text = iso_time(claim.scheduled)
         claim.began, claim.leftover, claim.reboots, claim.note = 0.0, 0, 0, ""
-        self.pauses = self.new_pauses()
+        self.intervals = self.new_intervals()
         self.owner.state.commit()
 
 
@@ -13275,6 +13215,13 @@ def may_exist(path: str) -> bool:
     except OSError as error:
         return isinstance(error, PermissionError)
     return True
+
+
+def scheduler_places(note: SchedulerNote, account: Account) -> list[Account]:
+    """List a user's account as it is in each place where a scheduler's lines have filed runs."""
+    places = SchedulerFile(note.path).places() if note.path else []
+    console = account.spool.console
+    return [Account(account.user, Config(spool=folder), host, console) for host, folder in places]
 
 
 def owners_in(spool: Spool) -> list[int]:
@@ -13695,7 +13642,7 @@ def stop_runs(admin: Admin) -> None:
 
 
 def reachable_mirrors(
-    admin: Admin, patience: float, console: Console
+    admin: Admin, timeout: float, console: Console
 ) -> list[tuple[int, Mirror, list[str]]]:
     """List each user's mirror, and the hosts that it is mounted for. Each is asked only once."""
     answers: dict[str, tuple[list[int], list[str]] | None] = {}
@@ -13704,7 +13651,7 @@ def reachable_mirrors(
         if mirror.folder not in answers:
             answers[mirror.folder] = None
             with console.carrying_on(f"the mirror {mirror.folder}"):
-                look = call_in_child(lambda: (owners_in(mirror.remote), mirror.hosts()), patience)
+                look = call_in_child(lambda: (owners_in(mirror.remote), mirror.hosts()), timeout)
                 answers[mirror.folder] = look
         return answers[mirror.folder]
 
@@ -13737,7 +13684,7 @@ def adopt(admin: Admin) -> None:
     """-A"""
 
     def take_over(mirror: Mirror) -> list[tuple[str, ...]]:
-        mirror.seize(old)
+        mirror.rename_states(old)
         commands = mirror.finish_adoption()
         for path in mirror.remote.files("state", host=old):
             StateFile(Run(), path).look()  # raises for a file that had to be left behind
@@ -13985,7 +13932,7 @@ def recover(admin: Admin) -> None:
         except Exception as error:  # such as MemoryError, which fork() would keep silent about
             admin.console.error(f"{lines[0].user}: {explain(error)}")
         with auto_close(sink), ignoring(BrokenPipeError):
-            os.write(sink, b"%d" % starter.pause)  # the next user's stagger goes on from here
+            os.write(sink, b"%d" % starter.offset)  # the next user's stagger goes on from here
         starter.finish()
         if admin.console.failed:
             raise Failure
@@ -13995,7 +13942,7 @@ def recover(admin: Admin) -> None:
     starter, children = DaemonStarter(admin.config.stagger, admin.console), {}
     for lines in by_user:
         child = children[lines[0].user] = Child(serve, "up")
-        starter.pause = int(child.read(HEAD_START) or starter.pause)
+        starter.offset = int(child.read(HEAD_START) or starter.offset)
     for user, child in children.items():
         child.has_ended(wait=True)
         if child.status:
@@ -14087,7 +14034,7 @@ def run_crontab_line(admin: Admin) -> None:
 # ==================================================================================================
 
 SHUTDOWNS = ("reboot", "shutdown", "poweroff", "halt")
-PAUSES = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
+UNDONE_LATER = ("stop", "down", "pause", "mount")  # a later part of the line is likely to undo them
 REMOVERS = ("rm", "kill", "pkill", "killall")  # a retry would remove what has come since
 TIDIERS = (*REMOVERS, "rmdir", "diff", "cmp", *GREPS, "head")  # they may fail when all is well
 FETCHERS = ("curl", "wget")
@@ -14317,7 +14264,8 @@ class Converter:
     def __init__(self, command: str, env: dict[str, str], wrapper: str) -> None:
         self.command, self.env, self.wrapper = command, env, wrapper
         self.shell = os.path.basename(env.get("SHELL", "sh"))
-        self.steps = group_steps(read_commands(command, env))
+        self.form = Form(command, env)
+        self.steps = self.form.steps
         self.edits: list[Edit] = []
         self.quoted: list[range] = []  # the parts that go between single quotes
         self.has_several_steps = False  # in one of those
@@ -14328,6 +14276,8 @@ class Converter:
 
     def plan(self) -> None:
         """Fill in the edits."""
+        if self.form.syntax_error:
+            raise Failure(self.form.syntax_error)
         if self.shell not in SHELLS:
             raise Failure(f"its SHELL, {self.shell}, is not of the Bourne type")
         steps = self.steps
@@ -14369,8 +14319,8 @@ class Converter:
                     raise Failure("its report depends on its directory or variables")
                 self.guard_whole(work, self.wrapper)
                 return
-            if later and (pauses := sorted(names_in(steps).intersection(PAUSES))):
-                raise Failure(f"nothing would undo its {pauses[0]} after a retry; use a script")
+            if later and (words := sorted(names_in(steps).intersection(UNDONE_LATER))):
+                raise Failure(f"nothing would undo its {words[0]} after a retry; use a script")
             is_daemon = in_background and (is_condition(steps[0]) or "nohup" in names_in(steps))
             if is_daemon or is_probe(steps):
                 raise Failure("it probes or starts a daemon, and a retry could start that twice")
@@ -14474,9 +14424,8 @@ class Converter:
         if step.name != "flock" or not is_simple or len(words) < 2:
             return ""
         file, job = words[0], words[1:]
-        if file.inner or (
-            has_setup and not (file.pattern.startswith("/") and is_known(file.pattern))
-        ):
+        is_absolute = file.pattern.startswith("/") and is_known(file.pattern)
+        if file.inner or (has_setup and not is_absolute):
             return ""
         is_text = job[0].text in ("-c", "--command")
         end = job[0].end if is_text else job[0].start
@@ -15043,12 +14992,9 @@ def general_problems(admin: Admin, crontabs: CrontabReader) -> list[str]:
 
 
 UNHEALTHY = ("broken", "held", "stopped", "failing", "slow", "missed", "unsure")  # the worst first
-MARKS = {
-    "succeeded": ".",
-    "elsewhere": ".",
-    "recovered": ".",
-    "failed": "x",
-    "expired": "x",
+RUN_LETTERS = {  # by a run's last event
+    **dict.fromkeys(("succeeded", "elsewhere", "recovered"), "."),
+    **dict.fromkeys(("failed", "expired"), "x"),
     "": ">",
 }
 DOUBTS = {Verdict.MISSED: "missed", Verdict.FORGOTTEN: "missed", Verdict.UNSURE: "unsure"}
@@ -15063,12 +15009,10 @@ class JobStatus:
         self.admin, self.line, self.now = admin, line, time.time()
         self.runs = sorted(runs, key=lambda known: (known.last.scheduled, known.last.started))
         self.saved = list(dict.fromkeys(known.state for known in self.runs if known.state))
-        self.outstanding = [
-            k for k in self.runs if k.state and k.state.phase() in Phase.OUTSTANDING
-        ]
-        successes = [
-            known.last for known in self.runs if known.last.event in ("succeeded", "elsewhere")
-        ]
+        saved = ((known, known.state.phase()) for known in self.runs if known.state)
+        self.outstanding = [known for known, phase in saved if phase in Phase.OUTSTANDING]
+        entries = (known.last for known in self.runs)
+        successes = [entry for entry in entries if entry.event in ("succeeded", "elsewhere")]
         self.last_success = max((entry.written for entry in successes), default=0)
         self.times = [entry.duration() for entry in successes if entry.event == "succeeded"][-10:]
         # Copies owe runs to an empty log, but a new line has no past to show.
@@ -15094,9 +15038,8 @@ class JobStatus:
 
     def next_run(self) -> float:
         """Return when cron next starts it, or 0."""
-        instant = (
-            self.line.schedule.first_after(self.now) if self.line and self.line.schedule else 0
-        )
+        schedule = self.line.schedule if self.line else None
+        instant = schedule.first_after(self.now) if schedule else 0
         return instant if instant < FOREVER else 0
 
     def diagnose(self, problem: str) -> None:
@@ -15111,12 +15054,8 @@ class JobStatus:
         is_running = any(state.phase() in Phase.OWNED for state in self.saved)
         if not self.diagnose_saved():
             if expired:
-                self.found(
-                    "failing",
-                    "its last run has expired, or is out of attempts",
-                    "--output",
-                    expired[0].id,
-                )
+                reason = "its last run has expired, or is out of attempts"
+                self.found("failing", reason, "--output", expired[0].id)
                 self.error = self.last_error(expired[0].id, expired[0].host)
             elif unsaved:
                 self.found("failing", "its last run has failed, and could not be saved", "--check")
@@ -15257,11 +15196,13 @@ class JobStatus:
             return "".join(text.strip().splitlines()[-1:])
         return ""
 
-    def marks(self) -> str:
+    def letters(self) -> str:
         """Return a letter for each of the last ten runs."""
-        marks = [(known.last.scheduled, mark_of(known)) for known in self.runs[-10:]]
-        marks += [(v.instant, "?" if v.kind == Verdict.UNSURE else "m") for v in self.doubts[-10:]]
-        return "".join(mark for _, mark in sorted(marks)[-10:])
+        letters = [(known.last.scheduled, letter_of(known)) for known in self.runs[-10:]]
+        letters += [
+            (v.instant, "?" if v.kind == Verdict.UNSURE else "m") for v in self.doubts[-10:]
+        ]
+        return "".join(letter for _, letter in sorted(letters)[-10:])
 
     def facts(self) -> dict[str, Any]:
         """Describe it for --json."""
@@ -15274,7 +15215,7 @@ class JobStatus:
             "user": self.user,
             "schedule": self.line.when if self.line else None,
             "command": self.command(),
-            "last_runs": self.marks(),
+            "last_runs": self.letters(),
             "last_success": iso_time(self.last_success) if self.last_success else None,
             "usual_time": median,
             "next": iso_time(self.next_run()) if self.next_run() else None,
@@ -15287,13 +15228,13 @@ class JobStatus:
         }
 
 
-def mark_of(known: KnownRun) -> str:
+def letter_of(known: KnownRun) -> str:
     """Return a run's letter in --status."""
     state = known.state
     if state and state.phase() in Phase.OUTSTANDING:
         is_untried = state.run.queue and not state.run.attempts
         return "m" if state.is_claim() else ">" if is_untried else "x"
-    return MARKS.get(known.last.event, "-")
+    return RUN_LETTERS.get(known.last.event, "-")
 
 
 def short_period(seconds: float) -> str:
@@ -15399,7 +15340,7 @@ def status_cells(row: JobStatus) -> dict[str, str]:
         job = row.args[0] if is_shell_text(row.args) else quote_all(row.args)
     return {
         "STATE": row.state,
-        "LAST RUNS": row.marks() or "-",
+        "LAST RUNS": row.letters() or "-",
         "LAST SUCCESS": f"{short_period(now - row.last_success)} ago" if row.last_success else "-",
         "TAKES": "-" if usual is None else short_period(usual),
         "NEXT": short_time(row.next_run()) if row.next_run() else "-",
@@ -15463,14 +15404,8 @@ METRICS: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
     ),
     "paused": ("Whether --pause holds it back", lambda row: int(bool(row.pause))),
     "outstanding_runs": ("Its runs that have yet to succeed", lambda row: len(row.outstanding)),
-    "missed_runs": (
-        "Its runs that cron didn't start",
-        lambda row: row.facts()["missed"],
-    ),
-    "unsure_runs": (
-        "Its runs that may have been missed",
-        lambda row: row.facts()["unsure"],
-    ),
+    "missed_runs": ("Its runs that cron didn't start", lambda row: row.facts()["missed"]),
+    "unsure_runs": ("Its runs that may have been missed", lambda row: row.facts()["unsure"]),
 }
 
 
@@ -15610,7 +15545,7 @@ class Shell(Record):
         if task.may_lose_environment or self.runs >= trail.due_runs():
             return
         reason = trail.hold_reason(self.runs, status)
-        is_at_boot = task.when == "@reboot" and not is_signals_doing(status)  # no Audit sees it
+        is_at_boot = task.when == "@reboot" and not ended_by_signal(status)  # no Audit sees it
         if is_at_boot and self.runs:
             reason = Trail.PASSED_OVER
         if reason or is_at_boot:
@@ -15677,7 +15612,7 @@ class EventLog:
 
 
 LARGEST_MESSAGE = 16 * 1024  # bytes
-TOLD_EVENTS = (*EVENTS, "saved", "started", "retrying", "notice")
+TOLD_EVENTS = (*LOG_EVENTS, "saved", "started", "retrying", "notice")
 MESSAGE_TYPES = {
     **dict.fromkeys(("secret", "event", "key", "launch", "id", "scheduled"), str),
     **dict.fromkeys(("program", "message", "environment"), str),
@@ -15820,7 +15755,7 @@ def task_for(line: Line) -> Task:
         is_guarded=bool(line.calls),
         calls=len(line.calls),
         may_lose_environment=is_mute,
-        trusts_status=is_mute and form.has_telling_status(),
+        trusts_status=is_mute and form.status_shows_failure(),
         warnings=findings.problems + findings.risks,
         has_loop=is_scheduled and form.has_loop,
         has_latest=line.has_option("--latest"),
@@ -16059,10 +15994,10 @@ class Shells:
         """
         shells, now = self.running.values(), time.monotonic()
         unrecorded = (shell for shell in shells if not (shell.is_settled() or shell.is_recorded))
-        patience = min((shell.began + SLOW_START - now for shell in unrecorded), default=FOREVER)
-        self.table.is_saved &= patience > 0
+        seconds = min((shell.began + SLOW_START - now for shell in unrecorded), default=FOREVER)
+        self.table.is_saved &= seconds > 0
         if self.table.is_saved:
-            return patience
+            return seconds
         self.table.save(shells)
         return FOREVER
 
@@ -16148,9 +16083,9 @@ class Recovery:
         suspects = [state for state in stopped if state.run.reboots >= 2 and state.run.attempt_pid]
         start_runs(self.admin, [state for state in stopped if state not in suspects], self.starter)
         for state in suspects:  # the job may be what kills the container, so let others go first
-            self.starter.pause = max(self.starter.pause, state.run.mindelay)
+            self.starter.offset = max(self.starter.offset, state.run.mindelay)
             self.starter.start(state)
-        self.starter.pause = 0
+        self.starter.offset = 0
         self.admin.name_other_hosts([state for state in states if state not in ours])
 
     def make_up(self, owed: dict[str, Sequence[range]]) -> set[str]:
@@ -16221,14 +16156,14 @@ class Recovery:
 
 
 class RecoveryRunner:
-    """Forks one Recovery at a time, with growing pauses for as long as some runs stay owed."""
+    """Forks one Recovery at a time, with growing waits for as long as some runs stay owed."""
 
     def __init__(self, admin: Admin, table: Timetable) -> None:
         self.admin, self.console, self.table = admin, admin.console, table
         self.look_back = window_length(admin.given.get("-R", ""))
         self.child: Child | None = None
         self.must_restart = True  # the outstanding runs have yet to be restarted
-        self.due, self.pauses = Deadline(0), growing_pauses(MINUTE, first=1)
+        self.due, self.intervals = Deadline(0), growing_intervals(MINUTE, first=1)
         self.earliest = Deadline(0)  # for lines that have only just come to owe runs
         self.left: set[str] = set()  # the keys of those that the last one has left owing
 
@@ -16237,7 +16172,7 @@ class RecoveryRunner:
         is_by_claim = is_claims_tag(facts["launch"]) or facts.get("id") == facts["launch"]
         if is_by_claim and facts.get("key") in self.left:
             self.left.remove(facts["key"])
-            self.pauses = growing_pauses(MINUTE, first=1)
+            self.intervals = growing_intervals(MINUTE, first=1)
 
     def time_left(self) -> float:
         """Return the seconds until one is due. A line that is stuck puts off no other's runs."""
@@ -16270,7 +16205,7 @@ class RecoveryRunner:
         table = self.table
         if self.time_left() <= 0:
             owed = {task.key: task.owed for task in table.all_tasks() if task.owed}
-            self.due.reset(next(self.pauses))
+            self.due.reset(next(self.intervals))
             self.earliest.reset(1)
             with self.console.carrying_on("cannot make up runs"):
                 self.child, table.gone = Child(work, "up"), []
@@ -16288,7 +16223,7 @@ class RecoveryRunner:
                 task.owe(*task.recovering)
             task.recovering, task.condition_passed = (), task.condition_passed and bool(task.owed)
         if not (left or status):
-            self.pauses = growing_pauses(MINUTE, first=1)
+            self.intervals = growing_intervals(MINUTE, first=1)
         self.left, self.must_restart = left, self.must_restart and bool(status)
         self.child, self.table.is_saved = None, False
 
@@ -16527,7 +16462,7 @@ def check_volume(spool: str) -> None:
 
 def scheduler_folder(account: Account) -> str:
     """Return the private folder for a scheduler's record, or nothing. Warn unless it will last."""
-    records, console = SchedulerFile.spool(account), account.spool.console
+    records, console = account.spool.under(SchedulerFile.HOST), account.spool.console
     spool, found = account.config.spool, ""
     for folder in records.folders:
         for host in (records.host, account.host):  # Kubernetes opens a volume's files to its group
@@ -16548,8 +16483,8 @@ def scheduler_folder(account: Account) -> str:
 
 def warn_of_other_records(account: Account) -> None:
     """At a first start, say if the spool has a scheduler's past under another path or uid."""
-    records, console = SchedulerFile.spool(account), account.spool.console
-    for note in SchedulerFile.notes(account):
+    records, console = account.spool.under(SchedulerFile.HOST), account.spool.console
+    for note in SchedulerFile.notes(account.spool):
         if note.host != account.host and not SchedulerFile(note.path).is_locked():
             console.warn(f"the runs of {note.crontab} are not taken over; for that: -H {note.host}")
     prefix = f".noexcuses.{records.host}."
@@ -16794,7 +16729,7 @@ def scheduler_user(
     if is_scheduler(first) and (uid := int(first.status("Uid")[1])):
         return with_gid(uid, int(first.status("Gid")[1])), list(map(int, first.status("Groups")))
     is_named, is_report = "--cron" in options.given, options.action in REPORTS
-    if not (is_named or is_report) or SchedulerFile.notes(account):
+    if not (is_named or is_report) or SchedulerFile.notes(account.spool):
         return None
     crontab = as_typed(options.given["--cron"]) if is_named else ""
     for name in sorted(list_folder(account.config.spool)):
@@ -16802,7 +16737,7 @@ def scheduler_user(
             status = os.lstat(f"{account.config.spool}/{name}")
             user = with_gid(status.st_uid, status.st_gid)
             with acting_as(user):
-                notes = SchedulerFile.notes(Account(user, account.config, account.host))
+                notes = SchedulerFile.notes(Account(user, account.config, account.host).spool)
             if any(crontab in ("", note.crontab) for note in notes):
                 return (user, []) if is_named or not is_cron_in_use(account) else None
     return None
@@ -16839,7 +16774,7 @@ def is_cron_in_use(account: Account) -> bool:
 
 def find_scheduler(account: Account, options: Options) -> SchedulerNote | None:
     """Return the scheduler that this invocation belongs to, if any. One is never taken for cron."""
-    given, notes = options.given, SchedulerFile.notes(account)
+    given, notes = options.given, SchedulerFile.notes(account.spool)
     if "--cron" in given:
         crontab = as_typed(given["--cron"])
         is_named = "-H" in given or account.config.host

@@ -28,12 +28,12 @@ def beyond_sample(cases):
 def left_out(items):
     """Give the cases that only a whole run has."""
     found = set()
-    for mark, thin_out in (("crossed", beyond_cover), ("sampled", beyond_sample)):
+    for mark, summarize in (("crossed", beyond_cover), ("sampled", beyond_sample)):
         tests = defaultdict(list)
         for item in items:
             if item.get_closest_marker(mark) and item not in found:
                 tests[item.nodeid.partition("[")[0]].append(item)
         for name, cases in tests.items():
             random.Random(f"{SEED} {name}").shuffle(cases)
-            found.update(thin_out(cases))
+            found.update(summarize(cases))
     return found

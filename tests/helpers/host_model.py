@@ -237,7 +237,7 @@ class ModelHost:
         if not lacking:
             return []
         everything = (nx.decode_entry(row.text) for file in self.files for row in file.rows)
-        older = [entry for entry in nx.thin_out(everything) if entry.written < start]
+        older = [entry for entry in nx.summarize(everything) if entry.written < start]
         timeline = self.timeline(evidence, older)
         found = []
         for line in (line for line in lines if line in lacking):
