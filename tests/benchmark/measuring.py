@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from helpers.sandbox import until
+from helpers.sandbox import until_at_rest
 
 MIB = 2**20
 missed = []
@@ -81,5 +81,5 @@ def seconds_so_far(host):
 
 def private_memory(pid):
     """Give the memory that a process alone has dirtied or mapped, once it is asleep."""
-    until(lambda: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
+    until_at_rest(pid)
     return psutil.Process(pid).memory_full_info().uss / MIB

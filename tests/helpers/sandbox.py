@@ -91,6 +91,18 @@ def alive(pid):
         return False
 
 
+def until_at_rest(pid):
+    """Wait until a process has done what it can for now: it waits for something, or has ended."""
+
+    def is_at_rest():
+        try:
+            return psutil.Process(pid).status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            return True
+
+    until(is_at_rest, f"{pid} to come to rest")
+
+
 def is_idle(cron):
     """Tell whether a cron's jobs have ended. BusyBox takes 10 s to reap them."""
     return not any(alive(child.pid) for child in psutil.Process(cron.pid).children())
@@ -279,11 +291,13 @@ class Host:
         return self.run(shell, "-c", script, **options)
 
     def fail(self, *args, **options):
-        """Guard a job whose first attempt fails, and give the pid of its daemon."""
+        """Guard a job whose first attempt fails, and give the pid of its daemon once that waits."""
         before = self.states()
         self.nx(*args, status=75, **options)
         (state,) = set(self.states()).difference(before)
-        return noexcuses.decode_run(state.read_bytes()).pid
+        pid = noexcuses.decode_run(state.read_bytes()).pid
+        until_at_rest(pid)
+        return pid
 
     def await_daemon(self):
         """Wait until the one saved run shows as waiting, and give the pid of its daemon."""

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from helpers.nights import daily, last_nights, run_at, run_by_cron, started_by_cron
-from helpers.sandbox import HOLD, NX, lines, until
+from helpers.sandbox import HOLD, NX, lines, until, until_at_rest
 
 TONIGHT, LAST_NIGHT = last_nights()[:2]
 
@@ -92,9 +92,10 @@ def shrinking(box):
 def start_newer_run(host, shrinking, line):
     """Start the line while an older run is at its dump, and let both end."""
     until((shrinking.dir / "long").exists)
-    count = len(host.states())
+    older = {run["id"] for run in host.jobs()}
     newer = host.start("sh", "-c", line)
-    until(lambda: len(host.jobs()) > count, "the newer run")
+    (run,) = until(lambda: [run for run in host.jobs() if run["id"] not in older], "the newer run")
+    until_at_rest(run["pid"])
     shrinking.release()
     assert newer.wait() == 0
     host.settle()
