@@ -8,7 +8,7 @@ from collections import namedtuple
 
 import psutil
 
-from helpers.sandbox import HOLD, NX, alive, kill, until, until_unlocked
+from helpers.sandbox import HOLD, NX, alive, kill, until
 
 Usage = namedtuple("Usage", "wakeups own_seconds all_seconds")
 
@@ -128,10 +128,12 @@ def store_down_at_the_finish(fleet):
     host.relay.mode = "closed"
     job.release()
     assert "reported later" in wrapper.communicate(timeout=60)[1]
-    for path in host.sweep_stamps():
-        until_unlocked(path)
-    (daemon,) = until(lambda: daemons(host))
-    return daemon
+
+    def only_daemon():  # once the sweep has gone
+        found = daemons(host)
+        return len(found) == 1 and found[0]
+
+    return until(only_daemon)
 
 
 def daemons(host):
