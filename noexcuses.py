@@ -5,8 +5,8 @@ Glossary:
     job      A command in a folder, as a crontab's line has it.
     run      One scheduled start of a job. It is kept until it has an outcome.
     attempt  One start of the command for a run. Any but the first is a retry.
-    state    A run's file. It is durable before the first attempt, and is removed only after the
-             run's end is durable in the log. These files and the log are the only truth.
+    state    A run's file. Unless no spool can be written, it is durable before the first attempt.
+             It goes once the run's end is durable in the log. These two are the only truth.
     owner    The process that has the state's lock: the wrapper, which the crontab's line has
              called, or later a daemon.
     spool    The folder for states, logs and kept output. A mirror is its copy on a shared mount.
@@ -29,9 +29,16 @@ Glossary:
     trail    What a shell that we start notes of its way to the calls, through marks in its text.
     cursor   The instant up to which a scheduler (--cron) has seen to a line's runs.
 
-The life cycle. A job comes in by main(), run_command(), guard_command() and guard_run(). Phase
-names the phases, REACTIONS says what each signal and other event does in each, Guard.loop() has the
-transitions, and RunRecords the order of the records:
+Where to begin:
+
+    A run's life   main(), guard_command() and guard_run() lead to Guard.loop(). Owner.detach()
+                   makes the daemon, and RunRecords has the order of the records.
+    A line         Crontab.parse() makes Lines, and a Form parses the shell text of each.
+                   start_line() starts one in place of cron.
+    A verdict      Audit.verdicts() gathers the evidence, and judge() has the rules.
+
+The life cycle. Phase names the phases, REACTIONS says what each signal and other event does in
+each, and Guard.loop() has the transitions:
 
     STARTING or STANDBY --turn--> RUNNING --success--> ENDING --logged--> no file
                                      | failure           ^
@@ -2127,7 +2134,7 @@ class ClaimRecipe(Record):
 class ClaimProgress(Record):
     """How far a claim has got."""
 
-    cursor: int = 0  # how many of its minutes are done
+    minutes_done: int = 0
     first_call: int = 0  # the line's call from which its present launch goes on
     condition_passed: bool = False  # a start of its line has failed behind its test
     leftover: int = 0  # the shell that has ended, but perhaps not all that it began
@@ -2141,7 +2148,7 @@ class Claim(Run, ClaimRecipe, ClaimProgress):
 
     def minutes_left(self) -> int:
         """Count the launches that it has yet to finish."""
-        return len(self.minutes) - self.cursor
+        return len(self.minutes) - self.minutes_done
 
     def is_with_caller(self) -> bool:
         return False
@@ -2151,7 +2158,7 @@ class Claim(Run, ClaimRecipe, ClaimProgress):
 
     def tag(self) -> str:
         """Each launch has its own output files."""
-        return f"{self.launch}-{self.cursor}"
+        return f"{self.launch}-{self.minutes_done}"
 
     def launch_tag(self) -> str:
         return f"{self.tag()}.{self.first_call}" if self.first_call else self.tag()
@@ -2336,7 +2343,7 @@ class Phase:
     RUNNING = "running"  # an attempt is in progress, and nothing is wrong
     STANDBY = "standby"  # another host of the fleet has the run, and nothing is wrong
     WAITING = "waiting"  # it has failed, is stuck or was missed, and waits for its next attempt
-    RETRYING = "retrying"  # that attempt is in progress
+    RETRYING = "retrying"  # that attempt is in progress, though it may be its first
     ORPHANED = "orphaned"  # an attempt of an earlier owner is still in progress
     ENDING = "ending"  # it has an outcome, and the records of that are being made
     # The run has no owner, so no process to take a signal. -x gives it one, and -k ends it.
@@ -2388,6 +2395,7 @@ WIRE_NAMES = {
     "is_guarded": "guarded",
     "is_retired": "retired",
     "launch": "claim",
+    "minutes_done": "cursor",
     "no_new_privileges": "no_new_privs",
     "scheduled_text": "moment",
     "stage": "state",
@@ -2586,10 +2594,8 @@ def for_each_minute(entry: Entry, run: Run) -> list[Entry]:
     """Repeat an entry about a claim for each of its minutes that is left."""
     if not isinstance(run, Claim):
         return [entry]
-    return [
-        replace(entry, launch=f"{run.launch}-{cursor}", scheduled=int(minute))
-        for cursor, minute in itertools.islice(enumerate(run.minutes), max(run.cursor, 0), None)
-    ]
+    left = list(enumerate(run.minutes))[max(run.minutes_done, 0) :]
+    return [replace(entry, launch=f"{run.launch}-{at}", scheduled=int(each)) for at, each in left]
 
 
 def escape_for_log(text: str) -> str:
@@ -4318,7 +4324,7 @@ SOURCES = (".", "source")
 NOT_TESTS = ("", "cd", "sleep", "mkdir", "touch", "echo", "export", "umask", *SOURCES)
 CONDITIONS = ("test", "[", "[[", "which", "type", "hash", "pgrep", "pidof", "mountpoint")
 QUESTIONS = ("ping", "ping6", "nc", "cmp", "diff", "on_ac_power")  # conditions, before && or ||
-PREPARATIONS = ("cd", "export", "umask", "ulimit")  # a child of the shell inherits what they do
+INHERITED_SETUP = ("cd", "export", "umask", "ulimit")  # a child of the shell inherits what they do
 SHELL_ONLY = (
     *("", *SOURCES, "set", "unset", "eval", "exec", "trap", "read", "alias"),
     *("pushd", "popd", "declare", "typeset", "readonly", "shopt", "let"),
@@ -4328,7 +4334,7 @@ MAILERS = ("mail", "mailx", "msmtp", "mutt", "sendmail", "ssmtp")
 SINKS = (*MAILERS, "logger", "systemd-cat", "ts")  # their status says nothing of the job
 SHELL_VERSIONS = ("echo", "printf", "pwd", "kill", "time", "wait", "exit")  # unlike the programs
 QUICK_COMMANDS = (
-    *(*CONDITIONS, *PREPARATIONS, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
+    *(*CONDITIONS, *INHERITED_SETUP, *SHELL_ONLY, *SHELL_VERSIONS, *NESTING),
     *("true", "false", ":", "date", "logger", "touch", "mkdir"),
 )
 SHELL_SYNTAX = "$&*(){}[]'\";\\|?<>~`#= \t\n"
@@ -4650,7 +4656,7 @@ def is_idle(step: Step) -> bool:
     """Tell whether a step does no work, as a condition, a cd, or a lone >/dev/null."""
     if not (step.files or any(part.words for part in step.parts)):
         return True
-    return is_condition(step) or step.name in (*PREPARATIONS, *HARMLESS, "disown")
+    return is_condition(step) or step.name in (*INHERITED_SETUP, *HARMLESS, "disown")
 
 
 def prepares(step: Step) -> bool:
@@ -4658,7 +4664,7 @@ def prepares(step: Step) -> bool:
     if step.is_compound:
         is_subshell = step.parts[0].operator == "(" and not step.parts[0].words
         return not is_subshell
-    return step.name in (*PREPARATIONS, *SHELL_ONLY)
+    return step.name in (*INHERITED_SETUP, *SHELL_ONLY)
 
 
 def names_in(steps: list[Step]) -> set[str]:
@@ -5195,14 +5201,22 @@ def may_be_function(step: Step) -> bool:
 def is_preparation(step: Step) -> bool:
     """Tell whether a step in front of a wrapper must succeed, as `cd` must, and so is no test."""
     is_lock = step.name == "mkdir" and "-p" not in step.command.texts()
-    is_listed = step.name in (*NOT_TESTS, *PREPARATIONS, "pushd", "set")
+    is_listed = step.name in (*NOT_TESTS, *INHERITED_SETUP, "pushd", "set")
     return is_listed and not (is_lock or step.is_compound or step.is_negated)
 
 
+def is_fallible_preparation(command: Command) -> bool:
+    """Tell whether a command is one of the preparations that can fail, as `cd` can."""
+    name = command.name()
+    if name == "mkdir":
+        return "-p" in command.texts()
+    return name in ("cd", "pushd", "touch", "ulimit", *SOURCES) or bool(command.inner and not name)
+
+
 def may_fail_on_the_way(commands: Iterable[Command]) -> bool:
-    """Tell whether commands have a `cd`, a sourced file or a redirection, also inside `sh -c`."""
+    """Tell whether commands have such a preparation or a redirection, also inside `sh -c`."""
     for command in commands:
-        if command.files() or command.name() in ("cd", "pushd", *SOURCES):
+        if command.files() or is_fallible_preparation(command):
             return True
         for word in command.words[1:]:
             inner = read_commands(word.text, {})
@@ -5240,8 +5254,8 @@ class Form:
         self.tails = {index: tail for index, (tail, _) in found.items() if tail}
         # Why no retry can run what follows a call
         self.tail_problems = {index: problem for index, (_, problem) in found.items() if problem}
-        # Why a start that is cut off between its runs can't go on
-        self.problem = self.why_not_a_list() if self.has_several_runs else ""
+        # After a start has been cut off between its runs
+        self.why_cannot_go_on = self.why_not_a_list() if self.has_several_runs else ""
 
     def text_of(self, steps: list[Step]) -> str:
         """Return some steps in a row as they are written."""
@@ -5285,10 +5299,10 @@ class Form:
         has_block = any(command.first_word() in BLOCK_TESTS for command in front)
         return has_block or call.skips_if_busy or any(map(self.is_test, self.head))
 
-    def has_preparation(self) -> bool:
-        """Tell whether a `cd` or a sourced file comes before the first call."""
+    def may_fail_to_prepare(self) -> bool:
+        """Tell whether a preparation that can fail comes before the first call."""
         front = self.commands_between(0, self.calls[0].start)
-        return self.calls[0].moved or any(each.name() in ("pushd", *SOURCES) for each in front)
+        return self.calls[0].moved or any(map(is_fallible_preparation, front))
 
     def may_skip_first(self) -> bool:
         """Tell whether a test may keep the shell from the first call."""
@@ -5419,7 +5433,9 @@ class Form:
 def program_label(args: Sequence[str]) -> str:
     """Return the name of a job's program, past flock and the like; nothing of its arguments."""
     if is_shell_text(args):
-        steps = (s for s in Form(args[0], {}).steps if s.name not in (*PREPARATIONS, *SHELL_ONLY))
+        steps = (
+            s for s in Form(args[0], {}).steps if s.name not in (*INHERITED_SETUP, *SHELL_ONLY)
+        )
         return next((program_label(step.command.texts()) for step in steps), "sh")
     name, *rest = split_assignments(args)[1] or [""]
     name = os.path.basename(name)
@@ -7046,7 +7062,7 @@ def is_waiting_shell(process: Process, others: Iterable[Process]) -> bool:
     if not steps:
         return process.name == "flock"
     *setup, job = steps
-    is_set_up = all(step.name in (*PREPARATIONS, *SOURCES) for step in setup)
+    is_set_up = all(step.name in (*INHERITED_SETUP, *SOURCES) for step in setup)
     has_output = any(step.command.inner for step in steps)
     is_at_job = is_set_up or is_past(setup, job, children)
     return is_at_job and bool(job.name) and not (job.operator or has_output)
@@ -7411,16 +7427,16 @@ class RunRecords:
 
     A success becomes durable in this order, so that a crash between two steps loses nothing:
 
-    1. The attempt's output and files are synced, and then the outcome in the state file:
-       record_success(). From here on the job is never started again.
+    1. The attempt's files are synced, for at most a minute: Owner.sync_files(). Then its output is,
+       and the outcome in the state file: record_success(). The job is never started again.
     2. A fleet's store is told: FleetRun.tell_fleet().
-    3. The output is copied into its `>` file, the rest of the line runs (TailRunner), and
-       then the log gets its entry: log_ending().
+    3. If the line has a tail, that runs: TailRunner.finish(). Then the output is copied into its
+       `>` file, unless the tail has had that done, and the log gets its entry: log_ending().
     4. Mail and the notify command go out: tell_ending().
     5. The mirror gets the entry and loses its copy, and last the state file goes: remove().
 
     RunFinisher takes steps 2 to 5, for other endings too. end_run() takes 3 to 5 for a run that
-    has no owner.
+    has no owner, but reports a tail in place of running it.
     """
 
     def __init__(self, state: StateFile, account: Account) -> None:
@@ -7656,6 +7672,8 @@ def end_run(state: StateFile, outcome: str, wait: bool = True) -> None:
         records.record_outcome(run.outcome or outcome)
         if not records.log_ending(again=True):
             raise Failure("cannot write the log")
+        if run.owes_rest and (tail := tail_of(run)):
+            records.report_tail(f"was not finished, as its run was {outcome}", tail.text)
         records.tell_ending()
         records.remove()
         records.output.close()
@@ -7680,8 +7698,10 @@ def clear_tickets(run: Run, spool: Spool) -> None:
 # How we start a line's shell in place of cron: start_line() does it for -R, --run, --cron and a
 # tail. A LaunchNote tells the line's wrappers which start they belong to.
 #
-# A line's status can't tell a failed `cd` from a test that has said no. So Marks has the shell note
-# in a Trail each step that it begins, as CALL=KIND. The last word for a call counts:
+# A line's exit status can't tell a failed `cd` from a test that has said no. So Marks rewrites the
+# line: as the shell begins each step, it appends INDEX=KIND to a file, the Trail. INDEX is that of
+# the next call. `test -f x && noexcuses job` notes 0=test, and if the test says yes, 0=step. The
+# last kind for a call counts:
 #
 #   step    That step must succeed, so the call owes a run.
 #   test    That step may say no, so it owes none. A `lookup` may do so with status 127.
@@ -7751,7 +7771,7 @@ class Marks:
         if self.all_words <= {"0=step"} or not self.insertions:
             return
         end = form.step_of[-1].end
-        uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", form.text[:end])  # a mark, then
+        uses_last_step = re.search(r"\$\{?(\?|_\b|PIPESTATUS)", form.text[:end])  # a mark sets them
         is_bourne = os.path.basename(form.env.get("SHELL", "")) in SHELLS
         is_odd = len(form.text) > LONGEST_MARKED or form.text.endswith("\\")
         if uses_last_step or is_odd or form.syntax_error or not is_bourne:
@@ -7761,7 +7781,7 @@ class Marks:
             return
         for at, text in sorted(self.insertions, key=lambda insertion: insertion[0])[::-1]:
             self.text = self.text[:at] + text + self.text[at:]
-        self.text = f"{MARK_FUNCTION}{self.text}\n#{form.text}"
+        self.text = f"{MARK_FUNCTION}{self.text}\n#{form.text}"  # that comment: without_marks()
 
     def is_unsure(self) -> bool:
         """Tell whether a start that lacks a run may leave it open whether that is owed."""
@@ -8644,9 +8664,9 @@ def find_remainder(form: Form, runs: Sequence[KnownRun], first_call: int = 0) ->
     lacking = [index for index in unplaced if form.calls[index] not in in_tails]
     if not placed or not (lacking or form.has_loop):
         return None
-    if form.problem:
+    if form.why_cannot_go_on:
         may_have_failed = any(map(form.may_fail_before, lacking))
-        return Remainder(runs=runs, problem=form.problem, may_have_failed=may_have_failed)
+        return Remainder(runs=runs, problem=form.why_cannot_go_on, may_have_failed=may_have_failed)
     if 0 in placed and form.may_skip_first() and len(form.calls_of(placed[0].last.args)) > 1:
         return Remainder(runs=runs, problem="the log doesn't show which of its jobs have run")
 
@@ -9304,7 +9324,8 @@ class Guard:
         if result.cancelled:
             raise RunEnded("cancelled")
         delay = max(run.next_delay() - result.took, run.mindelay)
-        is_asked_for = waiter.wakes and result.took  # -x came during the attempt
+        has_started = result.took > 0
+        is_asked_for = has_started and waiter.wakes  # -x came during the attempt
         waiter.due.reset(0 if is_asked_for else delay + self.jitter())
         run.failures += 1
         run.note, run.due = result.problem, time.time() + waiter.due.left()
@@ -9595,7 +9616,7 @@ class Backlog:
         self.spool = owner.account.spool.under(owner.run.host)
         self.file = QueueFile(self.spool, self.run, self.key, make=True)
         self.due = Deadline(0, time.CLOCK_BOOTTIME)  # of the next pass
-        self.cursor = ""  # the item of the last run that was tried in rotation
+        self.last_tried = ""  # the item of the last run that was tried in rotation
         self.paused_args: Sequence[str] = ()  # of the last run that has met a pause
         self.delay = 0.0  # what the runs that were tried in this pass have asked for
         self.tries_all = self.is_eager = False  # in this pass; is_eager skips the fleet's delays
@@ -9785,8 +9806,8 @@ class Backlog:
                 continue
             item = left[0]
             if failures and not self.tries_all:
-                item = next((each for each in left if each.name > self.cursor), item)
-                self.cursor = item.name
+                item = next((each for each in left if each.name > self.last_tried), item)
+                self.last_tried = item.name
             left.remove(item)
             owner = self.take(item)
             has_ended = self.with_run(owner, self.try_once) if owner else self.wake_own_daemon(item)
@@ -10272,7 +10293,7 @@ class Line(Record):
     env: dict[str, str] = UNSET  # see parse()
     form: Form = UNSET
     calls: Sequence[Call] = ()
-    key: str = ""  # the digest of its command, a dot, and that of all else that a run depends on
+    key: str = ""  # the digest of its command, a dot, and one that tells it from its twins
     problem: str = ""  # why its runs can't be judged
     doubt: str = ""  # why its environment is not known
     late_problem: str = ""  # under a scheduler: why a run can't be made up long after its time
@@ -10328,7 +10349,7 @@ class Line(Record):
         return self.unsettled is not None
 
     def is_frequent(self) -> bool:
-        """Tell whether it runs every five minutes or more often."""
+        """Tell whether it has twelve or more starts in some hours."""
         return bool(self.schedule and len(self.schedule.minutes) >= 12)
 
     def admin_calls(self) -> list[Options]:
@@ -11508,11 +11529,11 @@ class RunMatcher:
         """Return the line's latest run at an entry's start, or back runs before, if that fits."""
         import bisect
 
-        owed = self.scheduled[fit.line]
-        at = bisect.bisect_right(owed, start)
+        starts = self.scheduled[fit.line]
+        at = bisect.bisect_right(starts, start)
         if at <= back or not EARLIEST_TIME < start < self.end + 5 * MINUTE:
             return None
-        instant = owed[at - 1 - back]
+        instant = starts[at - 1 - back]
         is_punctual = start - instant < MINUTE + self.delays[fit.line]
         if entry.launch and instant != start:
             return None
@@ -11837,15 +11858,15 @@ class LineEvidence:
 class Verdict(Record):
     """What has become of one scheduled run of a line, and why we think so."""
 
-    RAN = "ran"  # though no entry fits it, as on another host of the fleet
+    RAN = "ran"  # on another host of the fleet, or as far as its tests let it
     UNDER_WAY = "under way"  # cron has started it, or is about to
     NOT_OWED = "not owed"  # cron would have skipped it, or a control has dropped it
-    BEFORE_LINE = "before line"  # the line is new since then, though --unsure takes it in
+    BEFORE_LINE = "before line"  # the line did not exist yet; only --unsure lists it
     MISSED = "missed"  # there is proof that cron owed it, and that it didn't run
     CUT_SHORT = "cut short"  # its wrapper died in the first attempt: Audit.cut_short()
     UNFINISHED = "unfinished"  # another host of the fleet may be at it
     FORGOTTEN = "forgotten"  # it is missed here, and the fleet's store no longer knows
-    UNSURE = "unsure"  # it has no entry, but there is no proof that it was missed
+    UNSURE = "unsure"  # it lacks an entry, but there is no proof that it was missed
 
     line: Line
     instant: int
@@ -11908,11 +11929,15 @@ def judge(evidence: LineEvidence, instant: int) -> tuple[str, str]:
     doubt = "" if has_proof else find_doubt(evidence, instant)
     if doubt == LINE_IS_NEW:
         return Verdict.BEFORE_LINE, doubt
+
+    # May its test have said no?
     may_be_refused = not (has_proof or instant in evidence.vanished) and line.form.has_test()
     if may_be_refused and evidence.timeline.was_up(instant):
-        if line.form.has_preparation() or evidence.lacks_folder:
+        if line.form.may_fail_to_prepare() or evidence.lacks_folder:
             return Verdict.UNSURE, TEST_OR_FAILURE
         return Verdict.NOT_OWED, "its test has said no"
+
+    # It is missed, if nothing is in doubt.
     if doubt:
         return Verdict.UNSURE, doubt
     if record and host.now - instant >= RECORD_LIFE:
@@ -11945,9 +11970,9 @@ def may_be_cut_off(evidence: LineEvidence, instant: int, remainder: Remainder) -
         return False
     if remainder.is_owed or remainder.may_have_failed or remainder.was_interrupted():
         return True
-    owed = evidence.matcher.scheduled[line]
-    at = bisect_right(owed, instant)
-    next_due = owed[at] if at < len(owed) else FOREVER
+    starts = evidence.matcher.scheduled[line]
+    at = bisect_right(starts, instant)
+    next_due = starts[at] if at < len(starts) else FOREVER
     ends = (timeline.boot_ends.get(known.first.boot, 0) for known in remainder.runs)
     return all(end < min(next_due, timeline.host.now) for end in ends)
 
@@ -12123,7 +12148,7 @@ def describe_host(account: Account, now: float) -> Host:
     return host
 
 
-class Evidence:
+class LogsAndStates:
     """What the state files and logs say of the runs since some time; if brief, of the last few."""
 
     def __init__(self, console: Console, since: float, is_brief: bool = False) -> None:
@@ -12319,7 +12344,7 @@ class Audit:
         zoned = any("TZ" in env for env in (os.environ, *(line.env for line in lines)))
         margin = DAY if zoned and lines[0].dialect is not SCHEDULER else 0
         # With no window, each line gets one of its own, from the log's Summary.
-        self.evidence = Evidence(self.console, window.start - margin, is_brief=not window)
+        self.files = LogsAndStates(self.console, window.start - margin, is_brief=not window)
 
     def gather(self) -> list[Line]:
         """Read the evidence, and list the lines for which all of it could be read."""
@@ -12331,7 +12356,7 @@ class Audit:
                 lines_of.setdefault(key, set()).add(line)
         unreadable = set[Line]()
         # The states come first, so that a run which ends meanwhile is in the one or the other.
-        for read in (self.evidence.read_states, self.evidence.read_logs, self.read_mirrors):
+        for read in (self.files.read_states, self.files.read_logs, self.read_mirrors):
             for place, account in accounts.items():
                 try:
                     with account.acting():
@@ -12354,17 +12379,17 @@ class Audit:
     def read_mirrors(self, account: Account) -> None:
         """Read those mirrors."""
         for mirror in self.mirrors(account):
-            self.evidence.read_mirror(mirror)
+            self.files.read_mirror(mirror)
 
     def read_older(self, lines: set[Line]) -> list[Entry]:
         """Return the entries from before the window that the Summaries of some lines' logs have."""
         found: dict[bytes, Entry] = {}
         accounts = (account for line in lines for account in self.wrappers[line])
         places = {(each.spool.log.name, *each.spool.folders): each for each in accounts}
-        for account in () if self.evidence.is_brief else places.values():
+        for account in () if self.files.is_brief else places.values():
             with account.acting():
                 found |= Summary(account.spool.log).read()
-            for mirror in () if self.evidence.mirror_down else self.mirrors(account):
+            for mirror in () if self.files.mirror_down else self.mirrors(account):
                 try:
                     texts = as_user(account.user.pw_uid, HELPER_TIME, summary_lines, mirror)
                     found |= {text: decode_entry(text) for text in texts}
@@ -12407,7 +12432,7 @@ class Audit:
             name = account.spool.log.name
             if name not in timelines:
                 own = [entry for entry in older if entry.user == account.spool.user]
-                timelines[name] = self.evidence.timeline(
+                timelines[name] = self.files.timeline(
                     account, describe_host(account, time.time()), own
                 )
             evidence = LineEvidence(line, self.matcher, timelines[name], past[line])
@@ -12421,8 +12446,8 @@ class Audit:
             evidence.unseen = self.left_out.get(line, "")
             for process in seen:
                 if process.uid == self.user.pw_uid and process.runs(line):
-                    owed = (t for t in self.matcher.scheduled[line] if t <= process.started)
-                    evidence.under_way.add(max(owed, default=0))
+                    starts = (t for t in self.matcher.scheduled[line] if t <= process.started)
+                    evidence.under_way.add(max(starts, default=0))
                     evidence.alive.append(TimeSpan(start=process.started, end=FOREVER))
             yield evidence
 
@@ -12441,7 +12466,7 @@ class Audit:
     def ask_fleet(
         self, line: Line, instants: list[int], indexes: Sequence[int]
     ) -> dict[int, FleetRecord] | None:
-        """Return the store's records by instant: none if it fails, and None without --once.
+        """Return the store's records by instant: {} if the store fails, and None without --once.
 
         Of the records of several calls, the one that has got least far counts.
         """
@@ -12463,7 +12488,7 @@ class Audit:
             if not remainder.problem:  # else it is not known which wrappers are left
                 wanted.setdefault(remainder.first_call, []).append(instant)
         for first, instants in wanted.items():
-            indexes = [first] if line.form.problem else range(first, len(line.calls))
+            indexes = [first] if line.form.why_cannot_go_on else range(first, len(line.calls))
             if instants and (records := self.ask_fleet(line, instants, indexes)) is not None:
                 evidence.records = (evidence.records or {}) | records
 
@@ -12496,12 +12521,12 @@ class Audit:
     def verdicts(self, seen: list[UnderWay]) -> list[Verdict]:
         """Judge the window's runs, oldest first, except those that wrappers have seen to."""
         lines, found = self.gather(), list[Verdict]()
-        history = self.evidence.history()
+        history = self.files.history()
         vanished = self.vanished_runs(history)
         history = [known for known in history if known not in vanished]
         firsts = dict.fromkeys(one_for_each_launch(history))
         entries = [known.last for known in firsts]
-        if self.evidence.is_brief:
+        if self.files.is_brief:
             self.set_windows(lines, entries)
         owed_again = self.reopen_vanished(vanished)
 
@@ -12797,8 +12822,10 @@ class Launch:
         if claim.minutes_left() <= 0:
             raise RunEnded("closed")
         self.wait_until_allowed()
-        if claim.first_call and self.form.problem:  # an earlier release could go on with it
-            self.hold_minute(CUT_OFF.format(self.form.problem))
+        if (
+            claim.first_call and self.form.why_cannot_go_on
+        ):  # an earlier release could go on with it
+            self.hold_minute(CUT_OFF.format(self.form.why_cannot_go_on))
             self.advance([])
         elif reason := self.why_too_late():
             self.hold_minute(reason, claim.first_call)
@@ -12970,8 +12997,8 @@ class Launch:
             self.records.mail(claim.args[-1], output.for_mail(is_piped=False))
         output.close()
         self.owner.account.mirror_down = False
-        claim.cursor, claim.first_call = claim.cursor + 1, 0
-        claim.scheduled = int(claim.minutes[min(claim.cursor, len(claim.minutes) - 1)])
+        claim.minutes_done, claim.first_call = claim.minutes_done + 1, 0
+        claim.scheduled = int(claim.minutes[min(claim.minutes_done, len(claim.minutes) - 1)])
         claim.scheduled_text = iso_time(claim.scheduled)
         claim.began, claim.leftover, claim.reboots, claim.note = 0.0, 0, 0, ""
         self.intervals = self.new_intervals()
@@ -13784,7 +13811,7 @@ def show_evidence(admin: Admin, audits: list[Audit], verdicts: list[Verdict]) ->
             owed += [(instant, line) for instant in audit.matcher.due(line)]
     owed.sort(key=lambda item: item[0])
     admin.console.show("Cronned:", *(run_line(t, admin.host, line) for t, line in owed), "")
-    logs = {name: log for audit in audits for name, log in audit.evidence.logs.items()}
+    logs = {name: log for audit in audits for name, log in audit.files.logs.items()}
     for name, log in logs.items():
         entries = (e for e in log if e.written >= audits[0].start and e.event not in NO_RUN)
         entries = (entry for entry in entries if contains(entry.args, admin.match))
@@ -13853,7 +13880,7 @@ def show_missed(admin: Admin) -> None:
 
 def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: DaemonStarter) -> None:
     """Save claims for one user's missed runs, and start those and whatever was cut short."""
-    console, states = audit.console, audit.evidence.states.values()
+    console, states = audit.console, audit.files.states.values()
     cut_short = {verdict.run_id for verdict in missed}
     claims = [state for state in states if state.is_claim() and not state.run.held]
     claims = [state for state in claims if admin.wants_job(state.run.args)]
@@ -13867,7 +13894,7 @@ def start_missed(admin: Admin, audit: Audit, missed: list[Verdict], starter: Dae
                 after = {starting[-1].run.id}
     for verdict in missed:
         console.announce(f"Recovering: {verdict.command()}")
-    starter.mirror_down = audit.evidence.mirror_down
+    starter.mirror_down = audit.files.mirror_down
     for state in claims_last(starting):
         with console.carrying_on(state.path):
             starter.start(state)
@@ -14701,11 +14728,11 @@ class Findings:
             return
         if line.problem:
             self.problems.append(f"its missed runs can't be found: {line.problem}")
-        if form.problem and not self.risks:
-            cause = f"if it is cut off between its jobs it can't go on, as {form.problem}"
+        if form.why_cannot_go_on and not self.risks:
+            cause = f"if it is cut off between its jobs it can't go on, as {form.why_cannot_go_on}"
             self.risks.append(f"{cause}; give each its own line")
-        if form.has_test() and form.has_preparation() and not line.has_scheduler():
-            risk = "a failed cd can't be told from a test that says no, so such runs are unsure"
+        if form.has_test() and form.may_fail_to_prepare() and not line.has_scheduler():
+            risk = "a failed step can't be told from a test that says no, so such runs are unsure"
             self.risks.append(f"{risk}; {quoted_form(line)}")
         if line.late_problem:
             self.risks.append(f"its runs from a downtime will be held, as {line.late_problem}")
@@ -15153,7 +15180,7 @@ class JobStatus:
             return
         if first.remainder:
             reason = f"{runs} did not get to: {first.command()}"
-        elif form.has_preparation():
+        elif form.may_fail_to_prepare():
             reason = f"cron has not started {runs}, or a step before the job has failed"
         else:
             reason = f"cron has not started {runs}"
@@ -17288,8 +17315,8 @@ saved. A terminal becomes `/dev/null`. If only part of the input could be saved,
   for a file or a pipe is never mailed; the mail says where it is kept.
 
 Of a failed retry's output, the first and last 32 KiB are kept. An attempt that would fill the spool
-is ended, and has failed. Redirected files are synced before a success is recorded; a job must sync
-the files that it opens itself.
+is ended, and has failed. Redirected files are synced, for at most a minute, before a success is
+recorded; a job must sync the files that it opens itself.
 
 A retry that opens a `>` file takes turns with the job's other attempts. If a newer run has already
 written that file, the retry's output stays in the spool, for `--output`. But quoted text that reads

@@ -179,7 +179,16 @@ class TestALineWithATest:
         host.crontab(f"{daily(night)} test ! -e /etc/maint && noexcuses true")
         assert host.unaccounted("1d") == [] and rows(host)[0]["state"] == "ok"
 
-    @pytest.mark.parametrize("rest", ["cd / && noexcuses true", "noexcuses true >>/gone/log"])
+    @pytest.mark.parametrize(
+        "rest",
+        [
+            "cd / && noexcuses true",
+            "mkdir -p /srv/out && noexcuses true",
+            "touch /srv/begun && noexcuses true",
+            "ulimit -n 4096 && noexcuses true",
+            "noexcuses true >>/gone/log",
+        ],
+    )
     def test_it_is_unsure_if_a_step_may_have_failed(self, host, night, rest):
         host.crontab(f"{daily(night)} test ! -e /etc/maint && {rest}")
         assert "may have said no" in host.nx("-M", "1d").err

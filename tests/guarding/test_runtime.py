@@ -193,7 +193,8 @@ def test_an_unexpected_error_is_logged_and_loses_no_run(box, host, victim):
 def test_progress_that_is_too_long_stays_in_its_slot(names, letter):
     from noexcuses import Run, decode_run, encode_run
 
-    fields = {"args": ("job",), "id": "aB3xYz", "host": "cron1", "attempts": 7, "cursor": 2}
+    fields = {"args": ("job",), "id": "aB3xYz", "host": "cron1", "attempts": 7}
+    fields["minutes_done"] = 2
     data = encode_run(Run(**fields, **dict.fromkeys(names.split(), letter * 3000)))
     assert len(data) == len(encode_run(Run(**fields)))
     run = decode_run(data)

@@ -228,7 +228,7 @@ class ModelHost:
         """Judge the runs since start, as Audit.verdicts does. Those with an entry are left out."""
         lines = self.guarded_lines()
         matcher = nx.RunMatcher(lines, start, int(self.now) - nx.CRON_SLACK + 1, {HOME: HOME})
-        evidence = nx.Evidence(None, start)  # with no console, a torn line is an error
+        evidence = nx.LogsAndStates(None, start)  # with no console, a torn line is an error
         for number, file in enumerate(self.files):
             evidence.add_log(f"{LOG}.{number}", file.lines_of(LOG, start))
         entries = [known.last for known in nx.one_for_each_launch(evidence.history())]
@@ -249,7 +249,7 @@ class ModelHost:
         return sorted(found, key=lambda verdict: verdict.instant)
 
     def timeline(self, evidence, older):
-        """Do as Evidence.timeline does."""
+        """Do as LogsAndStates.timeline does."""
         host = nx.Host(name=NAME, now=self.now, boot_names=[self.boot_name])
         host.boot_time, host.cron_since = self.boot_time, self.cron_since
         note = self.note or nx.UNKNOWN_TIME

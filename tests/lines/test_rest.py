@@ -259,6 +259,21 @@ def test_a_wrapper_that_is_stopped_lets_nothing_be_uploaded(box, host):
     assert uploads(box) == [] and len(host.states()) == 1
 
 
+@pytest.mark.parametrize("ending", ["-k all", "--latest dump"])
+def test_a_rest_that_is_still_owed_when_its_run_is_ended_is_reported(box, host, dump, ending):
+    box.script("slowly", f"touch begun; {WAIT}; upload")
+    fail(host, "noexcuses --latest dump | gzip > f && slowly")
+    dump.allow()
+    host.nx("-x", "all")
+    until((box.home() / "begun").exists)
+    host.reboot()
+    host.nx(*ending.split())
+    host.settle()
+    (mail,) = box.mails()
+    assert "the rest of its line was not finished" in mail and "slowly" in mail
+    assert "undelivered" in host.events() and uploads(box) == []
+
+
 def test_a_shutdown_during_the_rest_leaves_it_owed(box, host, dump):
     box.script("slowly", f"touch begun; {WAIT}; upload")
     fail(host, "noexcuses dump | gzip > f && slowly")
