@@ -3198,6 +3198,8 @@ class Spool:
                 age = time.time() - status.st_mtime
                 if not role or owner_of(status) != os.geteuid():
                     continue
+                if role == "draft":  # it may be in use, and a file server's clock is not ours
+                    age = min(age, os.stat(os.path.dirname(path)).st_mtime - status.st_mtime)
                 is_perls = role == "state" and status.st_size < FIXED_AT  # its date is its start
                 if tag[:6] in live:
                     if age > DAY and not is_perls:

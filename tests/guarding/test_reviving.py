@@ -1,11 +1,13 @@
 """A daemon that was killed in this boot comes back with one of its user's next guarded jobs."""
 
+import os
 import signal
+import time
 
 import pytest
 
 from helpers.backlogs import OWN_DAEMONS, fail_runs, has_processes, named_job, succeeded
-from helpers.sandbox import alive, kill, until
+from helpers.sandbox import alive, fake_clock, kill, until
 
 
 def sweep(host, **options):
@@ -96,3 +98,13 @@ def test_a_job_that_names_the_program_by_a_relative_path_revives_too(host, job):
     host.sh("../bin/noexcuses true")
     host.settle()
     assert len(job.successes) == 1
+
+
+@pytest.mark.needs("faketime")
+def test_a_sweep_whose_clock_is_ahead_of_the_spools_spares_a_file_that_is_being_made(host):
+    fresh, stale = (host.spool / f"noexcuses.cron1.draft.{name}.aB3xYz" for name in ("a", "b"))
+    fresh.touch()
+    stale.touch()
+    os.utime(stale, (time.time() - 2 * 86400,) * 2)
+    sweep(host, env=fake_clock("+10d"))
+    assert fresh.exists() and not stale.exists()
