@@ -109,8 +109,16 @@ def is_idle(cron):
 
 
 def kill(pid, number=signal.SIGKILL):
+    """End a process. A helper that it has only just forked must let go of its locks too."""
+
+    def is_starting(child):
+        with suppress(psutil.NoSuchProcess):
+            return child.name() == "noexcuses" and child.status() == psutil.STATUS_RUNNING
+        return False
+
+    children = psutil.Process(pid).children()
     os.kill(pid, number)
-    until(lambda: not alive(pid), f"the end of {pid}")
+    until(lambda: not alive(pid) and not any(map(is_starting, children)), f"the end of {pid}")
 
 
 def until_unlocked(path):

@@ -11,8 +11,9 @@ import time
 import psutil
 import pytest
 
-from helpers.containers import UID, Container, clock_at, instant, successes
+from helpers.containers import UID, Container, instant, successes
 from helpers.sandbox import BIND, DEADLINE, HOLD, NX, alive, kill, lines, until
+from helpers.stepping import SteppedContainer
 
 pytestmark = pytest.mark.needs("root", "nsenter", "setpriv")
 
@@ -131,9 +132,12 @@ def test_every_runs_at_the_multiples_of_its_period(box, app):
 
 @pytest.mark.slow
 @pytest.mark.needs("faketime")
-def test_five_fields_start_the_lines_that_are_due_and_no_others(app):
+def test_five_fields_start_the_lines_that_are_due_and_no_others(box):
+    noon = instant("2030-06-01T12:00:00+00:00")
+    app = SteppedContainer(box, noon - 600)
     app.write("0 12 1 6 * echo a", "0 12 * * sat noexcuses echo b", "1 12 * * * echo c")
-    app.start(env=clock_at("2030-06-01T11:59:56+00:00"))
+    app.start()
+    app.step(noon)
     app.await_events("succeeded", 2)
     app.stop()
     assert sorted(app.output()) == ["a", "b"]
