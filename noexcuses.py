@@ -17317,8 +17317,8 @@ saved. A terminal becomes `/dev/null`. If only part of the input could be saved,
   for a file or a pipe is never mailed; the mail says where it is kept.
 
 Of a failed retry's output, the first and last 32 KiB are kept. An attempt that would fill the spool
-is ended, and has failed. Redirected files are synced, for at most a minute, before a success is
-recorded; a job must sync the files that it opens itself.
+is ended, and has failed. Before it records a success, noexcuses syncs the redirected files. It
+waits at most a minute for that. A job must sync the files that it opens itself.
 
 A retry that opens a `>` file takes turns with the job's other attempts. If a newer run has already
 written that file, the retry's output stays in the spool, for `--output`. But quoted text that reads
