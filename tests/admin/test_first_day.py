@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from helpers.sandbox import free_port, kill, minute_ago, schedule, until
+from helpers.sandbox import kill, minute_ago, reserve_port, schedule, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("root", "cron", "faketime", "curl")]
 
@@ -45,7 +45,7 @@ class Site:
     """The user's home and the server that the jobs fetch from."""
 
     def __init__(self, box, host):
-        self.box, self.host, self.home, self.port = box, host, box.home("dba"), free_port()
+        self.box, self.host, self.home, self.port = box, host, box.home("dba"), reserve_port()
         self.pages, self.web = box.folder("pages"), box.host("web")
         for name in PAGES:
             (self.pages / name).write_text(f"all the {name}\nnoise\n")

@@ -4,12 +4,13 @@ import re
 import shutil
 import ssl
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from helpers import fleets, stores
-from helpers.sandbox import free_port, until
+from helpers.sandbox import reserve_port, until
 
 pytestmark = [pytest.mark.needs("openssl")]
 needs_redis = pytest.mark.needs("redis-server")
@@ -28,7 +29,7 @@ def redis(box):
     """Give a function that starts a Redis with further arguments."""
 
     def start(*arguments):
-        return stores.Redis(box.folder(f"redis{free_port()}"), set(), arguments)
+        return stores.Redis(Path(tempfile.mkdtemp(dir=box.dir)), set(), arguments)
 
     return start
 
@@ -71,7 +72,7 @@ def test_the_urls_token_wins_and_the_job_keeps_its_own(host, consul, token):
 @needs_consul
 def test_the_jobs_other_variables_do_not_change_the_way_to_consul(host, consul):
     host.configure(fleet=consul.url())
-    nowhere = f"http://127.0.0.1:{free_port()}"
+    nowhere = f"http://127.0.0.1:{reserve_port()}"
     env = dict.fromkeys(("CONSUL_HTTP_ADDR", "http_proxy", "ALL_PROXY"), nowhere)
     env |= {"CONSUL_HTTP_SSL": "true", "CONSUL_CACERT": "/missing", "SSL_CERT_FILE": "/missing"}
     assert host.nx("--once", "echo", "ran", env=env).out == "ran\n"
@@ -187,7 +188,7 @@ def test_check_fails_for_a_redis_that_takes_no_writes(host, redis, setting, caus
 @pytest.mark.parametrize("has_slots", [False, True])
 def test_check_fails_for_a_node_of_a_cluster_even_if_it_has_the_probes_slot(host, redis, has_slots):
     cluster = ("--cluster-enabled", "yes", "--cluster-require-full-coverage", "no")
-    node = redis(*cluster, "--cluster-port", str(free_port()))
+    node = redis(*cluster, "--cluster-port", str(reserve_port()))
     if has_slots:
         node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 1, 16383)
         until(lambda: node.client.cluster("INFO")["cluster_state"] == "ok")

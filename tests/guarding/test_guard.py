@@ -18,11 +18,11 @@ from helpers.sandbox import (
     NX,
     alive,
     fake_clock,
-    free_port,
     iso,
     kill,
     lines,
     minute_ago,
+    reserve_port,
     schedule,
     until,
 )
@@ -349,7 +349,7 @@ def test_a_job_without_path_gets_the_setting_when_restarted(box, host):
 
 @pytest.mark.needs("root", "cron", "faketime", "curl")
 def test_real_cron_downloads_after_the_daemon_was_killed(box, host):
-    port, due, site = free_port(), minute_ago(2), box.folder("site")
+    port, due, site = reserve_port(), minute_ago(2), box.folder("site")
     (site / "db").write_bytes(download := os.urandom(300_000))
     host.crontab(f"{schedule(due)} noexcuses curl -sf http://127.0.0.1:{port}/db > db", user="dba")
     cron = host.cron(due)

@@ -143,10 +143,18 @@ def tail(path, size=2**22):
         return file.read(size).decode(errors="replace").split("\n")
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def reserve_port():
+    """Give a port on which nothing listens, and which no one else will be given.
+
+    Its socket stays bound until the tests end, so the kernel passes over it when it picks a port.
+    A server can still listen there, and again after a restart, as all ours set SO_REUSEADDR.
+    """
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    port = holder.getsockname()[1]
+    holder.detach()
+    return port
 
 
 def minute_ago(minutes):

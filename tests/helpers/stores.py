@@ -11,7 +11,7 @@ from contextlib import suppress
 import consul
 import redis
 
-from helpers.sandbox import free_port, until
+from helpers.sandbox import reserve_port, until
 
 SECRET = "s3cret/pass"
 
@@ -21,7 +21,7 @@ class Server:
 
     def __init__(self, folder, spared, arguments=()):
         self.folder, self.spared = folder, spared
-        self.port, self.tls_port = free_port(), free_port()
+        self.port, self.tls_port = reserve_port(), reserve_port()
         self.cert, self.key = folder / "cert.pem", folder / "key.pem"
         request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
         request += " -subj /CN=localhost"
@@ -43,6 +43,7 @@ class Server:
         self.spared.discard(self.process.pid)
 
     def is_up(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
         with suppress(Exception):
             self.probe()
             return True
@@ -97,7 +98,7 @@ class Consul(Server):
     scheme = "consul"
 
     def configure(self):
-        ports = {name: free_port() for name in ("server", "serf_lan")}
+        ports = {name: reserve_port() for name in ("server", "serf_lan")}
         ports |= {"http": self.port, "https": self.tls_port, "dns": -1, "serf_wan": -1}
         settings = {
             **dict.fromkeys(("bind_addr", "client_addr"), "127.0.0.1"),
