@@ -17087,31 +17087,33 @@ missed. `crontab crontab.orig` undoes it. From then on:
 ## States
 
 `--status` shows one state for each line, with its reason and a command to paste. `-l -v` shows one
-for each run, with its ID. Only `ok`, `new`, `running` and `paused` are healthy.
+for each run, with its ID.
 
-- `ok`, `new`, `running`
-  All is well.
-- `failing`, `waiting`
-  An attempt has failed. Read `--output`, fix the cause, and use `-x`. A line is also `failing` if
-  its last run expired, or if a later command, such as `&& upload`, has not run.
-- `queued`
-  The run waits for a pause to end, or behind older runs of its job, and has no pid.
-- `paused`
-  Use `--resume`. This is healthy, unless a pause with no period is over a day old.
-- `slow`
-  An attempt has taken three times as long as usual, or has outlasted three later starts. Look at
-  it, or use `-k`.
-- `stopped`
-  The run has no daemon, as after a reboot. Use `-x`.
-- `held`
-  Starting the run might do harm. Read the reason; then `-x ID` starts it, and `-k ID` drops it.
-- `missed`
-  Cron did not start a run. `-R` starts it.
-- `unsure`
-  A run is not logged, but may have happened, so nothing starts it. Check by hand. `--unsure -R 1d`
-  starts it; otherwise the state clears at the line's next run.
-- `broken`
-  The line or its crontab has an error, so the job never runs. See `--check`.
+    State     Meaning                             What to do
+    ok        All is well                         Nothing
+    new       The line has no run yet             Nothing
+    running   An attempt is in progress           Nothing
+    paused    A pause is in force                 --resume ends it
+    waiting,  An attempt has failed               Read --output, fix the
+    failing                                       cause, and use -x
+    queued    The run has no pid: it waits for    End the pause, or fix
+              a pause, or its job's older runs    the older runs
+    slow      An attempt has taken three times    Look at it, or use -k
+              its usual time, or has outlasted
+              three later starts
+    stopped   The run has no daemon, as after     -x restarts it
+              a reboot
+    held      Starting the run might do harm      Read why. -x ID starts
+                                                  it; -k ID drops it
+    missed    Cron did not start a run            -R starts it
+    unsure    A run is not logged, but may have   Check by hand. Start it
+              happened, so nothing starts it      with --unsure -R 1d
+    broken    The line or its crontab has an      --check names the error
+              error, so the job never runs
+
+The first four are healthy, except for a pause with no period that is over a day old. A line is also
+`failing` if its last run expired, or if a later command, such as `&& upload`, has not run. `unsure`
+clears at the line's next run.
 
 The last ten runs show as `.` (succeeded), `x` (failed), `>` (not ended), `m` (missed), `?` (unsure)
 or `-` (cancelled or skipped).
@@ -17239,23 +17241,30 @@ A user acts on their own jobs, and root on everyone's. A run's id can stand for 
 
 noexcuses understands these forms, and combinations of them. W stands for noexcuses.
 
-- `W job >> log 2>&1`
-  The job is retried, with its redirections. `W MODE=prod job` sets a variable.
-- `W 'cd x && dump | gzip > f'`
-  Quoted shell text is one job, and a retry begins at its start. It runs under `$SHELL`, or
-  `/bin/sh`. Any failed stage fails a pipeline, unless the text pipes into grep, head, or a sed or
-  awk that quits early, or out of yes.
-- `test -e on && cd /srv && W job`
-  A test that says no skips the run; so does an `if` round a single job. If a preparation fails, the
-  run is still owed. Preparations are `cd`, assignments, `export`, `umask`, `ulimit`, `mkdir -p`,
-  `touch`, `sleep` and sourced files. Any other command before `&&` or `||` is a test.
-- `W dump | gzip > f && ping`
-  The rest of the pipeline and of the `&&` chain runs once, after the retry succeeds. `|| exit` and
-  `set -e` count as `&&`. If that rest fails, it is logged and mailed, and the job is not repeated.
-  If the first attempt succeeds, noexcuses doesn't watch the commands after it. If it fails, the
-  `&&` waits, also after a pipeline.
-- `cd /srv; W a; W b`, `W a && W b`
-  If a crash cuts the line off, `-R` goes on after the last job that was reached.
+    Form   Example                        What happens
+    Job    W job >> log 2>&1              It is retried, with its
+           W MODE=prod job                redirections and variables
+    Text   W 'cd x && dump | gzip > f'    It is one job, and a retry
+                                          begins at its start
+    Head   test -e on && cd x && W job    A test that says no skips the
+                                          run. If a preparation fails,
+                                          the run is still owed
+    Tail   W dump | gzip > f && ping      The rest runs once, after the
+                                          retry succeeds
+    List   cd /srv; W a; W b              After a crash, -R goes on after
+           W a && W b                     the last job that was reached
+
+Quoted text runs under `$SHELL`, or `/bin/sh`. Any failed stage fails a pipeline, unless the text
+pipes into grep, head, or a sed or awk that quits early, or out of yes.
+
+In a head, the preparations are `cd`, assignments, `export`, `umask`, `ulimit`, `mkdir -p`, `touch`,
+`sleep` and sourced files. Any other command before `&&` or `||` is a test, and so is an `if` round
+a single job.
+
+A tail is the rest of the pipeline and of the `&&` chain; `|| exit` and `set -e` count as `&&`. If
+the first attempt fails, the `&&` waits, also after a pipeline. If the tail fails after a retry,
+that is logged and mailed, and the job is not repeated. If the first attempt succeeds, noexcuses
+doesn't watch the tail.
 
 For anything else, quote the whole command. That means a group or a loop round noexcuses, a program
 such as nice before it when `|` or `&&` follows, a test between two of them, `trap`, `eval`, or an
@@ -17428,16 +17437,17 @@ is the system's.
 
 noexcuses follows the running cron, or else the installed one. `--check` names it.
 
-                       Debian's cron     cronie            BusyBox's crond
-    A bad line         stops its file    is dropped        may run at other times
-    % in a command     starts stdin      starts stdin      is plain; # cuts the line
-    Variables          any               any               only SHELL and MAILTO
-    From the daemon    PATH, with -P     LANG; PATH (-P)   all variables
-    Day */2            odd days          odd days          even days
-    Weekday 7          Sunday            Sunday            every day
-    The clocks change  runs once         runs once         is lost, or runs twice
-    Still running      starts another    starts another    skips the run
-    /etc/cron.d        no dotted names   dotted names too  is not read
+                     Debian's cron    cronie            BusyBox's crond
+    A bad line       stops its file   is dropped        may be misread
+    % in a command   starts stdin     starts stdin      is plain
+    # in a command   is the shell's   is the shell's    cuts the line
+    Variables        any              any               only SHELL, MAILTO
+    From the daemon  PATH, with -P    LANG; PATH (-P)   all variables
+    Day */2          odd days         odd days          even days
+    Weekday 7        Sunday           Sunday            every day
+    Clocks change    runs once        runs once         is lost or repeated
+    Still running    starts another   starts another    skips the run
+    /etc/cron.d      no dotted names  dotted names too  is not read
 
 cronie's `CRON_TZ` and `RANDOM_DELAY` are followed; `~` and reversed ranges can't be judged. Under
 BusyBox or `-P`, runs are unsure until cron has started one guarded line, which notes the daemon's
