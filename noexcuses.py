@@ -6534,6 +6534,12 @@ class QueueFile:
         os.close(self.fd)
         self.fd = -1
 
+    def request(self) -> bytes:
+        """Return the present request, or b"" if none could be written. Call this as its daemon."""
+        with ignoring(OSError):
+            return os.pread(self.fd, 1, 0).strip(b"\0")
+        return b""
+
     def swap_request(self, old: bytes, new: bytes) -> bool:
         """Replace the request if it is one of old, and return whether it was."""
         with ignoring(OSError), auto_close(os.open(self.path, os.O_RDWR)) as fd:
@@ -9654,7 +9660,8 @@ class Backlog:
         owner.keeps.append(self.file.fd)
         owner.detach(status)
         self.file.sign()
-        self.due.reset(owner.waiter.due.left() if owner.run.failures else 0)
+        has_missed_wake = self.file.request() not in (request, b"")  # before we had signed
+        self.due.reset(owner.waiter.due.left() if self.run.failures and not has_missed_wake else 0)
         owner.release()
         return True
 

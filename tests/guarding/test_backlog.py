@@ -370,3 +370,16 @@ def test_a_new_backlogs_daemon_finds_its_run_though_the_caller_is_slow_to_leave(
     assert caller.resume().wait(DEADLINE) == 75
     host.quiet()
     assert succeeded(job) == [5]
+
+
+@pytest.mark.needs("strace")
+def test_a_success_drains_a_backlog_whose_daemon_is_only_just_starting(host, job):
+    fail_runs(host, range(OWN_DAEMONS), job)
+    starter = Stepped(host, ["setsid"], "env", "RUN=5", NX, job)
+    while not any(host.spool.glob(".*/*/queue.*")):
+        starter.run_to("setsid")
+    job.allow()
+    host.nx(job, env={"RUN": "6"})
+    starter.finish()
+    host.settle()
+    assert succeeded(job) == [6, *range(6)]
