@@ -25,7 +25,7 @@ from helpers.sandbox import (
     until,
 )
 
-RECORD = 'env | grep ^NOEXCUSES_ | sort | tr "\\n" "|" >>told; echo >>told'
+RECORD = 'env | grep ^NOEXCUSES_ | paste -sd "|" >>told'  # one write, as two may run at once
 
 
 class Way:
@@ -63,9 +63,7 @@ def way(request, box, host):
 
 
 def told(box):
-    rows = (
-        line.rstrip("|").split("|") for line in lines(box.home() / "told") if line.endswith("|")
-    )
+    rows = (line.split("|") for line in lines(box.home() / "told"))
     return [dict(item.removeprefix("NOEXCUSES_").split("=", 1) for item in row) for row in rows]
 
 
