@@ -287,6 +287,7 @@ def test_queued_runs_expire(host, job):
 
 def test_a_queued_run_expires_behind_one_that_does_not(host, job):
     fail_runs(host, range(OWN_DAEMONS + 1), "-d", "1s", job)
+    until(lambda: 1 < time.time() % 60 < 55, "a moment at which a new run is past its expiry")
     fail_runs(host, [9], "-d", "1s", "--expire", "1s", job)
     until(lambda: "expired" in host.events(), "the run to expire")
     assert tried(job).count(9) == 1
